@@ -1,0 +1,1 @@
+"""Record, convert and evaluate reinforcement-learning episodes with Apache Beam."""

@@ -1,0 +1,1 @@
+"""Policies, the per-environment state buffer and the rollout loop."""

@@ -1,0 +1,1 @@
+"""The Episodes batch, its spaces, and its form as flat rows."""

@@ -1,0 +1,179 @@
+"""Nested numpy arrays to Arrow columns and back, without copying where the layouts agree."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.nests import Array, Nest
+from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
+from rollbeam.errors import DataError, describe
+
+# Parquet spends time on each list element, so large tensors are one cell of raw bytes instead.
+# Vectors stay lists for longer because other tools can use them as they are.
+_LONGEST_LISTED_VECTOR = 4096
+_LARGEST_LISTED_TENSOR = 256
+
+
+def _is_raw(space: Tensor) -> bool:
+    limit = _LONGEST_LISTED_VECTOR if len(space.shape) == 1 else _LARGEST_LISTED_TENSOR
+    return space.size > limit or np.dtype(space.dtype).itemsize > 8  # Arrow has no long double.
+
+
+@functools.lru_cache(maxsize=1024)
+def arrow_type(space: Space) -> pa.DataType:
+    if isinstance(space, DictOf | TupleOf):
+        fields = [(name, arrow_type(member)) for name, member in named_members(space)]
+        return pa.struct(fields) if fields else pa.bool_()  # Parquet has no empty struct.
+    if isinstance(space, Text):
+        return pa.string()
+    if _is_raw(space):
+        return pa.large_binary()
+    element = pa.from_numpy_dtype(np.dtype(space.dtype))
+    return pa.list_(pa.field("element", element)) if space.shape else element
+
+
+def encode(values: Nest, space: Space, rows: int, name: str) -> pa.Array:
+    """The column for `rows` values of `space`. It may share memory with `values`."""
+    if isinstance(space, DictOf | TupleOf):
+        members = named_members(space)
+        if not members:
+            return pa.array(np.ones(rows, bool))
+        children = [
+            encode(part, member, rows, f"{name}.{key}")
+            for part, (key, member) in zip(_parts(values, space, name), members, strict=True)
+        ]
+        return pa.StructArray.from_arrays(children, fields=list(arrow_type(space)))
+    if isinstance(space, Text):
+        return _encode_text(values, rows, name)
+    flat = _checked(values, space, rows, name).reshape(-1)
+    if _is_raw(space):
+        offsets = np.arange(rows + 1, dtype=np.int64) * (space.size * flat.itemsize)
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(flat.view(np.uint8))]
+        return pa.Array.from_buffers(pa.large_binary(), rows, buffers)
+    if not space.shape:
+        return pa.array(flat)
+    starts = pa.array(np.arange(rows + 1, dtype=np.int64) * space.size, pa.int32())
+    return pa.ListArray.from_arrays(starts, pa.array(flat), type=arrow_type(space))
+
+
+def _parts(values: Nest, space: DictOf | TupleOf, name: str) -> list[Nest]:
+    if isinstance(space, DictOf):
+        if isinstance(values, dict) and values.keys() == dict(space.members).keys():
+            return [values[key] for key, _ in space.members]
+    elif isinstance(values, tuple | list) and len(values) == len(space.members):
+        return list(values)
+    found = f"keys {list(values)}" if isinstance(values, dict) else f"a {type(values).__name__}"
+    raise DataError(
+        f"{name}: expected the members of {space}, found {found}. Correct the values or the space."
+    )
+
+
+def _encode_text(values: Nest, rows: int, name: str) -> pa.Array:
+    try:
+        # Through a list: Arrow cuts numpy's fixed-width strings at the first NUL.
+        column = pa.array(values.tolist() if isinstance(values, np.ndarray) else values, pa.string())
+    except (pa.ArrowException, TypeError, UnicodeError) as error:
+        raise DataError(f"{name}: expected one string per step ({describe(error)}).") from error
+    if len(column) != rows:
+        raise DataError(f"{name}: expected {rows} strings, found {len(column)}.")
+    return column
+
+
+def _checked(values: Nest, space: Tensor, rows: int, name: str) -> Array:
+    array = np.asarray(values)
+    if array.shape != (rows, *space.shape) or array.dtype.kind not in "biuf":
+        raise DataError(
+            f"{name}: expected {rows} values of {space}, found an array of {array.dtype} "
+            f"with shape {array.shape}. Correct the values or the space."
+        )
+    with np.errstate(invalid="ignore", over="ignore"):
+        stored = np.ascontiguousarray(array, space.dtype)
+    if stored.dtype != array.dtype and not np.array_equal(stored, array, equal_nan=True):
+        raise DataError(
+            f"{name}: {array.dtype} values do not fit {space} without loss. Cast them, or widen the space."
+        )
+    return stored
+
+
+def with_nulls(column: pa.Array, missing: Array) -> pa.Array:
+    """`column` with nulls in the rows where `missing` is true."""
+    if not missing.any():
+        return column
+    return column.take(pa.array(np.arange(len(column)), mask=missing))
+
+
+def is_known(column: pa.Array) -> Array:
+    if not column.null_count:
+        return np.ones(len(column), bool)
+    return np.asarray(column.is_valid().to_numpy(zero_copy_only=False))
+
+
+def decode(column: pa.Array, space: Space | None) -> Nest:
+    """Numpy arrays for `column`, read-only where they share its memory.
+
+    Null rows make the leaves masked arrays, over NaN where the dtype has it, so absent never reads as zero.
+    Without a space, the Arrow type decides.
+    """
+    if isinstance(space, DictOf | TupleOf):
+        members = named_members(space)
+        children = dict(zip(column.type.names, column.flatten(), strict=True)) if members else {}
+        parts = {key: decode(children[key], member) for key, member in members}
+        return parts if isinstance(space, DictOf) else tuple(parts.values())
+    if space is None and pa.types.is_struct(column.type):
+        children = dict(zip(column.type.names, column.flatten(), strict=True))
+        return {key: decode(child, None) for key, child in children.items()}
+    if not column.null_count:
+        return _decode_leaf(column, space)
+    known = is_known(column)
+    present = _decode_leaf(column.drop_null(), space)
+    filler = {"f": np.nan, "O": None}.get(present.dtype.kind, 0)
+    values = np.full((len(column), *present.shape[1:]), filler, present.dtype)
+    values[known] = present
+    mask = np.ones(values.shape, bool)
+    mask[known] = False
+    return np.ma.MaskedArray(values, mask)
+
+
+def _decode_leaf(column: pa.Array, space: Tensor | Text | None) -> Array:
+    if not isinstance(space, Tensor) or not (space.shape or _is_raw(space)):
+        return np.asarray(column.to_numpy(zero_copy_only=False))
+    shape = (len(column), *space.shape)
+    if not len(column):
+        return np.empty(shape, space.dtype)
+    if pa.types.is_large_binary(column.type):
+        _, offsets, data = column.buffers()
+        starts = np.frombuffer(offsets, np.int64, len(column) + 1, column.offset * 8)
+        _check_cells(np.diff(starts), space.size * np.dtype(space.dtype).itemsize, space)
+        return np.frombuffer(data, space.dtype, len(column) * space.size, int(starts[0])).reshape(shape)
+    _check_cells(pc.list_value_length(column).to_numpy(), space.size, space)
+    return np.asarray(column.flatten().to_numpy(zero_copy_only=False)).reshape(shape)
+
+
+def _check_cells(sizes: Array, expected: int, space: Tensor) -> None:
+    # One short cell would shift every later row.
+    if (sizes != expected).any():
+        raise DataError(
+            f"a cell of {space} has length {sizes[sizes != expected][0]}, not {expected}. "
+            "The rows were changed without changing their space."
+        )
+
+
+def same_bytes(left: pa.Array, right: pa.Array, space: Space) -> Array:
+    """Per row, whether both columns hold a value and the two are identical bit for bit."""
+    same = is_known(left) & is_known(right)
+    if not same.all():
+        rows = pa.array(same)
+        same[same.copy()] = same_bytes(left.filter(rows), right.filter(rows), space)
+    elif isinstance(space, DictOf | TupleOf):
+        for name, member in named_members(space):
+            same &= same_bytes(left.field(name), right.field(name), member)
+    elif isinstance(space, Text) or _is_raw(space):
+        same &= pc.equal(left, right).to_numpy(zero_copy_only=False)
+    elif len(left) and space.size:
+        # As opaque cells, so that NaN equals itself and -0.0 differs from 0.0.
+        cell = np.dtype((np.void, space.size * np.dtype(space.dtype).itemsize))
+        ours, theirs = (_decode_leaf(side, space).reshape(-1).view(cell) for side in (left, right))
+        same &= ours == theirs
+    return same

@@ -1,0 +1,211 @@
+"""Bringing together the pieces of each episode, in bounded memory."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, concat
+from rollbeam.errors import DataError, StorageError, describe
+
+HELD_BYTES = 32 << 20
+
+
+@dataclass(eq=False)
+class _Chunk:
+    """Waiting pieces that arrived together: in memory, or at `extent` of the spill file."""
+
+    batch: Episodes | None
+    waiting: int
+    extent: tuple[int, int] = (0, 0)
+
+
+class _Piece(NamedTuple):
+    first_t: int
+    length: int
+    nbytes: int
+    chunk: _Chunk
+    position: int
+
+
+@dataclass
+class _Episode:
+    pieces: list[_Piece] = field(default_factory=list)
+    steps: int = 0
+    length: int | None = None  # Known once the last piece is here.
+
+
+class Gatherer:
+    """Takes pieces in any order and gives each episode out once all of it has come.
+
+    Waiting pieces beyond `held_bytes` go to a temporary file. With `cut`, an episode larger than a batch
+    comes out as consecutive pieces; without it, every finished episode is one piece however large.
+    """
+
+    def __init__(self, *, cut: bool, held_bytes: int = HELD_BYTES) -> None:
+        self._cut, self._limit = cut, held_bytes
+        self._episodes: dict[str, _Episode] = {}
+        self._in_memory: set[str] = set()
+        self._held = 0
+        self._spill: IO[bytes] | None = None
+        self._spilled = 0
+
+    def __len__(self) -> int:
+        """The number of unfinished episodes."""
+        return len(self._episodes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        waiting = [self._load(run) for run in self._runs(self._episodes.items(), cut=True)]
+        return _restore, (self._cut, self._limit, waiting)
+
+    def add(self, batch: Episodes) -> Iterator[Episodes]:
+        """Yield the episodes that `batch` holds whole or completes."""
+        whole = batch.whole
+        if not whole.all():
+            yield from self._release(self._hold(batch.take(np.flatnonzero(~whole))))
+            if self._held > self._limit:
+                self._spill_all()
+        if whole.any():
+            yield batch.filter(whole)
+
+    def drain(self) -> Iterator[Episodes]:
+        """Yield and forget all that is unfinished, each episode's pieces together and in order."""
+        yield from self._release(list(self._episodes))
+
+    def _hold(self, batch: Episodes) -> list[str]:
+        chunk = _Chunk(batch, len(batch))
+        self._held += batch.nbytes
+        step_bytes = batch.nbytes // batch.num_steps + 1
+        touched: dict[str, _Episode] = {}
+        columns = batch.ids, batch.first_t.tolist(), batch.lengths.tolist(), batch.endings.tolist()
+        for position, (eps_id, first_t, length, ending) in enumerate(zip(*columns, strict=True)):
+            episode = touched[eps_id] = self._episodes.get(eps_id) or _Episode()
+            episode.pieces.append(_Piece(first_t, length, length * step_bytes, chunk, position))
+            episode.steps += length
+            if ending != Ending.OPEN:
+                episode.length = min(first_t + length, episode.length or first_t + length)
+            self._episodes[eps_id] = episode
+        self._in_memory.update(touched)
+        return [eps_id for eps_id, held in touched.items() if held.length and held.steps >= held.length]
+
+    def _release(self, ids: list[str]) -> Iterator[Episodes]:
+        episodes = [(eps_id, self._episodes.pop(eps_id)) for eps_id in ids]
+        self._in_memory.difference_update(ids)
+        for run in self._runs(episodes, cut=self._cut):
+            batch = self._load(run)
+            self._forget(run)
+            yield batch
+
+    def _runs(self, episodes: Iterable[tuple[str, _Episode]], *, cut: bool) -> Iterator[list[_Piece]]:
+        """The episodes' pieces in order, a batch's worth at a time."""
+        run: list[_Piece] = []
+        size = 0
+        for eps_id, episode in episodes:
+            _put_in_order(eps_id, episode)
+            too_large = cut and sum(piece.nbytes for piece in episode.pieces) > BATCH_BYTES
+            for number, piece in enumerate(episode.pieces):
+                if size >= BATCH_BYTES and (too_large or not number):
+                    yield run
+                    run, size = [], 0
+                run.append(piece)
+                size += piece.nbytes
+        if run:
+            yield run
+
+    def _load(self, run: list[_Piece]) -> Episodes:
+        by_chunk: dict[_Chunk, list[int]] = {}
+        for place, piece in enumerate(run):
+            by_chunk.setdefault(piece.chunk, []).append(place)
+        parts = []
+        for chunk, places in by_chunk.items():
+            batch, positions = self._read(chunk), [run[place].position for place in places]
+            one = len(positions) == 1
+            parts.append(
+                batch.slice(positions[0], positions[0] + 1) if one else batch.take(np.array(positions))
+            )
+        order = np.argsort([place for places in by_chunk.values() for place in places])
+        loaded = concat(parts)
+        return (loaded if (np.diff(order) == 1).all() else loaded.take(order)).joined()
+
+    def _read(self, chunk: _Chunk) -> Episodes:
+        if chunk.batch is not None:
+            return chunk.batch
+        assert self._spill is not None
+        self._spill.seek(chunk.extent[0])
+        return Episodes.from_bytes(self._spill.read(chunk.extent[1]))
+
+    def _forget(self, run: list[_Piece]) -> None:
+        for piece in run:
+            piece.chunk.waiting -= 1
+            if piece.chunk.waiting:
+                continue
+            if piece.chunk.batch is not None:
+                self._held -= piece.chunk.batch.nbytes
+                piece.chunk.batch = None
+            else:
+                self._spilled -= 1
+        if self._spill is not None and not self._spilled:
+            self._spill.close()
+            self._spill = None
+
+    def _spill_all(self) -> None:
+        # One record per piece, so that finishing an episode reads back nothing of the others.
+        for eps_id in self._in_memory:
+            episode = self._episodes[eps_id]
+            kept = len(episode.pieces)
+            while kept and episode.pieces[kept - 1].chunk.batch is not None:
+                kept -= 1
+            run = sorted(episode.pieces[kept:], key=lambda piece: piece.first_t)
+            episode.pieces[kept:] = [self._write(piece) for piece in self._load(run)]
+            self._forget(run)
+        self._in_memory.clear()
+
+    def _write(self, piece: Episodes) -> _Piece:
+        data = piece.to_bytes("lz4")
+        try:
+            self._spill = self._spill or tempfile.TemporaryFile(prefix="rollbeam-")  # noqa: SIM115
+            start = self._spill.seek(0, 2)
+            self._spill.write(data)
+            self._spill.flush()
+        except OSError as error:
+            raise StorageError(
+                f"{tempfile.gettempdir()}: cannot hold unfinished episodes ({describe(error)}). "
+                "Free space there, or point TMPDIR elsewhere."
+            ) from error
+        self._spilled += 1
+        chunk = _Chunk(None, 1, (start, len(data)))
+        return _Piece(int(piece.first_t[0]), piece.num_steps, piece.nbytes, chunk, 0)
+
+
+def _put_in_order(eps_id: str, episode: _Episode) -> None:
+    episode.pieces = sorted(episode.pieces, key=lambda piece: piece.first_t)
+    next_t = 0
+    for piece in episode.pieces:
+        if piece.first_t < next_t:
+            raise DataError(
+                f"episode {eps_id}: step {piece.first_t} comes twice. Give each episode its own id."
+            )
+        next_t = piece.first_t + piece.length
+    if episode.length is not None and next_t > episode.length:
+        raise DataError(
+            f"episode {eps_id}: it goes on after its end at step {episode.length - 1}. "
+            "Give each episode its own id."
+        )
+
+
+def _restore(cut: bool, held_bytes: int, waiting: list[Episodes]) -> Gatherer:
+    gatherer = Gatherer(cut=cut, held_bytes=held_bytes)
+    for batch in waiting:
+        for _ in gatherer.add(batch):
+            raise AssertionError("an unfinished episode became whole by being copied")
+    return gatherer
+
+
+def gathered(batches: Iterable[Episodes], *, cut: bool) -> Iterator[Episodes]:
+    """`batches` with each episode's pieces together. Unfinished episodes come last."""
+    gatherer = Gatherer(cut=cut)
+    for batch in batches:
+        yield from gatherer.add(batch)
+    yield from gatherer.drain()

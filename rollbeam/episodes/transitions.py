@@ -1,0 +1,89 @@
+"""Episodes as flat rows, and back."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.columns import arrow_type, is_known
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spec import PIECE_COLUMNS, RESERVED_COLUMNS, STEP_COLUMNS, Spec, decode_spec
+from rollbeam.errors import DataError
+
+SPEC_KEY = b"rollbeam.spec"
+
+
+def to_transitions(episodes: Episodes) -> pa.RecordBatch:
+    """One row per step, with the dataset's columns. The schema's metadata carries the spaces."""
+    endings = np.zeros(episodes.num_steps, np.uint8)
+    endings[episodes.offsets[1:] - 1] = episodes.endings
+    unknown = endings == Ending.UNKNOWN if (episodes.endings == Ending.UNKNOWN).any() else None
+    steps = dict(zip(episodes.columns, episodes.steps.columns, strict=True))
+    columns = {
+        "eps_id": episodes.id_column.take(
+            np.repeat(np.arange(len(episodes), dtype=np.int32), episodes.lengths)
+        ),
+        "t": episodes.t,
+        **{name: steps.pop(name) for name in STEP_COLUMNS},
+        "terminateds": pa.array(endings & np.uint8(Ending.TERMINATED) != 0, mask=unknown),
+        "truncateds": pa.array(endings & np.uint8(Ending.TRUNCATED) != 0, mask=unknown),
+        **steps,
+    }
+    return pa.record_batch(columns, metadata={SPEC_KEY: episodes.spec.encoded})
+
+
+def from_transitions(rows: pa.RecordBatch, spec: Spec | None = None) -> Episodes:
+    """The inverse of `to_transitions`: each run of consecutive steps becomes a piece.
+
+    Without `spec`, the rows are a user's, so they are checked against the spec in their metadata.
+    """
+    if spec is None:
+        spec = _checked_spec(rows)
+    ids, t = rows.column("eps_id"), rows.column("t").to_numpy()
+    endings = row_endings(rows.column("terminateds"), rows.column("truncateds"))
+    starts_piece = np.ones(len(rows), bool)
+    starts_piece[1:] = (endings[:-1] != Ending.OPEN) | (t[1:] != t[:-1] + 1)
+    if len(rows) > 1:
+        starts_piece[1:] |= pc.not_equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False)
+    starts = np.flatnonzero(starts_piece)
+    offsets = np.append(starts, len(rows))
+    steps = rows.select([name for name in rows.schema.names if name not in PIECE_COLUMNS])
+    steps = steps.replace_schema_metadata(None)
+    return Episodes(spec, ids.take(starts), t[starts], offsets, endings[offsets[1:] - 1], steps)
+
+
+def row_endings(terminateds: pa.Array, truncateds: pa.Array) -> Array:
+    """The `Ending` that each row's two flags stand for."""
+    terminated, truncated = (
+        flags.fill_null(False).to_numpy(zero_copy_only=False).view(np.uint8)
+        for flags in (terminateds, truncateds)
+    )
+    endings: Array = terminated + 2 * truncated
+    if terminateds.null_count:
+        endings[~is_known(terminateds) & (endings == 0)] = Ending.UNKNOWN
+    return endings
+
+
+def _checked_spec(rows: pa.RecordBatch) -> Spec:
+    encoded = (rows.schema.metadata or {}).get(SPEC_KEY)
+    if encoded is None:
+        raise DataError(
+            "these rows have lost the schema metadata that gives their spaces. "
+            "Copy it from ToTransitions' output with replace_schema_metadata."
+        )
+    if absent := [name for name in RESERVED_COLUMNS if name not in rows.schema.names]:
+        raise DataError(
+            f"these rows have no {absent[0]!r} column. Keep all of {', '.join(RESERVED_COLUMNS)}."
+        )
+    spec = decode_spec(encoded)
+    expected = {"eps_id": pa.string(), "t": pa.int64(), "rewards": pa.float64()}
+    expected |= {"terminateds": pa.bool_(), "truncateds": pa.bool_()}
+    for field in rows.schema:
+        space = spec.space(field.name)
+        kind = expected.get(field.name, field.type) if space is None else arrow_type(space)
+        if field.type != kind:
+            raise DataError(f"column {field.name!r} must be {kind}, but is {field.type}. Cast it back.")
+    for name in ("eps_id", "t"):
+        if rows.column(name).null_count:
+            raise DataError(f"column {name!r} has nulls. Every row needs its episode and step.")
+    return spec

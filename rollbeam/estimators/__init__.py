@@ -1,0 +1,1 @@
+"""Off-policy estimators: array maths only."""

@@ -1,0 +1,1 @@
+"""Evaluating policies on episodes, without Beam: scoring, accumulating and the result."""

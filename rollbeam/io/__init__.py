@@ -1,0 +1,1 @@
+"""Storage, the commit log, and the dataset's writer and reader."""

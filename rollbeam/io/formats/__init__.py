@@ -1,0 +1,1 @@
+"""Readers of episode formats, one module each."""

@@ -1,0 +1,1 @@
+"""The commands' pipelines: options in, Beam graph out."""

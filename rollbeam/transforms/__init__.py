@@ -1,0 +1,1 @@
+"""Beam transforms: thin wrappers over the Beam-free packages."""
