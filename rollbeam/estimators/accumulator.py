@@ -1,0 +1,142 @@
+"""The sums that all estimators are made from. They merge in any order and grow with the longest episode only.
+
+A finished episode stays in an absorbing state with ratio 1 and no reward, so its last weight counts in every
+later step's denominator (Thomas and Brunskill 2016).
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array
+from rollbeam.estimators.blocks import Block, blocks
+from rollbeam.estimators.bootstrap import REPLICATES, sample_counts
+from rollbeam.estimators.scaled import ScaledSums, rescaled
+
+# Replicates by step take 13 MB an array at this length, and a policy has two or three arrays.
+LONGEST_RESAMPLED_EPISODE = 4096
+
+
+class Total(enum.IntEnum):
+    """The rows of `PolicySums.totals`. W is an episode's last weight and G its discounted return."""
+
+    EPISODES = 0
+    RETURN = 1
+    WEIGHT = 2
+    SQUARED_WEIGHT = 3
+    WEIGHTED_RETURN = 4  # W G
+    PER_DECISION = 5  # The sum over t of gamma^t w r.
+    MODEL_VALUE = 6  # v at step 0. This row and the next exist only with a model.
+    CORRECTION = 7  # The sum over t of gamma^t w (r + gamma v' - q).
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One value per row for a policy under evaluation. `q` and `v` come together or not at all."""
+
+    log_ratios: Array  # Of the logged action: the target's log-probability minus the logged one.
+    q: Array | None = None  # A model's value of the logged action.
+    v: Array | None = None  # The mean of that model under the target.
+
+
+@dataclass(frozen=True, eq=False)
+class PolicySums:
+    """One policy's sums over whole episodes. All but `totals` have a row per step, undiscounted."""
+
+    totals: ScaledSums
+    weights: ScaledSums
+    rewards: ScaledSums
+    residuals: ScaledSums | None
+
+    def merged(self, other: "PolicySums") -> "PolicySums":
+        steps = max(len(self.weights), len(other.weights))
+
+        def by_step(ours: ScaledSums, theirs: ScaledSums, *, repeat_last: bool = False) -> ScaledSums:
+            ours, theirs = (
+                side.extended(steps, _samples_by_step(steps), repeat_last=repeat_last)
+                for side in (ours, theirs)
+            )
+            return ours.merged(theirs)
+
+        return PolicySums(
+            self.totals.merged(other.totals),
+            by_step(self.weights, other.weights, repeat_last=True),
+            by_step(self.rewards, other.rewards),
+            None
+            if self.residuals is None or other.residuals is None
+            else by_step(self.residuals, other.residuals),
+        )
+
+
+def merge_sums(ours: Sequence[PolicySums], theirs: Sequence[PolicySums]) -> list[PolicySums]:
+    """Policy by policy. A side that has seen no episode is an empty list."""
+    if not ours or not theirs:
+        return list(ours or theirs)
+    return [left.merged(right) for left, right in zip(ours, theirs, strict=True)]
+
+
+def accumulate(
+    keys: Array, lengths: Array, rewards: Array, targets: Sequence[Target], gamma: float
+) -> list[PolicySums]:
+    """The sums of each target over whole episodes that lie end to end.
+
+    `keys`, one uint64 per episode, decide the bootstrap's counts, which all targets share.
+    """
+    columns = [rewards, *(part for one in targets for part in (one.log_ratios, one.q, one.v))]
+    if keys.shape != lengths.shape or any(c is not None and c.shape != (lengths.sum(),) for c in columns):
+        raise ValueError("expected one key per episode and one value per row.")
+    sums: list[PolicySums] = []
+    for block in blocks(lengths):
+        counts, block_rewards = sample_counts(keys[block.episodes]), block.matrix(rewards)
+        sums = merge_sums(sums, [_sum_block(block, counts, block_rewards, one, gamma) for one in targets])
+    return sums
+
+
+def log_discounts(gamma: float, steps: int) -> Array:
+    if gamma == 0:
+        return np.where(np.arange(steps) == 0, 0.0, -np.inf)
+    return np.asarray(np.arange(steps) * np.log(gamma))
+
+
+def _samples_by_step(steps: int) -> int:
+    return 1 + REPLICATES if steps <= LONGEST_RESAMPLED_EPISODE else 1
+
+
+def _sum_block(block: Block, counts: Array, rewards: Array, target: Target, gamma: float) -> PolicySums:
+    steps, episodes = rewards.shape
+    # Summed within each episode: one running sum over all rows would let a huge ratio blur its neighbours.
+    log_weights = np.cumsum(block.matrix(target.log_ratios), axis=0)
+    log_discount = log_discounts(gamma, steps)[:, None]
+
+    def discounted(logs: Array, values: Array) -> tuple[Array, Array]:
+        scale, terms = rescaled(logs.T, values.T)
+        return scale, terms.sum(axis=1)
+
+    zeros, ones, log_final = np.zeros(episodes), np.ones(episodes), log_weights[-1]
+    log_return, returns = discounted(np.broadcast_to(log_discount, rewards.shape), rewards)
+    terms = {
+        Total.EPISODES: (zeros, ones),
+        Total.RETURN: (log_return, returns),
+        Total.WEIGHT: (log_final, ones),
+        Total.SQUARED_WEIGHT: (2 * log_final, ones),
+        Total.WEIGHTED_RETURN: (log_final + log_return, returns),
+        Total.PER_DECISION: discounted(log_weights + log_discount, rewards),
+    }
+    step_counts = counts[:, : _samples_by_step(steps)]
+    residual_sums = None
+    if target.q is not None and target.v is not None:
+        v = block.matrix(target.v)
+        residuals = rewards - block.matrix(target.q)
+        residuals[:-1] += gamma * v[1:]
+        terms[Total.MODEL_VALUE] = zeros, v[0]
+        terms[Total.CORRECTION] = discounted(log_weights + log_discount, residuals)
+        residual_sums = ScaledSums.of(log_weights, residuals, step_counts)
+    logs, factors = (np.stack(part) for part in zip(*(terms[row] for row in sorted(terms)), strict=True))
+    return PolicySums(
+        ScaledSums.of(logs, factors, counts),
+        ScaledSums.of(log_weights, None, step_counts),
+        ScaledSums.of(log_weights, rewards, step_counts),
+        residual_sums,
+    )

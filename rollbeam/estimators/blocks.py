@@ -1,0 +1,41 @@
+"""Whole episodes of uneven length, laid out as small dense matrices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array
+
+# Both keep a block's matrices at a few megabytes. One episode longer than that is a block by itself.
+BLOCK_CELLS = 1 << 18
+BLOCK_EPISODES = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Episodes of similar length. Matrices are `[steps, episodes]`, with zeros after an episode's end."""
+
+    episodes: Array
+    rows: Array
+    running: Array
+
+    def matrix(self, per_row: Array) -> Array:
+        return np.where(self.running, per_row[self.rows], 0.0)
+
+
+def blocks(lengths: Array) -> Iterator[Block]:
+    """Cover episodes that lie end to end, shortest first. Padding at most doubles a block."""
+    starts = np.cumsum(lengths) - lengths
+    order = np.argsort(lengths, kind="stable")
+    ascending = lengths[order]
+    first = 0
+    while first < len(order):
+        longest = 2 * int(ascending[first])
+        room = min(BLOCK_EPISODES, max(1, BLOCK_CELLS // longest))
+        stop = min(first + room, int(np.searchsorted(ascending, longest, "right")))
+        episodes = order[first:stop]
+        t = np.arange(ascending[stop - 1])[:, None]
+        running = t < lengths[episodes]
+        yield Block(episodes, np.where(running, starts[episodes] + t, 0), running)
+        first = stop

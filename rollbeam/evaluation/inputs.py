@@ -1,0 +1,65 @@
+"""The numbers that evaluation takes from each step, checked so that none turns into a NaN later."""
+
+import numpy as np
+import pyarrow as pa
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError
+
+# Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
+LARGEST_MAGNITUDE = 1e80
+
+
+def rewards_of(episodes: Episodes) -> Array:
+    remedy = "Evaluation needs every reward: select only the episodes that have them."
+    return _checked(episodes, _floats(episodes, "rewards", remedy), "rewards", remedy)
+
+
+def logged_logp(episodes: Episodes) -> Array:
+    remedy = "Log the log-probability that the acting policy gave each action, after exploration and masking."
+    return _checked(episodes, _floats(episodes, "action_logp", remedy), "action_logp", remedy)
+
+
+def model_values(episodes: Episodes, name: str) -> Array:
+    remedy = "Name a column that holds the model's value on every step."
+    return _checked(episodes, _floats(episodes, name, remedy), name, remedy)
+
+
+def column_logp(episodes: Episodes, name: str) -> Array:
+    remedy = "Name a column that holds the policy's log-probability of every logged action."
+    return target_logp(episodes, _floats(episodes, name, remedy), name)
+
+
+def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
+    """`values`, with the lowest as `-inf`: masks often stand in for it with the lowest float."""
+    impossible = values < -LARGEST_MAGNITUDE
+    remedy = "Correct the policy's output there; -inf marks an action that it never takes."
+    return np.where(impossible, -np.inf, _checked(episodes, np.where(impossible, 0.0, values), what, remedy))
+
+
+def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
+    if name not in episodes.columns:
+        raise DataError(f"{_place(episodes, 0)}: there is no column {name!r}. {remedy}")
+    known, column = episodes.known(name), episodes.steps.column(name)
+    if not known.all():
+        raise DataError(f"{_place(episodes, int(known.argmin()))}: {name} is missing. {remedy}")
+    if not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
+        raise DataError(f"{_place(episodes, 0)}: {name} holds {column.type}, not one number a step. {remedy}")
+    # A copy, since a view could keep alive one buffer that also holds the images.
+    return np.array(column.to_numpy(), np.float64)
+
+
+def _checked(episodes: Episodes, values: Array, what: str, remedy: str) -> Array:
+    usable = np.abs(values) <= LARGEST_MAGNITUDE
+    if usable.all():
+        return values
+    row = int(usable.argmin())
+    limit = f", beyond the limit of {LARGEST_MAGNITUDE:g}" if np.isfinite(values[row]) else ""
+    raise DataError(f"{_place(episodes, row)}: {what} is {values[row]}{limit}. {remedy}")
+
+
+def _place(episodes: Episodes, row: int) -> str:
+    piece = int(np.searchsorted(episodes.offsets, row, "right")) - 1
+    step = episodes.first_t[piece] + row - episodes.offsets[piece]
+    return f"episode {episodes.id_column[piece].as_py()}, step {step}"
