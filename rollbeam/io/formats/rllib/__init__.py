@@ -1,0 +1,1 @@
+"""RLlib's offline files, read without Ray."""

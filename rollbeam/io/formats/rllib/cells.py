@@ -1,0 +1,197 @@
+"""Many pickled cells as one nest of arrays.
+
+Pickles of like values differ only in the arrays' bytes. So one is parsed, and those that equal it
+everywhere else are read by slicing.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array, Nest
+from rollbeam.errors import DataError
+from rollbeam.io import limits
+from rollbeam.io.formats.rllib import packed
+from rollbeam.io.formats.rllib.pickles import Stored, locate_arrays
+
+# Pickles are handled this many bytes at a time, which fits a processor's cache.
+_BLOCK_BYTES = 2 << 20
+# Each comparison reads the whole block, so cells that all differ are soon just parsed.
+_COMPARISONS_PER_BLOCK = 16
+_SAME_FORM = "Every row of a column needs the same form: pad the values, or convert such rows separately."
+
+
+class CellError(DataError):
+    """A value that cannot be decoded. `row` is its index in the array that was given."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+@contextlib.contextmanager
+def at_row(row: int) -> Iterator[None]:
+    try:
+        yield
+    except CellError:
+        raise
+    except DataError as error:
+        raise CellError(str(error), row) from error
+
+
+def check_batch_size(size: int) -> None:
+    limits.check_size(size, limits.MAX_BATCH_BYTES, "the decoded column", "Decode fewer rows at a time.")
+
+
+def stack_cells(cells: Sequence[bytes], *, are_packed: bool) -> Nest:
+    """The values of one or more cells, stacked along a new first axis."""
+    with at_row(0):
+        first = packed.decompress(cells[0]) if are_packed else cells[0]
+        stack = _Stack(locate_arrays(first), len(cells))
+    room = 2 * len(first)
+    rows_per_block = max(1, _BLOCK_BYTES // len(first))
+    for start in range(0, len(cells), rows_per_block):
+        block = cells[start : start + rows_per_block]
+        pickles = packed.decompress_small(block, room) if are_packed else block
+        if pickles is not None:
+            stack.add(pickles, start)
+            continue
+        for row, cell in enumerate(block, start):
+            with at_row(row):
+                stack.add([packed.decompress(cell)], row)
+    with at_row(0):
+        return stack.nest()
+
+
+class _Stack:
+    """One array per leaf of the first value, filled in block by block."""
+
+    def __init__(self, first: Any, rows: int) -> None:
+        self._form = _form(first)
+        self._first = first
+        self._pickled_bytes = 0
+        values = [_as_array(leaf) for leaf in _leaves(first)]
+        check_batch_size(rows * sum(value.nbytes for value in values))
+        self._arrays = [np.zeros((rows, *value.shape), value.dtype.newbyteorder("=")) for value in values]
+
+    def add(self, pickles: Sequence[bytes], start: int) -> None:
+        lengths = np.fromiter(map(len, pickles), np.int64, len(pickles))
+        self._pickled_bytes += int(lengths.sum())
+        with at_row(start):
+            check_batch_size(self._pickled_bytes)
+        waiting = np.ones(len(pickles), bool)
+        for _ in range(_COMPARISONS_PER_BLOCK):
+            row = int(waiting.argmax())
+            candidates = np.flatnonzero(waiting & (lengths == lengths[row]))
+            chosen = pickles if len(candidates) == len(pickles) else [pickles[at] for at in candidates]
+            with at_row(start + row):
+                waiting[self._add_alike(chosen, start + candidates) - start] = False
+            if not waiting.any():
+                return
+        for row in np.flatnonzero(waiting).tolist():
+            with at_row(start + row):
+                self._add_alike([pickles[row]], np.array([start + row]))
+
+    def _add_alike(self, pickles: Sequence[bytes], rows: Array) -> Array:
+        """Add the first of these equally long pickles and all that share its layout. Returns their rows."""
+        value = locate_arrays(pickles[0])
+        if _form(value) != self._form:
+            raise DataError(f"this value's keys or members differ from the first row's. {_SAME_FORM}")
+        leaves = list(_leaves(value, like=self._first))
+        matrix = np.frombuffer(b"".join(pickles), np.uint8).reshape(len(pickles), -1)
+        if len(pickles) > 1:
+            fixed = np.ones(matrix.shape[1], bool)
+            for leaf in leaves:
+                fixed[leaf.span or slice(0)] = False
+            layout = matrix.compress(fixed, axis=1)
+            alike = (layout == layout[0]).all(axis=1)
+            if not alike.all():
+                matrix, rows = matrix[alike], rows[alike]
+        for position, leaf in enumerate(leaves):
+            self._put(position, rows, _as_array(leaf), leaf.read(matrix) if leaf.span else None)
+        return rows
+
+    def _put(self, position: int, rows: Array, example: Array, values: Array | None) -> None:
+        array = self._arrays[position]
+        values = example[np.newaxis] if values is None else values
+        if example.shape != array.shape[1:] or (example.dtype == object) != (array.dtype == object):
+            raise DataError(
+                f"this value is {example.dtype.name} with shape {example.shape}, but the first row's is "
+                f"{array.dtype.name} with shape {array.shape[1:]}. {_SAME_FORM}"
+            )
+        # Environments often reset with one dtype and step with another.
+        wider = np.promote_types(array.dtype, example.dtype)
+        if wider != array.dtype:
+            check_batch_size(sum(other.nbytes for other in self._arrays) + array.size * wider.itemsize)
+            array = self._arrays[position] = _widened(array, wider)
+        contiguous = rows[-1] - rows[0] + 1 == len(rows)
+        array[slice(rows[0], rows[-1] + 1) if contiguous else rows] = _widened(values, wider)
+
+    def nest(self) -> Nest:
+        return _rebuild(self._first, iter(self._arrays))
+
+
+def _form(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _form(member) for key, member in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(map(_form, value))
+    return None
+
+
+def _leaves(value: Any, like: Any = None) -> Iterator[Stored]:
+    """The leaves of `value`, with dicts in the key order of `like`. An empty list is an empty array."""
+    like = value if like is None else like
+    if isinstance(like, dict):
+        for key in like:
+            yield from _leaves(value[key], like[key])
+    elif like == []:
+        yield Stored(np.empty(0))
+    elif isinstance(like, tuple | list):
+        for member, model in zip(value, like, strict=True):
+            yield from _leaves(member, model)
+    else:
+        yield value
+
+
+def _as_array(leaf: Stored) -> Array:
+    if isinstance(leaf.value, str):
+        return np.array(str(leaf.value), object)
+    array = np.asarray(leaf.value)
+    if array.dtype.kind == "U":
+        return array.astype(object)
+    if array.dtype.kind not in "biuf":
+        found = "an integer over 64 bits" if isinstance(leaf.value, int) else type(leaf.value).__name__
+        raise DataError(f"the value holds {found}, which no array can. Record numbers, booleans or strings.")
+    return array
+
+
+def _widened(values: Array, dtype: np.dtype[Any]) -> Array:
+    with np.errstate(invalid="ignore"):
+        widened = values.astype(dtype, copy=False)
+        if values.dtype.kind in "iu" and dtype.kind == "f" and (widened.astype(values.dtype) != values).any():
+            raise DataError(
+                f"{values.dtype.name} values are mixed with others, and do not fit {dtype.name} without "
+                "loss. Record one dtype."
+            )
+    return widened
+
+
+def _rebuild(like: Any, arrays: Iterator[Array]) -> Nest:
+    if isinstance(like, dict):
+        return {key: _rebuild(member, arrays) for key, member in like.items()}
+    if isinstance(like, Stored) or like == []:
+        return next(arrays)
+    members = tuple(_rebuild(member, arrays) for member in like)
+    # A list of like numbers or arrays is itself an array, as it is in an Arrow list column.
+    if isinstance(like, list) and all(
+        isinstance(member, np.ndarray)
+        and member.dtype.kind != "O"
+        and (member.shape, member.dtype) == (members[0].shape, members[0].dtype)
+        and member.ndim <= limits.MAX_AXES
+        for member in members
+    ):
+        return np.stack(members, axis=1)
+    return members
