@@ -1,0 +1,218 @@
+"""Building the environment that a user names, and finding out how it can be stepped."""
+
+import contextlib
+import difflib
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.envs import registration
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rollbeam.acting.identity import name_of, without_secrets
+from rollbeam.acting.imports import is_reference, load_attribute
+from rollbeam.episodes.gym_spaces import from_gymnasium
+from rollbeam.episodes.spec import Spec
+from rollbeam.errors import UsageError, describe
+
+AnyEnv: TypeAlias = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+EnvSource: TypeAlias = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    """What planning needs to know of an environment.
+
+    Attributes:
+        source: The id with its version, or the factory as given.
+        horizon: The time limit, if there is one.
+        own_vector: Whether the registered vector implementation stands in for the plain environment.
+        fixed_slots: The size of the vector environment that a factory returns.
+    """
+
+    source: EnvSource
+    spec: Spec
+    horizon: int | None
+    own_vector: bool = False
+    fixed_slots: int | None = None
+
+    @property
+    def vector(self) -> bool:
+        return self.own_vector or self.fixed_slots is not None
+
+
+class EnvMaker:
+    """Builds environments from an id or a factory. Every failure is a UsageError."""
+
+    def __init__(self, source: EnvSource, kwargs: Mapping[str, Any]) -> None:
+        self._target = _resolve(source) if isinstance(source, str) else source
+        if isinstance(source, str) and isinstance(self._target, registration.EnvSpec):
+            source = "".join([*source.rpartition(":")[:2], self._target.id])
+        self._source, self._kwargs, self._name = source, kwargs, name_of(source)
+
+    def make(self) -> AnyEnv:
+        with self._explained():
+            if isinstance(self._target, registration.EnvSpec):
+                # We check every step ourselves, and the checker would warn anew for each work item.
+                return gym.make(self._target, **{"disable_env_checker": True, **self._kwargs})
+            env = self._target(**self._kwargs)
+        if not isinstance(env, gym.Env | VectorEnv):
+            raise UsageError(
+                f"environment {self._name}: the factory returned a {type(env).__name__}. "
+                "Return a gymnasium.Env or a gymnasium.vector.VectorEnv."
+            )
+        return env
+
+    def make_own_vector(self, slots: int, horizon: int | None) -> VectorEnv[Any, Any, Any]:
+        assert isinstance(self._target, registration.EnvSpec)
+        limit: dict[str, Any] = {} if horizon is None else {"max_episode_steps": horizon}
+        with self._explained():
+            return gym.make_vec(self._target, slots, "vector_entry_point", **{**self._kwargs, **limit})
+
+    def inspect(self) -> EnvFacts:
+        env = self.make()
+        with contextlib.closing(env):
+            spec = self.spec_of(env)
+            if isinstance(env, VectorEnv):
+                if autoreset_mode(env) is None:
+                    raise UsageError(
+                        f"environment {self._name}: it does not say when it resets a finished slot. "
+                        "Set metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
+                    )
+                return EnvFacts(self._source, spec, _vector_horizon(env), fixed_slots=int(env.num_envs))
+            horizon = _horizon(env)
+            return EnvFacts(self._source, spec, horizon, self._has_equal_vector(env, spec, horizon))
+
+    def spec_of(self, env: AnyEnv) -> Spec:
+        prefix = "single_" if isinstance(env, VectorEnv) else ""
+        spaces = {}
+        for column, attribute in (
+            ("obs", f"{prefix}observation_space"),
+            ("actions", f"{prefix}action_space"),
+        ):
+            space = getattr(env, attribute, None)
+            if not isinstance(space, gym.Space):
+                raise UsageError(f"environment {self._name}: set its {attribute} to a Gymnasium space.")
+            spaces[column] = from_gymnasium(space, f"environment {self._name}: its {attribute}")
+        return Spec(spaces)
+
+    def _has_equal_vector(self, env: gym.Env[Any, Any], spec: Spec, horizon: int | None) -> bool:
+        target = self._target
+        if not isinstance(target, registration.EnvSpec) or target.vector_entry_point is None:
+            return False
+        entry = target.vector_entry_point
+        # Atari's vector implementation preprocesses frames and rewards, whatever its spaces say.
+        if str(entry).startswith("ale_py") or any(type(layer) not in _STANDARD for layer in _wrappers(env)):
+            return False
+        try:
+            creator = entry if callable(entry) else registration.load_env_creator(entry)
+            named = inspect.signature(creator).parameters.keys()
+            # It must take each option by name, as **kwargs may drop one, and a limit only if there is one.
+            if not {*target.kwargs, *self._kwargs} <= named:
+                return False
+            if ("max_episode_steps" in named) != (horizon is not None):
+                return False
+            with contextlib.closing(self.make_own_vector(2, horizon)) as vector:
+                return autoreset_mode(vector) is not None and self.spec_of(vector) == spec
+        except (UsageError, ImportError):
+            return False
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            # Gymnasium re-raises a TypeError with every keyword argument in the message.
+            rewrapped = isinstance(error, TypeError) and isinstance(error.__cause__, TypeError)
+            cause = without_secrets(describe(error.__cause__ or error if rewrapped else error), self._kwargs)
+            if isinstance(error, ImportError | gym.error.DependencyNotInstalled):
+                remedy = "Install what it needs."
+            else:
+                remedy = "Check the environment's keyword arguments." if self._kwargs else "Correct its code."
+            raise UsageError(
+                f"environment {self._name}: it could not be built ({cause}). {remedy}"
+            ) from error
+
+
+_STANDARD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:
+    # The attribute comes first: Gymnasium 1.2 keeps the metadata in a dict that the class's instances share.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        return None
+
+
+def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Env[Any, Any]]:
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
+def _horizon(env: gym.Env[Any, Any]) -> int | None:
+    limits = [
+        int(layer._max_episode_steps) for layer in _wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)
+    ]
+    return min(limits, default=None)
+
+
+def _vector_horizon(env: VectorEnv[Any, Any, Any]) -> int | None:
+    if isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
+        return _horizon(env.unwrapped.envs[0])
+    if env.spec is None:
+        return None
+    limit = env.spec.kwargs.get("max_episode_steps", env.spec.max_episode_steps)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _resolve(source: str) -> registration.EnvSpec | Callable[..., Any]:
+    module, colon, name = source.rpartition(":")
+    if colon:
+        if not is_reference(f"{module}:name"):
+            raise UsageError(
+                f"environment {source}: write it as Id, package.module:Id or package.module:factory."
+            )
+        try:
+            namespace = load_attribute(f"{module}:__dict__")
+        except UsageError as error:
+            raise UsageError(f"environment {str(error).replace('__dict__', name)}") from error
+        if name not in gym.registry and is_reference(source) and (name in namespace or not _find(name)):
+            factory: Callable[..., Any] = load_attribute(source)
+            if not callable(factory):
+                raise UsageError(
+                    f"environment {source}: it is a {type(factory).__name__}. "
+                    "Name a function or class that builds the environment."
+                )
+            return factory
+    found = _find(name)
+    if found is None and importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")  # This registers the Atari games.
+        found = _find(name)
+    if found is None:
+        raise UsageError(f"environment {source}: no such id is registered. {_suggestion(name)}")
+    return found
+
+
+def _find(name: str) -> registration.EnvSpec | None:
+    """The spec with this id, or the newest version of an id that has none."""
+    if name in gym.registry:
+        return gym.registry[name]
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def _suggestion(name: str) -> str:
+    atari = name.startswith("ALE/") or "NoFrameskip" in name
+    if atari and not importlib.util.find_spec("ale_py"):
+        return "Atari games need ale-py: pip install ale-py."
+    ids = {env_id.lower(): env_id for env_id in gym.registry}
+    if near := difflib.get_close_matches(name.lower(), ids, n=1):
+        return f"Did you mean {(_find(ids[near[0]].rpartition('-v')[0]) or gym.registry[ids[near[0]]]).id}?"
+    return "If a package registers it, write package.module:Id."

@@ -1,0 +1,237 @@
+"""One way to step a list of plain environments and a vector environment in any autoreset mode."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rollbeam.acting.environments import autoreset_mode
+from rollbeam.episodes.env_values import (
+    Fitter,
+    Misfit,
+    batch_flags,
+    batch_rewards,
+    one_flag,
+    one_reward,
+    zeros,
+)
+from rollbeam.episodes.infos import encode_info, slot_info
+from rollbeam.episodes.nests import Array, Nest, map_nest
+from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Text, TupleOf
+from rollbeam.episodes.spec import Spec
+
+
+class Step(NamedTuple):
+    """A row per slot, good until the stepper is next called. `new_obs` is never a reset's observation."""
+
+    new_obs: Nest
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    infos: Array | None
+
+
+class Stepper(Protocol):
+    slot: int | None
+    """The slot whose environment was called last, for errors. None if all are called at once."""
+
+    def start(self, slots: Array) -> None:
+        """Have these slots begin an episode."""
+
+    def ready(self, playing: Array) -> Array:
+        """Which of the playing slots can act now. The others are about to be reset."""
+
+    def observations(self) -> Nest:
+        """A copy of what each slot sees."""
+
+    def step(self, actions: Nest, active: Array) -> Step:
+        """Step the active slots. `actions` may be None if there are none."""
+
+    def close(self) -> None: ...
+
+
+def copied(nest: Nest) -> Nest:
+    return nest.copy() if type(nest) is np.ndarray else map_nest(np.copy, nest)
+
+
+def idle_action(space: Space, slots: int) -> Nest:
+    """What a vector environment's slot gets when it is not playing. Replays depend on it: never change it."""
+    if isinstance(space, DictOf):
+        return {key: idle_action(member, slots) for key, member in space.members}
+    if isinstance(space, TupleOf):
+        return tuple(idle_action(member, slots) for member in space.members)
+    rows = zeros(space, slots)
+    if isinstance(space, Text):
+        rows[:] = space.charset[:1] * space.min_length
+    elif isinstance(space, Box):
+        rows[:] = np.clip(rows[0], *space.bounds())
+    elif isinstance(space, Discrete | MultiDiscrete):
+        rows[:] = np.reshape(space.start, space.shape)
+    return rows
+
+
+class PlainStepper:
+    """A plain environment for each slot, built when the slot first plays."""
+
+    def __init__(self, make: Callable[[], Any], spec: Spec, slots: int, seed: int, *, infos: bool) -> None:
+        self.slot: int | None = None
+        self._make, self._seed, self._infos = make, seed, infos
+        self._envs: dict[int, gym.Env[Any, Any]] = {}
+        self._put = Fitter(spec.observation, "the observation").put
+        self._obs = zeros(spec.observation, slots)
+        self._action_of = _row_getter(spec.action)
+
+    def start(self, slots: Array) -> None:
+        for slot in slots.nonzero()[0].tolist():
+            self.slot = slot
+            if slot in self._envs:
+                result = self._envs[slot].reset()
+            else:
+                self._envs[slot] = self._make()
+                result = self._envs[slot].reset(seed=self._seed + slot)
+            self._put(self._obs, slot, _reset_observation(result))
+
+    def ready(self, playing: Array) -> Array:
+        return playing
+
+    def observations(self) -> Nest:
+        return copied(self._obs)
+
+    def step(self, actions: Nest, active: Array) -> Step:
+        count = len(active)
+        rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
+        infos = np.full(count, "", object) if self._infos else None
+        envs, put, rows, action_of = self._envs, self._put, self._obs, self._action_of
+        actions = copied(actions)  # An environment may change its action in place.
+        for slot in active.nonzero()[0].tolist():
+            self.slot = slot
+            obs, reward, ended, cut, info = _step_result(envs[slot].step(action_of(actions, slot)))
+            put(rows, slot, obs)
+            rewards[slot] = one_reward(reward, slot)
+            if ended is not False:
+                terminated[slot] = one_flag(ended, "terminated", slot)
+            if cut is not False:
+                truncated[slot] = one_flag(cut, "truncated", slot)
+            if infos is not None:
+                infos[slot] = encode_info(info)
+        return Step(rows, rewards, terminated, truncated, infos)
+
+    def close(self) -> None:
+        if self._envs:
+            _, env = self._envs.popitem()
+            try:
+                env.close()
+            finally:
+                for other in self._envs.values():
+                    other.close()
+
+
+def _row_getter(space: Space) -> Callable[[Nest, int], Any]:
+    """A function that gives one slot's action in the form that `space.sample()` has."""
+    if isinstance(space, DictOf | TupleOf):
+        members = dict(space.members) if isinstance(space, DictOf) else dict(enumerate(space.members))
+        getters: dict[Any, Any] = {key: _row_getter(member) for key, member in members.items()}
+        if isinstance(space, DictOf):
+            return lambda rows, slot: {key: get(rows[key], slot) for key, get in getters.items()}
+        return lambda rows, slot: tuple(get(rows[key], slot) for key, get in getters.items())
+    if isinstance(space, Discrete | Text):
+        return lambda rows, slot: rows[slot]
+    return lambda rows, slot: rows[slot, ...]
+
+
+class VectorStepper:
+    """A vector environment. Its slots all step, so those that are not playing get the idle action."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], spec: Spec, seed: int, *, infos: bool) -> None:
+        self.slot: int | None = None
+        self._env, self._seed, self._infos, self._slots = env, seed, infos, int(env.num_envs)
+        self._mode = autoreset_mode(env)
+        self._fitter = Fitter(spec.observation, "the observation")
+        self._idle = idle_action(spec.action, self._slots)
+        self._obs: Nest = None
+        self._ended = np.zeros(self._slots, bool)
+
+    def start(self, slots: Array) -> None:
+        if self._obs is None:
+            self._obs = self._fitter.batch(_reset_observation(self._env.reset(seed=self._seed)), self._slots)
+
+    def ready(self, playing: Array) -> Array:
+        if self._mode is AutoresetMode.NEXT_STEP:
+            return np.asarray(playing & ~self._ended)
+        if self._mode is AutoresetMode.DISABLED and self._ended.any():
+            result = self._env.reset(options={"reset_mask": self._ended.copy()})
+            fresh = self._fitter.batch(_reset_observation(result), self._slots)
+            self._obs = map_nest(lambda new, old: _where(self._ended, new, old), fresh, self._obs)
+        return playing
+
+    def observations(self) -> Nest:
+        return copied(self._obs)
+
+    def step(self, actions: Nest, active: Array) -> Step:
+        def sent(chosen: Array, idle: Array) -> Any:
+            rows = _where(active, chosen, idle)
+            return tuple(rows) if rows.dtype.kind == "O" else rows  # Gymnasium batches text as tuples.
+
+        result = self._env.step(map_nest(sent, self._idle if actions is None else actions, self._idle))
+        obs, rewards, terminated, truncated, infos = _step_result(result)
+        new_obs = self._obs = self._fitter.batch(obs, self._slots)
+        terminated = batch_flags(terminated, "terminated", self._slots)
+        truncated = batch_flags(truncated, "truncated", self._slots)
+        self._ended = terminated | truncated
+        finals = {}
+        if self._mode is AutoresetMode.SAME_STEP and (ended := self._ended & active).any():
+            new_obs = copied(new_obs)
+            for slot in ended.nonzero()[0].tolist():
+                finals[slot] = self._final(infos, slot)
+                self._fitter.put(new_obs, slot, finals[slot]["final_obs"])
+        texts = self._encoded(infos, finals, active) if self._infos else None
+        return Step(new_obs, batch_rewards(rewards, active), terminated, truncated, texts)
+
+    def _final(self, infos: Any, slot: int) -> Mapping[str, Any]:
+        if isinstance(infos, Mapping):
+            infos = {key: value for key, value in infos.items() if str(key).lstrip("_").startswith("final_")}
+        final: Mapping[str, Any] = slot_info(infos, slot, self._slots)
+        if final.get("final_obs") is None:
+            raise Misfit(
+                "the environment resets in the same step but gave no info['final_obs'], so the last "
+                "observation is lost. Provide it, or use another autoreset mode.",
+                slot,
+            )
+        return final
+
+    def _encoded(self, infos: Any, finals: Mapping[int, Mapping[str, Any]], active: Array) -> Array:
+        texts = np.full(self._slots, "{}", object)
+        for slot in active.nonzero()[0].tolist() if infos else ():
+            # After a reset in the same step, the slot's other keys describe the next episode.
+            info = (
+                finals[slot].get("final_info", {}) if slot in finals else slot_info(infos, slot, self._slots)
+            )
+            texts[slot] = encode_info(info)
+        return texts
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _where(slots: Array, chosen: Array, other: Array) -> Array:
+    return np.where(slots.reshape(-1, *(1,) * (other.ndim - 1)), chosen, other)
+
+
+def _reset_observation(result: Any) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | list):
+        raise Misfit("the environment's reset must return (observation, info), as Gymnasium specifies.")
+    return result[0]
+
+
+def _step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
+    try:
+        obs, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
+        raise Misfit(
+            f"the environment's step returned {found}. "
+            "Return (observation, reward, terminated, truncated, info)."
+        ) from None
+    return obs, reward, terminated, truncated, info

@@ -1,0 +1,173 @@
+"""Steps of many environments, taken in time order and given out episode by episode."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
+from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
+from rollbeam.episodes.spaces import space_of
+from rollbeam.episodes.spec import STEP_COLUMNS, Spec
+from rollbeam.errors import DataError
+
+# What a row costs besides its columns: the masks, and the indexes that sort it.
+_ROW_OVERHEAD = 10
+# Room for the first steps. It doubles from there, so a short run never allocates a whole batch.
+_FIRST_CAPACITY = 16
+
+
+class _Column:
+    """One column's values as `[time, slot, ...]`, and the times at which it was given."""
+
+    def __init__(self, name: str, example: Nest, capacity: int, slots: int) -> None:
+        def allocate(leaf: Array) -> Array:
+            dtype = object if leaf.dtype.kind in "OUT" else leaf.dtype
+            shape = (capacity, slots, *leaf.shape[1:])
+            return np.full(shape, "", object) if dtype is object else np.zeros(shape, dtype)
+
+        self.name = name
+        self.values: Nest = map_nest(allocate, example)
+        self.given = np.zeros(capacity, bool)
+        self.step_bytes = sum(leaf[0].nbytes for leaf in leaves(self.values))
+
+    def put(self, time: int, values: Nest) -> int:
+        """Copy one step in. Returns the bytes that it takes."""
+        self.given[time] = True
+        return self.step_bytes + self._put(self.values, time, values)
+
+    def _put(self, held: Nest, time: int, values: Nest) -> int:
+        if isinstance(held, np.ndarray):
+            if isinstance(values, np.ndarray) and values.shape == held.shape[1:]:
+                if held.dtype.kind == "O" and values.dtype.kind in "OUT":
+                    held[time] = values
+                    return sum(len(text) for text in held[time] if isinstance(text, str))
+                if values.dtype == held.dtype:
+                    held[time] = values
+                    return 0
+        elif isinstance(held, dict):
+            if isinstance(values, dict) and values.keys() == held.keys():
+                return sum(self._put(held[key], time, values[key]) for key in held)
+        elif isinstance(values, tuple) and len(values) == len(held):
+            return sum(self._put(ours, time, theirs) for ours, theirs in zip(held, values, strict=True))
+        expected = space_of(map_nest(lambda leaf: leaf[0], held))
+        raise DataError(
+            f"{self.name}: expected a row of {expected} for each slot, found {space_of(values)}. "
+            "A column keeps its dtype and shape from step to step."
+        )
+
+    def grow(self, capacity: int) -> None:
+        self.values = map_nest(lambda leaf: _grown(leaf, capacity), self.values)
+        self.given = _grown(self.given, capacity)
+
+    def take(self, rows: Array) -> Nest:
+        """A copy of the rows at `time * slots + slot`."""
+        return map_nest(
+            lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:]).take(rows, 0), self.values
+        )
+
+
+def _grown(array: Array, capacity: int) -> Array:
+    shape = (capacity, *array.shape[1:])
+    larger = np.full(shape, "", object) if array.dtype.kind == "O" else np.zeros(shape, array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+class StepBuffer:
+    """Holds vector steps until `flush` turns them into pieces of episodes.
+
+    The `n`th episode of a slot, from 0, has the id `<id_prefix><slot>-<n>`. An episode that is running at a
+    flush comes out as an open piece and goes on in the next one. Memory is bounded if the caller flushes
+    whenever the buffer is `full`.
+    """
+
+    def __init__(self, spec: Spec, slots: int, id_prefix: str, max_bytes: int = BATCH_BYTES) -> None:
+        self.t = np.zeros(slots, np.int64)
+        """Per slot, the step of its episode that comes next."""
+        self._spec, self._slots, self._id_prefix, self._max_bytes = spec, slots, id_prefix, max_bytes
+        self._episode = np.zeros(slots, np.int64)
+        self._t_at_flush, self._episode_at_flush = self.t.copy(), self._episode.copy()
+        self._valid = np.zeros((1, slots), bool)
+        self._endings = np.zeros((1, slots), np.uint8)
+        self._columns: dict[str, _Column] = {}
+        self._time = self._bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._bytes >= self._max_bytes
+
+    def episode_id(self, slot: int) -> str:
+        """The id of the episode that the slot's next step belongs to."""
+        return f"{self._id_prefix}{slot}-{self._episode[slot]}"
+
+    def add(self, columns: Mapping[str, Nest], terminated: Array, truncated: Array, valid: Array) -> None:
+        """Copy in one step. Every array has a row per slot, and slots where `valid` is false are ignored.
+
+        `columns` has `obs`, `actions`, `rewards` and `new_obs`. Any other is null at the steps that lack it.
+        """
+        time = self._time
+        if time == len(self._valid):
+            self._grow()
+        added = _ROW_OVERHEAD * self._slots
+        for name, values in columns.items():
+            if name not in self._columns:
+                self._columns[name] = _Column(name, values, len(self._valid), self._slots)
+            added += self._columns[name].put(time, values)
+        endings = (terminated.view(np.uint8) + 2 * truncated.view(np.uint8)) * valid
+        self._valid[time], self._endings[time] = valid, endings
+        self._time, self._bytes = time + 1, self._bytes + added
+        self.t += valid
+        if np.count_nonzero(endings):
+            ended = endings != 0
+            self.t[ended] = 0
+            self._episode += ended
+
+    def _grow(self) -> None:
+        fitting = -(-self._max_bytes * self._time // self._bytes)
+        capacity = max(_FIRST_CAPACITY, 2 * self._time)
+        if fitting > self._time:
+            capacity = min(capacity, fitting)
+        self._valid, self._endings = _grown(self._valid, capacity), _grown(self._endings, capacity)
+        for column in self._columns.values():
+            column.grow(capacity)
+
+    def flush(self) -> Episodes | None:
+        """Everything added since the last flush, by slot and then by time. None if there is no valid row."""
+        slot, time = np.nonzero(np.ascontiguousarray(self._valid[: self._time].T))
+        batch = self._pieces(slot, time) if len(slot) else None
+        self._time = self._bytes = 0
+        self._t_at_flush, self._episode_at_flush = self.t.copy(), self._episode.copy()
+        for column in self._columns.values():
+            column.given[:] = False
+        return batch
+
+    def _pieces(self, slot: Array, time: Array) -> Episodes:
+        rows = time * self._slots + slot
+        endings = self._endings.reshape(-1).take(rows)
+        ends_piece = endings != np.uint8(Ending.OPEN)
+        ends_piece[:-1] |= slot[1:] != slot[:-1]
+        ends_piece[-1] = True
+        lasts = np.flatnonzero(ends_piece)
+        piece_slot = slot[lasts]
+        rank_in_slot = np.arange(len(lasts)) - np.searchsorted(piece_slot, piece_slot)
+        numbers = self._episode_at_flush[piece_slot] + rank_in_slot
+        slot_text, number_text = (pa.array(values).cast(pa.string()) for values in (piece_slot, numbers))
+        values = {name: column.take(rows) for name, column in self._columns.items()}
+        standard = {name: values.pop(name) for name in STEP_COLUMNS}
+        return build_episodes(
+            ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),
+            lengths=np.diff(lasts, prepend=-1),
+            endings=endings[lasts],
+            first_t=np.where(rank_in_slot == 0, self._t_at_flush[piece_slot], 0),
+            extras=values,
+            missing={
+                name: ~column.given[time]
+                for name, column in self._columns.items()
+                if not column.given[: self._time].all()
+            },
+            spaces=self._spec.spaces,
+            actions_as_logged=self._spec.actions_as_logged,
+            **standard,
+        )
