@@ -66,3 +66,20 @@ def _column(name, values):
         return tensor_column(name, values)
     array = values if isinstance(values, pa.Array) else pa.array(values)
     return pa.field(name, array.type), array
+
+
+def mutated(content, generator):
+    """`content` with a byte changed, or a few dropped, inserted or copied, by a `random.Random`."""
+    at, other = generator.randrange(len(content)), generator.randrange(len(content))
+    count = generator.randint(1, 8)
+    removed, inserted = generator.choices(
+        [
+            (1, generator.randbytes(1)),
+            (1, content[other : other + 1]),
+            (count, b""),
+            (0, generator.randbytes(count)),
+            (0, content[other : other + count]),
+        ],
+        weights=[3, 3, 1, 1, 1],
+    )[0]
+    return content[:at] + inserted + content[at + removed :]

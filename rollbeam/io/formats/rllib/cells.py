@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
@@ -17,7 +18,7 @@ from rollbeam.io.formats.rllib import packed
 from rollbeam.io.formats.rllib.pickles import Stored, locate_arrays
 
 # Pickles are handled this many bytes at a time, which fits a processor's cache.
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 1 << 20
 # Each comparison reads the whole block, so cells that all differ are soon just parsed.
 _COMPARISONS_PER_BLOCK = 16
 _SAME_FORM = "Every row of a column needs the same form: pad the values, or convert such rows separately."
@@ -45,15 +46,15 @@ def check_batch_size(size: int) -> None:
     limits.check_size(size, limits.MAX_BATCH_BYTES, "the decoded column", "Decode fewer rows at a time.")
 
 
-def stack_cells(cells: Sequence[bytes], *, are_packed: bool) -> Nest:
+def stack_cells(cells: pa.LargeBinaryArray, *, are_packed: bool) -> Nest:
     """The values of one or more cells, stacked along a new first axis."""
     with at_row(0):
-        first = packed.decompress(cells[0]) if are_packed else cells[0]
+        first = packed.decompress(cells[0].as_py()) if are_packed else cells[0].as_py()
         stack = _Stack(locate_arrays(first), len(cells))
     room = 2 * len(first)
     rows_per_block = max(1, _BLOCK_BYTES // len(first))
     for start in range(0, len(cells), rows_per_block):
-        block = cells[start : start + rows_per_block]
+        block = cells[start : start + rows_per_block].to_numpy(zero_copy_only=False).tolist()
         pickles = packed.decompress_small(block, room) if are_packed else block
         if pickles is not None:
             stack.add(pickles, start)
@@ -85,7 +86,9 @@ class _Stack:
         for _ in range(_COMPARISONS_PER_BLOCK):
             row = int(waiting.argmax())
             candidates = np.flatnonzero(waiting & (lengths == lengths[row]))
-            chosen = pickles if len(candidates) == len(pickles) else [pickles[at] for at in candidates]
+            chosen = (
+                pickles if len(candidates) == len(pickles) else [pickles[at] for at in candidates.tolist()]
+            )
             with at_row(start + row):
                 waiting[self._add_alike(chosen, start + candidates) - start] = False
             if not waiting.any():
@@ -102,11 +105,7 @@ class _Stack:
         leaves = list(_leaves(value, like=self._first))
         matrix = np.frombuffer(b"".join(pickles), np.uint8).reshape(len(pickles), -1)
         if len(pickles) > 1:
-            fixed = np.ones(matrix.shape[1], bool)
-            for leaf in leaves:
-                fixed[leaf.span or slice(0)] = False
-            layout = matrix.compress(fixed, axis=1)
-            alike = (layout == layout[0]).all(axis=1)
+            alike = _same_layout(matrix, leaves)
             if not alike.all():
                 matrix, rows = matrix[alike], rows[alike]
         for position, leaf in enumerate(leaves):
@@ -125,12 +124,25 @@ class _Stack:
         wider = np.promote_types(array.dtype, example.dtype)
         if wider != array.dtype:
             check_batch_size(sum(other.nbytes for other in self._arrays) + array.size * wider.itemsize)
-            array = self._arrays[position] = _widened(array, wider)
+            array = self._arrays[position] = _widened(array, wider, np.arange(len(array)))
         contiguous = rows[-1] - rows[0] + 1 == len(rows)
-        array[slice(rows[0], rows[-1] + 1) if contiguous else rows] = _widened(values, wider)
+        array[slice(rows[0], rows[-1] + 1) if contiguous else rows] = _widened(values, wider, rows)
 
     def nest(self) -> Nest:
         return _rebuild(self._first, iter(self._arrays))
+
+
+def _same_layout(pickles: Array, leaves: list[Stored]) -> Array:
+    """Per row of a byte matrix, whether it equals the first row outside the spans of that row's leaves."""
+    differs = np.zeros(len(pickles), bool)
+    spans = sorted((span.start, span.stop) for leaf in leaves if (span := leaf.span))
+    start = 0
+    for stop, next_start in [*spans, (pickles.shape[1], 0)]:
+        unequal = pickles[:, start:stop] != pickles[0, start:stop]
+        if unequal.any():
+            differs |= unequal.any(axis=1)
+        start = next_start
+    return ~differs
 
 
 def _form(value: Any) -> Any:
@@ -168,14 +180,18 @@ def _as_array(leaf: Stored) -> Array:
     return array
 
 
-def _widened(values: Array, dtype: np.dtype[Any]) -> Array:
+def _widened(values: Array, dtype: np.dtype[Any], rows: Array) -> Array:
     with np.errstate(invalid="ignore"):
         widened = values.astype(dtype, copy=False)
-        if values.dtype.kind in "iu" and dtype.kind == "f" and (widened.astype(values.dtype) != values).any():
-            raise DataError(
-                f"{values.dtype.name} values are mixed with others, and do not fit {dtype.name} without "
-                "loss. Record one dtype."
-            )
+        if values.dtype.kind not in "iu" or dtype.kind != "f":
+            return widened
+        changed = np.nonzero(widened.astype(values.dtype) != values)[0]
+    if len(changed):
+        raise CellError(
+            f"this {values.dtype.name} value does not fit {dtype.name}, which other rows need. "
+            "Record one dtype.",
+            int(rows[changed[0]]),
+        )
     return widened
 
 

@@ -124,7 +124,7 @@ def _decode_cells(column: pa.Array, *, are_packed: bool) -> Nest:
         limits.check_size(int(sizes.max()), limits.MAX_CELL_BYTES, "the cell")
     check_batch_size(int(sizes.sum()))
     cells = distinct.take(column.indices) if is_dictionary else distinct
-    return stack_cells(cells.to_numpy(zero_copy_only=False).tolist(), are_packed=are_packed)
+    return stack_cells(cells, are_packed=are_packed)
 
 
 def _numbers(column: pa.Array) -> Array:

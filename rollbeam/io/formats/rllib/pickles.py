@@ -5,6 +5,7 @@ use of numpy is to view bytes whose dtype and shape have been checked.
 """
 
 import math
+import pickle
 import re
 import struct
 from collections.abc import Callable
@@ -125,18 +126,47 @@ _NUMBERS = {
     opcode: (struct.Struct(layout), np.dtype(layout))
     for opcode, layout in [("BININT1", "B"), ("BININT2", "<H"), ("BININT", "<i"), ("BINFLOAT", ">d")]
 }
-# Opcode byte: (what it does, the width of its unsigned argument).
+# What each opcode does, and the width of its unsigned argument. Only constants come from `pickle`.
 _OPCODES = {
-    **{0x80: ("PROTO", 1), 0x95: ("FRAME", 8), 0x2E: ("STOP", 0), 0x28: ("MARK", 0)},
-    **{0x4E: ("NONE", 0), 0x88: ("TRUE", 0), 0x89: ("FALSE", 0), 0x8A: ("LONG", 1)},
-    **{0x4B: ("BININT1", 0), 0x4D: ("BININT2", 0), 0x4A: ("BININT", 0), 0x47: ("BINFLOAT", 0)},
-    **{0x8C: ("TEXT", 1), 0x58: ("TEXT", 4), 0x8D: ("TEXT", 8)},
-    **{0x43: ("BYTES", 1), 0x42: ("BYTES", 4), 0x8E: ("BYTES", 8), 0x96: ("BYTES", 8)},
-    **{0x29: ("TUPLE0", 0), 0x85: ("TUPLE1", 0), 0x86: ("TUPLE2", 0), 0x87: ("TUPLE3", 0)},
-    **{0x74: ("TUPLE", 0), 0x5D: ("LIST", 0), 0x61: ("APPEND", 0), 0x65: ("APPENDS", 0)},
-    **{0x7D: ("DICT", 0), 0x73: ("SETITEM", 0), 0x75: ("SETITEMS", 0)},
-    **{0x94: ("MEMOIZE", 0), 0x71: ("PUT", 1), 0x72: ("PUT", 4), 0x68: ("GET", 1), 0x6A: ("GET", 4)},
-    **{0x63: ("GLOBAL", 0), 0x93: ("STACK_GLOBAL", 0), 0x52: ("REDUCE", 0), 0x62: ("BUILD", 0)},
+    pickle.PROTO[0]: ("PROTO", 1),
+    pickle.FRAME[0]: ("FRAME", 8),
+    pickle.STOP[0]: ("STOP", 0),
+    pickle.MARK[0]: ("MARK", 0),
+    pickle.NONE[0]: ("NONE", 0),
+    pickle.NEWTRUE[0]: ("TRUE", 0),
+    pickle.NEWFALSE[0]: ("FALSE", 0),
+    pickle.LONG1[0]: ("LONG", 1),
+    pickle.BININT1[0]: ("BININT1", 0),
+    pickle.BININT2[0]: ("BININT2", 0),
+    pickle.BININT[0]: ("BININT", 0),
+    pickle.BINFLOAT[0]: ("BINFLOAT", 0),
+    pickle.SHORT_BINUNICODE[0]: ("TEXT", 1),
+    pickle.BINUNICODE[0]: ("TEXT", 4),
+    pickle.BINUNICODE8[0]: ("TEXT", 8),
+    pickle.SHORT_BINBYTES[0]: ("BYTES", 1),
+    pickle.BINBYTES[0]: ("BYTES", 4),
+    pickle.BINBYTES8[0]: ("BYTES", 8),
+    pickle.BYTEARRAY8[0]: ("BYTES", 8),
+    pickle.EMPTY_TUPLE[0]: ("TUPLE0", 0),
+    pickle.TUPLE1[0]: ("TUPLE1", 0),
+    pickle.TUPLE2[0]: ("TUPLE2", 0),
+    pickle.TUPLE3[0]: ("TUPLE3", 0),
+    pickle.TUPLE[0]: ("TUPLE", 0),
+    pickle.EMPTY_LIST[0]: ("LIST", 0),
+    pickle.APPEND[0]: ("APPEND", 0),
+    pickle.APPENDS[0]: ("APPENDS", 0),
+    pickle.EMPTY_DICT[0]: ("DICT", 0),
+    pickle.SETITEM[0]: ("SETITEM", 0),
+    pickle.SETITEMS[0]: ("SETITEMS", 0),
+    pickle.MEMOIZE[0]: ("MEMOIZE", 0),
+    pickle.BINPUT[0]: ("PUT", 1),
+    pickle.LONG_BINPUT[0]: ("PUT", 4),
+    pickle.BINGET[0]: ("GET", 1),
+    pickle.LONG_BINGET[0]: ("GET", 4),
+    pickle.GLOBAL[0]: ("GLOBAL", 0),
+    pickle.STACK_GLOBAL[0]: ("STACK_GLOBAL", 0),
+    pickle.REDUCE[0]: ("REDUCE", 0),
+    pickle.BUILD[0]: ("BUILD", 0),
 }
 
 
@@ -152,7 +182,7 @@ class _Reader:
         self._bytes_left = min(_BYTES_PER_BYTE * len(data) + _ALLOWANCE, 3 * limits.MAX_DECOMPRESSED_BYTES)
 
     def load(self, on_leaf: Callable[[Stored], Any]) -> Any:
-        if self._data[:2] not in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+        if bytes(self._data[:2]) not in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
             raise _damaged("it does not start as protocols 2 to 5 do")
         for _ in range(limits.MAX_CELL_ITEMS):
             code = self._take(1)[0]
