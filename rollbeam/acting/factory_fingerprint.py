@@ -1,0 +1,82 @@
+"""Bytes that stand for a factory's code and arguments, the same in every process. They are never loaded."""
+
+import hashlib
+import inspect
+import io
+import pickle
+import sys
+import types
+from typing import Any
+
+
+def module_source(name: str | None) -> str:
+    try:
+        with open(inspect.getsourcefile(sys.modules[name or ""]) or "", "rb") as file:
+            return hashlib.sha256(file.read()).hexdigest()
+    except (KeyError, TypeError, OSError):
+        return ""
+
+
+class _Describer(pickle.Pickler):
+    """Replaces what pickle would name without its content, or write differently each time."""
+
+    def __init__(self, file: io.BytesIO, enclosing: tuple[int, ...]) -> None:
+        super().__init__(file, protocol=4)
+        self._enclosing = enclosing
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType):
+            if id(value) in self._enclosing:
+                return value.__qualname__
+            source = module_source(value.__module__)
+            # A name such as <lambda> does not pick out one function of a module.
+            code = value.__code__ if "<" in value.__qualname__ or not source else None
+            held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *_closure(value)]
+            return value.__module__, value.__qualname__, source, code, self._each(held, value)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_consts, value.co_names
+        if isinstance(value, types.MethodType):
+            return self._each([value.__func__, value.__self__], value)
+        if isinstance(value, types.ModuleType):
+            return value.__name__
+        if isinstance(value, type):
+            return value.__module__, value.__qualname__, _own_source(value)
+        if isinstance(value, set | frozenset):
+            return sorted(self._each(list(value), value))
+        if hasattr(type(value), "detach") and hasattr(type(value), "numpy"):
+            return [value.detach().cpu().numpy()]  # A pickled tensor holds its address.
+        return None
+
+    def _each(self, values: list[Any], owner: object) -> list[bytes]:
+        return [digest(value, (*self._enclosing, id(owner))) for value in values]
+
+
+def _own_source(kind: type) -> str:
+    # The standard library and numpy change with their releases, which says nothing about the policy.
+    package = kind.__module__.partition(".")[0]
+    return "" if package in sys.stdlib_module_names or package == "numpy" else module_source(kind.__module__)
+
+
+def _closure(function: types.FunctionType) -> list[Any]:
+    # Reading an empty cell would raise.
+    return [cell.cell_contents for cell in function.__closure__ or () if " empty>" not in repr(cell)]
+
+
+def digest(value: Any, enclosing: tuple[int, ...] = ()) -> bytes:
+    """A hash of `value`. What cannot be pickled, such as a lock or a session, counts by its type."""
+    # Without the memo, equal values give equal bytes however they are shared; cycles need it.
+    for without_memo in (True, False):
+        file = io.BytesIO()
+        describer = _Describer(file, enclosing)
+        describer.fast = without_memo
+        try:
+            describer.dump(value)
+        except Exception:
+            continue
+        return hashlib.sha256(file.getvalue()).digest()
+    if isinstance(value, dict | list | tuple):
+        parts = list(value.items() if isinstance(value, dict) else value)
+    else:  # The last three are those of a functools.partial.
+        parts = [getattr(value, name, None) for name in ("__dict__", "func", "args", "keywords")]
+    inner = [] if id(value) in enclosing else [digest(part, (*enclosing, id(value))) for part in parts]
+    return digest((type(value), inner))
