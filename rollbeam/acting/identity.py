@@ -3,14 +3,12 @@
 import functools
 import hashlib
 import json
-import pickle
 import re
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType
 from typing import Any
 
+from rollbeam.acting import factory_fingerprint
 from rollbeam.episodes.infos import to_json_value
-from rollbeam.errors import UsageError, describe
 
 MASK = "***"
 _SECRET = re.compile(
@@ -30,30 +28,9 @@ def name_of(source: Any) -> str:
 
 def digest(*values: Any) -> str:
     """A hash of the values. The order of a dict's keys does not matter."""
-    text = json.dumps(to_json_value(values, _identity), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _identity(value: Any) -> Any:
-    # A repr will not do: it often holds an address.
-    if isinstance(value, functools.partial):
-        return digest(value.func, value.args, value.keywords)
-    if isinstance(value, set | frozenset):
-        return sorted(map(digest, value))
-    if isinstance(value, CodeType):
-        return digest(value.co_code, value.co_consts, value.co_names)
-    if isinstance(value, FunctionType) and "<" in value.__qualname__:  # Lambdas and closures share names.
-        captured = [cell.cell_contents for cell in value.__closure__ or () if cell.cell_contents is not value]
-        return digest(name_of(value), value.__code__, value.__defaults__, value.__kwdefaults__, captured)
-    if isinstance(value, FunctionType | type):
-        return name_of(value)
-    try:
-        return hashlib.sha256(pickle.dumps(value, protocol=5)).hexdigest()
-    except Exception as error:
-        raise UsageError(
-            f"a {type(value).__name__} cannot be sent to workers ({describe(error)}). "
-            "Build it inside an environment factory instead."
-        ) from error
+    # A repr will not do for other objects: it often holds an address.
+    described = to_json_value(values, lambda value: factory_fingerprint.digest(value).hex())
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def masked(value: Any) -> Any:

@@ -14,11 +14,12 @@ from rollbeam.acting.steppers import PlainStepper, Stepper, VectorStepper
 from rollbeam.acting.work import RolloutPlan
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes
 from rollbeam.episodes.env_values import Misfit
-from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.episodes.step_buffer import StepBuffer
 from rollbeam.errors import DataError, RollbeamError, describe
+
+_STANDARD_COLUMNS = frozenset((*RESERVED_COLUMNS, "infos"))
 
 
 class Player:
@@ -33,7 +34,7 @@ class Player:
             )
         self._plan, self._batch_bytes = plan, batch_bytes
         self._maker = EnvMaker(plan.env.source, plan.options.env_kwargs)
-        self._policy = policy.load(to_gymnasium(plan.spec.observation), to_gymnasium(plan.spec.action))
+        self._policy = policy.load(plan.spec.observation, plan.spec.action)
 
     def play(self, index: int) -> Iterator[Episodes]:
         """The item's rows in batches of bounded size. An episode may come in several pieces, in order.
@@ -114,13 +115,14 @@ class _Game:
             return
         obs = stepper.observations()
         self._in_policy = True
-        actions, outputs = actor.act(stepper.observations(), active)  # A policy may write to its input.
+        actions, outputs = actor.act(obs, active)
         self._in_policy = False
         step = stepper.step(actions, active)
 
         self._in_policy = True
-        if not self._steps:
-            _check_names(outputs)
+        if not _STANDARD_COLUMNS.isdisjoint(outputs):
+            name = min(_STANDARD_COLUMNS & outputs.keys())
+            raise DataError(f"the policy's output {name!r} has the name of a standard column. Rename it.")
         columns = {
             "obs": obs,
             "actions": actions,
@@ -131,8 +133,9 @@ class _Game:
         if step.infos is not None:
             columns["infos"] = step.infos
         ended = (step.terminated | step.truncated) & active
-        actor.observe(step.rewards, ended)
         self._buffer.add(columns, step.terminated, step.truncated, active)
+        # The policy also ran for the slots that are being reset, and must not remember that.
+        actor.observe(step.rewards, ended | ~active)
         self._in_policy = False
         self._steps += count
 
@@ -151,7 +154,7 @@ class _Game:
             plan, slot = self._plan, None if self._in_policy else self._stepper.slot
             if isinstance(error, Misfit | PolicyFailure) and error.slot is not None:
                 slot = error.slot
-            if isinstance(error, RollbeamError | PolicyFailure):
+            if isinstance(error, RollbeamError):
                 cause = str(error)
             elif self._in_policy:
                 cause = f"policy {plan.options.policy.name} raised {describe(error)}. Correct the policy."
@@ -171,8 +174,3 @@ class _Game:
         return (
             place if len(suspects) == 1 else f"{place} (or another of the {len(suspects)} stepped together)"
         )
-
-
-def _check_names(outputs: dict[str, object]) -> None:
-    if clashes := sorted(outputs.keys() & {*RESERVED_COLUMNS, "infos"}):
-        raise DataError(f"the policy's output {clashes[0]!r} has the name of a standard column. Rename it.")

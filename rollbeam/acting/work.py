@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
+from rollbeam.acting.actor import Actor
 from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource
 from rollbeam.acting.identity import digest, masked, name_of
 from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.acting.quotas import ASSUMED_HORIZON, share
-from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.episodes.spec import Spec
@@ -152,7 +153,8 @@ def plan_rollout(options: RolloutOptions) -> RolloutPlan:
             "Record it in several runs with different seeds."
         )
     policy_hash = options.policy.fingerprint()
-    options.policy.load(to_gymnasium(env.spec.observation), to_gymnasium(env.spec.action))
+    policy = options.policy.load(env.spec.observation, env.spec.action)
+    Actor(policy, 1, np.random.default_rng(0), options.deterministic)  # It refuses what it cannot play.
     draw = (options.seed, options.amount, slots)
     played = (env.source, options.env_kwargs, env.own_vector, policy_hash, options.deterministic)
     key = digest(draw, played, item_count)

@@ -12,7 +12,7 @@ from rollbeam.errors import DataError
 
 
 class Misfit(DataError):
-    """A value that its space cannot hold. The caller adds the episode and step of `slot`, if that is known."""
+    """A value that its space cannot hold. The caller adds the episode and step of `slot`."""
 
     def __init__(self, message: str, slot: int | None = None) -> None:
         super().__init__(message)
