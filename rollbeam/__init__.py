@@ -1,1 +1,52 @@
-"""Record, convert and evaluate reinforcement-learning episodes with Apache Beam."""
+"""Record, convert and evaluate reinforcement-learning episodes with Apache Beam.
+
+The names in `__all__` are the public interface. Each is imported on first use, so that reading a dataset
+does not load Beam.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollbeam.episodes.batch import Episodes
+    from rollbeam.episodes.transitions import to_transitions
+    from rollbeam.errors import RollbeamError
+    from rollbeam.io.dataset import open_dataset
+    from rollbeam.transforms.evaluate import Evaluate
+    from rollbeam.transforms.read import ReadEpisodes
+    from rollbeam.transforms.rollout import Rollout
+    from rollbeam.transforms.write import ToTransitions, WriteTransitions
+
+__all__ = [
+    "Episodes",
+    "Evaluate",
+    "ReadEpisodes",
+    "RollbeamError",
+    "Rollout",
+    "ToTransitions",
+    "WriteTransitions",
+    "open_dataset",
+    "to_transitions",
+]
+
+_MODULES = {
+    "Episodes": "episodes.batch",
+    "Evaluate": "transforms.evaluate",
+    "ReadEpisodes": "transforms.read",
+    "RollbeamError": "errors",
+    "Rollout": "transforms.rollout",
+    "ToTransitions": "transforms.write",
+    "WriteTransitions": "transforms.write",
+    "open_dataset": "io.dataset",
+    "to_transitions": "episodes.transitions",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rollbeam' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rollbeam.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -42,6 +42,7 @@ class Gatherer:
 
     Waiting pieces beyond `held_bytes` go to a temporary file. With `cut`, an episode larger than a batch
     comes out as consecutive pieces; without it, every finished episode is one piece however large.
+    `steps_to_come` says how many more steps of the last episode in the latest batch will follow at once.
     """
 
     def __init__(self, *, cut: bool, held_bytes: int = HELD_BYTES) -> None:
@@ -51,13 +52,14 @@ class Gatherer:
         self._held = 0
         self._spill: IO[bytes] | None = None
         self._spilled = 0
+        self.steps_to_come = 0
 
     def __len__(self) -> int:
         """The number of unfinished episodes."""
         return len(self._episodes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        waiting = [self._load(run) for run in self._runs(self._episodes.items(), cut=True)]
+        waiting = [self._load(run) for run, _ in self._runs(self._episodes.items(), cut=True)]
         return _restore, (self._cut, self._limit, waiting)
 
     def add(self, batch: Episodes) -> Iterator[Episodes]:
@@ -93,26 +95,30 @@ class Gatherer:
     def _release(self, ids: list[str]) -> Iterator[Episodes]:
         episodes = [(eps_id, self._episodes.pop(eps_id)) for eps_id in ids]
         self._in_memory.difference_update(ids)
-        for run in self._runs(episodes, cut=self._cut):
-            batch = self._load(run)
+        for run, steps_to_come in self._runs(episodes, cut=self._cut):
+            batch, self.steps_to_come = self._load(run), steps_to_come
             self._forget(run)
             yield batch
 
-    def _runs(self, episodes: Iterable[tuple[str, _Episode]], *, cut: bool) -> Iterator[list[_Piece]]:
-        """The episodes' pieces in order, a batch's worth at a time."""
+    def _runs(
+        self, episodes: Iterable[tuple[str, _Episode]], *, cut: bool
+    ) -> Iterator[tuple[list[_Piece], int]]:
+        """The episodes' pieces in order, a batch's worth at a time, with the steps cut off its end."""
         run: list[_Piece] = []
         size = 0
         for eps_id, episode in episodes:
             _put_in_order(eps_id, episode)
             too_large = cut and sum(piece.nbytes for piece in episode.pieces) > BATCH_BYTES
+            steps_left = episode.steps
             for number, piece in enumerate(episode.pieces):
                 if size >= BATCH_BYTES and (too_large or not number):
-                    yield run
+                    yield run, steps_left if number else 0
                     run, size = [], 0
                 run.append(piece)
                 size += piece.nbytes
+                steps_left -= piece.length
         if run:
-            yield run
+            yield run, 0
 
     def _load(self, run: list[_Piece]) -> Episodes:
         by_chunk: dict[_Chunk, list[int]] = {}

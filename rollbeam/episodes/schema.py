@@ -1,11 +1,12 @@
 """The rules for putting rows with different columns together: types never change, gaps become null."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from rollbeam.episodes.spaces import same_values
-from rollbeam.episodes.spec import Spec
+from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError
 
 
@@ -16,8 +17,18 @@ class RowSchema:
     fields: pa.Schema
     spec: Spec
 
-    def widened(self, other: "RowSchema") -> "RowSchema":
+    def select(self, columns: Collection[str] | None) -> "RowSchema":
+        """The standard step columns and those named. None keeps all."""
+        if columns is None:
+            return self
+        fields = pa.schema([field for field in self.fields if field.name in (*STEP_COLUMNS, *columns)])
+        spaces = {name: space for name, space in self.spec.spaces.items() if name in fields.names}
+        return RowSchema(fields, replace(self.spec, spaces=spaces))
+
+    def widened(self, other: "RowSchema", *, exact: bool = False) -> "RowSchema":
         """This schema plus the columns that only `other` has.
+
+        `exact` is for rows already in files, whose numbers can no longer be cast to our types.
 
         Raises:
             DataError: A column has another space in `other`, or a type that cannot stand in for ours.
@@ -27,7 +38,7 @@ class RowSchema:
         fields, spaces = list(self.fields), dict(self.spec.spaces)
         for field in other.fields:
             if field.name in self.fields.names:
-                self._check_column(field, other.spec)
+                self._check_column(field, other.spec, exact)
             elif not pa.types.is_null(field.type):
                 fields.append(field)
                 if field.name in other.spec.spaces:
@@ -35,14 +46,14 @@ class RowSchema:
         as_logged = self.spec.actions_as_logged or other.spec.actions_as_logged
         return RowSchema(pa.schema(fields), Spec(spaces, as_logged))
 
-    def _check_column(self, field: pa.Field, spec: Spec) -> None:
+    def _check_column(self, field: pa.Field, spec: Spec, exact: bool) -> None:
         ours, theirs = self.spec.space(field.name), spec.space(field.name)
         our_type = self.fields.field(field.name).type
         if ours is not None and theirs is not None:
             fits = same_values(ours, theirs)
         else:
-            fits = field.type in (our_type, pa.null()) or (_is_number(our_type) and _is_number(field.type))
-            fits = fits and (field.name != "actions" or field.type == our_type)
+            castable = not exact and _is_number(our_type) and _is_number(field.type)
+            fits = castable or field.type in (our_type, pa.null())
         if not fits:
             raise _conflict(field.name, ours or our_type, theirs or field.type)
 

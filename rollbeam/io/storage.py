@@ -96,6 +96,8 @@ class Location:
             yield
         except (FileNotFoundError, UsageError):
             raise
+        except NotADirectoryError as error:
+            raise FileNotFoundError(errno.ENOENT, "a part of the path is a file", self.url) from error
         except Exception as error:
             remedy = "Free some space." if getattr(error, "errno", 0) == errno.ENOSPC else _CHECK_PATH
             raise StorageError(f"{self}: cannot {action} ({describe(error)}). {remedy}") from error
@@ -116,6 +118,17 @@ class Location:
             info = self._filesystem.info(self.url)
             return int(info["size"]) if info["type"] == "file" else None
         return None
+
+    def exists(self) -> bool:
+        with self._doing("look up"):
+            return bool(self._filesystem.exists(self.url))
+
+    def children(self) -> list[str]:
+        """The names directly in this folder, sorted. Empty if there is no such folder."""
+        with self._doing("list"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            paths = self._filesystem.ls(self.url, detail=False)
+            return sorted(filter(None, map(posixpath.basename, paths)))
+        return []
 
     def files(self) -> list[Entry]:
         """Every file at or below this path, sorted. Empty if there is none."""
@@ -138,13 +151,15 @@ class Location:
 
     def create(self, data: bytes) -> bool:
         """Write the file only if it is absent. False if it was there."""
-        with self._doing("write"), contextlib.suppress(FileExistsError):
+        with self._doing("write"):
             if self.is_local:
-                with _synced_copy(self.url, data) as temporary:
+                with _synced_copy(self.url, data) as temporary, contextlib.suppress(FileExistsError):
                     os.link(temporary, self.url)
+                    return True
             else:
-                self._filesystem.pipe_file(self.url, data, mode="create")
-            return True
+                with contextlib.suppress(FileExistsError):
+                    self._filesystem.pipe_file(self.url, data, mode="create")
+                    return True
         return False
 
     def upload(self, finished: str) -> None:

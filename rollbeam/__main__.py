@@ -1,0 +1,6 @@
+"""`python -m rollbeam`."""
+
+from rollbeam.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,216 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rollbeam.cli import options as opt
+from rollbeam.cli.console import progress_bars, show, stdout_to_stderr, tell
+from rollbeam.cli.options import argument, option
+from rollbeam.errors import UsageError
+
+if TYPE_CHECKING:
+    from rollbeam.io.formats.contract import ReadOptions
+    from rollbeam.pipelines.running import Job
+
+app = typer.Typer(
+    help="Record, convert and evaluate reinforcement-learning episodes.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+_POLICY_HELP = "random, a probability table (.json), a .onnx file or package.module:factory."
+
+
+def _run(
+    job: "Job", context: typer.Context, workers: int, on_start: Callable[[], None] | None = None
+) -> dict[str, Any]:
+    from rollbeam.pipelines.running import Runner
+
+    with stdout_to_stderr(), progress_bars(on_start) as progress:
+        return Runner(workers, context.obj or ()).run(job, progress)
+
+
+def _read_options(
+    source_format: str | None, spaces: str | None, columns: tuple[str, ...] | None = None
+) -> "ReadOptions":
+    from rollbeam.io.formats.contract import ReadOptions
+    from rollbeam.io.formats.registry import check_format_name
+
+    check_format_name(source_format)
+    declared = None
+    if spaces is not None:
+        from rollbeam.acting.environments import EnvMaker
+
+        with stdout_to_stderr():
+            declared = EnvMaker(spaces, {}).inspect().spec
+    return ReadOptions(source_format, declared, columns)
+
+
+@app.command()
+def record(
+    context: typer.Context,
+    env: Annotated[str, argument("ENV", "A Gymnasium id, or package.module:factory.")],
+    dataset: Annotated[str, argument("DATASET", "A new or existing dataset: a local path or a cloud URL.")],
+    episodes: Annotated[int | None, option("--episodes", "N", "Record exactly this many episodes.")] = None,
+    steps: Annotated[
+        int | None, option("--steps", "N", "Record whole episodes, N steps or a little more.")
+    ] = None,
+    policy: Annotated[str, option("--policy", "SPEC", _POLICY_HELP)] = "random",
+    seed: Annotated[
+        int | None, option("--seed", "S", "Without it, a fresh one is drawn and printed.")
+    ] = None,
+    num_envs: Annotated[int | None, option("--num-envs", "K", "Environments to step together.")] = None,
+    env_kwargs: Annotated[
+        str | None, option("--env-kwargs", "JSON", "Arguments for the environment.")
+    ] = None,
+    deterministic: Annotated[bool, option("--deterministic", None, "Take the most likely action.")] = False,
+    infos: Annotated[bool, option("--infos", None, "Keep each step's info, as JSON.")] = False,
+    max_rows: opt.MaxRows = None,
+    max_size: opt.MaxSize = "256MiB",
+    compress: opt.Compress = None,
+    layout: opt.Layout = "full",
+    tags: opt.Tags = None,
+    workers: opt.Workers = 1,
+    storage: opt.Storage = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Play a policy and write its steps.
+
+    Run again with the same arguments and seed, it adds only what is missing.
+    """
+    from rollbeam.acting.policy_spec import PolicySpec
+    from rollbeam.acting.work import RolloutOptions
+    from rollbeam.io.storage import Location
+    from rollbeam.pipelines.record import RecordJob
+    from rollbeam.report.summaries import write_summary_text
+
+    if (episodes is None) == (steps is None):
+        raise UsageError("say how much to record with either --episodes N or --steps N.")
+    storage_options = opt.json_object(storage, "--storage-options")
+    rollout = RolloutOptions(
+        env=env,
+        policy=PolicySpec.parse(policy, storage_options),
+        episodes=episodes,
+        steps=steps,
+        seed=secrets.randbelow(2**31) if seed is None else seed,
+        num_envs=num_envs,
+        env_kwargs=opt.json_object(env_kwargs, "--env-kwargs"),
+        deterministic=deterministic,
+        infos=infos,
+    )
+    writing = opt.write_options(max_rows, max_size, compress, layout, tags)
+
+    def announce() -> None:
+        if seed is None:
+            tell("Seed", f"{rollout.seed}. To resume or repeat this run, add --seed {rollout.seed}.")
+
+    job = RecordJob(rollout, Location.of(dataset, storage_options), writing)
+    show(_run(job, context, workers, announce), as_json, write_summary_text)
+
+
+@app.command()
+def convert(
+    context: typer.Context,
+    sources: Annotated[list[str], argument("SOURCE...", "Files or folders of logged episodes.")],
+    destination: Annotated[str, argument("DESTINATION", "A new or existing dataset.")],
+    source_format: opt.From = None,
+    spaces: opt.Spaces = None,
+    max_rows: opt.MaxRows = None,
+    max_size: opt.MaxSize = "256MiB",
+    compress: opt.Compress = None,
+    layout: opt.Layout = "full",
+    tags: opt.Tags = None,
+    workers: opt.Workers = 1,
+    storage: opt.Storage = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Turn logged episodes into a dataset.
+
+    Run again, it converts only the files that are new.
+    """
+    from rollbeam.io.sources import SourceReader, source_roots
+    from rollbeam.io.storage import Location
+    from rollbeam.pipelines.convert import ConvertJob
+    from rollbeam.report.summaries import write_summary_text
+
+    storage_options = opt.json_object(storage, "--storage-options")
+    writing = opt.write_options(max_rows, max_size, compress, layout, tags)
+    root = Location.of(destination, storage_options)
+    reader = SourceReader(source_roots(sources, storage_options), _read_options(source_format, spaces), root)
+    show(_run(ConvertJob(reader, root, writing), context, workers), as_json, write_summary_text)
+
+
+@app.command()
+def evaluate(
+    context: typer.Context,
+    data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
+    policies: Annotated[
+        list[str], option("--policy", "SPEC", f"{_POLICY_HELP[:-1]}, or column:NAME. Repeat it for several.")
+    ],
+    gamma: Annotated[float, option("--gamma", "G", "The discount.")] = 1.0,
+    estimators: Annotated[
+        str | None, option("--estimators", "LIST", "Some of is,pdis,wis,wpdis and, with a model, dm,dr,wdr.")
+    ] = None,
+    q_column: Annotated[
+        str | None, option("--q-column", "C", "A model's value of the logged action.")
+    ] = None,
+    v_column: Annotated[str | None, option("--v-column", "C", "Its mean value under the policy.")] = None,
+    seed: Annotated[int, option("--seed", "S", "Decides the bootstrap's resamples.")] = 0,
+    source_format: opt.From = None,
+    spaces: opt.Spaces = None,
+    workers: opt.Workers = 1,
+    storage: opt.Storage = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Estimate policies' returns from episodes that another policy logged."""
+    from rich.console import Console
+
+    from rollbeam.evaluation.options import EvaluationOptions
+    from rollbeam.io.sources import SourceReader, source_roots
+    from rollbeam.pipelines.evaluate import EvaluateJob
+    from rollbeam.report.evaluation import render_evaluation
+
+    storage_options = opt.json_object(storage, "--storage-options")
+    settings = EvaluationOptions.create(
+        policies,
+        gamma=gamma,
+        estimators=estimators,
+        q_column=q_column,
+        v_column=v_column,
+        seed=seed,
+        storage_options=storage_options,
+    )
+    reading = _read_options(source_format, spaces, ("obs", "actions", "rewards", *settings.columns))
+    result = _run(
+        EvaluateJob(SourceReader(source_roots(data, storage_options), reading), settings), context, workers
+    )
+    if as_json:
+        for policy in result["policies"]:
+            for warning in policy["warnings"]:
+                tell("Warning", f"{policy['name']}: {warning}")
+        show(result, True, str)
+    else:
+        Console().print(render_evaluation(result))
+
+
+@app.command()
+def inspect(
+    data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
+    source_format: opt.From = None,
+    storage: opt.Storage = None,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Count and describe episodes."""
+    from rollbeam.io.formats.contract import Notes
+    from rollbeam.io.inspecting import describe_data
+    from rollbeam.io.storage import Location
+    from rollbeam.report.summaries import inspection, inspection_text
+
+    root, notes = Location.of(data, opt.json_object(storage, "--storage-options")), Notes()
+    state = describe_data(root, _read_options(source_format, None), notes)
+    show(inspection(root, state, notes), as_json, inspection_text)

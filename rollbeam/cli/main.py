@@ -1,0 +1,40 @@
+"""The entry point: the one place where errors become a line and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from rollbeam.cli.commands import app
+from rollbeam.cli.console import tell
+from rollbeam.errors import RollbeamError, UsageError
+
+_PIPELINE_COMMANDS = ("record", "convert", "evaluate")
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line, and return 0 (done), 1 (bad data or a failed run) or 2 (bad usage)."""
+    ours, beam_args = list(arguments) or ["--help"], []
+    if "--" in ours and ours[0] in _PIPELINE_COMMANDS:
+        ours, beam_args = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
+    try:
+        status = app(ours, prog_name="rollbeam", standalone_mode=False, obj=beam_args)
+    except RollbeamError as error:
+        if os.environ.get("ROLLBEAM_TRACEBACK"):
+            raise
+        tell("Error", str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "rollbeam")
+        tell("Error", f"{error.format_message()} See `{command} --help`.")
+        return 2
+    if status == 130:
+        tell("Interrupted", "what was committed is safe. Run the same command again to go on.")
+    return int(status or 0)
+
+
+def main() -> None:
+    # As with `python -m`, a module in the working folder can be named as a policy or an environment.
+    sys.path.append(os.getcwd())
+    sys.exit(run(sys.argv[1:]))

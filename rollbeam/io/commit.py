@@ -1,0 +1,188 @@
+"""Committing receipts to the log and publishing their files."""
+
+import copy
+import datetime
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rollbeam.errors import DataError, StorageError
+from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.log import DATA, STAGING, CommitLog
+from rollbeam.io.records import Commit, FileRecord, Json, LogState
+from rollbeam.io.writer import Receipt
+
+
+@dataclass
+class Outcome:
+    """What one or more commits added. `dropped` holds receipts whose work must be planned again."""
+
+    totals: Totals = field(default_factory=Totals)
+    files: int = 0
+    bytes: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+    warnings: list[str] = field(default_factory=list)
+    dropped: list[Receipt] = field(default_factory=list)
+
+    def merge(self, other: "Outcome") -> None:
+        self.totals += other.totals
+        self.files += other.files
+        self.bytes += other.bytes
+        self.ledger.merge(Ledger(breaks=other.ledger.breaks, break_examples=other.ledger.break_examples))
+        self.warnings += [warning for warning in other.warnings if warning not in self.warnings]
+
+
+def new_commit(writer: str, **fields: Any) -> Commit:
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return Commit(uuid.uuid4().hex, writer, now, **fields)
+
+
+class Committer:
+    """Commits for one run. Safe beside other writers, and safe to call again with the same receipts.
+
+    `planned_at` is the log version from which the run numbered its steps. A receipt is then dropped if
+    another writer has since touched one of its unfinished episodes.
+    """
+
+    def __init__(self, log: CommitLog, origin: Json, *, planned_at: int | None = None) -> None:
+        self._log, self._origin = log, origin
+        self._writer = uuid.uuid4().hex
+        self._seen = planned_at
+        self._touched: set[str] = set()
+
+    def commit(self, receipts: Sequence[Receipt]) -> Outcome:
+        """Add, in one commit, the receipts that overlap nothing, and publish."""
+        self._log.refresh()
+        while True:
+            outcome, commit = self._prepare(receipts)
+            if commit is None or self._log.append(commit):
+                break
+        publish(self._log)
+        for receipt in outcome.dropped:
+            for file in receipt.files:
+                (self._log.root / STAGING / file.staged).delete()
+        return outcome
+
+    def commit_all(self, receipts: Sequence[Receipt]) -> Outcome:
+        """Like `commit`, for rows that cannot be made again: all of them land, or none and it raises."""
+        merged = Receipt()
+        for receipt in {tuple(file.staged for file in each.files): each for each in receipts}.values():
+            merged.merge(receipt)
+        outcome = self.commit([merged])
+        if outcome.dropped:
+            raise StorageError(
+                f"{self._log.root}: `rollbeam clean` removed this job's files before they were committed, so "
+                "nothing was added. Run the job again, and give clean a longer --older-than."
+            )
+        return outcome
+
+    def _prepare(self, receipts: Sequence[Receipt]) -> tuple[Outcome, Commit | None]:
+        state, outcome, accepted = self._log.state, Outcome(), Receipt()
+        self._follow_others()
+        committed = {file.staged for file in state.files}
+        offered: set[str] = set()
+        work: set[str] = set()
+        for receipt in receipts:
+            names = {file.staged for file in receipt.files}
+            if names & offered:
+                continue
+            offered |= names
+            if names & committed:  # An earlier attempt at this very commit landed.
+                outcome.merge(_outcome_of(receipt, state))
+            elif (
+                names & state.condemned
+                or not state.work.isdisjoint(receipt.work)
+                or not work.isdisjoint(receipt.work)
+                or not self._touched.isdisjoint(receipt.ledger.fragments)
+            ):
+                outcome.dropped.append(receipt)
+            else:
+                work.update(receipt.work)
+                accepted.merge(receipt)
+        if not (accepted.files or accepted.work or accepted.sources):
+            return outcome, None
+        added = _outcome_of(accepted, state)
+        added.warnings += _warnings(accepted, state)
+        outcome.merge(added)
+        return outcome, self._commit_of(accepted, added.totals)
+
+    def _follow_others(self) -> None:
+        while self._seen is not None and self._seen < self._log.state.version:
+            self._seen += 1
+            commit = self._log.read(self._seen)
+            if commit is not None and commit.writer != self._writer:
+                self._touched.update(commit.opened, commit.closed)
+
+    def _commit_of(self, receipt: Receipt, totals: Totals) -> Commit:
+        state = self._log.state
+        schema = receipt.schema
+        if schema is not None and state.schema is not None:
+            try:
+                schema = state.schema.widened(schema, exact=True)
+            except DataError as error:
+                raise DataError(f"{self._log.root}: {error}") from error
+        last = {eps_id: fragments[-1] for eps_id, fragments in receipt.ledger.fragments.items()}
+        return new_commit(
+            self._writer,
+            origin=self._origin,
+            files=[
+                replace(file, name=f"part-{state.version + 1:06d}-{index:05d}-{file.staged[:8]}.parquet")
+                for index, file in enumerate(receipt.files)
+            ],
+            totals=totals,
+            schema=None if schema == state.schema else schema,
+            work=receipt.work,
+            sources=receipt.sources,
+            opened={eps_id: [piece.next_t, piece.tail] for eps_id, piece in last.items() if not piece.ended},
+            closed=[eps_id for eps_id, piece in last.items() if piece.ended and eps_id in state.open],
+        )
+
+
+def _outcome_of(receipt: Receipt, state: LogState) -> Outcome:
+    ledger = copy.copy(receipt.ledger)
+    ledger.break_examples = list(ledger.break_examples)
+    totals = copy.copy(ledger.totals)
+    for eps_id, (first, *_) in ledger.fragments.items():
+        if first.first_t == 0 or eps_id not in state.open:
+            totals.episodes += 1
+        elif state.open[eps_id][0] == first.first_t:
+            ledger.check_join(eps_id, first.first_t, state.open[eps_id][1], first.head)
+    return Outcome(totals, len(receipt.files), sum(file.bytes for file in receipt.files), ledger)
+
+
+def _warnings(receipt: Receipt, state: LogState) -> list[str]:
+    warnings = []
+    if receipt.schema is not None and state.schema is not None:
+        added = [name for name in receipt.schema.fields.names if name not in state.schema.fields.names]
+        if added:
+            warnings.append(
+                f"These rows add the column{'s' * (len(added) > 1)} {', '.join(added)}. Rollbeam reads older "
+                "files as null there; other Parquet readers need their union-by-name option."
+            )
+    repeated = {file.first_id for file in receipt.files} & {file.first_id for file in state.files} - {None}
+    if repeated:
+        warnings.append(
+            f"Episode {min(map(str, repeated))} was already in the dataset, so these rows repeat earlier "
+            "ones or reuse their ids. `rollbeam verify` lists them."
+        )
+    return warnings
+
+
+def publish(log: CommitLog) -> None:
+    """Move every committed file that is still staged into `data/`, whoever committed it."""
+    waiting = {entry.location.name for entry in (log.root / STAGING).files()}
+    for file in log.state.files:
+        if file.staged in waiting:
+            _publish_file(log, file)
+
+
+def _publish_file(log: CommitLog, file: FileRecord) -> None:
+    staged, target = log.root / STAGING / file.staged, log.root / DATA / file.name
+    try:
+        staged.move_to(target)
+    except FileNotFoundError as error:
+        if target.size() != file.bytes:  # Otherwise another writer has just moved it.
+            raise StorageError(
+                f"{target}: the file is committed but has vanished from {staged}. Restore it from a copy."
+            ) from error

@@ -1,0 +1,103 @@
+"""The commit log: numbered files that are only ever created, and a checkpoint that saves reading them all."""
+
+import gzip
+import json
+import logging
+import re
+import zlib
+
+import pyarrow as pa
+
+from rollbeam.errors import DataError, StorageError, describe
+from rollbeam.io.parquet import check_version
+from rollbeam.io.records import Commit, LogState
+from rollbeam.io.storage import Location
+
+DATA, COMMITS, STAGING = "data", "_commits", "_staging"
+CHECKPOINT_EVERY = 20
+_COMMIT_NAME = re.compile(r"\d{20}\.json")
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException)
+_logger = logging.getLogger(__name__)
+
+
+class CommitLog:
+    """A view of one dataset's log. `state` moves only on `refresh` and `append`."""
+
+    def __init__(self, root: Location, *, use_checkpoint: bool = True) -> None:
+        self.root = root
+        self._checkpoint = root / COMMITS / "checkpoint.json.gz"
+        self.state = (use_checkpoint and self._read_checkpoint()) or LogState()
+        self._checkpointed = self.state.version
+        # A lost commit must not pass for the end of the log, or the next writer would fill the hole.
+        last = self._last_listed() if not self.state.version or root.is_local else 0
+        self.refresh()
+        if not last and self.state.version and self.path(self.state.version + 2).size() is not None:
+            last = self.state.version + 2
+            self.refresh()
+        if self.state.version < last:
+            raise DataError(
+                f"{self.path(self.state.version + 1)}: this commit is missing, but later ones exist. "
+                "Restore it from a copy, or convert the dataset's data/ folder into a new dataset."
+            )
+
+    def path(self, number: int) -> Location:
+        return self.root / COMMITS / f"{number:020d}.json"
+
+    def read(self, number: int) -> Commit | None:
+        path = self.path(number)
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        try:
+            document = json.loads(data)
+            check_version(document["format_version"], path)
+            return Commit.from_json(document)
+        except DataError:
+            raise
+        except _MALFORMED as error:
+            raise DataError(
+                f"{path}: this commit is damaged ({describe(error)}). "
+                "Restore it from a copy, or convert the dataset's data/ folder into a new dataset."
+            ) from error
+
+    def refresh(self) -> None:
+        while commit := self.read(self.state.version + 1):
+            self.state.apply(commit)
+
+    def append(self, commit: Commit) -> bool:
+        """Try to make `commit` the next one. False if another writer got there first.
+
+        Raises:
+            StorageError: The outcome is unknown, so nothing that the commit names may be deleted.
+        """
+        number = self.state.version + 1
+        if not self.path(number).create(json.dumps(commit.to_json(), allow_nan=False).encode()):
+            # A retry whose first reply was lost collides with its own commit.
+            winner = self.read(number)
+            if winner is None or winner.id != commit.id:
+                self.refresh()
+                return False
+        self.state.apply(commit)
+        if self.state.version - self._checkpointed >= CHECKPOINT_EVERY:
+            self._write_checkpoint()
+        return True
+
+    def _last_listed(self) -> int:
+        names = (entry.location.name for entry in (self.root / COMMITS).files())
+        return max((int(name[:20]) for name in names if _COMMIT_NAME.fullmatch(name)), default=0)
+
+    def _read_checkpoint(self) -> LogState | None:
+        try:
+            state = LogState.from_json(json.loads(gzip.decompress(self._checkpoint.read_bytes())))
+        except (*_MALFORMED, EOFError, zlib.error):
+            return None  # Absent or damaged: the commits say the same, more slowly.
+        last = self.read(state.version)
+        return state if last is not None and last.id == state.last_commit else None
+
+    def _write_checkpoint(self) -> None:
+        try:
+            self._checkpoint.write_bytes(gzip.compress(json.dumps(self.state.to_json()).encode(), 1))
+            self._checkpointed = self.state.version
+        except StorageError as error:
+            _logger.warning("The rows are committed, but the log's checkpoint was not renewed: %s", error)

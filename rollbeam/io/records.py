@@ -1,0 +1,130 @@
+"""What the commit log stores: commits, and the state that they add up to."""
+
+import base64
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.spec import Spec
+from rollbeam.io.ledger import Totals
+from rollbeam.io.parquet import FORMAT_VERSION
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """A finished file: `staged` under `_staging/`, and `name` under `data/` once it is committed.
+
+    `first_id` is the smallest id that starts in the file, which reveals rows appended twice.
+    """
+
+    staged: str
+    bytes: int
+    sha256: str
+    totals: Totals
+    first_id: str | None
+    name: str = ""
+
+    def to_json(self) -> Json:
+        return vars(self) | {"totals": self.totals.to_json()}
+
+    @classmethod
+    def from_json(cls, document: Json) -> "FileRecord":
+        for name in (document["name"], document["staged"]):
+            if "/" in name or "\\" in name or name.startswith("."):
+                raise ValueError(f"the file name {name!r} leads outside the dataset")
+        fields: Json = document | {"totals": Totals.from_json(document["totals"])}
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One step of the log. docs/dataset-format.md describes the fields."""
+
+    id: str
+    writer: str
+    time: str
+    origin: Json = field(default_factory=dict)
+    files: list[FileRecord] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    schema: RowSchema | None = None
+    work: list[str] = field(default_factory=list)
+    sources: dict[str, Json] = field(default_factory=dict)
+    opened: dict[str, list[Any]] = field(default_factory=dict)
+    closed: list[str] = field(default_factory=list)
+    condemned: list[str] = field(default_factory=list)
+
+    def to_json(self) -> Json:
+        return {"format_version": FORMAT_VERSION} | vars(self) | _shared_to_json(self)
+
+    @classmethod
+    def from_json(cls, document: Json) -> "Commit":
+        return cls(**_shared_from_json(document))
+
+
+@dataclass
+class LogState:
+    """The dataset after its first `version` commits. A checkpoint is this, saved."""
+
+    version: int = 0
+    last_commit: str = ""
+    files: list[FileRecord] = field(default_factory=list)
+    totals: Totals = field(default_factory=Totals)
+    schema: RowSchema | None = None
+    work: set[str] = field(default_factory=set)
+    sources: dict[str, Json] = field(default_factory=dict)
+    open: dict[str, list[Any]] = field(default_factory=dict)  # id: [next t, digest of the last new_obs]
+    condemned: set[str] = field(default_factory=set)
+    origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
+
+    def apply(self, commit: Commit) -> None:
+        self.version += 1
+        self.last_commit = commit.id
+        self.files += commit.files
+        self.totals += commit.totals
+        self.schema = commit.schema or self.schema
+        self.work.update(commit.work)
+        self.sources.update(commit.sources)
+        self.open.update(commit.opened)
+        for eps_id in commit.closed:
+            self.open.pop(eps_id, None)
+        self.condemned.update(commit.condemned)
+        if commit.files:
+            key = json.dumps(commit.origin, sort_keys=True)
+            episodes, steps = self.origins.get(key, (0, 0))
+            self.origins[key] = [episodes + commit.totals.episodes, steps + commit.totals.steps]
+
+    def to_json(self) -> Json:
+        sets = {"work": sorted(self.work), "condemned": sorted(self.condemned)}
+        return {"format_version": FORMAT_VERSION} | vars(self) | _shared_to_json(self) | sets
+
+    @classmethod
+    def from_json(cls, document: Json) -> "LogState":
+        sets: Json = {"work": set(document["work"]), "condemned": set(document["condemned"])}
+        return cls(**_shared_from_json(document) | sets)
+
+
+def _shared_to_json(record: Commit | LogState) -> Json:
+    schema = None
+    if record.schema is not None:
+        arrow = base64.b64encode(record.schema.fields.serialize()).decode()
+        schema = {"arrow": arrow, **record.schema.spec.to_json()}
+    return {
+        "files": [file.to_json() for file in record.files],
+        "totals": record.totals.to_json(),
+        "schema": schema,
+    }
+
+
+def _shared_from_json(document: Json) -> Json:
+    fields = {name: value for name, value in document.items() if name != "format_version"}
+    if schema := fields["schema"]:
+        arrow = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema["arrow"])))
+        fields["schema"] = RowSchema(arrow, Spec.from_json(schema))
+    fields["files"] = [FileRecord.from_json(file) for file in fields["files"]]
+    fields["totals"] = Totals.from_json(fields["totals"])
+    return fields

@@ -1,0 +1,260 @@
+"""Staging: turning batches into finished files under `_staging/`, and a receipt for them."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
+from rollbeam.episodes.gather import Gatherer
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.errors import DataError, StorageError, describe
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.log import STAGING
+from rollbeam.io.parquet import Encoder
+from rollbeam.io.records import FileRecord, Json
+from rollbeam.io.storage import Location
+from rollbeam.io.write_options import WriteOptions
+
+# Readers take a row group at a time, so this bounds their memory as well as ours.
+ROW_GROUP_BYTES = BATCH_BYTES
+# Tiny batches cost far more memory than their rows, so this many are merged into one.
+_MOST_PENDING = 256
+
+
+@dataclass
+class Receipt:
+    """The files of one attempt at some whole work items. It is committed whole or not at all."""
+
+    files: list[FileRecord] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    schema: RowSchema | None = None
+    work: list[str] = field(default_factory=list)
+    sources: dict[str, Json] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
+    planned_at: int | None = None
+
+    def merge(self, other: "Receipt") -> None:
+        self.files += other.files
+        self.ledger.merge(other.ledger)
+        if other.schema is not None:
+            self.schema = (
+                other.schema if self.schema is None else self.schema.widened(other.schema, exact=True)
+            )
+        self.work += other.work
+        self.sources.update(other.sources)
+        self.notes.merge(other.notes)
+        self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
+
+
+class _OpenFile:
+    """A Parquet file on local disk that no reader can see yet."""
+
+    def __init__(self, target: Location, encoder: Encoder) -> None:
+        self.target, self.encoder = target, encoder
+        folder = target.parent.url if target.is_local else tempfile.gettempdir()
+        self.path = os.path.join(folder, f"{target.name}.partial")
+        self.totals = Totals()
+        self.first_id: str | None = None
+        self.groups = 0
+        with self._writing():
+            os.makedirs(folder, exist_ok=True)
+            self._sink = pa.OSFile(self.path, "wb")
+            self._writer = encoder.open(self._sink)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"{self.path}: cannot write ({describe(error)}). Check the free space and permissions there."
+            ) from error
+
+    @property
+    def size(self) -> int:
+        """At least what the file would take if closed now."""
+        return (
+            int(self._sink.tell()) + self.encoder.footer_bytes + self.groups * self.encoder.group_footer_bytes
+        )
+
+    def write(self, batch: Episodes, totals: Totals) -> None:
+        with self._writing():
+            self.encoder.write(self._writer, batch)
+        self.groups += 1
+        self.totals += totals
+        smallest = pc.min(batch.id_column.filter(pa.array(batch.first_t == 0))).as_py()
+        self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
+
+    def finish(self) -> FileRecord:
+        with self._writing():
+            self._writer.close()
+            self._sink.close()
+            with open(self.path, "rb") as file:
+                checksum, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
+        self.target.upload(self.path)
+        return FileRecord(self.target.name, size, checksum, self.totals, self.first_id)
+
+    def discard(self) -> None:
+        for step in (self._writer.close, self._sink.close, lambda: os.unlink(self.path)):
+            with contextlib.suppress(
+                OSError, pa.ArrowException
+            ):  # The failure that led here is the one to tell.
+                step()
+
+
+class StagingWriter:
+    """Writes batches to rotated files. Nothing is visible in the dataset until the receipt is committed.
+
+    Pieces may come in any order: an episode is held back until it is whole or `finish` is called, so that
+    its rows are contiguous in each file.
+    """
+
+    def __init__(
+        self, root: Location, options: WriteOptions, schema: RowSchema | None, *, find_breaks: bool = False
+    ) -> None:
+        self._root, self._options, self._schema = root, options, schema
+        self.receipt = Receipt(ledger=Ledger(find_breaks))
+        self._gatherer = Gatherer(cut=True)
+        self._pending: list[Episodes] = []
+        self._pending_bytes = 0
+        self._encoder: Encoder | None = None
+        self._file: _OpenFile | None = None
+        self._stored_bytes_per_row = 0.0
+
+    def write(self, batch: Episodes) -> None:
+        if not len(batch):
+            return
+        batch = self._tagged(batch)
+        self._admit(batch.schema)
+        for ready in self._gatherer.add(batch):
+            self._queue(ready)
+
+    def finish(self) -> Receipt:
+        """Write the tail and hand over all files so far. The writer can then be used again."""
+        for unfinished in self._gatherer.drain():
+            self._queue(unfinished)
+        self._flush()
+        self._rotate()
+        receipt, self.receipt = self.receipt, Receipt(ledger=Ledger(self.receipt.ledger.find_breaks))
+        receipt.schema = self._schema if receipt.files else None
+        return receipt
+
+    def discard(self) -> None:
+        """Remove what was written since the last `finish`, as far as the store allows."""
+        if self._file is not None:
+            self._file.discard()
+            self._file = None
+        with contextlib.suppress(StorageError):  # What stays is unreferenced, and `clean` takes it.
+            while self.receipt.files:
+                (self._root / STAGING / self.receipt.files.pop().staged).delete()
+
+    def _tagged(self, batch: Episodes) -> Episodes:
+        for key, value in self._options.tags.items():
+            if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
+                raise DataError(f"tag {key!r} would replace a column of the rows. Give it another name.")
+            batch = batch.with_column(key, pa.repeat(value, batch.num_steps))
+        return batch
+
+    def _admit(self, schema: RowSchema) -> None:
+        try:
+            widened = (self._schema or schema.select(())).widened(schema)
+        except DataError as error:
+            raise DataError(f"{self._root}: {error}") from error
+        if widened != self._schema:
+            self._schema, self._encoder = widened, None
+
+    def _queue(self, batch: Episodes) -> None:
+        self._pending.append(batch)
+        self._pending_bytes += batch.nbytes
+        if self._gatherer.steps_to_come or self._pending_bytes >= ROW_GROUP_BYTES * 3 // 4:
+            self._flush()
+        elif len(self._pending) >= _MOST_PENDING:
+            self._pending = [concat([self._conformed(batch) for batch in self._pending])]
+
+    def _conformed(self, batch: Episodes) -> Episodes:
+        assert self._schema is not None
+        try:
+            return batch.conformed(self._schema)
+        except DataError as error:
+            raise DataError(f"{self._root}: {error}") from error
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        rows = concat([self._conformed(batch) for batch in self._pending]).joined()
+        self._pending, self._pending_bytes = [], 0
+        if self._encoder is None:
+            self._rotate()
+            self._encoder = Encoder(rows, self._options)
+        start = 0
+        while start < rows.num_steps:
+            start += self._write_group(rows, start, self._encoder)
+
+    def _write_group(self, rows: Episodes, start: int, encoder: Encoder) -> int:
+        """Write as many rows from `start` as suit the current file, or rotate. Returns how many."""
+        left = rows.num_steps - start
+        group_rows = max(1, 2 * ROW_GROUP_BYTES * rows.num_steps // rows.nbytes)
+        wanted = min(left, group_rows)
+        count = self._rows_that_fit(rows, start, wanted, encoder)
+        full = count < wanted
+        # The episode that the group would end in: it goes to a new file if that keeps it in one piece.
+        piece = int(np.searchsorted(rows.offsets, start + min(count, left - 1), "right")) - 1
+        begins = int(rows.offsets[piece]) - start
+        to_come = self._gatherer.steps_to_come if piece == len(rows) - 1 else 0
+        ends = int(rows.offsets[piece + 1]) - start + to_come
+        if begins >= 0 and rows.first_t[piece] == 0 and (begins or self._file) and ends > count:
+            if full or not self._has_room(ends):
+                count, full = begins, True
+            elif begins and count < left:
+                count = begins
+        elif begins > 0 and count < left:
+            count = begins
+        if count or self._file is None:
+            count = max(count, 1)
+            batch = rows.slice_rows(start, start + count)
+            self._file = self._file or _OpenFile(self._root / STAGING / f"{uuid.uuid4().hex}.staged", encoder)
+            before = self._file.size
+            self._file.write(batch, self.receipt.ledger.add(batch))
+            self._stored_bytes_per_row = (self._file.size - before - encoder.group_footer_bytes) / count
+        if full:
+            self._rotate()
+        return count
+
+    def _has_room(self, rows: int) -> bool:
+        """Whether the current file is likely to take `rows` more."""
+        held, size = (self._file.totals.steps, self._file.size) if self._file else (0, 0)
+        cap = self._options.max_rows_per_file
+        fits = size + rows * self._stored_bytes_per_row <= self._options.max_file_size
+        return fits and (cap is None or held + rows <= cap)
+
+    def _rows_that_fit(self, rows: Episodes, start: int, count: int, encoder: Encoder) -> int:
+        if self._options.max_rows_per_file is not None:
+            count = min(
+                count, self._options.max_rows_per_file - (self._file.totals.steps if self._file else 0)
+            )
+        room = self._options.max_file_size - (self._file.size if self._file else encoder.footer_bytes)
+        # Parquet stores a byte in four at worst, so well below the cap nothing needs measuring.
+        if not count or 5 * rows.slice_rows(start, start + count).nbytes + encoder.footer_bytes < room:
+            return count
+        if self._stored_bytes_per_row:
+            count = min(count, max(1, int(2 * room / self._stored_bytes_per_row)))
+        while count:
+            size = encoder.file_size(rows.slice_rows(start, start + count)) - encoder.footer_bytes
+            if size <= room:
+                break
+            count = max(0, min(count - 1, int(count * room / size * 0.97)))
+        return count
+
+    def _rotate(self) -> None:
+        if self._file is not None:
+            self.receipt.files.append(self._file.finish())
+            self._file = None

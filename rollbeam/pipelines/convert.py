@@ -1,0 +1,156 @@
+"""`rollbeam convert`: append the source files that the dataset does not hold yet."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.errors import UsageError
+from rollbeam.io.commit import Committer, Outcome, publish
+from rollbeam.io.destination import open_destination
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.log import CommitLog
+from rollbeam.io.records import Json
+from rollbeam.io.sources import SourceReader, Work
+from rollbeam.io.storage import Location
+from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.writer import Receipt
+from rollbeam.pipelines import lanes as local
+from rollbeam.pipelines.planning import plan_locally, read_with_progress
+from rollbeam.pipelines.running import Progress
+from rollbeam.report.summaries import write_summary
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """What the planning step of a graph tells the commit step, by way of the receipts."""
+
+    version: int
+    notes: Notes
+
+
+@dataclass(frozen=True)
+class _Reading:
+    reader: SourceReader
+
+    def produce(self, item: Work | _Planned, receipt: Receipt) -> Iterator[Episodes]:
+        if isinstance(item, _Planned):
+            receipt.planned_at = item.version
+            receipt.notes.merge(item.notes)
+            return
+        yield from read_with_progress(self.reader, item, receipt.notes)
+        for key, record in item.sources.items():
+            receipt.sources[key] = {name: value for name, value in record.items() if name != "new"}
+            if record["new"]:
+                receipt.work.append(record["fingerprint"])
+
+
+def _as_one(receipts: Sequence[Receipt]) -> Receipt:
+    """Step numbers run on from task to task, so a wave lands whole or not at all."""
+    merged = Receipt()
+    for receipt in receipts:
+        merged.merge(receipt)
+    return merged
+
+
+@dataclass(frozen=True)
+class ConvertJob:
+    reader: SourceReader
+    destination: Location
+    writing: WriteOptions
+
+    def __post_init__(self) -> None:
+        for root in self.reader.roots:
+            if f"{root}/".startswith(f"{self.destination}/"):
+                raise UsageError(
+                    f"{root} is both a source and the destination, or inside it. Choose a new one."
+                )
+
+    def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
+        log, outcome, notes = self._open(), Outcome(), Notes()
+        while not self._convert_new(log, lanes, progress, outcome, notes):
+            pass  # Another run converted some of the same files first, so plan again.
+        return self._summary(log, outcome, notes)
+
+    def _convert_new(
+        self, log: CommitLog, lanes: local.Lanes, progress: Progress, outcome: Outcome, notes: Notes
+    ) -> bool:
+        committer, planning = self._committer(log, log.state.version), Notes()
+        work = plan_locally(self.reader, log.state, planning, lanes, progress)
+        while work:
+            cuts = [item.may_commit for item in work]
+            receipts, done = lanes.run(self._stage, work, seconds=local.WAVE_SECONDS, may_stop_after=cuts)
+            receipt = _as_one(receipts)
+            wave = committer.commit([receipt])
+            if wave.dropped:
+                return False
+            outcome.merge(wave)
+            notes.merge(receipt.notes)
+            work = work[done:]
+        notes.merge(planning)
+        return True
+
+    def graph(self, pipeline: Any) -> Any:
+        import apache_beam as beam
+
+        def step(method: Any) -> Any:
+            return functools.partial(method, self)
+
+        return (
+            pipeline
+            | beam.Create([None])
+            | "List" >> beam.FlatMap(step(ConvertJob._discover))
+            | "SpreadParts" >> beam.Reshuffle()
+            | "Survey" >> beam.Map(step(ConvertJob._survey))
+            | "CollectSurveys" >> beam.combiners.ToList()
+            | "Plan" >> beam.FlatMap(step(ConvertJob._plan))
+            | "SpreadTasks" >> beam.Reshuffle()
+            | self._stage()
+            | "CollectReceipts" >> beam.combiners.ToList()
+            | "Commit" >> beam.Map(step(ConvertJob._commit))
+        )
+
+    def _open(self) -> CommitLog:
+        log = open_destination(self.destination)
+        publish(log)
+        return log
+
+    def _committer(self, log: CommitLog, planned_at: int | None) -> Committer:
+        origin = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
+        return Committer(log, origin, planned_at=planned_at)
+
+    def _stage(self) -> Any:
+        from rollbeam.pipelines.staging import stage_work
+
+        return stage_work(_Reading(self.reader), self.destination, self.writing, find_breaks=True)
+
+    def _discover(self, _: None) -> Any:
+        return self.reader.discover(self._open().state)
+
+    def _survey(self, found: Any) -> Any:
+        return self.reader.survey(found)
+
+    def _plan(self, surveyed: Any) -> Any:
+        state, notes = CommitLog(self.destination).state, Notes()
+        return [*self.reader.plan(surveyed, state, notes), _Planned(state.version, notes)]
+
+    def _commit(self, receipts: Any) -> Any:
+        log, receipt = CommitLog(self.destination), _as_one(receipts)
+        outcome = self._committer(log, receipt.planned_at).commit([receipt])
+        if outcome.dropped:
+            outcome.warnings.append(
+                "Another run converted some of these files first. Run again for the rest."
+            )
+        return self._summary(log, outcome, receipt.notes)
+
+    def _summary(self, log: CommitLog, outcome: Outcome, notes: Notes) -> Json:
+        return write_summary(
+            self.destination,
+            outcome,
+            notes,
+            already_done=bool(log.state.sources) and not outcome.totals.steps and not notes.warnings,
+            repeats_dropped=notes.counts["repeats_dropped"],
+            changed_sources=notes.counts["changed_sources"],
+            breaks=outcome.ledger.breaks,
+        )

@@ -1,0 +1,55 @@
+"""Planning a read on this machine, with the surveys spread over the lanes."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.records import LogState
+from rollbeam.io.sources import SourceReader, Work
+from rollbeam.pipelines.lanes import Lanes, advance
+from rollbeam.pipelines.running import Progress
+
+# Below this, starting a pipeline takes longer than the surveys.
+_SMALL_BYTES, _SMALL_PARTS = 64 << 20, 500
+
+
+def _survey(found: Any, reader: SourceReader) -> Any:
+    advance(1)
+    return reader.survey(found)
+
+
+def _surveying(reader: SourceReader) -> Any:
+    import apache_beam as beam
+
+    return "Survey" >> beam.Map(_survey, reader)
+
+
+def plan_locally(
+    reader: SourceReader, state: LogState, notes: Notes, lanes: Lanes, progress: Progress
+) -> list[Work]:
+    """The work to do. Progress is left counting its steps."""
+    found = reader.discover(state)
+    size = sum(entry.size for item in found for entry in item.part.files)
+    if size < _SMALL_BYTES and len(found) < _SMALL_PARTS:
+        surveyed = [reader.survey(item) for item in found]
+    else:
+        _begin(progress, lanes, "files", len(found))
+        surveyed, _ = lanes.run(functools.partial(_surveying, reader), found)
+    work = reader.plan(surveyed, state, notes)
+    steps = [item.steps for item in work]
+    if work:
+        _begin(progress, lanes, "steps", None if None in steps else sum(filter(None, steps)))
+    return work
+
+
+def _begin(progress: Progress, lanes: Lanes, unit: str, total: int | None) -> None:
+    before = lanes.advanced
+    progress(unit, total, lambda: lanes.advanced - before)
+
+
+def read_with_progress(reader: SourceReader, work: Work, notes: Notes) -> Iterator[Episodes]:
+    for batch in reader.read(work, notes):
+        yield batch
+        advance(batch.num_steps)

@@ -1,0 +1,149 @@
+"""The JSON that `record`, `convert` and `inspect` give, and its form as text."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+from rollbeam.io.commit import Outcome
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.records import Json, LogState
+from rollbeam.io.storage import Location
+
+
+def totals_json(totals: Totals) -> Json:
+    """Unknown is null, not zero: a count of ends when no end has a reason, a sum of no rewards."""
+    reasons_known = totals.terminated or totals.truncated or not totals.ended_unknown
+    has_sum = (totals.rewarded_steps or not totals.steps) and math.isfinite(totals.reward_sum)
+    return {
+        "episodes": totals.episodes,
+        "steps": totals.steps,
+        "terminated": totals.terminated if reasons_known else None,
+        "truncated": totals.truncated if reasons_known else None,
+        "ended_unknown": totals.ended_unknown,
+        "reward_sum": totals.reward_sum if has_sum else None,
+    }
+
+
+def note_warnings(notes: Notes) -> list[str]:
+    warnings = list(notes.warnings)
+    if repeats := notes.counts["repeats_dropped"]:
+        warnings.append(f"Dropped {_count(repeats, 'row')} that RLlib's recorder had written more than once.")
+    return warnings
+
+
+def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
+    if ledger.breaks:
+        yield (
+            f"At {_count(ledger.breaks, 'step')}, obs differs from the new_obs before it "
+            f"({'; '.join(ledger.break_examples)}). Both are kept. The source may have lost rows there; "
+            "an episode that lost its beginning cannot be told from a whole one."
+        )
+    if totals.ended_unknown:
+        yield (
+            f"The source does not say why {_count(totals.ended_unknown, 'episode')} ended, "
+            "so both end flags are null there."
+        )
+    if totals.rewarded_steps < totals.steps:
+        yield f"{_count(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."
+    if totals.missing_new_obs:
+        yield f"{_count(totals.missing_new_obs, 'step')} had no next observation, so new_obs is null there."
+
+
+def write_summary(root: Location, outcome: Outcome, notes: Notes | None = None, **details: Any) -> Json:
+    """What one run added."""
+    warnings = [
+        *note_warnings(notes or Notes()),
+        *_data_warnings(outcome.totals, outcome.ledger),
+        *outcome.warnings,
+    ]
+    return {
+        "destination": root.url,
+        **totals_json(outcome.totals),
+        "files": outcome.files,
+        "bytes": outcome.bytes,
+        **details,
+        "warnings": warnings,
+    }
+
+
+def inspection(root: Location, state: LogState, notes: Notes | None = None) -> Json:
+    """A dataset's description, from its log alone."""
+    columns = {}
+    if state.schema is not None:
+        steps = {
+            field.name: str(state.schema.spec.space(field.name) or field.type)
+            for field in state.schema.fields
+        }
+        columns = {"eps_id": "string", "t": "int64", **steps, "terminateds": "bool", "truncateds": "bool"}
+    return {
+        "path": root.url,
+        **totals_json(state.totals),
+        "open": len(state.open),
+        "files": len(state.files),
+        "bytes": sum(file.bytes for file in state.files),
+        "commits": state.version,
+        "columns": columns,
+        "origins": [
+            {"origin": json.loads(origin), "episodes": episodes, "steps": steps}
+            for origin, (episodes, steps) in state.origins.items()
+        ],
+        "warnings": note_warnings(notes or Notes()),
+    }
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def write_summary_text(summary: Mapping[str, Any]) -> str:
+    if summary["steps"]:
+        text = (
+            f"Wrote {_count(summary['episodes'], 'episode')}, {_count(summary['steps'], 'step')} to "
+            f"{summary['destination']} ({_count(summary['files'], 'file')}, {decimal(summary['bytes'])})."
+        )
+        if summary.get("already_done"):
+            text += " The rest was already there."
+    elif summary.get("already_done"):
+        text = f"Nothing added: {summary['destination']} already holds all of this."
+    else:
+        text = f"Nothing added to {summary['destination']}: there were no new rows."
+    return text + (f" Seed: {summary['seed']}." if "seed" in summary else "")
+
+
+def inspection_text(found: Mapping[str, Any]) -> str:
+    ends = [f"{found[key]:,} {key.replace('_', ' for a reason ')}" for key in _END_KEYS if found[key]]
+    mean = found["reward_sum"] is not None and found["episodes"]
+    rows = {
+        "episodes": f"{found['episodes']:,}" + (f" ({', '.join(ends)})" if ends else ""),
+        "steps": f"{found['steps']:,}",
+        "reward": f"{found['reward_sum']:,.6g} in all, {found['reward_sum'] / mean:,.6g} per episode"
+        if mean
+        else "unknown",
+        "files": f"{found['files']:,} ({decimal(found['bytes'])})",
+    }
+    lines = [found["path"], *_aligned(rows), "columns", *_aligned(found["columns"])]
+    if found["origins"]:
+        lines.append("came from")
+        lines += [
+            f"  {_count(part['episodes'], 'episode')}: {_origin_text(part['origin'])}"
+            for part in found["origins"]
+        ]
+    return "\n".join(lines)
+
+
+_END_KEYS = ("terminated", "truncated", "ended_unknown", "open")
+
+
+def _aligned(rows: Mapping[str, str]) -> list[str]:
+    width = max(map(len, rows), default=0)
+    return [f"  {name:<{width}}  {value}" for name, value in rows.items()]
+
+
+def _origin_text(origin: Mapping[str, Any]) -> str:
+    words = [origin.get("command", "unknown"), *origin.get("sources", ())]
+    words += [f"{key}={origin[key]}" for key in ("env", "policy", "seed") if key in origin]
+    return " ".join(map(str, words))
