@@ -1,0 +1,33 @@
+import io
+
+import pyarrow as pa
+from rich.console import Console
+
+from rollbeam.report.evaluation import render_evaluation
+from tests.evaluation.cases import evaluate, logged
+
+
+def printed(result):
+    console = Console(file=io.StringIO(), width=80)
+    console.print(render_evaluation(result))
+    return " ".join(console.file.getvalue().split())
+
+
+def test_numbers_are_shown_and_names_stay_text():
+    text = printed(evaluate(logged([2] * 1200, 1.25, 0.5), {"[red]x[/] :smile:\x1b[2J": "column:target"}))
+    assert r"Policy [red]x[/] :smile:\x1b[2J" in text
+    assert "Episodes: 1,200 Steps: 2,400" in text
+    assert "Logged mean return: 2.5 (95% interval 2.5 to 2.5)" in text
+    assert "WPDIS 2.5 2.5 to 2.5" in text
+    assert "Warning" not in text
+
+
+def test_reasons_and_warnings_are_shown_in_full():
+    episodes = logged([1] * 3, -1, 0.0, 1.0, huge=pa.array([1000.0] * 3))
+    result = evaluate(episodes, ["column:target", "column:huge"])
+    text = printed(result)
+    assert "WIS none Undefined: every episode has weight 0 from step 0 on." in text
+    assert "PDIS -1.97e+434 The value is outside float64's range." in text
+    warnings = result["warnings"] + [w for policy in result["policies"] for w in policy["warnings"]]
+    assert len(warnings) == 5
+    assert all(f"Warning: {warning}" in text for warning in warnings)
