@@ -113,15 +113,19 @@ def _bounds_for(leaf: Tensor, route: Route) -> Bounds:
     return bounds
 
 
+def _is_gaussian(leaf: Leaf, kind: str) -> bool:
+    return is_continuous(leaf) and kind in ("gaussian", "action_dist_inputs")
+
+
 def _head(leaf: Leaf, kind: str, options: PolicyOptions) -> _CategoricalHead | _BernoulliHead | _GaussianHead:
     if isinstance(leaf, Text):
         raise PolicyFailure(f"{kind} cannot describe the actions of {leaf}. Return actions.")
-    if not is_declared(leaf) and not (is_continuous(leaf) and kind in ("gaussian", "action_dist_inputs")):
+    if not is_declared(leaf) and not _is_gaussian(leaf, kind):
         raise PolicyFailure(
             f"the logs do not say what values the actions, {leaf}, can take. {DECLARE_SPACES}"
         )
-    if is_continuous(leaf) and not isinstance(leaf, Discrete):
-        if kind in ("gaussian", "action_dist_inputs"):
+    if is_continuous(leaf):
+        if _is_gaussian(leaf, kind):
             return _GaussianHead(leaf, options.bounds or Route.CLIP)
     elif isinstance(leaf, MultiBinary):
         if kind in ("logits", "probs", "action_dist_inputs"):
@@ -138,10 +142,10 @@ class Heads:
     """Reads vectors of `width` numbers of one `kind`: the parameters of each leaf, end to end."""
 
     def __init__(self, space: Space, kind: str, width: int, options: PolicyOptions) -> None:
-        if type(space) is Tensor and space.size == 1 and kind != "gaussian":
-            if kind != "action_dist_inputs" or not is_continuous(space):
-                # The model's width stands in for the count that the logs lack.
-                space = Discrete("int64", space.shape, width)
+        discrete = kind != "gaussian"
+        if type(space) is Tensor and space.size == 1 and discrete and not _is_gaussian(space, kind):
+            # The model's width stands in for the count that the logs lack.
+            space = Discrete("int64", space.shape, width)
         self._heads = [_head(leaf, kind, options) for _, leaf in leaf_spaces(space)]
         self.width = sum(head.width for head in self._heads)
         self.mask_width = sum(head.width for head in self._heads if isinstance(head, _CategoricalHead))

@@ -48,17 +48,19 @@ def name_outputs(names: Sequence[str], declared: Sequence[str], action_space: Sp
     kinds = [name for name in declared or names if name in OUTPUT_KINDS]
     if not kinds:
         if any(is_continuous(leaf) for _, leaf in leaf_spaces(action_space)):
-            choices = ",output=gaussian (means, then log_stds), ,output=mean+log_std or ,output=actions"
+            choices = ",output=gaussian (means, then log_stds) or ,output=mean+log_std or ,output=actions"
         else:
             choices = ",output=logits or ,output=probs or ,output=q_values or ,output=actions"
         raise PolicyFailure(
-            f"it does not say what its output {names[0] if names else ''!r} is. Append {choices} to the policy."
+            f"the policy does not say what its outputs {names} are. Append one of these: {choices}"
         )
     if len(kinds) > 1 and not declared:
-        raise PolicyFailure(f"it gives both {kinds[0]} and {kinds[1]}. Append ,output={kinds[0]} to choose.")
+        raise PolicyFailure(
+            f"the policy gives both {kinds[0]} and {kinds[1]}. Append ,output={kinds[0]} to choose."
+        )
     kind = kinds[0]
     if kind == "mean" and not {"log_std", "std"} & set(names):
-        raise PolicyFailure("it gives a mean but no log_std. Add one, or append ,output=actions.")
+        raise PolicyFailure("the policy gives a mean but no log_std. Add one, or append ,output=actions.")
     if clashes := sorted(_RESERVED & set(names) - {kind, "action_logp" if kind == "actions" else kind}):
         raise PolicyFailure(f"its output {clashes[0]!r} has the name of a standard column. Rename it.")
     return names, kind
