@@ -10,6 +10,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GCSFS_NO_TELEMETRY="1",
     DO_NOT_TRACK="1",
+    ORT_DISABLE_TELEMETRY="1",
     AWS_ACCESS_KEY_ID="testkey",
     AWS_SECRET_ACCESS_KEY="testsecret123",
     AWS_DEFAULT_REGION="us-east-1",
@@ -38,3 +39,16 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"CI allows no skips: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process, which saves importing Beam each time."""
+    from rollbeam.cli.main import run
+    from tests.support.cli import Result
+
+    def call(*arguments):
+        capfd.readouterr()
+        return Result(run([str(argument) for argument in arguments]), *capfd.readouterr())
+
+    return call

@@ -10,7 +10,7 @@ import numpy as np
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, concat
 from rollbeam.errors import DataError, StorageError, describe
 
-HELD_BYTES = 32 << 20
+HELD_BYTES = 16 << 20
 
 
 @dataclass(eq=False)

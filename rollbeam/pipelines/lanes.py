@@ -77,6 +77,17 @@ def _collect(result: Any) -> None:
     _Lane.results.append(result)
 
 
+def import_beam() -> Any:
+    """Beam, without the warnings that its import logs about connectors that we do not use."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        import apache_beam
+    finally:
+        logging.disable(disabled)
+    return apache_beam
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Raise our errors as they were before Beam logged them and appended its step's name."""
@@ -97,13 +108,11 @@ def plain_errors() -> Iterator[None]:
 
 
 def _run_lane(wave: _Wave) -> tuple[list[Any], Notes]:
-    import apache_beam as beam
-    from apache_beam.options.pipeline_options import PipelineOptions
-
+    beam = import_beam()
     _Lane.wave, _Lane.results, _Lane.notes = wave, [], Notes()
-    options = PipelineOptions([*wave.beam_args, "--direct_running_mode=in_memory", "--direct_num_workers=1"])
+    arguments = [*wave.beam_args, "--direct_running_mode=in_memory", "--direct_num_workers=1"]
     with plain_errors():
-        pipeline = beam.Pipeline(runner="FnApiRunner", options=options)
+        pipeline = beam.Pipeline(runner="FnApiRunner", argv=arguments)
         pipeline | beam.Create([None]) | beam.FlatMap(_claim_items) | wave.build() | beam.Map(_collect)
         pipeline.run().wait_until_finish()
     results, _Lane.results = _Lane.results, []

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from rollbeam.errors import RollbeamError, UsageError, describe
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
-from rollbeam.pipelines.lanes import Lanes, plain_errors
+from rollbeam.pipelines.lanes import Lanes, import_beam, plain_errors
 
 # DirectRunner would download Prism, so it and its other names mean our lanes.
 _LOCAL_RUNNERS = ("direct", "switchingdirect", "fnapi")
@@ -60,8 +60,7 @@ class Runner:
             return job.run_locally(lanes, progress)
 
     def _run_graph(self, job: Job, name: str) -> Json:
-        import apache_beam as beam
-
+        beam = import_beam()
         options = _pipeline_options(self.beam_args)
         try:
             pipeline = beam.Pipeline(options=options)
@@ -94,9 +93,7 @@ def _save(location: Location, result: Json) -> None:
 
 
 def _pipeline_options(arguments: Sequence[str]) -> Any:
-    from apache_beam.options.pipeline_options import PipelineOptions
-
-    options = PipelineOptions(list(arguments))
+    options = import_beam().options.pipeline_options.PipelineOptions(list(arguments))
     known = options.get_all_options()
     # Beam only logs an option that it does not know, so one of ours put after `--` would be lost.
     for argument in arguments:
