@@ -1,0 +1,45 @@
+"""Trying a storage call again after a failure that may pass."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# The pauses add up to between 16 and 32 seconds, which outlasts a store's usual throttling.
+MOST_ATTEMPTS = 10
+FIRST_DELAY_SECONDS = 0.2
+LONGEST_DELAY_SECONDS = 6.4
+# Counted from the first failure, so that a long upload is not denied its second try.
+GIVE_UP_SECONDS = 120.0
+
+_thread = threading.local()
+# Not the shared generator: users seed that one, and forked workers would all pause alike.
+_jitter = random.SystemRandom()
+
+
+def retries_so_far() -> int:
+    """How many storage calls the calling thread has made again."""
+    return int(getattr(_thread, "retries", 0))
+
+
+def retrying(
+    call: Callable[[], T], may_pass: Callable[[Exception], bool], patience: float | None = None
+) -> T:
+    """The result of `call`, which must be safe to repeat. Raises its last error on giving up."""
+    deadline, attempts, delay = None, 0, FIRST_DELAY_SECONDS
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            attempts += 1
+            if deadline is None:
+                deadline = time.monotonic() + (GIVE_UP_SECONDS if patience is None else patience)
+            pause = min(delay, LONGEST_DELAY_SECONDS) * _jitter.uniform(0.5, 1)
+            if attempts >= MOST_ATTEMPTS or time.monotonic() + pause > deadline or not may_pass(error):
+                raise
+        time.sleep(pause)
+        delay *= 2
+        _thread.retries = retries_so_far() + 1
