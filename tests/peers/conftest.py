@@ -50,11 +50,10 @@ def peer(peer_command):
 def _isolated_environment(home):
     # Without this file Ray asks cloud metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    inherited = {
-        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "RAY_ADDRESS")
-    }
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     return inherited | {
         "HOME": str(home),
+        "PYTHONPATH": str(REPOSITORY),
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DATA_USAGE_DISABLED": "1",
