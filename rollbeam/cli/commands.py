@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands that write and read episodes. Each imports as it runs, so that `--help` is quick."""
 
 import secrets
 from collections.abc import Callable
@@ -14,14 +14,6 @@ from rollbeam.errors import UsageError
 if TYPE_CHECKING:
     from rollbeam.io.formats.contract import ReadOptions
     from rollbeam.pipelines.running import Job
-
-app = typer.Typer(
-    help="Record, convert and evaluate reinforcement-learning episodes.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
 
 _POLICY_HELP = "random, a probability table (.json), a .onnx file or package.module:factory."
 
@@ -51,7 +43,6 @@ def _read_options(
     return ReadOptions(source_format, declared, columns)
 
 
-@app.command()
 def record(
     context: typer.Context,
     env: Annotated[str, argument("ENV", "A Gymnasium id, or package.module:factory.")],
@@ -113,7 +104,6 @@ def record(
     show(_run(job, context, workers, announce), as_json, write_summary_text)
 
 
-@app.command()
 def convert(
     context: typer.Context,
     sources: Annotated[list[str], argument("SOURCE...", "Files or folders of logged episodes.")],
@@ -145,7 +135,6 @@ def convert(
     show(_run(ConvertJob(reader, root, writing), context, workers), as_json, write_summary_text)
 
 
-@app.command()
 def evaluate(
     context: typer.Context,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
@@ -167,7 +156,7 @@ def evaluate(
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
 ) -> None:
-    """Estimate policies' returns from episodes that another policy logged."""
+    """Estimate policies' returns from logged episodes."""
     from rich.console import Console
 
     from rollbeam.evaluation.options import EvaluationOptions
@@ -198,7 +187,6 @@ def evaluate(
         Console().print(render_evaluation(result))
 
 
-@app.command()
 def inspect(
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
     source_format: opt.From = None,

@@ -6,9 +6,21 @@ from collections.abc import Sequence
 
 import typer
 
-from rollbeam.cli.commands import app
+from rollbeam.cli.commands import convert, evaluate, inspect, record
 from rollbeam.cli.console import tell
+from rollbeam.cli.upkeep import clean, verify
 from rollbeam.errors import RollbeamError, UsageError
+
+app = typer.Typer(
+    help="Record, convert and evaluate reinforcement-learning episodes.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+for _command in (record, convert, evaluate, inspect, verify, clean):
+    app.command()(_command)
 
 _PIPELINE_COMMANDS = ("record", "convert", "evaluate")
 

@@ -52,7 +52,7 @@ class Gatherer:
         self._held = 0
         self._spill: IO[bytes] | None = None
         self._spilled = 0
-        self.steps_to_come = 0
+        self.steps_to_come = self.waiting_steps = 0
 
     def __len__(self) -> int:
         """The number of unfinished episodes."""
@@ -79,6 +79,7 @@ class Gatherer:
     def _hold(self, batch: Episodes) -> list[str]:
         chunk = _Chunk(batch, len(batch))
         self._held += batch.nbytes
+        self.waiting_steps += batch.num_steps
         step_bytes = batch.nbytes // batch.num_steps + 1
         touched: dict[str, _Episode] = {}
         columns = batch.ids, batch.first_t.tolist(), batch.lengths.tolist(), batch.endings.tolist()
@@ -98,6 +99,7 @@ class Gatherer:
         for run, steps_to_come in self._runs(episodes, cut=self._cut):
             batch, self.steps_to_come = self._load(run), steps_to_come
             self._forget(run)
+            self.waiting_steps -= batch.num_steps
             yield batch
 
     def _runs(

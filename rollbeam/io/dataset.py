@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import IO
 
 import numpy as np
 
@@ -16,25 +17,25 @@ from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 
 
-@contextlib.contextmanager
-def open_committed(root: Location, file: FileRecord) -> Iterator[DataFile]:
-    """A committed file, wherever its move into `data/` has got to."""
+def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Location]:
+    """Open a committed file, wherever its move into `data/` has got to."""
     published = root / DATA / file.name
     for place in (published, root / STAGING / file.staged, published):
-        try:
-            opened = place.open()
-        except FileNotFoundError:
-            continue
-        with opened:
-            data = DataFile(opened, published)
-            if data.metadata.num_rows != file.totals.steps:
-                raise DataError(
-                    f"{published}: has {data.metadata.num_rows} rows, but the log says {file.totals.steps}. "
-                    "Restore it from a copy."
-                )
-            yield data
-        return
+        with contextlib.suppress(FileNotFoundError):
+            return place.open(), place
     raise DataError(f"{published}: this committed file is missing. Restore it from a copy.")
+
+
+@contextlib.contextmanager
+def open_committed(root: Location, file: FileRecord) -> Iterator[DataFile]:
+    opened, place = find_committed(root, file)
+    with opened:
+        data = DataFile(opened, place)
+        if (rows := data.metadata.num_rows) != file.totals.steps:
+            raise DataError(
+                f"{place}: has {rows} rows, but the log says {file.totals.steps}. Restore it from a copy."
+            )
+        yield data
 
 
 class Dataset:

@@ -130,6 +130,12 @@ class StagingWriter:
         self._file: _OpenFile | None = None
         self._stored_bytes_per_row = 0.0
 
+    @property
+    def buffered_rows(self) -> int:
+        """Rows taken in and not yet in a finished file."""
+        pending = sum(batch.num_steps for batch in self._pending)
+        return self._gatherer.waiting_steps + pending + (self._file.totals.steps if self._file else 0)
+
     def write(self, batch: Episodes) -> None:
         if not len(batch):
             return

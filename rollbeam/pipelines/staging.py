@@ -24,7 +24,7 @@ class _StageWorkFn(StagingFn):
 
     def process(self, item: Any) -> None:
         for batch in self._producer.produce(item, self.writer.receipt):
-            self.writer.write(batch)
+            self.write(batch)
 
 
 def stage_work(

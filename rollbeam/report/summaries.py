@@ -31,26 +31,28 @@ def totals_json(totals: Totals) -> Json:
 def note_warnings(notes: Notes) -> list[str]:
     warnings = list(notes.warnings)
     if repeats := notes.counts["repeats_dropped"]:
-        warnings.append(f"Dropped {_count(repeats, 'row')} that RLlib's recorder had written more than once.")
+        warnings.append(
+            f"Dropped {counted(repeats, 'row')} that RLlib's recorder had written more than once."
+        )
     return warnings
 
 
 def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
     if ledger.breaks:
         yield (
-            f"At {_count(ledger.breaks, 'step')}, obs differs from the new_obs before it "
+            f"At {counted(ledger.breaks, 'step')}, obs differs from the new_obs before it "
             f"({'; '.join(ledger.break_examples)}). Both are kept. The source may have lost rows there; "
             "an episode that lost its beginning cannot be told from a whole one."
         )
     if totals.ended_unknown:
         yield (
-            f"The source does not say why {_count(totals.ended_unknown, 'episode')} ended, "
+            f"The source does not say why {counted(totals.ended_unknown, 'episode')} ended, "
             "so both end flags are null there."
         )
     if totals.rewarded_steps < totals.steps:
-        yield f"{_count(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."
+        yield f"{counted(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."
     if totals.missing_new_obs:
-        yield f"{_count(totals.missing_new_obs, 'step')} had no next observation, so new_obs is null there."
+        yield f"{counted(totals.missing_new_obs, 'step')} had no next observation, so new_obs is null there."
 
 
 def write_summary(root: Location, outcome: Outcome, notes: Notes | None = None, **details: Any) -> Json:
@@ -95,15 +97,15 @@ def inspection(root: Location, state: LogState, notes: Notes | None = None) -> J
     }
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def write_summary_text(summary: Mapping[str, Any]) -> str:
     if summary["steps"]:
         text = (
-            f"Wrote {_count(summary['episodes'], 'episode')}, {_count(summary['steps'], 'step')} to "
-            f"{summary['destination']} ({_count(summary['files'], 'file')}, {decimal(summary['bytes'])})."
+            f"Wrote {counted(summary['episodes'], 'episode')}, {counted(summary['steps'], 'step')} to "
+            f"{summary['destination']} ({counted(summary['files'], 'file')}, {decimal(summary['bytes'])})."
         )
         if summary.get("already_done"):
             text += " The rest was already there."
@@ -129,7 +131,7 @@ def inspection_text(found: Mapping[str, Any]) -> str:
     if found["origins"]:
         lines.append("came from")
         lines += [
-            f"  {_count(part['episodes'], 'episode')}: {_origin_text(part['origin'])}"
+            f"  {counted(part['episodes'], 'episode')}: {_origin_text(part['origin'])}"
             for part in found["origins"]
         ]
     return "\n".join(lines)

@@ -1,10 +1,13 @@
 """Flattening episodes and writing the rows exactly once."""
 
+import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
@@ -12,10 +15,25 @@ from rollbeam.episodes.transitions import from_transitions, to_transitions
 from rollbeam.io.commit import Committer
 from rollbeam.io.destination import open_destination
 from rollbeam.io.log import CommitLog
+from rollbeam.io.retry import retries_so_far
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import Receipt, StagingWriter
 from rollbeam.report.summaries import write_summary
+
+METRICS_NAMESPACE = "rollbeam"
+
+
+@contextlib.contextmanager
+def _measured() -> Iterator[None]:
+    started, retries = time.perf_counter(), retries_so_far()
+    try:
+        yield
+    finally:
+        Metrics.counter(METRICS_NAMESPACE, "write_microseconds").inc(
+            int((time.perf_counter() - started) * 1e6)
+        )
+        Metrics.counter(METRICS_NAMESPACE, "retries").inc(retries_so_far() - retries)
 
 
 class ToTransitions(beam.PTransform):
@@ -51,13 +69,18 @@ class StagingFn(beam.DoFn):
     def start_bundle(self) -> None:
         self.teardown()
 
-    def receipt(self) -> Receipt:
-        receipt = Receipt() if self._writer is None else self._writer.finish()
-        self._writer = None
-        return receipt
+    def write(self, batch: Episodes) -> None:
+        with _measured():
+            self.writer.write(batch)
+        Metrics.distribution(METRICS_NAMESPACE, "buffered_rows").update(self.writer.buffered_rows)
 
     def finish_bundle(self) -> Iterator[Any]:
-        yield GlobalWindows.windowed_value(self.receipt())
+        with _measured():
+            receipt = Receipt() if self._writer is None else self._writer.finish()
+        self._writer = None
+        Metrics.counter(METRICS_NAMESPACE, "rows_written").inc(receipt.ledger.totals.steps)
+        Metrics.counter(METRICS_NAMESPACE, "files_written").inc(len(receipt.files))
+        yield GlobalWindows.windowed_value(receipt)
 
     def teardown(self) -> None:
         # Only a failed bundle leaves a writer behind.
@@ -68,12 +91,13 @@ class StagingFn(beam.DoFn):
 
 class _StageRowsFn(StagingFn):
     def process(self, rows: pa.RecordBatch) -> None:
-        self.writer.write(from_transitions(rows))
+        self.write(from_transitions(rows))
 
 
 def _commit(receipts: list[Any], root: Location) -> dict[str, Any]:
-    committer = Committer(CommitLog(root), {"command": "WriteTransitions"})
-    return write_summary(root, committer.commit_all(receipts))
+    with _measured():
+        outcome = Committer(CommitLog(root), {"command": "WriteTransitions"}).commit_all(receipts)
+    return write_summary(root, outcome)
 
 
 class WriteTransitions(beam.PTransform):

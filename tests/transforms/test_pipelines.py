@@ -1,3 +1,5 @@
+import collections
+
 import apache_beam as beam
 import pyarrow.compute as pc
 import pytest
@@ -77,3 +79,22 @@ def test_rows_that_no_longer_fit_are_refused(tmp_path, change, message):
 def test_forgetting_to_flatten_fails_while_the_graph_is_built(tmp_path):
     with pytest.raises(TypeCheckError):
         pipeline() | rb.Rollout("CartPole-v1", episodes=1) | rb.WriteTransitions(tmp_path)
+
+
+@both_engines
+def test_the_writer_reports_beam_metrics(tmp_path, runner):
+    p = pipeline(runner)
+    (
+        p
+        | beam.Create([episodes([3, 4])])
+        | rb.ToTransitions()
+        | rb.WriteTransitions(tmp_path, max_rows_per_file=4)
+    )
+    result = p.run()
+    result.wait_until_finish()
+    found = result.metrics().query(beam.metrics.MetricsFilter().with_namespace("rollbeam"))
+    counts = collections.Counter()
+    for counter in found["counters"]:
+        counts[counter.key.metric.name] += counter.attempted
+    assert (counts["rows_written"], counts["files_written"]) == (7, 2) and counts["write_microseconds"] > 0
+    assert [buffered.attempted.max for buffered in found["distributions"]] == [7]

@@ -1,0 +1,146 @@
+"""Checking a dataset's files against its log, and its episodes for gaps and repeats."""
+
+import contextlib
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError
+from rollbeam.io.dataset import find_committed, open_committed, open_log
+from rollbeam.io.log import DATA, CommitLog
+from rollbeam.io.parquet import DataFile
+from rollbeam.io.records import FileRecord, LogState
+from rollbeam.io.storage import Location
+
+# The rest are counted, since one repeated run makes a problem of every episode.
+MOST_EPISODES_NAMED = 100
+_PIECES_IN_MEMORY = 500_000
+_PIECE = np.dtype(
+    [("id", "u8", 2), ("first_t", "i8"), ("next_t", "i8"), ("ended", "?"), ("file", "i4"), ("group", "i4")]
+)
+
+
+@dataclass
+class Verdict:
+    state: LogState = field(default_factory=LogState)
+    problems: list[str] = field(default_factory=list)
+    unlisted_problems: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, total: None) -> Verdict:
+    """Read every committed file. It changes nothing, and is safe beside writers."""
+    # Listed before the log is read, so that a file published meanwhile is not taken for a stray.
+    listed = {entry.location.url for entry in (root / DATA).files()}
+    try:
+        open_log(root)
+        verdict = Verdict(CommitLog(root, use_checkpoint=False).state)
+    except DataError as error:
+        return Verdict(problems=[str(error)])
+    files = verdict.state.files
+    for stray in sorted(listed - {(root / DATA / file.name).url for file in files}):
+        if stray.endswith(".parquet"):
+            verdict.problems.append(
+                f"{stray}: no commit names this file, but plain readers see it. Move it away."
+            )
+    with _PieceIndex(verdict.state.totals.episodes) as index:
+        for number, file in enumerate(files):
+            on_file(number, len(files))
+            try:
+                _check_file(root, file, number, index, verdict)
+            except DataError as error:
+                verdict.problems.append(str(error))
+        faults = (fault for pieces in index.partitions() for fault in _faults(pieces))
+        for count, (piece, fault) in enumerate(faults):
+            if count >= MOST_EPISODES_NAMED:
+                verdict.unlisted_problems += 1
+            else:
+                file = files[piece["file"]]
+                verdict.problems.append(
+                    f"{root / DATA / file.name}: episode {_id_of(root, file, piece)} {fault}."
+                )
+    return verdict
+
+
+def _check_file(
+    root: Location, file: FileRecord, number: int, index: "_PieceIndex", verdict: Verdict
+) -> None:
+    published = root / DATA / file.name
+    opened, place = find_committed(root, file)
+    if place != published:
+        verdict.warnings.append(f"{published} is committed but still in staging. `rollbeam clean` moves it.")
+    with opened:
+        checksum = hashlib.sha256()
+        while block := opened.read(1 << 20):
+            checksum.update(block)
+        if opened.tell() != file.bytes:
+            raise DataError(
+                f"{published}: has {opened.tell()} bytes, but the log says {file.bytes}. Restore it."
+            )
+        if checksum.hexdigest() != file.sha256:
+            raise DataError(f"{published}: its checksum differs from the log's. Restore it.")
+        data = DataFile(opened, published)
+        if (rows := data.metadata.num_rows) != file.totals.steps:
+            raise DataError(
+                f"{published}: has {rows} rows, but the log says {file.totals.steps}. Restore the log."
+            )
+        for group in range(len(data.group_rows)):
+            index.add(data.read(group, ()), number, group)
+
+
+class _PieceIndex(contextlib.ExitStack):
+    """Where each piece lies, on disk and split by id so that one part at a time fits in memory."""
+
+    def __init__(self, episodes: int) -> None:
+        super().__init__()
+        count = min(512, 1 + episodes // _PIECES_IN_MEMORY)
+        self._parts = [self.enter_context(tempfile.TemporaryFile(prefix="rollbeam-")) for _ in range(count)]  # noqa: SIM115
+
+    def add(self, batch: Episodes, file: int, group: int) -> None:
+        pieces = np.zeros(len(batch), _PIECE)
+        pieces["id"] = _id_hashes(batch)
+        pieces["first_t"], pieces["next_t"] = batch.first_t, batch.first_t + batch.lengths
+        pieces["ended"], pieces["file"], pieces["group"] = batch.endings != Ending.OPEN, file, group
+        parts = pieces["id"][:, 0] % np.uint64(len(self._parts))
+        for part in np.unique(parts).tolist():
+            self._parts[part].write(pieces[parts == part].tobytes())
+
+    def partitions(self) -> Iterator[Array]:
+        for part in self._parts:
+            part.seek(0)
+            yield np.frombuffer(part.read(), _PIECE)
+
+
+def _id_hashes(batch: Episodes) -> Array:
+    # 64 bits alone would collide among a few billion episodes.
+    return np.stack([hash_ids(batch.id_column, seed) for seed in (0, 1)], axis=1)
+
+
+def _faults(pieces: Array) -> Iterator[tuple[np.void, str]]:
+    """The first fault of each episode that has one."""
+    pieces = pieces[np.lexsort((pieces["file"], pieces["first_t"], *pieces["id"].T))]
+    follows = np.zeros(len(pieces), bool)
+    follows[1:] = (pieces["id"][1:] == pieces["id"][:-1]).all(axis=1)
+    expected = np.where(follows, np.roll(pieces["next_t"], 1), 0)
+    wrong = np.flatnonzero((pieces["first_t"] != expected) | (follows & np.roll(pieces["ended"], 1)))
+    _, firsts = np.unique(np.cumsum(~follows)[wrong], return_index=True)
+    for row in wrong[firsts].tolist():
+        first_t, due = pieces["first_t"][row], expected[row]
+        if first_t < due:
+            yield pieces[row], f"repeats step {first_t}"
+        elif follows[row] and pieces["ended"][row - 1]:
+            yield pieces[row], f"goes on after its end at step {due - 1}"
+        else:
+            yield pieces[row], f"lacks steps {due} to {first_t - 1}"
+
+
+def _id_of(root: Location, file: FileRecord, piece: np.void) -> str:
+    with open_committed(root, file) as data:
+        batch = data.read(int(piece["group"]), ())
+    return str(batch.id_column[int((_id_hashes(batch) == piece["id"]).all(axis=1).argmax())].as_py())

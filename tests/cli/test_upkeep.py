@@ -1,0 +1,124 @@
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+from rollbeam.episodes.batch import Ending
+from rollbeam.errors import StorageError
+from rollbeam.io import verify
+from rollbeam.io.commit import Committer
+from rollbeam.io.log import CommitLog
+from rollbeam.io.storage import Location
+from tests.support.cli import data_files, stored_rows
+from tests.support.datasets import commit, episodes, stage, write
+
+
+def problems(cli, dataset):
+    result = cli("verify", dataset, "--json")
+    found = json.loads(result.out)
+    assert (result.status, found["ok"]) == ((1, False) if found["problems"] else (0, True))
+    return found["problems"]
+
+
+def test_split_and_open_episodes_are_sound(cli, tmp_path):
+    write(tmp_path, [episodes([9, 3]), episodes([5], "open", Ending.OPEN)], max_rows_per_file=4)
+    assert problems(cli, tmp_path) == []
+    assert "3 episodes, 17 steps" in cli("verify", tmp_path).out
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[40] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (os.unlink, "missing"),
+        (lambda path: os.truncate(path, 100), "has 100 bytes"),
+        (flip, "checksum"),
+        (lambda path: shutil.copy(path, f"{path}.copy.parquet"), "no commit names"),
+    ],
+)
+def test_a_damaged_file_is_named(cli, tmp_path, damage, message):
+    write(tmp_path, [episodes([3, 3, 3])], max_rows_per_file=3)
+    path = data_files(tmp_path)[1]
+    damage(path)
+    (problem,) = problems(cli, tmp_path)
+    assert problem.startswith(str(path)) and message in problem
+
+
+def test_a_lost_commit_is_named(cli, tmp_path):
+    for prefix in "abc":
+        write(tmp_path, [episodes([1], prefix)])
+    (tmp_path / "_commits" / f"{2:020d}.json").unlink()
+    assert f"{2:020d}.json" in problems(cli, tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("cuts", "message"),
+    [
+        ([(0, 3), (5, 9)], "episode e0 lacks steps 3 to 4"),
+        ([(2, 9)], "episode e0 lacks steps 0 to 1"),
+        ([(0, 5), (4, 9)], "episode e0 repeats step 4"),
+        ([(0, 9), (0, 9)], "episode e0 repeats step 0"),
+    ],
+)
+def test_gaps_and_repeats_are_named(cli, tmp_path, monkeypatch, cuts, message):
+    monkeypatch.setattr(verify, "_PIECES_IN_MEMORY", 4)
+    write(tmp_path, [episodes([2] * 20, "sound")])
+    for cut in cuts:
+        write(tmp_path, [episodes([9]).slice_rows(*cut)])
+    (problem,) = problems(cli, tmp_path)
+    assert message in problem
+
+
+def test_steps_after_an_end_are_named(cli, tmp_path):
+    write(tmp_path, [episodes([3])])
+    write(tmp_path, [episodes([9]).slice_rows(3, 5)])
+    assert "goes on after its end at step 2" in problems(cli, tmp_path)[0]
+
+
+def test_clean_takes_only_what_is_old_and_unreferenced(cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rollbeam.io.commit.publish", lambda log: None)
+        write(tmp_path, [episodes([2], "unpublished")])
+    abandoned = stage(tmp_path, [episodes([3], "abandoned")])
+    for path in (tmp_path / "_staging").iterdir():
+        os.utime(path, (time.time() - 2 * 86_400,) * 2)
+    running = stage(tmp_path, [episodes([4], "running")])
+
+    done = cli("clean", tmp_path, "--json").json
+    assert (done["removed"], done["bytes"], done["kept"]) == (1, abandoned.files[0].bytes, 1)
+    assert len(stored_rows(tmp_path)) == 2
+    assert commit(tmp_path, abandoned, running).dropped == [abandoned]
+    assert len(stored_rows(tmp_path)) == 6 and problems(cli, tmp_path) == []
+
+
+def test_rows_that_cannot_be_made_again_fail_loudly_after_a_clean(cli, tmp_path):
+    receipt = stage(tmp_path, [episodes([3])])
+    assert cli("clean", tmp_path, "--older-than", "0s", "--json").json["removed"] == 1
+    with pytest.raises(StorageError, match="nothing was added"):
+        Committer(CommitLog(Location.of(tmp_path)), {}).commit_all([receipt])
+
+
+def test_a_commit_that_lands_while_clean_decides_keeps_its_files(cli, tmp_path, monkeypatch):
+    receipt, create = stage(tmp_path, [episodes([3])]), Location.create
+
+    def overtaken(self, data):
+        monkeypatch.setattr(Location, "create", create)
+        monkeypatch.setattr("rollbeam.io.commit.publish", lambda log: None)
+        commit(tmp_path, receipt)
+        return create(self, data)
+
+    monkeypatch.setattr(Location, "create", overtaken)
+    assert cli("clean", tmp_path, "--older-than", "0", "--json").json["removed"] == 0
+    assert len(stored_rows(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("arguments", [["verify"], ["clean"], ["clean", "--older-than", "5"]])
+def test_bad_usage(cli, tmp_path, arguments):
+    assert cli(*arguments, tmp_path).status == 2 and not list(tmp_path.iterdir())
