@@ -49,4 +49,6 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # As with `python -m`, a module in the working folder can be named as a policy or an environment.
     sys.path.append(os.getcwd())
+    # Our matrices are small, and idle BLAS threads spin on the cores that other workers need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.exit(run(sys.argv[1:]))

@@ -1,6 +1,5 @@
 """Committing receipts to the log and publishing their files."""
 
-import copy
 import datetime
 import uuid
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.errors import DataError, StorageError
+from rollbeam.io.id_index import check_new_ids
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import DATA, STAGING, CommitLog
 from rollbeam.io.records import Commit, FileRecord, Json, LogState
@@ -89,7 +89,7 @@ class Committer:
                 continue
             offered |= names
             if names & committed:  # An earlier attempt at this very commit landed.
-                outcome.merge(_outcome_of(receipt, state))
+                outcome.merge(_outcome_of(receipt, LogState(), receipt.ledger))
             elif (
                 names & state.condemned
                 or not state.work.isdisjoint(receipt.work)
@@ -102,19 +102,22 @@ class Committer:
                 accepted.merge(receipt)
         if not (accepted.files or accepted.work or accepted.sources):
             return outcome, None
-        added = _outcome_of(accepted, state)
+        joined = _joined(accepted, state)
+        if accepted.named_ids:
+            check_new_ids(self._log, accepted, joined)
+        added = _outcome_of(accepted, state, joined)
         added.warnings += _warnings(accepted, state)
         outcome.merge(added)
-        return outcome, self._commit_of(accepted, added.totals)
+        return outcome, self._commit_of(accepted, added.totals, joined)
 
     def _follow_others(self) -> None:
         while self._seen is not None and self._seen < self._log.state.version:
             self._seen += 1
             commit = self._log.read(self._seen)
             if commit is not None and commit.writer != self._writer:
-                self._touched.update(commit.opened, commit.closed)
+                self._touched.update(commit.partial, commit.completed)
 
-    def _commit_of(self, receipt: Receipt, totals: Totals) -> Commit:
+    def _commit_of(self, receipt: Receipt, totals: Totals, joined: Ledger) -> Commit:
         state = self._log.state
         schema = receipt.schema
         if schema is not None and state.schema is not None:
@@ -122,7 +125,6 @@ class Committer:
                 schema = state.schema.widened(schema, exact=True)
             except DataError as error:
                 raise DataError(f"{self._log.root}: {error}") from error
-        last = {eps_id: fragments[-1] for eps_id, fragments in receipt.ledger.fragments.items()}
         return new_commit(
             self._writer,
             origin=self._origin,
@@ -134,21 +136,27 @@ class Committer:
             schema=None if schema == state.schema else schema,
             work=receipt.work,
             sources=receipt.sources,
-            opened={eps_id: [piece.next_t, piece.tail] for eps_id, piece in last.items() if not piece.ended},
-            closed=[eps_id for eps_id, piece in last.items() if piece.ended and eps_id in state.open],
+            partial=joined.fragments,
+            completed=sorted(
+                receipt.ledger.fragments.keys() & state.partial.keys() - joined.fragments.keys()
+            ),
         )
 
 
-def _outcome_of(receipt: Receipt, state: LogState) -> Outcome:
-    ledger = copy.copy(receipt.ledger)
-    ledger.break_examples = list(ledger.break_examples)
-    totals = copy.copy(ledger.totals)
-    for eps_id, (first, *_) in ledger.fragments.items():
-        if first.first_t == 0 or eps_id not in state.open:
-            totals.episodes += 1
-        elif state.open[eps_id][0] == first.first_t:
-            ledger.check_join(eps_id, first.first_t, state.open[eps_id][1], first.head)
-    return Outcome(totals, len(receipt.files), sum(file.bytes for file in receipt.files), ledger)
+def _joined(receipt: Receipt, state: LogState) -> Ledger:
+    """The receipt's unfinished episodes, each with what the dataset already holds of it."""
+    held = {
+        eps_id: list(state.partial[eps_id]) for eps_id in receipt.ledger.fragments if eps_id in state.partial
+    }
+    joined = Ledger(fragments=held)
+    joined.merge(receipt.ledger)
+    return joined
+
+
+def _outcome_of(receipt: Receipt, state: LogState, joined: Ledger) -> Outcome:
+    begun = Totals(episodes=sum(eps_id not in state.partial for eps_id in receipt.ledger.fragments))
+    size = sum(file.bytes for file in receipt.files)
+    return Outcome(receipt.ledger.totals + begun, len(receipt.files), size, joined)
 
 
 def _warnings(receipt: Receipt, state: LogState) -> list[str]:

@@ -18,12 +18,13 @@ from rollbeam.io.storage import Location, PathLike, StorageOptions
 
 
 def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Location]:
-    """Open a committed file, wherever its move into `data/` has got to."""
-    published = root / DATA / file.name
-    for place in (published, root / STAGING / file.staged, published):
+    """Open a file, wherever its move into `data/` has got to."""
+    staged = root / STAGING / file.staged
+    published = root / DATA / file.name if file.name else staged
+    for place in (published, staged, published):
         with contextlib.suppress(FileNotFoundError):
             return place.open(), place
-    raise DataError(f"{published}: this committed file is missing. Restore it from a copy.")
+    raise DataError(f"{published}: this file is missing. Restore it from a copy.")
 
 
 @contextlib.contextmanager

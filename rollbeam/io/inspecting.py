@@ -19,9 +19,7 @@ def describe_data(root: Location, options: ReadOptions, notes: Notes) -> LogStat
             ledger.add(batch)
             state.schema = (state.schema or batch.schema).widened(batch.schema)
     state.totals = ledger.totals + Totals(episodes=len(ledger.fragments))
-    state.open = {
-        eps_id: [pieces[-1].next_t] for eps_id, pieces in ledger.fragments.items() if not pieces[-1].ended
-    }
+    state.partial = ledger.fragments
     entries = {entry.location.url: entry for item in found for entry in item.part.files}
     state.files = [FileRecord("", entry.size, "", Totals(), None) for entry in entries.values()]
     return state

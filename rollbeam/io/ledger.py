@@ -108,7 +108,7 @@ class Ledger:
             for fragment in fragments:
                 self._attach(eps_id, fragment)
 
-    def check_join(self, eps_id: str, t: int, tail: str | None, head: str | None) -> None:
+    def _check_join(self, eps_id: str, t: int, tail: str | None, head: str | None) -> None:
         """Count a break if step `t`'s `obs` is known to differ from the `new_obs` before it."""
         if tail is not None and head is not None and tail != head:
             self._note_break(eps_id, t)
@@ -131,7 +131,7 @@ class Ledger:
                 and not held[left].ended
             ):
                 before, after = held[left : left + 2]
-                self.check_join(eps_id, after.first_t, before.tail, after.head)
+                self._check_join(eps_id, after.first_t, before.tail, after.head)
                 held[left : left + 2] = [after._replace(first_t=before.first_t, head=before.head)]
         if len(held) == 1 and held[0].first_t == 0 and held[0].ended:
             del self.fragments[eps_id]

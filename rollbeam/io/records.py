@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import Spec
-from rollbeam.io.ledger import Totals
+from rollbeam.io.ledger import Fragment, Totals
 from rollbeam.io.parquet import FORMAT_VERSION
 
 Json = dict[str, Any]
@@ -54,8 +54,8 @@ class Commit:
     schema: RowSchema | None = None
     work: list[str] = field(default_factory=list)
     sources: dict[str, Json] = field(default_factory=dict)
-    opened: dict[str, list[Any]] = field(default_factory=dict)
-    closed: list[str] = field(default_factory=list)
+    partial: dict[str, list[Fragment]] = field(default_factory=dict)
+    completed: list[str] = field(default_factory=list)
     condemned: list[str] = field(default_factory=list)
 
     def to_json(self) -> Json:
@@ -77,9 +77,14 @@ class LogState:
     schema: RowSchema | None = None
     work: set[str] = field(default_factory=set)
     sources: dict[str, Json] = field(default_factory=dict)
-    open: dict[str, list[Any]] = field(default_factory=dict)  # id: [next t, digest of the last new_obs]
+    partial: dict[str, list[Fragment]] = field(default_factory=dict)  # The episodes that are not whole.
     condemned: set[str] = field(default_factory=set)
     origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
+
+    @property
+    def open(self) -> dict[str, int]:
+        """The next `t` of each episode that has not ended."""
+        return {eps_id: pieces[-1].next_t for eps_id, pieces in self.partial.items() if not pieces[-1].ended}
 
     def apply(self, commit: Commit) -> None:
         self.version += 1
@@ -89,9 +94,9 @@ class LogState:
         self.schema = commit.schema or self.schema
         self.work.update(commit.work)
         self.sources.update(commit.sources)
-        self.open.update(commit.opened)
-        for eps_id in commit.closed:
-            self.open.pop(eps_id, None)
+        self.partial.update(commit.partial)
+        for eps_id in commit.completed:
+            self.partial.pop(eps_id, None)
         self.condemned.update(commit.condemned)
         if commit.files:
             key = json.dumps(commit.origin, sort_keys=True)
@@ -126,5 +131,8 @@ def _shared_from_json(document: Json) -> Json:
         arrow = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema["arrow"])))
         fields["schema"] = RowSchema(arrow, Spec.from_json(schema))
     fields["files"] = [FileRecord.from_json(file) for file in fields["files"]]
+    fields["partial"] = {
+        eps_id: [Fragment(*piece) for piece in pieces] for eps_id, pieces in fields["partial"].items()
+    }
     fields["totals"] = Totals.from_json(fields["totals"])
     return fields

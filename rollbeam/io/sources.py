@@ -129,7 +129,7 @@ class SourceReader:
         by_format: dict[str, list[Survey]] = {}
         for _, name, survey in sorted(surveyed, key=lambda item: item.position):
             by_format.setdefault(name, []).append(survey)
-        open_episodes = {eps_id: edge[0] for eps_id, edge in state.open.items()}
+        open_episodes = state.open
         work = []
         for name, surveys in by_format.items():
             usable, records = _sort_out(name, surveys, state, notes)

@@ -41,6 +41,7 @@ class Receipt:
     sources: dict[str, Json] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     planned_at: int | None = None
+    named_ids: bool = False  # The source chose the ids, so the commit checks that they are new.
 
     def merge(self, other: "Receipt") -> None:
         self.files += other.files
@@ -52,6 +53,7 @@ class Receipt:
         self.work += other.work
         self.sources.update(other.sources)
         self.notes.merge(other.notes)
+        self.named_ids |= other.named_ids
         self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
 
 

@@ -73,7 +73,7 @@ def test_an_interrupted_move_is_read_whole_and_finished_by_the_next_writer(tmp_p
 def test_an_episode_is_joined_across_commits_and_counted_once(tmp_path):
     batch = episodes([6])
     write(tmp_path, [batch.slice_rows(0, 4)])
-    assert CommitLog(Location.of(tmp_path)).state.open == {"e0": [4, None]}
+    assert CommitLog(Location.of(tmp_path)).state.open == {"e0": 4}
     write(tmp_path, [batch.slice_rows(4, 6)])
     dataset = rb.open_dataset(tmp_path)
     (episode,) = dataset.episodes()

@@ -1,0 +1,101 @@
+"""Making sure that the ids a source chose are not in the dataset already.
+
+The log lists only unfinished episodes. Hashes of all ids are kept beside it, 8 bytes each, as a cache that
+is brought up to date from the files committed since.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError, StorageError
+from rollbeam.io.dataset import open_committed
+from rollbeam.io.ledger import Ledger
+from rollbeam.io.log import COMMITS, CommitLog
+from rollbeam.io.records import FileRecord
+from rollbeam.io.storage import Location
+from rollbeam.io.writer import Receipt
+
+_CACHE = "ids.cache"
+_logger = logging.getLogger(__name__)
+
+
+def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
+    """Refuse rows that would repeat a step or go on after an end. `joined` includes the log's fragments."""
+    for eps_id, fragments in joined.fragments.items():
+        for before, after in itertools.pairwise(fragments):
+            if after.first_t < before.next_t:
+                raise _clash(log.root, eps_id, f"repeats step {after.first_t}")
+            if before.ended:
+                raise _clash(log.root, eps_id, f"goes on after its end at step {before.next_t - 1}")
+    old, new = _committed_starts(log), np.sort(_hashes(_starts(log.root, receipt.files)))
+    twice = np.concatenate([new[1:][new[1:] == new[:-1]], new[_among(new, old)]])
+    if twice.size:  # Confirmed by name, since hashes can collide.
+        seen: set[str] = set()
+        for ids in _starts(log.root, [*receipt.files, *log.state.files]):
+            for eps_id in ids.filter(pa.array(np.isin(hash_ids(ids), twice))).to_pylist():
+                if eps_id in seen:
+                    raise _clash(log.root, eps_id, "repeats step 0")
+                seen.add(eps_id)
+    later = pa.array([eps_id for eps_id in joined.fragments if eps_id not in log.state.partial], pa.string())
+    later = later.filter(pa.array(_among(hash_ids(later), np.union1d(old, new)), pa.bool_()))
+    if headless := [eps_id for eps_id in later.to_pylist() if joined.fragments[eps_id][0].first_t]:
+        for ids in _starts(log.root, [*receipt.files, *log.state.files]):
+            for eps_id in ids.filter(pc.is_in(ids, pa.array(headless))).to_pylist():
+                raise _clash(log.root, eps_id, "repeats steps or goes on after its end")
+
+
+def _clash(root: Location, eps_id: str, fault: str) -> DataError:
+    return DataError(
+        f"{root}: with the new files, episode {eps_id} {fault}. If each file numbers its own episodes, add "
+        "--id-scope file; otherwise take the repeated rows out of the source."
+    )
+
+
+def _starts(root: Location, files: Iterable[FileRecord]) -> Iterator[pa.Array]:
+    for file in files:
+        with open_committed(root, file) as data:
+            for group in range(len(data.group_rows)):
+                batch = data.read(group, ())
+                yield batch.id_column.filter(pa.array(batch.first_t == 0))
+
+
+def _hashes(ids: Iterable[pa.Array]) -> Array:
+    return np.concatenate([np.zeros(0, np.uint64), *map(hash_ids, ids)])
+
+
+def _among(hashes: Array, ordered: Array) -> Array:
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
+
+
+def _committed_starts(log: CommitLog) -> Array:
+    """The cache is a seal, the number of files that it covers, and the sorted hashes."""
+    files, cache = log.state.files, log.root / COMMITS / _CACHE
+    covered, hashes = 0, np.zeros(0, np.uint64)
+
+    def seal(count: int, body: bytes) -> bytes:
+        return hashlib.sha256(files[count - 1].staged.encode() + body).digest()
+
+    with contextlib.suppress(FileNotFoundError):
+        data = cache.read_bytes() if files else b""
+        count = int.from_bytes(data[32:40], "little")
+        if 0 < count <= len(files) and data[:32] == seal(count, data[32:]):
+            covered, hashes = count, np.frombuffer(data, "<u8", offset=40)
+    if covered < len(files):
+        hashes = np.sort(np.concatenate([hashes, _hashes(_starts(log.root, files[covered:]))]), kind="stable")
+        body = len(files).to_bytes(8, "little") + hashes.astype("<u8", copy=False).tobytes()
+        try:
+            cache.write_bytes(seal(len(files), body) + body)
+        except StorageError as error:
+            _logger.warning("The cache of episode ids was not renewed: %s", error)
+    return hashes
