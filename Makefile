@@ -3,13 +3,18 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL = $(1)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint check test-peers
+AZURITE := azurite@3.35.0
+SEAWEEDFS := seaweedfs=4.18
+# Without Node there is no Azurite, and the Azure tests skip.
+SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
+
+.PHONY: demo test lint check test-peers test-faults
 
 demo: $(VENV)/.core
 	rm -rf demo
 	$(BIN)/python examples/demo.py demo
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(SERVERS)
 	$(BIN)/python -m pytest -q -n 2
 
 lint: $(VENV)/.dev
@@ -20,8 +25,11 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
+
+test-faults: $(VENV)/.dev $(SERVERS)
+	$(BIN)/python -m pytest -m faults -s tests/faults
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -38,4 +46,21 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 .venv-peers/.installed: tests/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(call INSTALL,.venv-peers) -r tests/peers/requirements.txt
+	touch $@
+
+.tools/emulators/.installed: tests/servers/requirements.txt
+	$(PYTHON) -m venv .tools/emulators
+	$(call INSTALL,.tools/emulators) -r tests/servers/requirements.txt
+	touch $@
+
+.tools/azurite/.$(AZURITE):
+	mkdir -p .tools/azurite
+	npm install --prefix .tools/azurite --ignore-scripts --no-package-lock --no-audit --no-fund \
+		--no-update-notifier --loglevel=error $(AZURITE)
+	touch $@
+
+.tools/seaweedfs/.installed:
+	@command -v micromamba >/dev/null || { echo "make test-peers needs micromamba, to install SeaweedFS." >&2; exit 1; }
+	rm -rf .tools/seaweedfs
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs --override-channels -c conda-forge $(SEAWEEDFS)
 	touch $@

@@ -21,6 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.support.servers"]
+
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 
 

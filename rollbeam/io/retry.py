@@ -14,6 +14,11 @@ FIRST_DELAY_SECONDS = 0.2
 LONGEST_DELAY_SECONDS = 6.4
 # Counted from the first failure, so that a long upload is not denied its second try.
 GIVE_UP_SECONDS = 120.0
+# An endpoint that has never answered is more likely mistyped than busy.
+MOST_ATTEMPTS_TO_REACH = 5
+# How long a store may stay silent before the attempt counts as failed.
+TIMEOUT_SECONDS = 30.0
+CONNECT_TIMEOUT_SECONDS = 5.0
 
 _thread = threading.local()
 # Not the shared generator: users seed that one, and forked workers would all pause alike.
@@ -25,9 +30,7 @@ def retries_so_far() -> int:
     return int(getattr(_thread, "retries", 0))
 
 
-def retrying(
-    call: Callable[[], T], may_pass: Callable[[Exception], bool], patience: float | None = None
-) -> T:
+def retrying(call: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
     """The result of `call`, which must be safe to repeat. Raises its last error on giving up."""
     deadline, attempts, delay = None, 0, FIRST_DELAY_SECONDS
     while True:
@@ -36,7 +39,7 @@ def retrying(
         except Exception as error:
             attempts += 1
             if deadline is None:
-                deadline = time.monotonic() + (GIVE_UP_SECONDS if patience is None else patience)
+                deadline = time.monotonic() + GIVE_UP_SECONDS
             pause = min(delay, LONGEST_DELAY_SECONDS) * _jitter.uniform(0.5, 1)
             if attempts >= MOST_ATTEMPTS or time.monotonic() + pause > deadline or not may_pass(error):
                 raise

@@ -1,0 +1,1 @@
+"""What `Location` runs on: local disk and one client for each cloud."""

@@ -1,0 +1,55 @@
+"""Cloud URLs. All that follows the bucket is the key, letter for letter."""
+
+import re
+from typing import NamedTuple
+
+from rollbeam.errors import UsageError
+
+# The values are also the names of the extras that install each client.
+CLOUDS = {
+    "gs": "gcs",
+    "gcs": "gcs",
+    "s3": "s3",
+    "s3a": "s3",
+    "abfs": "azure",
+    "abfss": "azure",
+    "az": "azure",
+}
+_AZURE_HOST = re.compile(r"([\w$-]+)@([a-z0-9]+)\.(?:dfs|blob)\.core\.windows\.net")
+_BUCKET = re.compile(r"[\w$][\w.-]*")
+_SIGNED = re.compile(r"[?&](?:sig|signature|x-amz-signature|x-goog-signature|access_token)=", re.IGNORECASE)
+_USE_OPTIONS = "Put credentials in ROLLBEAM_STORAGE_OPTIONS or --storage-options."
+
+
+class Address(NamedTuple):
+    cloud: str
+    account: str | None
+    bucket: str
+    key: str
+
+
+def address_of(url: str) -> Address:
+    scheme, _, rest = url.partition("://")
+    bucket, _, key = rest.partition("/")
+    if CLOUDS[scheme] == "azure" and (named := _AZURE_HOST.fullmatch(bucket)):
+        return Address("azure", named[2], named[1], key)
+    return Address(CLOUDS[scheme], None, bucket, key)
+
+
+def checked_url(scheme: str, rest: str) -> str:
+    """The URL in its usual form. Errors never repeat it, since it may hold a secret."""
+    scheme = scheme.lower()
+    if scheme not in CLOUDS or not rest.strip("/"):
+        raise UsageError(f"{scheme}://: give a local path, or a bucket under gs://, s3://, abfs:// or az://.")
+    url = f"{scheme}://{rest.strip('/')}"
+    if _SIGNED.search(url):
+        raise UsageError(f"{scheme}://: the URL holds a signature, which would be logged. {_USE_OPTIONS}")
+    if not _BUCKET.fullmatch(address_of(url).bucket):
+        forms = f"{scheme}://BUCKET/FOLDER"
+        if CLOUDS[scheme] == "azure":
+            forms = f"{scheme}://CONTAINER/FOLDER or {scheme}://CONTAINER@ACCOUNT.dfs.core.windows.net/FOLDER"
+        raise UsageError(
+            f"{scheme}://: the URL must start with a bucket's name, and no password or port. "
+            f"Write {forms}. {_USE_OPTIONS}"
+        )
+    return url
