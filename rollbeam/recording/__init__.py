@@ -1,0 +1,1 @@
+"""Recording other people's training loops as they run."""

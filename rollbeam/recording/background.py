@@ -1,0 +1,308 @@
+"""The two threads behind a live writer: one fills the spool, and one empties it into the dataset.
+
+They are two so that a store that hangs cannot keep rows from reaching local disk. The loop's side takes no
+lock and hands work over in single operations, so Ctrl-C or a signal handler may cut in anywhere.
+"""
+
+import collections
+import math
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
+from rollbeam.io.log import CommitLog
+from rollbeam.io.records import Json
+from rollbeam.io.retry import retries_so_far
+from rollbeam.io.storage import Location
+from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.writer import Receipt
+from rollbeam.recording import exits
+from rollbeam.recording.delivery import deliver
+from rollbeam.recording.rotation import Rotator
+from rollbeam.recording.spool import NO_FORK, Parcel, Spool
+
+# Rows that wait in memory: enough to ride out the compression of one long episode of images.
+BUFFER_BYTES = 32 << 20
+# Files that wait behind the upload in progress. Small ones are limited by their number.
+BACKLOG_BYTES, BACKLOG_PARCELS = 64 << 20, 64
+_MOST_BATCHES = 256
+_POLL_SECONDS = 0.001
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Location
+    origin: Json
+    options: WriteOptions
+    max_file_seconds: float
+    spool_home: str
+
+
+@dataclass(frozen=True)
+class RecordingStats:
+    """One process's counts. Rows are buffered, in memory or on local disk, until they are committed."""
+
+    buffered_rows: int = 0
+    rows_written: int = 0
+    files_written: int = 0
+    retries: int = 0
+    write_seconds: float = 0.0
+
+
+class Feed(Protocol):
+    """Steps that the loop keeps in a cheaper form, for the spooling thread to collect."""
+
+    rows: int
+    """How many it has ever been given."""
+
+    @property
+    def full(self) -> bool: ...
+
+    def take(self) -> Iterable[Episodes]: ...
+
+
+@dataclass
+class _Flush:
+    parcels: float = math.inf  # How many had been saved once everything before the flush was on disk.
+
+
+class Background:
+    """One process's part of a live writer. It starts no thread and makes no file until it is needed."""
+
+    def __init__(self, settings: Settings, schema: RowSchema | None) -> None:
+        self.id = uuid.uuid4().hex[:20]
+        self.pid = os.getpid()
+        self.feed: Feed | None = None
+        self.alert = True
+        """Whether a feed's loop must call `make_room` before its next step."""
+        self.closing = False
+        self.schema = schema
+        """The dataset's columns, and those admitted since."""
+        self._settings = settings
+        self._spool = Spool(settings.spool_home, settings.root, self.id)
+        self._rotator: Rotator | None = None
+        self._batches: collections.deque[Episodes] = collections.deque()
+        self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
+        self._backlog: collections.deque[Parcel] = collections.deque()
+        self._arrivals: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._first_thread = threading.Lock()
+        self._started = self._finished = self._closed = False
+        self._store_error: BaseException | None = None
+        self._spool_error: BaseException | None = None
+        # Each of these has one thread that writes it.
+        self._given_rows = self._saved_rows = self._saved = self._delivered = 0
+        self._spool_seconds = 0.0
+        self._sent = RecordingStats()
+
+    @property
+    def stats(self) -> RecordingStats:
+        sent, given = self._sent, self._given_rows + (self.feed.rows if self.feed else 0)
+        buffered, seconds = max(0, given - sent.rows_written), sent.write_seconds + self._spool_seconds
+        return RecordingStats(buffered, sent.rows_written, sent.files_written, sent.retries, seconds)
+
+    def put(self, batch: Episodes) -> None:
+        if self.closing:
+            self._refuse()
+        self._start()
+        self._batches.append(batch)  # Before any wait or error, so that these rows too reach the spool.
+        self._given_rows += batch.num_steps
+        self.make_room()
+
+    def make_room(self) -> None:
+        """Wait until more rows may be added, or raise why they may not."""
+        if not self.closing:
+            self._start()
+            self._requests.put(None)
+            self._wait(lambda: self._halted or not (self._memory_full or self._spool_full))
+            self.alert = False
+        if self._halted:
+            self.alert = True
+            self._refuse()
+
+    def flush(self) -> None:
+        if self._started and not self._closed:
+            request = _Flush()
+            self._requests.put(request)
+            self._wait(lambda: self._failed or self._finished or self._delivered >= request.parcels)
+        if self._failed:
+            self._refuse()
+
+    def begin_closing(self) -> None:
+        self.closing = self.alert = True
+        self._requests.put(None)
+
+    def close(self, deadline: float | None = None) -> None:
+        if not self._closed:
+            self._stop(deadline)
+            self._closed = True
+            if self._failed:
+                self._refuse()
+
+    def disown(self) -> None:
+        """In a forked child, whose loop must notice that this belongs to the parent."""
+        self.alert = True
+
+    @property
+    def _failed(self) -> bool:
+        return self._store_error is not None or self._spool_error is not None
+
+    @property
+    def _halted(self) -> bool:
+        return self.closing or self._failed
+
+    @property
+    def _memory_full(self) -> bool:
+        batches = self._batches.copy()
+        if len(batches) >= _MOST_BATCHES or sum(batch.nbytes for batch in batches) >= BUFFER_BYTES:
+            return True
+        return self.feed is not None and self.feed.full
+
+    @property
+    def _spool_full(self) -> bool:
+        parcels = self._backlog.copy()
+        return len(parcels) >= BACKLOG_PARCELS or sum(parcel.bytes for parcel in parcels) >= BACKLOG_BYTES
+
+    def _start(self) -> None:
+        if not self._started:
+            exits.watch(self)
+            threading.Thread(target=self._run, name="rollbeam-spool", daemon=True).start()
+            self._wait(lambda: self._started)
+
+    def _stop(self, deadline: float | None = None) -> None:
+        self.begin_closing()
+        if self._started:
+            self._wait(lambda: self._finished or (deadline is not None and time.monotonic() > deadline))
+            if not self._finished:
+                raise StorageError(f"{self._settings.root}: the store did not answer in time. {self._kept}")
+        exits.forget(self)
+
+    @staticmethod
+    def _wait(ready: Callable[[], bool]) -> None:
+        pause = _POLL_SECONDS
+        while not ready():
+            time.sleep(pause)
+            pause = min(1.2 * pause, 20 * _POLL_SECONDS)
+
+    @property
+    def _kept(self) -> str:
+        return (
+            f"{self._saved_rows - self._sent.rows_written} rows are kept in {self._spool.folder}, and the next "
+            "recorder for this destination on this machine will publish them."
+        )
+
+    def _refuse(self) -> None:
+        if not self._failed:
+            raise UsageError(f"{self._settings.root}: the recorder is closed. Make a new one to record more.")
+        self._stop()  # So that the message is true, and a new recorder can take the spool over.
+        error = self._spool_error or self._store_error
+        assert error is not None
+        cause = (
+            str(error) if isinstance(error, RollbeamError) else f"{self._settings.root}: {describe(error)}."
+        )
+        parts = [cause, "Recording has stopped."]
+        if self._saved_rows > self._sent.rows_written:
+            parts.append(self._kept)
+        if self._spool_error is not None:
+            lost = self.stats.buffered_rows + self._sent.rows_written - self._saved_rows
+            parts.append(f"The last {lost} rows did not reach local disk and are lost.")
+        raise (DataError if isinstance(error, DataError) else StorageError)(" ".join(parts)) from error
+
+    def _run(self) -> None:
+        if not self._first_thread.acquire(blocking=False):  # An interrupted start was tried again.
+            return
+        self._started = True
+        sender = threading.Thread(target=self._send, name="rollbeam-send", daemon=True)
+        try:
+            try:
+                sender.start()
+                self._fill_spool()
+            finally:
+                self._arrivals.put(False)
+                if sender.is_alive():
+                    sender.join()
+                self._spool.release()
+        except BaseException as error:
+            self._spool_error = error
+        finally:
+            self._finished = self.alert = True
+
+    def _fill_spool(self) -> None:
+        interval = self._settings.max_file_seconds
+        tick = min(0.25, max(interval / 20, _POLL_SECONDS))
+        patience = interval - min(interval / 4, 3.0)  # Closing the file has to fit in the interval too.
+        oldest = looked = time.monotonic()
+        while True:
+            try:
+                request = self._requests.get(timeout=tick)
+            except queue.Empty:
+                request = None
+            last = self.closing
+            if self._rotator is None or self._rotator.empty:
+                oldest = looked
+            looked = time.monotonic()
+            try:
+                with NO_FORK:
+                    self._collect()
+                    due = time.monotonic() - oldest >= patience
+                    if self._rotator is not None and (due or last or request or self._failed):
+                        self._rotator.finish()
+            except BaseException as error:  # Told now: the sender may take long to finish.
+                self._spool_error, self.alert = error, True
+                return
+            self._spool_seconds += time.monotonic() - looked
+            if request is not None:
+                request.parcels = self._saved
+            if last:
+                return
+
+    def _collect(self) -> None:
+        for _ in range(len(self._batches)):
+            self._add(self._batches.popleft())
+        for batch in self.feed.take() if self.feed else ():
+            self._add(batch)
+
+    def _add(self, batch: Episodes) -> None:
+        if self._rotator is None:
+            while not self._spool.claim():  # A recorder that was starting took it for abandoned.
+                time.sleep(_POLL_SECONDS)
+            self._rotator = Rotator(self._spool.folder, self._settings.options, self.schema, self._save)
+        self._rotator.add(batch)
+
+    def _save(self, receipt: Receipt) -> None:
+        parcel = self._spool.save(receipt, self._settings.origin)
+        self._saved += 1
+        self._saved_rows += parcel.rows
+        self._backlog.append(parcel)
+        self._arrivals.put(True)
+        if self._spool_full:
+            self.alert = True
+
+    def _send(self) -> None:
+        log = None
+        while self._arrivals.get():
+            if not (parcels := [self._backlog.popleft() for _ in range(len(self._backlog))]):
+                continue
+            began, sent, failure = time.monotonic(), self._sent, None
+            rows, files = sent.rows_written, sent.files_written
+            try:
+                log = log or CommitLog(self._settings.root)
+                deliver(log, parcels)
+                rows += sum(parcel.rows for parcel in parcels)
+                files += sum(len(parcel.receipt.files) for parcel in parcels)
+            except BaseException as error:
+                failure = error
+            seconds = sent.write_seconds + time.monotonic() - began
+            self._sent = RecordingStats(0, rows, files, retries_so_far(), seconds)
+            if failure is not None:
+                self._store_error, self.alert = failure, True
+                self._requests.put(None)
+                return
+            self._delivered += len(parcels)
