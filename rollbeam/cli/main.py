@@ -9,7 +9,7 @@ import typer
 from rollbeam.cli.commands import convert, evaluate, inspect, record
 from rollbeam.cli.console import tell
 from rollbeam.cli.upkeep import clean, verify
-from rollbeam.errors import RollbeamError, UsageError
+from rollbeam.errors import RollbeamError, UsageError, describe
 
 app = typer.Typer(
     help="Record, convert and evaluate reinforcement-learning episodes.",
@@ -37,6 +37,13 @@ def run(arguments: Sequence[str]) -> int:
             raise
         tell("Error", str(error))
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:  # Outside the dataset: a full temporary folder, or too many open files.
+        if os.environ.get("ROLLBEAM_TRACEBACK"):
+            raise
+        tell(
+            "Error", f"{describe(error)}. What was committed is safe: correct that and run the command again."
+        )
+        return 1
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "rollbeam")
         tell("Error", f"{error.format_message()} See `{command} --help`.")

@@ -37,6 +37,16 @@ class _Wave:
     beam_args: Sequence[str]
 
 
+class _OwnCounters(list[int]):
+    """A shared array's stand-in for one lane, which then needs no shared memory."""
+
+    def get_lock(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def get_obj(self) -> Self:
+        return self
+
+
 class _Lane:
     """This process's part in the current wave. Beam pickles its functions, so they find it by name."""
 
@@ -135,7 +145,7 @@ class Lanes:
     def __init__(self, workers: int, beam_args: Sequence[str] = ()) -> None:
         self._workers, self._beam_args = workers, tuple(beam_args)
         self._context = multiprocessing.get_context("spawn")
-        self._counters = self._context.Array("q", 2)
+        self._counters: Any = self._context.Array("q", 2) if workers > 1 else _OwnCounters([0, 0])
         self._pool: concurrent.futures.ProcessPoolExecutor | None = None
         self.notes = Notes()
 
