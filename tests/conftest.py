@@ -54,3 +54,9 @@ def cli(capfd):
         return Result(run([str(argument) for argument in arguments]), *capfd.readouterr())
 
     return call
+
+
+@pytest.fixture(autouse=True)
+def _sources_are_settled(monkeypatch):
+    """Tests write their sources just before converting them, and need not wait to see if they grow."""
+    monkeypatch.setattr("rollbeam.io.busy.SETTLE_SECONDS", 0)

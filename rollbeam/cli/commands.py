@@ -2,17 +2,20 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from rollbeam.cli import options as opt
 from rollbeam.cli.console import progress_bars, show, stdout_to_stderr, tell
+from rollbeam.cli.groups import read_options, with_group, write_options
 from rollbeam.cli.options import argument, option
 from rollbeam.errors import UsageError
 
 if TYPE_CHECKING:
-    from rollbeam.io.formats.contract import ReadOptions
+    from rollbeam.io.formats.options import ReadOptions
+    from rollbeam.io.write_options import WriteOptions
     from rollbeam.pipelines.running import Job
 
 _POLICY_HELP = "random, a probability table (.json), a .onnx file or package.module:factory."
@@ -27,23 +30,9 @@ def _run(
         return Runner(workers, context.obj or ()).run(job, progress)
 
 
-def _read_options(
-    source_format: str | None, spaces: str | None, columns: tuple[str, ...] | None = None
-) -> "ReadOptions":
-    from rollbeam.io.formats.contract import ReadOptions
-    from rollbeam.io.formats.registry import check_format_name
-
-    check_format_name(source_format)
-    declared = None
-    if spaces is not None:
-        from rollbeam.acting.environments import EnvMaker
-
-        with stdout_to_stderr():
-            declared = EnvMaker(spaces, {}).inspect().spec
-    return ReadOptions(source_format, declared, columns)
-
-
+@with_group("writing", write_options)
 def record(
+    *,
     context: typer.Context,
     env: Annotated[str, argument("ENV", "A Gymnasium id, or package.module:factory.")],
     dataset: Annotated[str, argument("DATASET", "A new or existing dataset: a local path or a cloud URL.")],
@@ -61,11 +50,7 @@ def record(
     ] = None,
     deterministic: Annotated[bool, option("--deterministic", None, "Take the most likely action.")] = False,
     infos: Annotated[bool, option("--infos", None, "Keep each step's info, as JSON.")] = False,
-    max_rows: opt.MaxRows = None,
-    max_size: opt.MaxSize = "256MiB",
-    compress: opt.Compress = None,
-    layout: opt.Layout = "full",
-    tags: opt.Tags = None,
+    writing: "WriteOptions",
     workers: opt.Workers = 1,
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
@@ -94,7 +79,6 @@ def record(
         deterministic=deterministic,
         infos=infos,
     )
-    writing = opt.write_options(max_rows, max_size, compress, layout, tags)
 
     def announce() -> None:
         if seed is None:
@@ -104,17 +88,18 @@ def record(
     show(_run(job, context, workers, announce), as_json, write_summary_text)
 
 
+@with_group("reading", read_options)
+@with_group("writing", write_options)
 def convert(
+    *,
     context: typer.Context,
     sources: Annotated[list[str], argument("SOURCE...", "Files or folders of logged episodes.")],
     destination: Annotated[str, argument("DESTINATION", "A new or existing dataset.")],
-    source_format: opt.From = None,
-    spaces: opt.Spaces = None,
-    max_rows: opt.MaxRows = None,
-    max_size: opt.MaxSize = "256MiB",
-    compress: opt.Compress = None,
-    layout: opt.Layout = "full",
-    tags: opt.Tags = None,
+    reading: "ReadOptions",
+    min_age: Annotated[
+        str, option("--min-age", "AGE", "Leave younger files for the next run, such as 10m.")
+    ] = "0",
+    writing: "WriteOptions",
     workers: opt.Workers = 1,
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
@@ -123,19 +108,21 @@ def convert(
 
     Run again, it converts only the files that are new.
     """
-    from rollbeam.io.sources import SourceReader, source_roots
+    from rollbeam.io.listing import source_roots
+    from rollbeam.io.sources import SourceReader
     from rollbeam.io.storage import Location
     from rollbeam.pipelines.convert import ConvertJob
     from rollbeam.report.summaries import write_summary_text
 
     storage_options = opt.json_object(storage, "--storage-options")
-    writing = opt.write_options(max_rows, max_size, compress, layout, tags)
     root = Location.of(destination, storage_options)
-    reader = SourceReader(source_roots(sources, storage_options), _read_options(source_format, spaces), root)
+    reader = SourceReader(source_roots(sources, storage_options), reading, root, opt.seconds(min_age))
     show(_run(ConvertJob(reader, root, writing), context, workers), as_json, write_summary_text)
 
 
+@with_group("reading", read_options)
 def evaluate(
+    *,
     context: typer.Context,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
     policies: Annotated[
@@ -150,8 +137,7 @@ def evaluate(
     ] = None,
     v_column: Annotated[str | None, option("--v-column", "C", "Its mean value under the policy.")] = None,
     seed: Annotated[int, option("--seed", "S", "Decides the bootstrap's resamples.")] = 0,
-    source_format: opt.From = None,
-    spaces: opt.Spaces = None,
+    reading: "ReadOptions",
     workers: opt.Workers = 1,
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
@@ -160,7 +146,8 @@ def evaluate(
     from rich.console import Console
 
     from rollbeam.evaluation.options import EvaluationOptions
-    from rollbeam.io.sources import SourceReader, source_roots
+    from rollbeam.io.listing import source_roots
+    from rollbeam.io.sources import SourceReader
     from rollbeam.pipelines.evaluate import EvaluateJob
     from rollbeam.report.evaluation import render_evaluation
 
@@ -174,7 +161,7 @@ def evaluate(
         seed=seed,
         storage_options=storage_options,
     )
-    reading = _read_options(source_format, spaces, ("obs", "actions", "rewards", *settings.columns))
+    reading = replace(reading, columns=("obs", "actions", "rewards", *settings.columns))
     result = _run(
         EvaluateJob(SourceReader(source_roots(data, storage_options), reading), settings), context, workers
     )
@@ -187,9 +174,11 @@ def evaluate(
         Console().print(render_evaluation(result))
 
 
+@with_group("reading", read_options)
 def inspect(
+    *,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
-    source_format: opt.From = None,
+    reading: "ReadOptions",
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
 ) -> None:
@@ -200,5 +189,5 @@ def inspect(
     from rollbeam.report.summaries import inspection, inspection_text
 
     root, notes = Location.of(data, opt.json_object(storage, "--storage-options")), Notes()
-    state = describe_data(root, _read_options(source_format, None), notes)
+    state = describe_data(root, reading, notes)
     show(inspection(root, state, notes), as_json, inspection_text)

@@ -1,56 +1,27 @@
 """The options that several commands share, and parsing their text."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+import re
+from typing import Annotated, Any
 
 import typer
 
 from rollbeam.errors import UsageError
 
-if TYPE_CHECKING:
-    from rollbeam.io.write_options import WriteOptions
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def option(name: str, metavar: str | None, text: str, panel: str | None = None, **settings: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel=panel, **settings)
+def option(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text)
 
 
 def argument(metavar: str, text: str) -> Any:
     return typer.Argument(metavar=metavar, help=text, show_default=False)
 
 
-_FILES, _READING, _RUNNING = "Files written", "Reading", "Running"
-
-AsJson = Annotated[bool, option("--json", None, "Print one JSON object instead of text.", _RUNNING)]
-Storage = Annotated[
-    str | None, option("--storage-options", "JSON", "Settings for the cloud store's client.", _RUNNING)
-]
-Workers = Annotated[int, option("--workers", "N", "Processes to use. Options after -- go to Beam.", _RUNNING)]
-
-MaxRows = Annotated[
-    int | None, option("--max-rows-per-file", "N", "Start a new file at this many rows.", _FILES)
-]
-MaxSize = Annotated[str, option("--max-file-size", "SIZE", "Start a new file at this size.", _FILES)]
-Compress = Annotated[
-    list[str] | None,
-    option(
-        "--compress",
-        "COLUMN=CODEC[:LEVEL]",
-        "zstd (the default), snappy, gzip, lz4, brotli or none. The column * means all others.",
-        _FILES,
-    ),
-]
-Layout = Annotated[
-    str,
-    option("--layout", "full|compact", "compact leaves out each new_obs that the next row repeats.", _FILES),
-]
-Tags = Annotated[list[str] | None, option("--tag", "KEY=VALUE", "Add a constant text column.", _FILES)]
-
-From = Annotated[str | None, option("--from", "FORMAT", "The source's format, if detection fails.", _READING)]
-Spaces = Annotated[
-    str | None,
-    option("--spaces", "ENV", "Take the observation and action spaces from this environment.", _READING),
-]
+AsJson = Annotated[bool, option("--json", None, "Print one JSON object instead of text.")]
+Storage = Annotated[str | None, option("--storage-options", "JSON", "Settings for the cloud store's client.")]
+Workers = Annotated[int, option("--workers", "N", "Processes to use. Options after -- go to Beam.")]
 
 
 def json_object(text: str | None, name: str) -> dict[str, Any]:
@@ -76,15 +47,8 @@ def pairs(texts: list[str] | None, name: str, form: str) -> dict[str, str]:
     return found
 
 
-def write_options(
-    max_rows: int | None, max_size: str, compress: list[str] | None, layout: str, tags: list[str] | None
-) -> "WriteOptions":
-    from rollbeam.io.write_options import WriteOptions
-
-    return WriteOptions.create(
-        max_rows_per_file=max_rows,
-        max_file_size=max_size,
-        compress=pairs(compress, "--compress", "COLUMN=CODEC[:LEVEL]"),
-        layout=layout,
-        tags=pairs(tags, "--tag", "KEY=VALUE"),
-    )
+def seconds(text: str) -> float:
+    """Seconds from text such as `90s`, `30m`, `12h` or `7d`. Only zero may lack its unit."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])|0", text.strip().lower()):
+        return float(match[1]) * _SECONDS[match[2]] if match[1] else 0.0
+    raise UsageError(f"{text!r} is not an age. Write it like 90s, 30m, 12h or 7d.")

@@ -50,4 +50,4 @@ def clean(
     from rollbeam.report.upkeep import cleaning, cleaning_text
 
     root = Location.of(dataset, opt.json_object(storage, "--storage-options"))
-    show(cleaning(root, *removing.clean(root, removing.parse_age(older_than))), as_json, cleaning_text)
+    show(cleaning(root, *removing.clean(root, opt.seconds(older_than))), as_json, cleaning_text)

@@ -1,23 +1,12 @@
 """Removing the staging files that failed attempts leave behind."""
 
-import re
 import time
 import uuid
 
-from rollbeam.errors import UsageError
 from rollbeam.io.commit import new_commit, publish
 from rollbeam.io.dataset import open_log
 from rollbeam.io.log import STAGING, CommitLog
 from rollbeam.io.storage import Entry, Location
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
-
-def parse_age(text: str) -> float:
-    """Seconds from text such as `90s`, `30m`, `12h` or `7d`. Only zero may lack its unit."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])|0", text.strip().lower()):
-        return float(match[1]) * _SECONDS[match[2]] if match[1] else 0.0
-    raise UsageError(f"{text!r} is not an age. Write it like 90s, 30m, 12h or 7d.")
 
 
 def clean(root: Location, older_than: float) -> tuple[list[Entry], list[Entry]]:

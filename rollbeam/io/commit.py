@@ -60,9 +60,15 @@ class Committer:
                 break
         publish(self._log)
         for receipt in outcome.dropped:
-            for file in receipt.files:
-                (self._log.root / STAGING / file.staged).delete()
+            self.discard(receipt)
         return outcome
+
+    def discard(self, receipt: Receipt) -> None:
+        """Delete the files of a receipt that no attempt can commit any more."""
+        self._log.refresh()
+        committed = {file.staged for file in self._log.state.files}
+        for name in {file.staged for file in receipt.files} - committed:
+            (self._log.root / STAGING / name).delete()
 
     def commit_all(self, receipts: Sequence[Receipt]) -> Outcome:
         """Like `commit`, for rows that cannot be made again: all of them land, or none and it raises."""

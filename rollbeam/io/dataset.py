@@ -12,7 +12,7 @@ from rollbeam.episodes.nests import Nest
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.batching import numpy_batches, shuffled
 from rollbeam.io.log import DATA, STAGING, CommitLog
-from rollbeam.io.parquet import DataFile
+from rollbeam.io.parquet import DataFile, with_next_observations
 from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 
@@ -59,7 +59,7 @@ class Dataset:
     def episodes(self) -> Iterator[Episodes]:
         """Each episode as an `Episodes` of length one, joined across files. Open episodes come last."""
         for batch in gathered(self._batches(), cut=False):
-            yield from batch
+            yield from with_next_observations(batch)
 
     def transitions(
         self, batch_size: int = 256, *, shuffle: bool = False, seed: int | None = None

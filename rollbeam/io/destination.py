@@ -1,16 +1,20 @@
 """Finding out that a dataset cannot be written before any work is done."""
 
 import contextlib
+import logging
 import os
 import uuid
 
 from rollbeam.errors import StorageError, UsageError
 from rollbeam.io.log import COMMITS, STAGING, CommitLog
+from rollbeam.io.skipped import SKIPPED
 from rollbeam.io.storage import Location
+
+_logger = logging.getLogger(__name__)
 
 
 def open_destination(root: Location) -> CommitLog:
-    """The log of the dataset at `root`, which may be new. The check leaves nothing behind.
+    """The log of the dataset at `root`, which may be new. It leaves nothing behind but a renewed checkpoint.
 
     Raises:
         UsageError: `root` holds something else, or cannot be written.
@@ -20,7 +24,8 @@ def open_destination(root: Location) -> CommitLog:
             raise UsageError(f"{root} is a file, but a dataset is a folder. Choose another destination.")
         log = CommitLog(root)
         if not log.state.version:
-            others = [name for name in root.children() if name not in (COMMITS, STAGING) and name[0] != "."]
+            ours = (COMMITS, STAGING, SKIPPED)
+            others = [name for name in root.children() if name not in ours and name[0] != "."]
             log.refresh()  # Another writer may have made the dataset just now.
             if others and not log.state.version:
                 raise UsageError(
@@ -29,6 +34,7 @@ def open_destination(root: Location) -> CommitLog:
         _probe(root)
     except StorageError as error:
         raise UsageError(str(error)) from error
+    log.renew_checkpoint()
     return log
 
 
@@ -39,10 +45,17 @@ def _probe(root: Location) -> None:
             folder = folder.parent
     probe = folder / f".{uuid.uuid4().hex}.probe"
     try:
-        probe.write_bytes(b"probe")
+        probe.create(b"probe")
+        overwrites = probe.create(b"again")
     except (StorageError, FileNotFoundError) as error:
-        cause = error.__cause__ or error
-        reason = getattr(cause, "strerror", None) or str(error).removeprefix(f"{probe}: ")
-        raise UsageError(f"{root}: cannot write there ({reason}). Choose another destination.") from error
+        if reason := getattr(error.__cause__ or error, "strerror", None):
+            raise UsageError(f"{root}: cannot write there ({reason}). Choose another destination.") from error
+        raise UsageError(str(error).replace(probe.url, root.url)) from None
+    if overwrites:
+        _logger.warning(
+            "%s: this store ignores create-if-absent, so writers that run at once can lose each other's "
+            "commits. Use one writer at a time, or a store with conditional writes.",
+            root,
+        )
     with contextlib.suppress(StorageError):  # A refused delete shows up when publishing, and loses nothing.
         probe.delete()

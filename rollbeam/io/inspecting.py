@@ -1,6 +1,7 @@
 """Describing data: a dataset from its log, anything else by reading it."""
 
-from rollbeam.io.formats.contract import Notes, ReadOptions
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import COMMITS, CommitLog
 from rollbeam.io.records import FileRecord, LogState
@@ -10,7 +11,7 @@ from rollbeam.io.storage import Location
 
 def describe_data(root: Location, options: ReadOptions, notes: Notes) -> LogState:
     """The log's state, or the state that converting the source would give, with the source's own files."""
-    if COMMITS in root.children():
+    if (root / COMMITS).children():
         return CommitLog(root).state
     reader, state, ledger = SourceReader((root,), options), LogState(), Ledger()
     found = reader.discover(state)

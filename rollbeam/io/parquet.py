@@ -124,6 +124,8 @@ def _without_repeats(batch: Episodes) -> Episodes:
 def with_next_observations(batch: Episodes) -> Episodes:
     """`batch` with each null `new_obs` inside a piece taken from the following row's `obs`."""
     obs, new_obs = batch.steps["obs"], batch.steps["new_obs"]
+    if not new_obs.null_count:
+        return batch
     stored = is_known(new_obs)
     follows = _has_successor(batch) & ~stored
     if not follows.any():

@@ -1,37 +1,38 @@
 """From the paths that a user names to tasks that read what a destination does not hold yet."""
 
 import functools
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.declaring import with_spaces
-from rollbeam.errors import DataError, UsageError
-from rollbeam.io.formats.contract import Format, Notes, Part, ReadOptions, Source, Survey, Task
-from rollbeam.io.formats.registry import detect, load_format
-from rollbeam.io.log import COMMITS
+from rollbeam.errors import DataError
+from rollbeam.io import busy
+from rollbeam.io.formats.contract import CutShort, Format, History, Notes, Part, Source, Survey, Task
+from rollbeam.io.formats.endings import explain_endings
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.registry import check_format_name, detect, load_format
+from rollbeam.io.listing import list_source
 from rollbeam.io.records import Json, LogState
-from rollbeam.io.storage import Entry, Location, PathLike, StorageOptions
+from rollbeam.io.storage import Location
 
 _NAMED_EXAMPLES = 3
-_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?![0-9])")
 
 
-class Found(NamedTuple):
-    """A part to survey. `position` keeps the order through a shuffle."""
+@dataclass(frozen=True)
+class Found:
+    """A part on its way to the planner. `position` keeps the order through a shuffle.
+
+    Surveying gives it a `survey` or a `problem`, or finds it `busy`: still being written.
+    """
 
     position: int
     format: str
     part: Part
-
-
-class Surveyed(NamedTuple):
-    position: int
-    format: str
-    survey: Survey
+    busy: bool = False
+    scheduled: bool = False  # Earlier runs converted other files of its source.
+    survey: Survey | None = None
+    problem: str | None = None
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Work:
     format: str
     task: Task | None
     sources: dict[str, Json] = field(default_factory=dict)
+    fingerprints: list[str] = field(default_factory=list)
     may_commit: bool = True
 
     @property
@@ -51,46 +53,23 @@ class Work:
         return 0 if self.task is None else self.task.steps
 
 
-def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
-    paths = [source] if isinstance(source, str | os.PathLike) else source
-    if not paths:
-        raise UsageError("there is no source to read. Give at least one path.")
-    return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
-
-
-def natural_key(text: str) -> list[str | int]:
-    """Sorts `file-2` before `file-10`."""
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(_NUMBER.split(text))]
-
-
-def _is_visible(entry: Entry, root: Location) -> bool:
-    """Writers keep unfinished files under names that readers are meant to pass over."""
-    names = entry.location.url[len(root.url) :].split("/")
-    return not any(name.startswith((".", "_", "beam-temp-")) for name in names)
-
-
-def list_source(root: Location, destination: Location | None = None) -> Source:
-    if COMMITS in root.children():  # The log lists a dataset's files.
-        return Source(root, [])
-    listed = root.files()
-    if not listed and not root.exists():
-        raise UsageError(f"{root}: there is no such file or folder. Check the path.")
-    inside = f"{destination}/"
-    files = [
-        entry for entry in listed if _is_visible(entry, root) and not entry.location.url.startswith(inside)
-    ]
-    return Source(
-        root, sorted(files, key=lambda entry: list(map(natural_key, entry.location.url.split("/"))))
-    )
-
-
 @dataclass(frozen=True)
 class SourceReader:
-    """The steps of reading, for any mix of formats. It can be pickled to workers."""
+    """The steps of reading, for any mix of formats. It can be pickled to workers.
+
+    With a `destination`, files that are still being written, or younger than `min_age`, are left out.
+    """
 
     roots: tuple[Location, ...]
     options: ReadOptions
     destination: Location | None = None
+    min_age: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_format_name(self.options.format)
+
+    def __reduce__(self) -> tuple[type["SourceReader"], tuple[object, ...]]:
+        return SourceReader, (self.roots, self.options, self.destination, self.min_age)
 
     @functools.cached_property
     def _formats(self) -> dict[str, Format]:
@@ -103,99 +82,166 @@ class SourceReader:
 
     def discover(self, state: LogState) -> list[Found]:
         """The parts that `state` does not know in their present version, and those that place them."""
+        found: list[Found] = []
+        for name, parts in self._parts(state.sources).items():
+            is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]
+            new = [i for i in range(len(parts)) if is_new[i]]
+            wanted = sorted({*new, *(self._format(name).context(parts, is_new) if new else ())})
+            waiting = busy.busy_parts([parts[i] for i in new], self.min_age) if self.destination else set()
+            found += [
+                Found(
+                    len(found) + n, name, parts[i], parts[i].key in waiting, scheduled=len(new) < len(parts)
+                )
+                for n, i in enumerate(wanted)
+            ]
+        return found
+
+    def changed_since_read(self, records: Mapping[str, Json]) -> list[str]:
+        """The keys of the parts that are no longer in the version that was read."""
+        parts = (part for parts in self._parts(records).values() for part in parts) if records else ()
+        return [
+            part.key for part in parts if part.key in records and records[part.key]["version"] != part.version
+        ]
+
+    def _parts(self, known: Mapping[str, Json]) -> dict[str, list[Part]]:
         by_format: dict[str, dict[str, Part]] = {}
         for root in self.roots:
             source = list_source(root, self.destination)
-            name = self.options.format or _known_format(source, state) or detect(source, self.options).name
+            name = self.options.format or _known_format(source, known) or detect(source, self.options)
             parts = self._format(name).parts(source)
-            if not parts and name != "transitions":
+            if not parts and not (name == "transitions" and not source.files):
                 raise DataError(
                     f"{root}: no files in the {name} format were found. Check the path and --from."
                 )
             by_format.setdefault(name, {}).update((part.key, part) for part in parts)
-        found: list[Found] = []
-        for name, by_key in by_format.items():
-            parts = list(by_key.values())
-            is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]
-            wanted = {i for i, new in enumerate(is_new) if new}
-            wanted.update(self._format(name).context(parts, is_new) if wanted else ())
-            found += [Found(len(found) + n, name, parts[i]) for n, i in enumerate(sorted(wanted))]
-        return found
+        return {name: list(by_key.values()) for name, by_key in by_format.items()}
 
-    def survey(self, found: Found) -> Surveyed:
-        return Surveyed(found.position, found.format, self._format(found.format).survey(found.part))
+    def survey(self, found: Found) -> Found:
+        if found.busy:
+            return found
+        try:
+            return replace(found, survey=self._format(found.format).survey(found.part))
+        except DataError as error:
+            # On a first run, a cut file that nothing is writing is more likely a broken download.
+            on_its_way = isinstance(error, CutShort) and found.scheduled
+            on_its_way = on_its_way and busy.age(found.part) < busy.PATIENCE_SECONDS
+            if self.destination and (on_its_way or busy.has_changed(found.part)):
+                return replace(found, busy=True)
+            if self.options.on_error == "fail":
+                raise
+            return replace(found, problem=str(error))
 
-    def plan(self, surveyed: Sequence[Surveyed], state: LogState, notes: Notes) -> list[Work]:
-        by_format: dict[str, list[Survey]] = {}
-        for _, name, survey in sorted(surveyed, key=lambda item: item.position):
-            by_format.setdefault(name, []).append(survey)
-        open_episodes = state.open
-        work = []
-        for name, surveys in by_format.items():
-            usable, records = _sort_out(name, surveys, state, notes)
-            tasks = list(self._format(name).plan(usable, open_episodes, notes))
-            work += _with_sources(name, tasks, records)
+    def plan(self, surveyed: Sequence[Found], state: LogState, notes: Notes) -> list[Work]:
+        by_format: dict[str, list[Found]] = {}
+        for found in sorted(surveyed, key=lambda found: found.position):
+            by_format.setdefault(found.format, []).append(found)
+        history, work = History(state.open, state.schema), []
+        for name, parts in by_format.items():
+            usable, records = _sort_out(self._ready(name, parts, state, notes), state, notes)
+            tasks = list(self._format(name).plan(usable, history, notes))
+            work += _with_sources(
+                name, tasks, records, {each.part.key for each in usable if not each.converted}
+            )
         return work
 
+    def _ready(self, name: str, parts: list[Found], state: LogState, notes: Notes) -> list[Found]:
+        ready, writing, left = [], list[Part](), []
+        for found in parts:
+            is_new = found.part.key not in state.sources
+            if found.busy:
+                writing.append(found.part)
+            if found.busy or (
+                is_new and any(self._format(name).waits_for(found.part, part) for part in writing)
+            ):
+                left.append(found.part.key)
+            else:
+                ready.append(found)
+        notes.counts["waiting_sources"] += len(left)
+        if left:
+            notes.warn(f"Still being written, and left for the next run: {_some(left)}.")
+        return ready
+
     def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
-        for batch in () if work.task is None else self._format(work.format).read(work.task, notes):
-            yield batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
+        if work.task is None:
+            return
+        for batch in self._batches(self._format(work.format), work.task, notes):
+            try:
+                batch = explain_endings(batch, self.options)
+                batch = batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
+            except DataError as error:
+                raise DataError(f"{_some(work.task.parts)}: {error}") from error
+            yield batch
+
+    def _batches(self, source_format: Format, task: Task, notes: Notes) -> Iterator[Episodes]:
+        steps = 0
+        try:
+            for batch in filter(len, source_format.read(task, notes)):
+                steps += batch.num_steps
+                yield from batch.split()
+        except DataError as error:
+            if self.options.on_error == "fail":
+                raise
+            rest = f"what follows the first {steps} steps of" if steps else "all of"
+            notes.skipped.append(f"{error} Left out {rest} this stretch of {', '.join(task.parts)}.")
 
 
-def _known_format(source: Source, state: LogState) -> str | None:
+def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
     """The format that an earlier run found, so that a run with nothing new opens no file."""
-    known = (state.sources.get(entry.location.url) for entry in source.files)
-    return next((record["format"] for record in known if record), None)
+    records = (known.get(entry.location.url) for entry in source.files)
+    return next((record["format"] for record in records if record), None)
 
 
-def _sort_out(
-    name: str, surveys: list[Survey], state: LogState, notes: Notes
-) -> tuple[list[Survey], dict[str, Json]]:
-    """The surveys that the format should see, and by key what the log is to learn of each part."""
+def _sort_out(parts: list[Found], state: LogState, notes: Notes) -> tuple[list[Survey], dict[str, Json]]:
+    """The surveys that the format should see, and by key what the log is to learn of each part.
+
+    A skipped part is recorded without a fingerprint, so it is tried again only once it has changed.
+    """
     usable, records, changed, copies = [], {}, [], []
     seen: set[str] = set()
-    for survey in surveys:
-        key, known = survey.part.key, state.sources.get(survey.part.key)
-        if known and known["fingerprint"] != survey.fingerprint:
+    for found in parts:
+        key, known = found.part.key, state.sources.get(found.part.key, {})
+        fingerprint = found.survey and found.survey.fingerprint
+        record = {"format": found.format, "version": found.part.version, "fingerprint": fingerprint}
+        if known.get("fingerprint") not in (None, fingerprint):
             changed.append(key)
             continue
-        converted = survey.fingerprint in state.work
-        record = {"format": name, "version": survey.part.version, "fingerprint": survey.fingerprint}
         if record != known:
-            records[key] = record | {"new": not converted and survey.fingerprint not in seen}
-        if not known and (converted or survey.fingerprint in seen):
-            copies.append(key)
-        if survey.fingerprint not in seen:
-            usable.append(replace(survey, converted=converted))
-        seen.add(survey.fingerprint)
+            records[key] = record
+            notes.skipped += [found.problem] if found.problem else []
+        if found.survey is not None:
+            converted, repeated = (found.survey.fingerprint in held for held in (state.work, seen))
+            if not known and (converted or repeated):
+                copies.append(key)
+            if not repeated:
+                usable.append(replace(found.survey, converted=converted))
+            seen.add(found.survey.fingerprint)
     notes.counts["changed_sources"] += len(changed)
     if changed:
         notes.warn(
-            f"{_some(changed)} changed after being converted, and was not read again. "
+            f"Changed after being converted, and not read again: {_some(changed)}. "
             "Put new rows in new files, or convert into a new dataset."
         )
     if copies:
-        notes.warn(
-            f"{_some(copies)} holds the same data as another source file, and was not converted twice."
-        )
+        notes.warn(f"The same data as another source file, and not read twice: {_some(copies)}.")
     return usable, records
 
 
-def _some(keys: list[str]) -> str:
+def _some(keys: Sequence[str]) -> str:
     more = len(keys) - _NAMED_EXAMPLES
-    named = ", ".join(keys[:_NAMED_EXAMPLES]) + (f" and {more} more" if more > 0 else "")
-    return named if len(keys) == 1 else f"Each of {named}"
+    return ", ".join(keys[:_NAMED_EXAMPLES]) + (f" and {more} more" if more > 0 else "")
 
 
-def _with_sources(name: str, tasks: list[Task], records: dict[str, Json]) -> list[Work]:
+def _with_sources(name: str, tasks: list[Task], records: dict[str, Json], new: set[str]) -> list[Work]:
     work = [Work(name, task) for task in tasks] or [Work(name, None)] * bool(records)
     last_use = {key: index for index, task in enumerate(tasks) for key in task.parts}
     reach = 0
     for index, task in enumerate(tasks):
-        reach = max(reach, *(last_use[key] for key in task.parts))
+        reach = max([reach, *(last_use[key] for key in task.parts)])
         work[index].may_commit = reach <= index
     index = len(work) - 1
     for key in reversed(records):  # A part with nothing to read goes with the part after it.
         index = last_use.get(key, index)
         work[index].sources[key] = records[key]
+        if key in new:
+            work[index].fingerprints.append(records[key]["fingerprint"])
     return work

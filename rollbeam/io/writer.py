@@ -19,7 +19,7 @@ from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import STAGING
-from rollbeam.io.parquet import Encoder
+from rollbeam.io.parquet import Encoder, with_next_observations
 from rollbeam.io.records import FileRecord, Json
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
@@ -199,6 +199,7 @@ class StagingWriter:
         if not self._pending:
             return
         rows = concat([self._conformed(batch) for batch in self._pending]).joined()
+        rows = with_next_observations(rows)
         self._pending, self._pending_bytes = [], 0
         if self._encoder is None:
             self._rotate()

@@ -1,17 +1,18 @@
 """`rollbeam convert`: append the source files that the dataset does not hold yet."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import UsageError
+from rollbeam.errors import DataError, UsageError
 from rollbeam.io.commit import Committer, Outcome, publish
 from rollbeam.io.destination import open_destination
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import Json
+from rollbeam.io.skipped import SkippedList
 from rollbeam.io.sources import SourceReader, Work
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
@@ -40,10 +41,9 @@ class _Reading:
             receipt.notes.merge(item.notes)
             return
         yield from read_with_progress(self.reader, item, receipt.notes)
-        for key, record in item.sources.items():
-            receipt.sources[key] = {name: value for name, value in record.items() if name != "new"}
-            if record["new"]:
-                receipt.work.append(record["fingerprint"])
+        receipt.sources.update(item.sources)
+        receipt.work += item.fingerprints
+        receipt.named_ids |= item.task is not None and item.task.named_ids
 
 
 def _as_one(receipts: Sequence[Receipt]) -> Receipt:
@@ -69,27 +69,39 @@ class ConvertJob:
 
     def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
         log, outcome, notes = self._open(), Outcome(), Notes()
-        while not self._convert_new(log, lanes, progress, outcome, notes):
-            pass  # Another run converted some of the same files first, so plan again.
-        return self._summary(log, outcome, notes)
+        skipped = SkippedList(self.destination)
+        growing: set[str] = set()
+        while True:  # Planned again when another run gets there first, or a file changes under us.
+            committer, planning = self._committer(log, log.state.version), Notes()
+            work = plan_locally(self.reader, log.state, planning, lanes, progress, busy=growing)
+            while work:
+                cuts = [item.may_commit for item in work]
+                receipts, done = lanes.run(self._stage, work, seconds=local.WAVE_SECONDS, may_stop_after=cuts)
+                receipt = _as_one(receipts)
+                listed = notes.skipped + planning.skipped + receipt.notes.skipped
+                wave = self._land(committer, receipt, growing, functools.partial(skipped.save, listed))
+                if wave.dropped:
+                    break
+                outcome.merge(wave)
+                notes.merge(receipt.notes)
+                notes.skipped += planning.skipped
+                work, planning.skipped = work[done:], []
+            else:
+                notes.merge(planning)
+                return self._summary(log, outcome, notes, skipped)
 
-    def _convert_new(
-        self, log: CommitLog, lanes: local.Lanes, progress: Progress, outcome: Outcome, notes: Notes
-    ) -> bool:
-        committer, planning = self._committer(log, log.state.version), Notes()
-        work = plan_locally(self.reader, log.state, planning, lanes, progress)
-        while work:
-            cuts = [item.may_commit for item in work]
-            receipts, done = lanes.run(self._stage, work, seconds=local.WAVE_SECONDS, may_stop_after=cuts)
-            receipt = _as_one(receipts)
-            wave = committer.commit([receipt])
-            if wave.dropped:
-                return False
-            outcome.merge(wave)
-            notes.merge(receipt.notes)
-            work = work[done:]
-        notes.merge(planning)
-        return True
+    def _land(
+        self, committer: Committer, receipt: Receipt, growing: set[str], keep_list: Callable[[], None]
+    ) -> Outcome:
+        try:
+            if changed := self.reader.changed_since_read(receipt.sources):
+                growing.update(changed)
+                return Outcome(dropped=[receipt])
+            keep_list()  # Before the commit, so that a crash between the two loses no entry.
+            return committer.commit([receipt])
+        except DataError:
+            committer.discard(receipt)
+            raise
 
     def graph(self, pipeline: Any) -> Any:
         import apache_beam as beam
@@ -137,20 +149,28 @@ class ConvertJob:
 
     def _commit(self, receipts: Any) -> Any:
         log, receipt = CommitLog(self.destination), _as_one(receipts)
-        outcome = self._committer(log, receipt.planned_at).commit([receipt])
+        skipped = SkippedList(self.destination)
+        keep_list = functools.partial(skipped.save, receipt.notes.skipped)
+        outcome = self._land(self._committer(log, receipt.planned_at), receipt, set(), keep_list)
         if outcome.dropped:
             outcome.warnings.append(
-                "Another run converted some of these files first. Run again for the rest."
+                "Another run converted some of these files first, or one changed. Run again."
             )
-        return self._summary(log, outcome, receipt.notes)
+        return self._summary(log, outcome, receipt.notes, skipped)
 
-    def _summary(self, log: CommitLog, outcome: Outcome, notes: Notes) -> Json:
+    def _summary(self, log: CommitLog, outcome: Outcome, notes: Notes, skipped: SkippedList) -> Json:
+        if notes.skipped:
+            outcome.warnings.append(f"All that was skipped is listed in {skipped.location}.")
         return write_summary(
             self.destination,
             outcome,
             notes,
-            already_done=bool(log.state.sources) and not outcome.totals.steps and not notes.warnings,
+            already_done=bool(log.state.sources)
+            and not outcome.totals.steps
+            and not (notes.warnings or notes.skipped),
             repeats_dropped=notes.counts["repeats_dropped"],
             changed_sources=notes.counts["changed_sources"],
+            waiting_sources=notes.counts["waiting_sources"],
+            skipped=len(notes.skipped),
             breaks=outcome.ledger.breaks,
         )

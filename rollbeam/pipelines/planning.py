@@ -1,7 +1,8 @@
 """Planning a read on this machine, with the surveys spread over the lanes."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
@@ -27,10 +28,15 @@ def _surveying(reader: SourceReader) -> Any:
 
 
 def plan_locally(
-    reader: SourceReader, state: LogState, notes: Notes, lanes: Lanes, progress: Progress
+    reader: SourceReader,
+    state: LogState,
+    notes: Notes,
+    lanes: Lanes,
+    progress: Progress,
+    busy: Collection[str] = (),
 ) -> list[Work]:
-    """The work to do. Progress is left counting its steps."""
-    found = reader.discover(state)
+    """The work to do, without the parts in `busy`. Progress is left counting its steps."""
+    found = [replace(item, busy=True) if item.part.key in busy else item for item in reader.discover(state)]
     size = sum(entry.size for item in found for entry in item.part.files)
     if size < _SMALL_BYTES and len(found) < _SMALL_PARTS:
         surveyed = [reader.survey(item) for item in found]

@@ -34,6 +34,10 @@ def note_warnings(notes: Notes) -> list[str]:
         warnings.append(
             f"Dropped {counted(repeats, 'row')} that RLlib's recorder had written more than once."
         )
+    if notes.skipped:
+        warnings.append(
+            f"Skipped {counted(len(notes.skipped), 'damaged item')}. The first: {notes.skipped[0]}"
+        )
     return warnings
 
 
@@ -47,7 +51,7 @@ def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
     if totals.ended_unknown:
         yield (
             f"The source does not say why {counted(totals.ended_unknown, 'episode')} ended, "
-            "so both end flags are null there."
+            "so both end flags are null there. Say it with --done-means or --time-limit."
         )
     if totals.rewarded_steps < totals.steps:
         yield f"{counted(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."

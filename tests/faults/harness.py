@@ -150,7 +150,7 @@ class PlainReader:
 
 
 def play(store, jobs, faults):
-    """Inflict `faults`, run each job once more in peace, and check all that is promised. Returns their result."""
+    """Inflict `faults`, run each job again in peace, and check every promise. Returns their result."""
     reader = PlainReader(store)
     with reader.watching():
         try:

@@ -15,7 +15,7 @@ import sys
 import time
 
 from rollbeam.cli.main import run
-from rollbeam.io import retry
+from rollbeam.io import busy, retry
 from rollbeam.io.commit import Committer
 from rollbeam.io.formats.rllib import rows
 from rollbeam.io.log import CommitLog
@@ -49,7 +49,7 @@ class Plan:
 
 def main(arguments, plan, started, report):
     retry.FIRST_DELAY_SECONDS, retry.LONGEST_DELAY_SECONDS = 0.001, 0.01
-    retry.TIMEOUT_SECONDS = 2
+    retry.TIMEOUT_SECONDS, busy.SETTLE_SECONDS = 2, 0
     lanes.WAVE_SECONDS, rows._TASK_BYTES = 0, 4000
     calls = _plant(plan)
     errors = io.StringIO()

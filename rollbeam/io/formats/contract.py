@@ -1,4 +1,4 @@
-"""What a format must provide to be read by `convert`, `evaluate` and `ReadEpisodes`.
+"""What a format must provide to be read by `convert`, `evaluate`, `inspect` and `ReadEpisodes`.
 
 Reading has four steps, of which `survey` and `read` run in parallel on any worker:
 
@@ -12,29 +12,32 @@ import collections
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.spec import Spec
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError
+from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.storage import Entry, Location
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """`columns` names the optional columns that the caller will use; a format may skip the others."""
-
-    format: str | None = None
-    spaces: Spec | None = None
-    columns: tuple[str, ...] | None = None
+class CutShort(DataError):
+    """A file that stops in the middle, as one does while it is being written."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """A path that the user named, and the files at or below it in natural order."""
+    """A path that the user named, and the visible files at or below it in natural order."""
 
     root: Location
     files: Sequence[Entry]
+
+    def ending_in(self, *suffixes: str) -> list[Entry]:
+        return [entry for entry in self.files if entry.location.name.lower().endswith(suffixes)]
 
 
 @dataclass(frozen=True)
@@ -72,22 +75,39 @@ class Survey:
     detail: Any = None
     converted: bool = False
 
+    def ids(self, numbers: Array | Sequence[int]) -> pa.StringArray:
+        """Ids for episodes that the part tells apart by position only."""
+        return pc.binary_join_element_wise(self.fingerprint[:16], pa.array(numbers).cast(pa.string()), "-")
+
+
+@dataclass(frozen=True)
+class History:
+    """What the destination holds: the next `t` of each open episode, and the columns' types."""
+
+    open_episodes: Mapping[str, int] = field(default_factory=dict)
+    schema: RowSchema | None = None
+
 
 @dataclass(frozen=True)
 class Task:
-    """Some seconds of reading. `parts` are the keys of those it draws on; `steps` is for progress."""
+    """Some seconds of reading. `parts` are the keys of those it draws on; `steps` is for progress.
+
+    `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
+    """
 
     parts: tuple[str, ...]
     steps: int | None
     detail: Any = None
+    named_ids: bool = True
 
 
 @dataclass
 class Notes:
-    """Counts and warnings for the closing summary."""
+    """Counts and warnings for the closing summary, and what `--on-error skip` left out."""
 
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     warnings: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -95,12 +115,18 @@ class Notes:
 
     def merge(self, other: "Notes") -> None:
         self.counts.update(other.counts)
+        self.skipped += other.skipped
         for message in other.warnings:
             self.warn(message)
 
 
 class Format(abc.ABC):
-    """One way of storing episodes. An instance serves one process, so it may cache."""
+    """One way of storing episodes. An instance serves one process, so it may cache.
+
+    A `DataError` names the file, the row or record, the cause and the remedy. One that escapes `survey` costs
+    the part, and one that escapes `read` the rest of the task; `reject` loses less. The caller applies
+    `spaces`, `done_means` and `time_limit` to what `read` yields.
+    """
 
     name: ClassVar[str]
 
@@ -119,21 +145,29 @@ class Format(abc.ABC):
         """Positions of converted parts that `plan` must see again to place the new ones."""
         return ()
 
-    @abc.abstractmethod
-    def survey(self, part: Part) -> Survey: ...
+    def waits_for(self, part: Part, earlier: Part) -> bool:
+        """Whether `part` must be left for the next run because `earlier` is still being written."""
+        return False
 
-    @abc.abstractmethod
-    def plan(
-        self, surveys: Sequence[Survey], open_episodes: Mapping[str, int], notes: Notes
-    ) -> Iterable[Task]:
-        """Tasks for the parts that are not converted, in order.
+    def survey(self, part: Part) -> Survey:
+        return Survey(part, content_hash(part.files))
 
-        `open_episodes` gives the next `t` of each episode that the destination holds unfinished.
-        """
+    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterable[Task]:
+        """Tasks for the parts that are not converted, in order. By default one each, with its survey."""
+        return (Task((survey.part.key,), None, survey) for survey in surveys if not survey.converted)
 
     @abc.abstractmethod
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
-        """The task's rows, in batches of about `BATCH_BYTES`. Errors name the file and the row."""
+        """The task's rows, in batches of a few MB."""
+
+    def reject(self, error: DataError, notes: Notes) -> None:
+        """Fail on a bad record or, under `--on-error skip`, list it and return.
+
+        The steps after a skipped one keep their `t`, so that the gap shows and nothing shifts.
+        """
+        if self.options.on_error == "fail":
+            raise error
+        notes.skipped.append(str(error))
 
 
 def content_hash(files: Iterable[Entry]) -> str:
@@ -146,7 +180,7 @@ def content_hash(files: Iterable[Entry]) -> str:
     return digest.hexdigest()
 
 
-def open_source(location: Location) -> Any:
+def open_source(location: Location) -> IO[bytes]:
     try:
         return location.open()
     except FileNotFoundError as error:

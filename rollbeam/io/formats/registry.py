@@ -1,38 +1,54 @@
 """The formats that can be read, and telling which one a source is in."""
 
-import importlib
+import functools
+from importlib.metadata import EntryPoint, entry_points
 
-from rollbeam.errors import DataError, UsageError
-from rollbeam.io.formats.contract import Format, ReadOptions, Source
+from rollbeam.errors import DataError, UsageError, describe
+from rollbeam.io.formats.contract import Format, Source
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
 
-# In the order of detection. Modules are imported on use.
+ENTRY_POINT_GROUP = "rollbeam.formats"
+# In the order of detection: the more particular a layout, the earlier. Modules are imported on use.
 _BUILT_IN = {
     "transitions": "rollbeam.io.formats.transitions:Transitions",
     "rllib-rows": "rollbeam.io.formats.rllib.rows:RllibRows",
 }
 
 
-def format_names() -> list[str]:
-    return list(_BUILT_IN)
+@functools.cache
+def _formats() -> dict[str, EntryPoint]:
+    """Other packages' formats are tried first, as ours would take many of their files for plain tables."""
+    theirs = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    ours = {name: EntryPoint(name, value, ENTRY_POINT_GROUP) for name, value in _BUILT_IN.items()}
+    return {name: point for name, point in sorted(theirs.items()) if name not in ours} | ours
 
 
 def check_format_name(name: str | None) -> None:
-    if name is not None and name not in format_names():
-        raise UsageError(f"there is no format {name!r}. Choose from {', '.join(format_names())}.")
+    if name is not None and name not in _formats():
+        raise UsageError(f"there is no format {name!r}. Choose from {', '.join(_formats())}.")
 
 
 def load_format(name: str, options: ReadOptions) -> Format:
     check_format_name(name)
-    module, _, attribute = _BUILT_IN[name].partition(":")
-    loaded: Format = getattr(importlib.import_module(module), attribute)(options)
+    try:
+        loaded: Format = _formats()[name].load()(options)
+    except Exception as error:
+        raise UsageError(
+            f"the format {name!r} did not load ({describe(error)}). "
+            "Repair or uninstall its package, or name another format with --from."
+        ) from error
     return loaded
 
 
-def detect(source: Source, options: ReadOptions) -> Format:
-    for name in format_names():
-        if (candidate := load_format(name, options)).recognises(source):
-            return candidate
+def detect(source: Source, options: ReadOptions) -> str:
+    for name in _formats():
+        if load_format(name, options).recognises(source):
+            return name
+    for entry in parquet_files(source)[:1]:
+        with open_parquet(entry.location):  # Damage is the likelier cause, so say that.
+            pass
     raise DataError(
-        f"{source.root}: no episodes in a known format were found ({', '.join(format_names())}). "
+        f"{source.root}: no episodes in a known format were found ({', '.join(_formats())}). "
         "Check the path, or name the format with --from."
     )

@@ -1,23 +1,28 @@
 """Our own datasets as a source: through the commit log, or as loose files."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-
-import pyarrow.parquet as pq
+from collections.abc import Iterator, Sequence
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.io.dataset import open_committed, open_log
-from rollbeam.io.formats.contract import Format, Notes, Part, Source, Survey, Task, content_hash, open_source
+from rollbeam.io.formats.contract import (
+    Format,
+    History,
+    Notes,
+    Part,
+    Source,
+    Survey,
+    Task,
+    content_hash,
+    open_source,
+)
+from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
 from rollbeam.io.log import COMMITS, DATA
-from rollbeam.io.parquet import FOOTER_KEY, DataFile, reading
+from rollbeam.io.parquet import FOOTER_KEY, DataFile
 from rollbeam.io.storage import Entry
 
 _TASK_STEPS = 1_000_000
 _TASK_BYTES = 32 << 20
-
-
-def parquet_files(source: Source) -> list[Entry]:
-    return [entry for entry in source.files if entry.location.name.lower().endswith((".parquet", ".pq"))]
 
 
 class Transitions(Format):
@@ -28,10 +33,8 @@ class Transitions(Format):
     def recognises(self, source: Source) -> bool:
         if (source.root / COMMITS).children():
             return True
-        for entry in parquet_files(source)[:1]:
-            with open_source(entry.location) as opened, reading(entry.location):
-                return FOOTER_KEY in (pq.read_metadata(opened).metadata or {})
-        return False
+        schema = first_schema(source)
+        return schema is not None and FOOTER_KEY in (schema.metadata or {})
 
     def parts(self, source: Source) -> list[Part]:
         if not (source.root / COMMITS).children():
@@ -48,12 +51,10 @@ class Transitions(Format):
     def survey(self, part: Part) -> Survey:
         if part.detail is not None:
             return Survey(part, part.detail[1].sha256, part.detail[1].totals.steps)
-        with self._open(part) as data:
+        with open_parquet(part.location), self._open(part) as data:
             return Survey(part, content_hash(part.files), data.metadata.num_rows)
 
-    def plan(
-        self, surveys: Sequence[Survey], open_episodes: Mapping[str, int], notes: Notes
-    ) -> Iterator[Task]:
+    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         for survey in surveys:
             if not survey.converted:
                 shares = 1 + max(survey.detail // _TASK_STEPS, survey.part.files[0].size // _TASK_BYTES)

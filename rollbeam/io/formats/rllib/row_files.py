@@ -7,16 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.transitions import row_endings
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import open_source
 from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import CellError, decode_column, decoded_row_bytes
-from rollbeam.io.parquet import reading
 from rollbeam.io.storage import Location
 
 REQUIRED = ("eps_id", "obs", "actions")
@@ -45,14 +43,8 @@ class Rows(NamedTuple):
         raise IndexError(row)
 
 
-@contextlib.contextmanager
-def open_rows(location: Location) -> Iterator[pq.ParquetFile]:
-    with open_source(location) as opened, reading(location):
-        yield pq.ParquetFile(opened, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-
-
 def read_runs(location: Location) -> Runs:
-    with open_rows(location) as file:
+    with open_parquet(location) as file:
         names = file.schema_arrow.names
         if not file.metadata.num_rows:
             return Runs.concat([])
@@ -105,7 +97,7 @@ def _joined(parts: list[Rows]) -> Rows:
 
 def _read_stretch(stretch: Stretch, schema: pa.Schema | None, most: int) -> Iterator[tuple[Rows, int]]:
     location, start, stop = stretch
-    with open_rows(location) as file:
+    with open_parquet(location) as file:
         sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         offsets = np.cumsum([0, *sizes])
         if offsets[-1] < stop:

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,18 +12,17 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import Format, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.formats.numbering import Runs, StepCounter
+from rollbeam.io.formats.parquet_files import first_schema, parquet_files
 from rollbeam.io.formats.rllib.row_files import (
     REQUIRED,
     Stretch,
-    open_rows,
     read_runs,
     read_stretches,
     to_episodes,
 )
 from rollbeam.io.formats.rllib.writes import RepeatFinder, Write, group_writes, in_written_order, write_key
-from rollbeam.io.formats.transitions import parquet_files
 
 _TASK_BYTES = 16 << 20
 _TASK_FILES = 500
@@ -54,12 +53,8 @@ class RllibRows(Format):
     name = "rllib-rows"
 
     def recognises(self, source: Source) -> bool:
-        for entry in parquet_files(source):
-            with open_rows(entry.location) as file:
-                names = set(file.schema_arrow.names)
-                if file.metadata.num_rows:
-                    return names >= set(REQUIRED) and "t" not in names
-        return False
+        schema = first_schema(source)
+        return schema is not None and set(schema.names) >= set(REQUIRED) and "t" not in schema.names
 
     def parts(self, source: Source) -> list[Part]:
         return in_written_order([Part((entry,)) for entry in parquet_files(source)])
@@ -81,10 +76,8 @@ class RllibRows(Format):
         fingerprint = hashlib.sha256(f"{part.location.name} {content_hash(part.files)}".encode()).hexdigest()
         return Survey(part, fingerprint, read_runs(part.location))
 
-    def plan(
-        self, surveys: Sequence[Survey], open_episodes: Mapping[str, int], notes: Notes
-    ) -> Iterator[Task]:
-        counter = StepCounter(open_episodes, "Remove the rows that repeat it.")
+    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
+        counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
         reading = _Reading()
         for survey, skipped in _new_rows(surveys, notes):
             rows = survey.detail.rows

@@ -1,0 +1,122 @@
+"""Sets of options that several commands share, each parsed into one object."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rollbeam.cli.console import stdout_to_stderr
+from rollbeam.cli.options import option, pairs
+
+if TYPE_CHECKING:
+    from rollbeam.io.formats.options import ReadOptions
+    from rollbeam.io.write_options import WriteOptions
+
+Command = Callable[..., None]
+
+
+def with_group(name: str, build: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Put `build`'s options in the place of the command's parameter `name`, which gets what it returns."""
+
+    def decorate(command: Command) -> Command:
+        group = inspect.signature(build).parameters
+
+        @functools.wraps(command)
+        def call(**arguments: Any) -> None:
+            built = build(**{key: arguments.pop(key) for key in group})
+            command(**arguments, **{name: built})
+
+        parameters = [
+            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for own in inspect.signature(command).parameters.values()
+            for parameter in (group.values() if own.name == name else [own])
+        ]
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return call
+
+    return decorate
+
+
+def write_options(
+    max_rows: Annotated[
+        int | None, option("--max-rows-per-file", "N", "Start a new file at this many rows.")
+    ] = None,
+    max_size: Annotated[
+        str | None, option("--max-file-size", "SIZE", "Start a new file at this size; 256MiB by default.")
+    ] = None,
+    compress: Annotated[
+        list[str] | None,
+        option(
+            "--compress", "COLUMN=CODEC[:LEVEL]", "zstd (the default), snappy, gzip, lz4, brotli or none."
+        ),
+    ] = None,
+    layout: Annotated[
+        str, option("--layout", "full|compact", "compact leaves out each new_obs that the next row repeats.")
+    ] = "full",
+    tags: Annotated[list[str] | None, option("--tag", "KEY=VALUE", "Add a constant text column.")] = None,
+) -> "WriteOptions":
+    from rollbeam.io.write_options import WriteOptions
+
+    return WriteOptions.create(
+        max_rows_per_file=max_rows,
+        max_file_size=max_size,
+        compress=pairs(compress, "--compress", "COLUMN=CODEC[:LEVEL]"),
+        layout=layout,
+        tags=pairs(tags, "--tag", "KEY=VALUE"),
+    )
+
+
+def read_options(
+    source_format: Annotated[
+        str | None, option("--from", "FORMAT", "The source's format, if detection fails.")
+    ] = None,
+    mapping: Annotated[
+        list[str] | None,
+        option("--map", "OURS=THEIRS", "Where a table keeps a column: a name, a,b,c or a glob."),
+    ] = None,
+    done_means: Annotated[
+        str | None, option("--done-means", "terminated|truncated", "What an end with no stated reason is.")
+    ] = None,
+    time_limit: Annotated[
+        int | None, option("--time-limit", "N", "Episodes of N steps were truncated.")
+    ] = None,
+    id_scope: Annotated[
+        str, option("--id-scope", "source|file", "Whether a table's episode ids hold across its files.")
+    ] = "source",
+    spaces: Annotated[str | None, option("--spaces", "ENV", "Take the spaces from this environment.")] = None,
+    no_videos: Annotated[
+        bool, option("--no-videos", None, "Leave out the observations kept as video.")
+    ] = False,
+    on_error: Annotated[
+        str, option("--on-error", "fail|skip", "What a damaged file or record does.")
+    ] = "fail",
+    delimiter: Annotated[
+        str | None, option("--delimiter", "CHARACTER", "What separates a table's cells.")
+    ] = None,
+    decimal: Annotated[str | None, option("--decimal", ".|,", "A table's decimal mark.")] = None,
+    encoding: Annotated[
+        str | None, option("--encoding", "NAME", "A table's text encoding, such as cp1252.")
+    ] = None,
+) -> "ReadOptions":
+    from rollbeam.io.formats.options import ReadOptions
+
+    declared = None
+    if spaces is not None:
+        from rollbeam.acting.environments import EnvMaker
+
+        with stdout_to_stderr():
+            declared = EnvMaker(spaces, {}).inspect().spec
+    return ReadOptions(
+        format=source_format,
+        mapping=pairs(mapping, "--map", "OURS=THEIRS"),
+        done_means=done_means,
+        time_limit=time_limit,
+        id_scope=id_scope,
+        spaces=declared,
+        videos=not no_videos,
+        on_error=on_error,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+    )

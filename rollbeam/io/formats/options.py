@@ -1,0 +1,56 @@
+"""What a user can say about a source that the source does not say itself."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+
+from rollbeam.episodes.spec import Spec
+from rollbeam.errors import UsageError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """docs/converting.md describes each under its command-line name.
+
+    `mapping` gives, by our column name, the source's: a name, a glob, or several (as a list, or with commas).
+    `columns` names the step columns that the caller will use, so that a format may skip the others.
+    """
+
+    format: str | None = None
+    mapping: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    done_means: str | None = None
+    time_limit: int | None = None
+    id_scope: str = "source"
+    spaces: Spec | None = None
+    videos: bool = True
+    on_error: str = "fail"
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        _check_choice("--done-means", self.done_means, ("terminated", "truncated"), optional=True)
+        _check_choice("--id-scope", self.id_scope, ("source", "file"))
+        _check_choice("--on-error", self.on_error, ("fail", "skip"))
+        _check_choice("--decimal", self.decimal, (".", ","), optional=True)
+        limit = self.time_limit
+        if limit is not None and (not isinstance(limit, Integral) or limit < 1):
+            raise UsageError(f"--time-limit is {limit!r}. Give a whole number of steps, 1 or more.")
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and not (len(self.delimiter) == 1 and self.delimiter.isascii()):
+            raise UsageError(f"--delimiter is {self.delimiter!r}. Give one ASCII character, or the word tab.")
+        try:
+            codecs.getincrementaldecoder(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f"--encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252."
+            ) from None
+
+
+def _check_choice(option: str, value: str | None, choices: tuple[str, ...], optional: bool = False) -> None:
+    if value not in choices and not (optional and value is None):
+        raise UsageError(f"{option} is {value!r}. Choose {' or '.join(map(repr, choices))}.")

@@ -1,0 +1,45 @@
+"""The files under the paths that a user names."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from rollbeam.errors import UsageError
+from rollbeam.io.formats.contract import Source
+from rollbeam.io.log import COMMITS
+from rollbeam.io.storage import Entry, Location, PathLike, StorageOptions
+
+_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?![0-9])")
+
+
+def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not paths:
+        raise UsageError("there is no source to read. Give at least one path.")
+    return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
+
+
+def natural_key(text: str) -> list[str | int]:
+    """Sorts `file-2` before `file-10`."""
+    return [int(piece) if i % 2 else piece for i, piece in enumerate(_NUMBER.split(text))]
+
+
+def _is_visible(entry: Entry, root: Location) -> bool:
+    """Writers keep unfinished files under names that readers are meant to pass over."""
+    names = entry.location.url[len(root.url) :].split("/")
+    return not any(name.startswith((".", "_", "~$", "beam-temp-")) for name in names)
+
+
+def list_source(root: Location, destination: Location | None = None) -> Source:
+    if (root / COMMITS).children():  # The log lists a dataset's files.
+        return Source(root, [])
+    listed = root.files()
+    if not listed and not root.exists():
+        raise UsageError(f"{root}: there is no such file or folder. Check the path.")
+    inside = f"{destination}/"
+    files = [
+        entry for entry in listed if _is_visible(entry, root) and not entry.location.url.startswith(inside)
+    ]
+    return Source(
+        root, sorted(files, key=lambda entry: list(map(natural_key, entry.location.url.split("/"))))
+    )
