@@ -29,7 +29,7 @@ test-peers: $(VENV)/.dev .venv-peers/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
-	$(BIN)/python -m pytest -m faults -s tests/faults
+	$(BIN)/python -m pytest -m 'faults or campaign' -s tests/faults
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -12,9 +12,13 @@ from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.parquet import check_version
 from rollbeam.io.records import Commit, LogState
 from rollbeam.io.storage import Location
+from rollbeam.io.stores.threads import LateExecutor
 
 DATA, COMMITS, STAGING = "data", "_commits", "_staging"
 CHECKPOINT_EVERY = 20
+# A log this far past its checkpoint has lost it, or has an old one.
+_FAR_BEHIND = 2 * CHECKPOINT_EVERY
+_READS_AT_ONCE = 16
 _COMMIT_NAME = re.compile(r"\d{20}\.json")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException)
 _logger = logging.getLogger(__name__)
@@ -62,8 +66,27 @@ class CommitLog:
             ) from error
 
     def refresh(self) -> None:
+        start = self.state.version
         while commit := self.read(self.state.version + 1):
             self.state.apply(commit)
+            if self.state.version - start >= _FAR_BEHIND and not self.root.is_local:
+                self._catch_up()
+                return
+
+    def _catch_up(self) -> None:
+        """Read to the end, many commits at a time, since each costs a round trip."""
+        with LateExecutor(_READS_AT_ONCE) as pool:
+            while True:
+                first = self.state.version + 1
+                for commit in pool.map(self.read, range(first, first + _READS_AT_ONCE)):
+                    if commit is None:
+                        return
+                    self.state.apply(commit)
+
+    def renew_checkpoint(self) -> None:
+        """Save the state if the checkpoint is absent or old. Only writers call this."""
+        if self.state.version - self._checkpointed >= CHECKPOINT_EVERY:
+            self._write_checkpoint()
 
     def append(self, commit: Commit) -> bool:
         """Try to make `commit` the next one. False if another writer got there first.
@@ -79,8 +102,7 @@ class CommitLog:
                 self.refresh()
                 return False
         self.state.apply(commit)
-        if self.state.version - self._checkpointed >= CHECKPOINT_EVERY:
-            self._write_checkpoint()
+        self.renew_checkpoint()
         return True
 
     def _last_listed(self) -> int:
@@ -100,4 +122,4 @@ class CommitLog:
             self._checkpoint.write_bytes(gzip.compress(json.dumps(self.state.to_json()).encode(), 1))
             self._checkpointed = self.state.version
         except StorageError as error:
-            _logger.warning("The rows are committed, but the log's checkpoint was not renewed: %s", error)
+            _logger.warning("No rows are lost, but the log's checkpoint was not renewed: %s", error)

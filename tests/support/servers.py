@@ -24,6 +24,8 @@ from tests.support.proxy import HOST, GcsUpstream, Proxy, Upstream
 os.environ.update(
     NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true", GCSFS_NO_TELEMETRY="1", DO_NOT_TRACK="1"
 )
+# Otherwise gcsfs asks Google about any raw token that it is given.
+os.environ["FETCH_RAW_TOKEN_EXPIRY"] = "false"
 
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 KINDS = ("local", "s3", "gcs", "azure")
@@ -60,6 +62,7 @@ class Store:
     options: dict
     direct_options: dict
     proxy: Proxy | None = None
+    server_pid: int | None = None
 
     def fresh(self):
         """Another empty folder, with the proxy's faults and records cleared."""
@@ -74,8 +77,9 @@ class Store:
         """The store's own fsspec client, as a reader and writer that is none of our code."""
         import fsspec
 
-        scheme = SCHEMES.get(self.kind, "file")
-        return fsspec.filesystem(scheme, use_listings_cache=False, **self.direct_options)
+        if self.kind == "local":
+            return fsspec.filesystem("file", auto_mkdir=True)
+        return fsspec.filesystem(SCHEMES[self.kind], use_listings_cache=False, **self.direct_options)
 
     @property
     def arguments(self):
@@ -183,15 +187,23 @@ def running_store(kind):
         with tempfile.TemporaryDirectory(prefix="store") as folder:
             yield Store(kind, folder, folder, {}, {}).fresh()
         return
-    with SERVERS[kind]() as (port, _):
+    with SERVERS[kind]() as (port, process):
         # moto checks a precondition and writes in separate steps, on many threads.
         upstream = GcsUpstream(port) if kind == "gcs" else Upstream(port, serial=kind == "s3")
         with Proxy(upstream) as proxy, Proxy(upstream) as direct:
             base = f"{SCHEMES[kind]}://{BUCKET}"
             store = Store(
-                kind, base, base, options_for(kind, proxy.url), options_for(kind, direct.url), proxy
+                kind,
+                base,
+                base,
+                options_for(kind, proxy.url),
+                options_for(kind, direct.url),
+                proxy,
+                process.pid,
             )
             store.filesystem().mkdir(BUCKET)
+            if kind == "seaweedfs":  # It listens some time before its volume server has joined.
+                store.location("ready", direct=True).write_bytes(b"ready")
             yield store.fresh()
 
 

@@ -60,7 +60,7 @@ class CloudStore:
         return not address_of(url).key or self._stat(url) is not None
 
     def children(self, url: str) -> list[str]:
-        start, names = len(_prefix(url)), set()
+        start, names = len(_prefix(url)), set[str]()
         for page in self._pages(url, deep=False, limit=PAGE_SIZE):
             paths = [*page.folders, *(file.path for file in page.files if not _is_marker(file))]
             names.update(path[start:].removesuffix("/") for path in paths)
@@ -103,7 +103,8 @@ class CloudStore:
             self._request(
                 target, lambda bucket, key: self._client.copy(bucket, source, key), size=source.size
             )
-            return self.delete(url)
+            self.delete(url)
+            return
         raise _not_found(url)
 
     def delete(self, url: str) -> None:

@@ -12,6 +12,7 @@ from rollbeam.errors import StorageError, describe, require
 from rollbeam.io import retry
 from rollbeam.io.stores.options import options_for
 from rollbeam.io.stores.secrets import remember_secrets, without_secrets
+from rollbeam.io.stores.threads import LateExecutor
 from rollbeam.io.stores.urls import address_of
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def _connect(url: str, options: dict[str, Any]) -> "Client":
     except Exception as error:
         cause = without_secrets(describe(error))
     else:
+        # Host names are looked up on the loop's pool, also when a recorder writes its tail at exit.
+        client.filesystem.loop.set_default_executor(LateExecutor())
         return client
     # Outside the handler, so that no traceback shows the client's own error.
     raise StorageError(f"{url}: cannot connect ({cause}). Check the credentials and storage options.")
@@ -64,3 +67,6 @@ def _forget_clients() -> None:
 
 
 os.register_at_fork(after_in_child=_forget_clients)
+# The first finalizer registers the exit handler that closes the clients. Making it now puts that handler
+# after those of our callers, which may still have rows to write.
+weakref.finalize(_connect, lambda: None)

@@ -21,10 +21,10 @@ _VARIABLES = (
 _GCSFS_METHODS = ("anon", "cloud", "cache", "browser", "google_default")
 # For credentials that a client fetches itself, and those inside a longer setting.
 _SHAPES = (
-    re.compile(r"(?<=://)([^/\s:@]*:[^/\s@]+)(?=@)"),
+    re.compile(r"(?<=://)([^/\s:@]*:[^\s@]+)(?=@)"),
     re.compile(r"\b(?:Bearer |SharedKey |Credential=)([^\s'\",]{8,})"),
     re.compile(
-        r"(?:\bsig|signature|accountkey|accesskey(?:id)?|private_key|secret|password|token)"
+        r"(?:\bsig|(?<!access)signature|accountkey|accesskey(?:id)?|private_key|secret|password|token)"
         r"(?:[=:>]|['\"] ?: ?b?['\"])([^\s'\"&;,<]+)",
         re.IGNORECASE,
     ),
