@@ -61,6 +61,42 @@ class Episodes:
     endings: Array
     steps: pa.RecordBatch
 
+    @staticmethod
+    def from_arrays(
+        *,
+        obs: Nest,
+        actions: Nest,
+        rewards: Nest | None,
+        terminated: Any,
+        truncated: Any = False,
+        new_obs: Nest | None = None,
+        lengths: Sequence[int] | Array | None = None,
+        ids: str | Sequence[str | int] | None = None,
+        outputs: Mapping[str, Nest] | None = None,
+        observation_space: Any = None,
+        action_space: Any = None,
+    ) -> "Episodes":
+        """A checked copy of one episode, or of several end to end. Dicts and tuples of arrays are nests.
+
+        Args:
+            obs: T + 1 observations for each episode of T steps, or T if `new_obs` is given too.
+            actions: One per step, as are `rewards` (None if unknown), `new_obs` and each of `outputs`.
+            terminated: One flag for all, one per episode or one per step; `truncated` likewise. With both
+                false an episode is open. None means that it ended for an unknown reason.
+            lengths: The steps of each episode. Without it, episodes end where a per-step flag is set.
+            ids: One per episode, unique in the dataset. Random by default.
+            outputs: More columns, such as `action_logp`.
+            observation_space: A Gymnasium space to declare; `action_space` likewise.
+
+        Raises:
+            RollbeamError: The shapes or lengths do not agree.
+        """
+        from rollbeam.episodes.user_arrays import from_arrays
+
+        columns = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs}
+        spaces = {"obs": observation_space, "actions": action_space}
+        return from_arrays(columns, outputs or {}, (terminated, truncated), lengths, ids, spaces)
+
     def __len__(self) -> int:
         return len(self.endings)
 

@@ -1,0 +1,132 @@
+"""Checking a user's own arrays and making `Episodes` of them."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollbeam.episodes.batch import Ending, Episodes, build_episodes, offsets_of
+from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
+from rollbeam.episodes.spec import Spec
+from rollbeam.errors import DataError
+
+
+def from_arrays(
+    columns: Mapping[str, Nest],
+    extras: Mapping[str, Nest],
+    flags: tuple[Any, Any],
+    lengths: Sequence[int] | Array | None,
+    ids: str | Sequence[str | int] | None,
+    spaces: Mapping[str, Any],
+) -> Episodes:
+    """`Episodes.from_arrays` describes the arguments. The arrays are copied."""
+    given = {name: _copied(name, values) for name, values in columns.items() if values is not None}
+    outputs = {name: _copied(name, values) for name, values in extras.items()}
+    steps = _rows("actions", given.get("actions"))
+    counts = _lengths(lengths, steps, flags)
+    for name, values in (given | outputs).items():
+        if name != "obs" and (rows := _rows(name, values)) != steps:
+            raise DataError(
+                f"{steps} actions need {steps} values of {name}, found {rows}. Give one per step."
+            )
+    obs, new_obs = _aligned(given.get("obs"), given.get("new_obs"), counts)
+    batch = build_episodes(
+        ids=_ids(ids, len(counts)),
+        lengths=counts,
+        endings=_endings(flags, counts),
+        obs=obs,
+        actions=given["actions"],
+        rewards=given.get("rewards"),
+        new_obs=new_obs,
+        extras=outputs,
+    )
+    if all(space is None for space in spaces.values()):
+        return batch
+    from rollbeam.episodes.declaring import with_spaces
+    from rollbeam.episodes.gym_spaces import from_gymnasium
+
+    declared = {
+        name: from_gymnasium(space, f"the space of {name}")
+        for name, space in spaces.items()
+        if space is not None
+    }
+    return with_spaces(batch, Spec({**batch.spec.spaces, **declared}))
+
+
+def _copied(name: str, values: Nest) -> Nest:
+    def leaf(value: Any) -> Array:
+        if np.ma.is_masked(value):
+            raise DataError(f"{name} has masked values. Fill them in, or leave those episodes out.")
+        try:
+            return np.asarray(value).copy()
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise DataError(f"{name} does not form an array. Give every step the same shape.") from error
+
+    return map_nest(leaf, values)
+
+
+def _rows(name: str, values: Nest) -> int:
+    counts = {len(leaf) if np.ndim(leaf) else 0 for leaf in leaves(values)}
+    if len(counts) != 1 or 0 in counts:
+        found = " and ".join(map(str, sorted(counts))) or "no"
+        raise DataError(
+            f"{name} has {found} rows. Give each of its arrays one row per step, and at least one."
+        )
+    return counts.pop()
+
+
+def _lengths(lengths: Sequence[int] | Array | None, steps: int, flags: tuple[Any, Any]) -> Array:
+    if lengths is None:
+        ends = np.zeros(steps, bool)
+        for flag in flags:
+            ends |= np.asarray(flag, bool) if np.shape(flag) == (steps,) else False
+        ends[-1] = True
+        return np.diff(np.flatnonzero(ends), prepend=-1)
+    counts = np.asarray(lengths)
+    if counts.ndim != 1 or counts.dtype.kind not in "iu" or (counts < 1).any() or counts.sum() != steps:
+        raise DataError(f"lengths must be positive whole numbers that add up to the {steps} actions.")
+    return counts.astype(np.int64)
+
+
+def _aligned(obs: Nest, new_obs: Nest, lengths: Array) -> tuple[Nest, Nest]:
+    steps, rows = int(lengths.sum()), _rows("obs", obs)
+    if rows == steps and new_obs is not None:
+        return obs, new_obs
+    if rows != steps + len(lengths) or new_obs is not None:
+        raise DataError(
+            f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, or {steps} "
+            f"together with new_obs; found {rows}. End each episode's observations with its final one."
+        )
+    before = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
+    return map_nest(lambda leaf: leaf[before], obs), map_nest(lambda leaf: leaf[before + 1], obs)
+
+
+def _endings(flags: tuple[Any, Any], lengths: Array) -> Array:
+    if flags[0] is None:
+        return np.where(_by_episode("truncated", flags[1], lengths), Ending.TRUNCATED, Ending.UNKNOWN)
+    terminated, truncated = map(_by_episode, ("terminated", "truncated"), flags, (lengths, lengths))
+    return np.asarray(terminated + 2 * truncated)
+
+
+def _by_episode(name: str, flag: Any, lengths: Array) -> Array:
+    values, lasts = np.asarray(flag), offsets_of(lengths)[1:] - 1
+    if values.dtype.kind not in "biuf" or not np.isin(values, (0, 1)).all():
+        raise DataError(f"{name} must hold only True and False.")
+    if values.shape in ((), lengths.shape):
+        return np.broadcast_to(values, lengths.shape).astype(np.uint8)
+    if values.shape != (lasts[-1] + 1,):
+        raise DataError(f"{name} has shape {values.shape}. Give one flag, one per episode or one per step.")
+    if (early := np.setdiff1d(np.flatnonzero(values), lasts)).size:
+        raise DataError(f"{name} is set at row {early[0]}, inside an episode. Correct it or the lengths.")
+    return np.asarray(values[lasts], np.uint8)
+
+
+def _ids(ids: str | Sequence[str | int] | None, count: int) -> list[str]:
+    if ids is None:
+        prefix = uuid.uuid4().hex
+        return [f"{prefix}-{number}" for number in range(count)]
+    names = [str(name) for name in ([ids] if np.ndim(ids) == 0 else ids)]
+    if not len(names) == len(set(names)) == count:
+        raise DataError(f"{count} episode(s) need {count} different ids, found {len(set(names))}.")
+    return names
