@@ -85,6 +85,8 @@ def test_folder_markers_are_not_files(stores):
 
 def test_an_s3_conflict_between_creators_is_tried_again(stores):
     s3 = stores("s3")
+    assert not s3.location("commit").exists()
+    s3.proxy.reset()
     s3.proxy.fault = lambda *_: 409 if len(s3.proxy.requests) == 1 else None
     assert s3.location("commit").create(b"1") and len(s3.proxy.requests) == 2
 
@@ -102,6 +104,8 @@ def test_an_interrupted_resumable_upload_shows_nothing(stores, tmp_path, monkeyp
     monkeypatch.setattr("rollbeam.io.stores.gcs.RESUMABLE_BYTES", 2**21)
     gcs, finished = stores("gcs"), tmp_path / "finished"
     finished.write_bytes(b"rows" * 1_500_000)
+    assert not gcs.location("file").exists()
+    gcs.proxy.reset()
     gcs.proxy.fault = lambda _, path: 503 if "upload_id" in path and len(gcs.proxy.requests) > 2 else None
     with pytest.raises(StorageError, match="HTTP 503"):
         gcs.location("file").upload(str(finished))

@@ -79,6 +79,7 @@ def test_silence_is_retried(cloud_store, monkeypatch):
 @pytest.mark.parametrize(("status", "attempts"), [(503, retry.MOST_ATTEMPTS), (403, 1), (400, 1)])
 def test_a_lasting_fault_names_the_url_and_no_client_adds_attempts(cloud_store, status, attempts):
     file, proxy = cloud_store.location("file"), cloud_store.proxy
+    assert not file.exists()
     for call in (file.read_bytes, file.files, lambda: file.create(b"1")):
         proxy.reset()
         proxy.fault, before = lambda *_: status, retry.retries_so_far()

@@ -82,17 +82,17 @@ class CloudStore:
 
     def write_bytes(self, url: str, data: bytes) -> None:
         with _told("write", url):
-            self._request(url, self._client.put, data, False, size=len(data))
+            self._write(url, self._client.put, data, False, size=len(data))
 
     def create(self, url: str, data: bytes) -> bool:
         with _told("write", url), _unless(Kind.EXISTS):
-            self._request(url, self._client.put, data, True, size=len(data))
+            self._write(url, self._client.put, data, True, size=len(data))
             return True
         return False
 
     def upload(self, url: str, finished: str) -> None:
         with _told("write", url):
-            self._request(url, self._client.upload, finished, size=os.path.getsize(finished))
+            self._write(url, self._client.upload, finished, size=os.path.getsize(finished))
         os.unlink(finished)
 
     def move(self, url: str, target: str) -> None:
@@ -131,17 +131,24 @@ class CloudStore:
     def _on_file(
         self, action: str, url: str, call: Callable[..., Awaitable[T]], *arguments: Any, size: int | None = 0
     ) -> T:
-        _, _, bucket, key = address_of(url)
         with _told(action, url):
-            if key:
+            if address_of(url).key:
                 with _unless(Kind.MISSING):
                     return self._request(url, call, *arguments, size=size)
-            if bucket not in self._client.buckets_seen:
-                # Only a listing tells a missing bucket from a missing file. Who may not list cannot know.
-                with _unless(Kind.DENIED):
-                    self._request(url, self._client.page, False, 1, None)
-                self._client.buckets_seen.add(bucket)
+            self._check_bucket(url)
         raise _not_found(url)
+
+    def _write(self, url: str, call: Callable[..., Awaitable[None]], *arguments: Any, size: int) -> None:
+        self._check_bucket(url)  # SeaweedFS would make a missing one.
+        self._request(url, call, *arguments, size=size)
+
+    def _check_bucket(self, url: str) -> None:
+        """Only a listing tells a missing bucket from a missing file. Who may not list cannot know."""
+        bucket = address_of(url).bucket
+        if bucket not in self._client.buckets_seen:
+            with _unless(Kind.DENIED):
+                self._request(url, self._client.page, False, 1, None)
+            self._client.buckets_seen.add(bucket)
 
     def _request(
         self, url: str, call: Callable[..., Awaitable[T]], *arguments: Any, size: int | None = 0
