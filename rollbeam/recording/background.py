@@ -194,8 +194,8 @@ class Background:
     @property
     def _kept(self) -> str:
         return (
-            f"{self._saved_rows - self._sent.rows_written} rows are kept in {self._spool.folder}, and the next "
-            "recorder for this destination on this machine will publish them."
+            f"{self._saved_rows - self._sent.rows_written} rows are kept in {self._spool.folder}, and the "
+            "next recorder for this destination on this machine will publish them."
         )
 
     def _refuse(self) -> None:

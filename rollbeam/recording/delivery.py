@@ -103,6 +103,6 @@ def publish_abandoned(root: Location, spool: PathLike | None = None) -> int:
 
 def _check_intact(parcel: Parcel) -> None:
     for file in parcel.receipt.files:
-        with parcel.path_of(file).open() as opened:
-            if hashlib.file_digest(opened, "sha256").hexdigest() != file.sha256:  # type: ignore[arg-type]
+        with open(parcel.path_of(file).url, "rb") as opened:
+            if hashlib.file_digest(opened, "sha256").hexdigest() != file.sha256:
                 raise DataError(f"{parcel.path_of(file)}: this file has changed since it was written.")

@@ -35,7 +35,6 @@ def watch(writer: Closable) -> None:
     global _hooked
     _open.add(writer)
     if not _hooked:
-        atexit.register(_close_all)
         # Unlike atexit, this runs in multiprocessing children too, and while thread pools still take work.
         with contextlib.suppress(RuntimeError):  # Already shutting down, so atexit is what is left.
             threading._register_atexit(_on_main_thread_end)  # type: ignore[attr-defined]
@@ -73,11 +72,13 @@ def _other_threads() -> list[threading.Thread]:
 
 
 def _on_main_thread_end() -> None:
-    if not (_open and _other_threads()):
+    _each(lambda writer: writer.flush())  # Not closed yet: other threads and atexit handlers may write more.
+    if not _open or multiprocessing.parent_process() is None:
+        return
+    if not _other_threads():
         _close_all()
         return
-    _each(lambda writer: writer.flush())  # One of those threads may be recording still.
-    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread now, which leaves it to atexit.
+    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread now.
         threading.Thread(target=_close_after_others, name="rollbeam-exit", daemon=False).start()
 
 
@@ -104,4 +105,5 @@ def _disown_inherited() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(writer))
 
 
+atexit.register(_close_all)  # Early, so that the handlers of those who import us can still write.
 os.register_at_fork(after_in_child=_disown_inherited)

@@ -73,6 +73,10 @@ class LiveWriter:
         return self.background.stats
 
     @property
+    def tags(self) -> Mapping[str, str]:
+        return self._settings.options.tags
+
+    @property
     def background(self) -> Background:
         """This process's threads and buffers."""
         if self._background.pid != os.getpid():

@@ -36,7 +36,7 @@ class Rotator:
         for whole in self._running.add(batch):
             self._write(whole)
         cap = self._options.max_rows_per_file
-        episodes = max(1, np.count_nonzero(batch.endings == Ending.OPEN))
+        episodes = max(1, int(np.count_nonzero(batch.endings == Ending.OPEN)))
         running_bytes = self._running_rows * batch.nbytes // batch.num_steps
         # Episodes that outgrow a file will be cut anyway, so they need not wait for their end.
         if (cap and self._running_rows >= cap * episodes) or running_bytes > self._options.max_file_size:
