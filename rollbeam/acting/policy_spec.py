@@ -21,7 +21,8 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.errors import UsageError
 from rollbeam.io.storage import Location, StorageOptions
 
-Factory: TypeAlias = Callable[..., Any]
+Factory: TypeAlias = Callable[..., Any]from rollbeam.io.stores.secrets import without_secrets
+
 PolicyLike: TypeAlias = "str | os.PathLike[str] | Factory | tuple[Factory, str] | PolicySpec"
 
 _OPTIONS = {
@@ -62,7 +63,7 @@ class PolicySpec:
                 source = Location.of(file[1], storage_options)
                 name = source.name
             else:
-                raise UsageError(f"{text!r} is not a policy. {_KINDS}")
+                raise UsageError(f"{without_secrets(text)!r} is not a policy. {_KINDS}")
         else:
             source, options = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, "")
             if not callable(source) or not isinstance(options, str):

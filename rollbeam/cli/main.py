@@ -45,8 +45,10 @@ def run(arguments: Sequence[str]) -> int:
         )
         return 1
     except typer.TyperException as error:
+        from rollbeam.io.stores.secrets import without_secrets
+
         command = getattr(getattr(error, "ctx", None), "command_path", "rollbeam")
-        tell("Error", f"{error.format_message()} See `{command} --help`.")
+        tell("Error", f"{without_secrets(error.format_message())} See `{command} --help`.")
         return 2
     if status == 130:
         tell("Interrupted", "what was committed is safe. Run the same command again to go on.")

@@ -95,8 +95,8 @@ def _aligned(obs: Nest, new_obs: Nest, lengths: Array) -> tuple[Nest, Nest]:
         return obs, new_obs
     if rows != steps + len(lengths) or new_obs is not None:
         raise DataError(
-            f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, or {steps} "
-            f"together with new_obs; found {rows}. End each episode's observations with its final one."
+            f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, "
+            f"or {steps} with new_obs; found {rows}. End each episode with its final observation."
         )
     before = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     return map_nest(lambda leaf: leaf[before], obs), map_nest(lambda leaf: leaf[before + 1], obs)

@@ -23,7 +23,7 @@ def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Locatio
     published = root / DATA / file.name if file.name else staged
     for place in (published, staged, published):
         with contextlib.suppress(FileNotFoundError):
-            return place.open(), place
+            return place.open(moves_to=published), place
     raise DataError(f"{published}: this file is missing. Restore it from a copy.")
 
 

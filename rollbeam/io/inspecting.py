@@ -11,7 +11,7 @@ from rollbeam.io.storage import Location
 
 def describe_data(root: Location, options: ReadOptions, notes: Notes) -> LogState:
     """The log's state, or the state that converting the source would give, with the source's own files."""
-    if (root / COMMITS).children():
+    if (root / COMMITS).exists():
         return CommitLog(root).state
     reader, state, ledger = SourceReader((root,), options), LogState(), Ledger()
     found = reader.discover(state)

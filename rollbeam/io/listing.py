@@ -31,7 +31,7 @@ def _is_visible(entry: Entry, root: Location) -> bool:
 
 
 def list_source(root: Location, destination: Location | None = None) -> Source:
-    if (root / COMMITS).children():  # The log lists a dataset's files.
+    if (root / COMMITS).exists():  # The log lists a dataset's files.
         return Source(root, [])
     listed = root.files()
     if not listed and not root.exists():

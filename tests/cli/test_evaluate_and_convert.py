@@ -80,3 +80,15 @@ def test_bad_input_is_one_line(cli, tmp_path, monkeypatch, arguments, status, me
     result = cli(*arguments)
     assert result.status == status and message in result.err and result.err.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["--policy", "az://c/p.onnx?sig=hunter2hunter2"],
+        ["--policy", "random", '{"secret": "hunter2hunter2"}'],
+    ],
+)
+def test_a_misplaced_secret_is_not_repeated(cli, tmp_path, mistake):
+    result = cli("evaluate", tmp_path, *mistake)
+    assert result.status == 2 and "hunter2" not in result.err

@@ -31,13 +31,13 @@ class Transitions(Format):
     name = "transitions"
 
     def recognises(self, source: Source) -> bool:
-        if (source.root / COMMITS).children():
+        if (source.root / COMMITS).exists():
             return True
         schema = first_schema(source)
         return schema is not None and FOOTER_KEY in (schema.metadata or {})
 
     def parts(self, source: Source) -> list[Part]:
-        if not (source.root / COMMITS).children():
+        if not (source.root / COMMITS).exists():
             return [Part((entry,)) for entry in parquet_files(source)]
         state = open_log(source.root).state
         return [
