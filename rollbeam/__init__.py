@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from rollbeam.episodes.transitions import to_transitions
     from rollbeam.errors import RollbeamError
     from rollbeam.io.dataset import open_dataset
+    from rollbeam.recording.rllib import rllib_recorder
+    from rollbeam.recording.vector_wrapper import RecordVectorEpisodes
+    from rollbeam.recording.wrapper import RecordEpisodes
     from rollbeam.transforms.evaluate import Evaluate
     from rollbeam.transforms.read import ReadEpisodes
     from rollbeam.transforms.rollout import Rollout
@@ -21,11 +24,14 @@ __all__ = [
     "Episodes",
     "Evaluate",
     "ReadEpisodes",
+    "RecordEpisodes",
+    "RecordVectorEpisodes",
     "RollbeamError",
     "Rollout",
     "ToTransitions",
     "WriteTransitions",
     "open_dataset",
+    "rllib_recorder",
     "to_transitions",
 ]
 
@@ -33,11 +39,14 @@ _MODULES = {
     "Episodes": "episodes.batch",
     "Evaluate": "transforms.evaluate",
     "ReadEpisodes": "transforms.read",
+    "RecordEpisodes": "recording.wrapper",
+    "RecordVectorEpisodes": "recording.vector_wrapper",
     "RollbeamError": "errors",
     "Rollout": "transforms.rollout",
     "ToTransitions": "transforms.write",
     "WriteTransitions": "transforms.write",
     "open_dataset": "io.dataset",
+    "rllib_recorder": "recording.rllib",
     "to_transitions": "episodes.transitions",
 }
 
