@@ -30,6 +30,13 @@ def peer_command():
 @pytest.fixture
 def peer(peer_command):
     """`peer(script, *arguments)` runs one of scripts/ and returns the JSON object that it prints last."""
+    with open_peer(peer_command) as run:
+        yield run
+
+
+@contextlib.contextmanager
+def open_peer(peer_command):
+    """What `peer` gives, for fixtures of a wider scope."""
     # Not tmp_path: Ray's socket paths must stay under about 100 characters.
     with tempfile.TemporaryDirectory(prefix="peer", ignore_cleanup_errors=True) as folder:
         home = Path(folder)
@@ -50,7 +57,9 @@ def peer(peer_command):
 def _isolated_environment(home):
     # Without this file Ray asks cloud metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    inherited = {
+        name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "XDG_STATE_HOME")
+    }
     return inherited | {
         "HOME": str(home),
         "PYTHONPATH": str(REPOSITORY),
