@@ -57,6 +57,11 @@ def cli(capfd):
 
 
 @pytest.fixture(autouse=True)
+def _private_spool(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ROLLBEAM_SPOOL", str(tmp_path_factory.getbasetemp() / "spool"))
+
+
+@pytest.fixture(autouse=True)
 def _sources_are_settled(monkeypatch):
     """Tests write their sources just before converting them, and need not wait to see if they grow."""
     monkeypatch.setattr("rollbeam.io.busy.SETTLE_SECONDS", 0)

@@ -20,9 +20,9 @@ from rollbeam.acting.policy_options import PolicyOptions
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import UsageError
 from rollbeam.io.storage import Location, StorageOptions
+from rollbeam.io.stores.secrets import without_secrets
 
-Factory: TypeAlias = Callable[..., Any]from rollbeam.io.stores.secrets import without_secrets
-
+Factory: TypeAlias = Callable[..., Any]
 PolicyLike: TypeAlias = "str | os.PathLike[str] | Factory | tuple[Factory, str] | PolicySpec"
 
 _OPTIONS = {

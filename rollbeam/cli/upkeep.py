@@ -47,7 +47,10 @@ def clean(
     """Remove old files that failed runs left in staging."""
     from rollbeam.io import clean as removing
     from rollbeam.io.storage import Location
+    from rollbeam.recording.delivery import publish_abandoned
     from rollbeam.report.upkeep import cleaning, cleaning_text
 
     root = Location.of(dataset, opt.json_object(storage, "--storage-options"))
-    show(cleaning(root, *removing.clean(root, opt.seconds(older_than))), as_json, cleaning_text)
+    age = opt.seconds(older_than)
+    recovered = publish_abandoned(root)
+    show(cleaning(root, *removing.clean(root, age), recovered), as_json, cleaning_text)

@@ -31,12 +31,13 @@ def verification_text(found: Mapping[str, Any]) -> str:
     return f"{found['path']} is sound: {amounts}."
 
 
-def cleaning(root: Location, removed: Sequence[Entry], kept: Sequence[Entry]) -> Json:
+def cleaning(root: Location, removed: Sequence[Entry], kept: Sequence[Entry], recovered: int) -> Json:
     return {
         "path": root.url,
         "removed": len(removed),
         "bytes": sum(entry.size for entry in removed),
         "kept": len(kept),
+        "recovered_steps": recovered,
     }
 
 
