@@ -25,7 +25,7 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed .tools/seaweedfs/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
@@ -46,6 +46,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 .venv-peers/.installed: tests/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(call INSTALL,.venv-peers) -r tests/peers/requirements.txt
+	touch $@
+
+.venv-d3rlpy/.installed: tests/peers/requirements-d3rlpy.txt
+	$(PYTHON) -m venv .venv-d3rlpy
+	$(call INSTALL,.venv-d3rlpy) -r tests/peers/requirements-d3rlpy.txt
 	touch $@
 
 .tools/emulators/.installed: tests/servers/requirements.txt

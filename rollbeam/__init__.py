@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rollbeam.recording.vector_wrapper import RecordVectorEpisodes
     from rollbeam.recording.wrapper import RecordEpisodes
     from rollbeam.transforms.evaluate import Evaluate
+    from rollbeam.transforms.export import WriteEpisodes
     from rollbeam.transforms.read import ReadEpisodes
     from rollbeam.transforms.rollout import Rollout
     from rollbeam.transforms.write import ToTransitions, WriteTransitions
@@ -29,6 +30,7 @@ __all__ = [
     "RollbeamError",
     "Rollout",
     "ToTransitions",
+    "WriteEpisodes",
     "WriteTransitions",
     "open_dataset",
     "rllib_recorder",
@@ -44,6 +46,7 @@ _MODULES = {
     "RollbeamError": "errors",
     "Rollout": "transforms.rollout",
     "ToTransitions": "transforms.write",
+    "WriteEpisodes": "transforms.export",
     "WriteTransitions": "transforms.write",
     "open_dataset": "io.dataset",
     "rllib_recorder": "recording.rllib",

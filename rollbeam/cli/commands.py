@@ -14,11 +14,29 @@ from rollbeam.cli.options import argument, option
 from rollbeam.errors import UsageError
 
 if TYPE_CHECKING:
+    from rollbeam.io.exports.options import ExportOptions
     from rollbeam.io.formats.options import ReadOptions
+    from rollbeam.io.storage import Location
     from rollbeam.io.write_options import WriteOptions
     from rollbeam.pipelines.running import Job
 
 _POLICY_HELP = "random, a probability table (.json), a .onnx file or package.module:factory."
+_To = Annotated[
+    str,
+    option("--to", "FORMAT", "transitions, or a snapshot: rllib-rows, rllib-episodes, minari, d4rl, jsonl."),
+]
+_Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: write it as packed cells.")]
+
+
+def _export_options(
+    to: str, destination: "Location", writing: "WriteOptions", pack: list[str] | None
+) -> "ExportOptions | None":
+    from rollbeam.io.exports.options import ExportOptions, check_packing
+
+    if to != "transitions":
+        return ExportOptions(to, destination, writing, tuple(pack or ()))
+    check_packing(to, pack or ())
+    return None
 
 
 def _run(
@@ -50,6 +68,8 @@ def record(
     ] = None,
     deterministic: Annotated[bool, option("--deterministic", None, "Take the most likely action.")] = False,
     infos: Annotated[bool, option("--infos", None, "Keep each step's info, as JSON.")] = False,
+    to: _To = "transitions",
+    pack: _Pack = None,
     writing: "WriteOptions",
     workers: opt.Workers = 1,
     storage: opt.Storage = None,
@@ -62,8 +82,9 @@ def record(
     from rollbeam.acting.policy_spec import PolicySpec
     from rollbeam.acting.work import RolloutOptions
     from rollbeam.io.storage import Location
+    from rollbeam.pipelines.export import RecordExport
     from rollbeam.pipelines.record import RecordJob
-    from rollbeam.report.summaries import write_summary_text
+    from rollbeam.report.exports import export_summary_text
 
     if (episodes is None) == (steps is None):
         raise UsageError("say how much to record with either --episodes N or --steps N.")
@@ -84,8 +105,10 @@ def record(
         if seed is None:
             tell("Seed", f"{rollout.seed}. To resume or repeat this run, add --seed {rollout.seed}.")
 
-    job = RecordJob(rollout, Location.of(dataset, storage_options), writing)
-    show(_run(job, context, workers, announce), as_json, write_summary_text)
+    root = Location.of(dataset, storage_options)
+    export = _export_options(to, root, writing, pack)
+    job: Job = RecordExport(export, rollout) if export else RecordJob(rollout, root, writing)
+    show(_run(job, context, workers, announce), as_json, export_summary_text)
 
 
 @with_group("reading", read_options)
@@ -99,6 +122,8 @@ def convert(
     min_age: Annotated[
         str, option("--min-age", "AGE", "Leave younger files for the next run, such as 10m.")
     ] = "0",
+    to: _To = "transitions",
+    pack: _Pack = None,
     writing: "WriteOptions",
     workers: opt.Workers = 1,
     storage: opt.Storage = None,
@@ -112,12 +137,15 @@ def convert(
     from rollbeam.io.sources import SourceReader
     from rollbeam.io.storage import Location
     from rollbeam.pipelines.convert import ConvertJob
-    from rollbeam.report.summaries import write_summary_text
+    from rollbeam.pipelines.export import ConvertExport
+    from rollbeam.report.exports import export_summary_text
 
     storage_options = opt.json_object(storage, "--storage-options")
     root = Location.of(destination, storage_options)
     reader = SourceReader(source_roots(sources, storage_options), reading, root, opt.seconds(min_age))
-    show(_run(ConvertJob(reader, root, writing), context, workers), as_json, write_summary_text)
+    export = _export_options(to, root, writing, pack)
+    job: Job = ConvertExport(export, reader) if export else ConvertJob(reader, root, writing)
+    show(_run(job, context, workers), as_json, export_summary_text)
 
 
 @with_group("reading", read_options)

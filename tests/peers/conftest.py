@@ -12,6 +12,7 @@ import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 PYTHON = REPOSITORY / ".venv-peers" / "bin" / "python"
+D3RLPY_PYTHON = REPOSITORY / ".venv-d3rlpy" / "bin" / "python"
 SCRIPTS = Path(__file__).parent / "scripts"
 LOOPBACK_ONLY = REPOSITORY.parent / "shared" / "tools" / "loopback-only"
 
@@ -31,6 +32,17 @@ def peer_command():
 def peer(peer_command):
     """`peer(script, *arguments)` runs one of scripts/ and returns the JSON object that it prints last."""
     with open_peer(peer_command) as run:
+        yield run
+
+
+@pytest.fixture
+def d3rlpy_peer(peer_command):
+    """`peer`, in d3rlpy's own environment."""
+    if not D3RLPY_PYTHON.exists():
+        pytest.fail(
+            f"d3rlpy's environment is missing: no {D3RLPY_PYTHON}. Run `make test-peers`.", pytrace=False
+        )
+    with open_peer([*peer_command[:-1], D3RLPY_PYTHON]) as run:
         yield run
 
 

@@ -1,0 +1,160 @@
+"""From a dataset's files to an export's files in staging."""
+
+import contextlib
+import json
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Ending, Episodes, concat
+from rollbeam.episodes.gather import gathered
+from rollbeam.episodes.spec import STEP_COLUMNS
+from rollbeam.errors import DataError, StorageError, describe
+from rollbeam.io.dataset import open_committed
+from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
+from rollbeam.io.exports.options import ExportOptions
+from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.snapshot import METADATA, Built, Snapshot
+from rollbeam.io.ledger import Totals
+from rollbeam.io.parquet import with_next_observations
+from rollbeam.io.records import Json, LogState
+from rollbeam.io.storage import Location
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The files that `state` lists below `root`, whether published or staged."""
+
+    root: Location
+    state: LogState
+
+    def batches(self, columns: Collection[str] | None, *, whole_only: bool) -> Iterator[Episodes]:
+        unfinished = pa.array(list(self.state.partial) if whole_only else [], pa.string())
+        for file in self.state.files:
+            assert self.state.schema is not None
+            with open_committed(self.root, file) as data:
+                for group in range(len(data.group_rows)):
+                    batch = data.read(group, columns).conformed(self.state.schema.select(columns))
+                    if len(unfinished) and not batch.whole.all():
+                        listed = pc.is_in(batch.id_column, unfinished).to_numpy(zero_copy_only=False)
+                        batch = batch.filter(batch.whole | ~listed)
+                    if len(batch):
+                        yield batch
+
+
+@dataclass(frozen=True)
+class Written:
+    """What an export holds, for its summary. `details` are the format's own keys."""
+
+    totals: Totals
+    left_out: int
+    files: int
+    bytes: int
+    details: Json
+    warnings: list[str]
+
+
+def build(
+    rows: Rows,
+    options: ExportOptions,
+    summarise: Callable[[Written], Json],
+    *,
+    request: str = "",
+    beside: Iterable[tuple[str, bytes]] = (),
+    advance: Callable[[int], None] = lambda steps: None,
+) -> Built:
+    """Stage the export under a fresh name, with the files `beside` it. A failure leaves nothing."""
+    snapshot, attempt = Snapshot(options), f"files-{uuid.uuid4().hex}"
+    staged = snapshot.staging / attempt
+    try:
+        with _scratch(staged) as scratch:
+            outlet = Outlet(staged, scratch, options.destination.name if options.is_one_file else None)
+            for name, content in beside:
+                outlet.add_bytes(content, name)
+            summary = summarise(_write(rows, options, outlet, advance))
+            if not options.is_one_file:
+                document = {"id": attempt, **summary}
+                outlet.add_bytes(json.dumps(document, indent=2).encode(), METADATA)
+    except BaseException:
+        with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
+            snapshot.clear(attempt)
+        raise
+    return Built(attempt, request, outlet.files, summary)
+
+
+@contextlib.contextmanager
+def _scratch(staged: Location) -> Iterator[str]:
+    parent = staged.url if staged.is_local else tempfile.gettempdir()
+    try:
+        os.makedirs(parent, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="rollbeam-", dir=parent) as folder:
+            yield folder
+    except OSError as error:
+        raise StorageError(
+            f"{parent}: cannot write the export ({describe(error)}). Check the free space and permissions."
+        ) from error
+
+
+def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable[[int], None]) -> Written:
+    kind, state, others = options.exporter, rows.state, len(outlet.files)
+    if state.schema is None or not state.files:
+        raise DataError(f"{options.destination}: there are no rows to export. Check the source.")
+    kind.check_spec(state.schema.spec)
+    whole_only = not kind.holds_open_episodes
+    optional = [name for name in state.schema.fields.names if name not in STEP_COLUMNS]
+    gaps: set[str] = set()
+    for batch in rows.batches(optional, whole_only=whole_only) if optional else ():
+        gaps.update(name for name in optional if lacks_value(batch.steps[name]).any())
+    contents = Contents(state.schema, gaps, [json.loads(origin) for origin in state.origins])
+    with contextlib.closing(kind(options, contents, outlet)) as exporter:
+        ended = 0
+        for batch in _with_every_new_obs(gathered(rows.batches(None, whole_only=whole_only), cut=True)):
+            kind.check_rows(batch)
+            exporter.write(batch)
+            ended += int((batch.endings != Ending.OPEN).sum())
+            advance(batch.num_steps)
+        episodes = ended - exporter.left_out + _account_for_unfinished(exporter, state)
+        details = exporter.finish()
+    if not episodes:
+        causes = " ".join(warning for warning in exporter.warnings if warning.startswith("Left out"))
+        raise DataError(
+            f"{options.destination}: {kind.name} can hold none of the episodes. {causes} "
+            "Export to rllib-rows or jsonl instead."
+        )
+    files = outlet.files[others:]
+    totals, size = replace(exporter.totals, episodes=episodes), sum(file.bytes for file in files)
+    return Written(totals, exporter.left_out, len(files), size, details, exporter.warnings)
+
+
+def _account_for_unfinished(exporter: Exporter, state: LogState) -> int:
+    """Returns how many episodes were written that have no end."""
+    if exporter.holds_open_episodes:
+        return len(state.open)
+    if state.partial:
+        steps = sum(piece.next_t - piece.first_t for pieces in state.partial.values() for piece in pieces)
+        exporter.left_out += len(state.partial)
+        exporter.warn(
+            f"Left out {len(state.partial):,} of the episodes ({steps:,} steps) that are still open or lack "
+            f"steps, such as {min(state.partial)}: {exporter.name} holds whole episodes only."
+        )
+    return 0
+
+
+def _with_every_new_obs(batches: Iterable[Episodes]) -> Iterator[Episodes]:
+    """Fills in `new_obs` from the following row, also where that is in the following batch."""
+    held: list[Episodes] = []
+    for batch in batches:
+        batch, held = with_next_observations(concat([*held, batch]).joined()), []
+        last = batch.num_steps - 1
+        if batch.endings[-1] == Ending.OPEN and not batch.steps["new_obs"][last].is_valid:
+            held = [batch.slice_rows(last, last + 1)]
+            if not last:
+                continue
+            batch = batch.slice_rows(0, last)
+        yield batch
+    yield from held

@@ -1,0 +1,79 @@
+"""D4RL: one HDF5 file of flat arrays, with episodes end to end."""
+
+import numpy as np
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.spaces import Tensor
+from rollbeam.episodes.spec import Spec
+from rollbeam.errors import UsageError
+from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
+from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns
+from rollbeam.io.exports.options import ExportOptions
+from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.records import Json
+
+
+class D4rl(Exporter):
+    name = "d4rl"
+    suffixes = (".hdf5", ".h5")
+
+    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
+        super().__init__(options, contents, outlet)
+        self._infos = info_columns(self)
+        if "action_logp" in self._infos and "action_log_probs" not in self._infos:
+            self._infos["action_log_probs"] = self._infos.pop("action_logp")
+        self._has_next = True
+        self._ended_twice = 0
+        self._file = Hdf5File(self.name, outlet.new_path())
+
+    @classmethod
+    def check_installed(cls) -> None:
+        import_h5py(cls.name)
+
+    @classmethod
+    def check_spec(cls, spec: Spec) -> None:
+        for name in ("obs", "actions"):
+            if not isinstance(spec.spaces[name], Tensor):
+                raise UsageError(
+                    f"{name} is {spec.spaces[name]}, but d4rl holds one array of numbers for it. "
+                    "Export to minari instead, or flatten the space."
+                )
+
+    def write(self, batch: Episodes) -> None:
+        endings = np.zeros(batch.num_steps, np.uint8)
+        endings[batch.offsets[1:] - 1] = batch.endings
+        self._ended_twice += int((batch.endings == Ending.BOTH).sum())
+        arrays = {
+            "observations": batch.obs,
+            "actions": batch.actions,
+            "rewards": batch.rewards,
+            "terminals": (endings == Ending.TERMINATED) | (endings == Ending.BOTH),
+            "timeouts": endings == Ending.TRUNCATED,
+        }
+        if self._has_next and lacks_value(batch.steps["new_obs"]).any():
+            self._has_next = False
+            self._file.root.pop("next_observations", None)
+            self.warn(
+                "Some steps have no next observation, so next_observations is left out. Readers take the "
+                "following row in its place, which after an episode's last step belongs to another episode."
+            )
+        if self._has_next:
+            arrays["next_observations"] = batch.new_obs
+        if self._infos:
+            arrays["infos"] = {name: extra.values(batch) for name, extra in self._infos.items()}
+        for name, values in arrays.items():
+            self._file.append(self._file.root, name, values)
+        self.count(batch)
+
+    def finish(self) -> Json:
+        if self._ended_twice:
+            self.totals.truncated -= self._ended_twice
+            self.warn(
+                f"{self._ended_twice:,} of the episodes were both terminated and truncated. They are marked "
+                "as terminal only, since d3rlpy refuses a row with both flags."
+            )
+        self.outlet.add_data(self._file.finish(), "dataset.hdf5")
+        return {}
+
+    def close(self) -> None:
+        self._file.close()
