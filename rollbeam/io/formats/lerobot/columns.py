@@ -1,0 +1,149 @@
+"""What each feature of a data file holds, and its values in our own encoding."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.columns import encode, is_known
+from rollbeam.episodes.infos import encode_info
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Tensor, Text
+from rollbeam.io.formats.images import ImageError, decode_images
+from rollbeam.io.formats.lerobot.metadata import Feature
+from rollbeam.io.formats.lerobot.rows import RowError
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+@dataclass(frozen=True)
+class Column:
+    """`json` is for whatever has no fixed numeric shape."""
+
+    kind: Literal["numbers", "text", "json", "image", "video"]
+    space: Tensor | Text
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.space, Tensor) and not self.space.shape
+
+
+def _plain(column: pa.Array) -> pa.Array:
+    if isinstance(column, pa.ExtensionArray):  # Hugging Face's Array2D, where that library is loaded.
+        column = column.storage
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def describe_column(
+    name: str, sample: pa.Array, declared: Feature | None, warn: Callable[[str], None]
+) -> Column:
+    """From the first rows. Where they contradict the metadata, they are believed."""
+    sample, shape = _plain(sample), declared.shape if declared else None
+    if declared and declared.dtype == "image":
+        return Column("image", _image_space(name, sample, shape, warn))
+    if pa.types.is_string(sample.type) or pa.types.is_large_string(sample.type):
+        return Column("text", Text())
+    element = sample.type
+    while isinstance(element, _LISTS):
+        element = element.value_type
+    if not _is_numeric(element) or (declared and shape is None and element != sample.type):
+        return Column("json", Text())
+    found = [_shape_of(cell) for cell in sample.drop_null()] if element != sample.type else [()]
+    if shape is None or (found and math.prod(shape) not in map(math.prod, found)):
+        if declared and shape is not None:
+            warn(f"{name} has shape {list(found[0])}, not the declared {list(shape)}. It was read as stored.")
+        elif len(set(found)) != 1:
+            return Column("json", Text())
+        shape = found[0]
+    dtype = pa.array([], element).to_numpy(zero_copy_only=False).dtype.name
+    return Column("numbers", Tensor(dtype, () if shape == (1,) else shape))
+
+
+def _shape_of(cell: pa.Scalar) -> tuple[int, ...]:
+    if not isinstance(cell.type, _LISTS) or not cell.is_valid:
+        return ()
+    return (len(cell), *(_shape_of(cell[0]) if len(cell) else ()))
+
+
+def _image_space(
+    name: str, sample: pa.Array, shape: tuple[int, ...] | None, warn: Callable[[str], None]
+) -> Tensor:
+    for dtype in ("uint8", "uint16"):
+        with contextlib.suppress(ImageError, RowError):  # Reading reports a bad image, with its row.
+            cells = _image_cells(name, sample[:1])
+            found = decode_images(cells, None, dtype).shape[1:]
+            if shape is not None and len(shape) in (2, 3):
+                with contextlib.suppress(ImageError):
+                    return Tensor(dtype, decode_images(cells, shape, dtype).shape[1:])
+            warn(f"{name} has images of shape {list(found)}, not as declared. They were read as stored.")
+            return Tensor(dtype, found)
+    return Tensor("uint8", shape if shape and len(shape) in (2, 3) else (1, 1, 3))
+
+
+def _image_cells(name: str, column: pa.Array) -> list[bytes]:
+    if pa.types.is_struct(column.type) and "bytes" in column.type.names:
+        column = pc.struct_field(column, "bytes")
+    is_binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    if column.null_count or not is_binary:
+        raise RowError(
+            f"{name} holds no image bytes, and a path is not followed. Save it with images embedded.",
+            int(np.argmin(is_known(column))),
+        )
+    return list(column.to_pylist())
+
+
+def numbers(name: str, column: pa.Array, space: Tensor) -> Array:
+    """Values without nulls, whether stored bare, in lists, or in lists of lists."""
+    column, rows, width = _plain(column), len(column), 1
+    while True:
+        if column.null_count:
+            raise RowError(
+                f"{name} lacks a value. Repair the row.", int(np.argmin(is_known(column))) // width
+            )
+        if not isinstance(column.type, _LISTS):
+            break
+        lengths = pc.list_value_length(column).to_numpy()
+        inner = isinstance(column.type.value_type, _LISTS)
+        expected = int(lengths[0]) if inner and len(lengths) else space.size // max(1, width)
+        if (wrong := np.flatnonzero(lengths != expected)).size:
+            raise RowError(
+                f"{name} has a list of {lengths[wrong[0]]} values, where {space} needs {expected}. "
+                "Repair the row.",
+                int(wrong[0]) // width,
+            )
+        column, width = column.flatten(), width * expected
+    if len(column) != rows * space.size:
+        raise RowError(f"{name} has {width} values, which do not make {space}. Repair the row.", 0)
+    return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(rows, *space.shape)
+
+
+def converted(name: str, stored: pa.Array, column: Column, nullable: bool) -> pa.Array:
+    stored = _plain(stored)
+    if stored.null_count and nullable:
+        known = is_known(stored)
+        try:
+            present = converted(name, stored.drop_null(), column, False)
+        except RowError as error:
+            raise RowError(str(error), int(np.flatnonzero(known)[error.row])) from error
+        return present.take(pa.array(np.cumsum(known) - 1, mask=~known))
+    if not isinstance(column.space, Tensor):
+        texts = (
+            stored if column.kind == "text" else pa.array(map(encode_info, stored.to_pylist()), pa.string())
+        )
+        return texts.cast(pa.string())
+    if column.kind == "numbers":
+        return encode(numbers(name, stored, column.space), column.space, len(stored), name)
+    try:
+        pixels = decode_images(_image_cells(name, stored), column.space.shape, column.space.dtype)
+    except ImageError as error:
+        raise RowError(f"{name}: {error}", error.index) from error
+    return encode(pixels, column.space, len(stored), name)

@@ -1,0 +1,209 @@
+"""An episode's frames from an MP4 file, one for each row."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Tensor
+from rollbeam.errors import DataError, RollbeamError, describe, require
+from rollbeam.io.formats.contract import CutShort, open_source
+from rollbeam.io.formats.images import MAX_PIXELS
+from rollbeam.io.formats.lerobot.metadata import Clip
+from rollbeam.io.storage import Entry
+
+_REMEDY = "Restore the video, or go on without videos with --no-videos."
+# The container is fixed, so nothing is taken for a playlist, and it may open no file of its own.
+_OPTIONS = {"enable_drefs": "0", "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
+# Up to this far ahead, decoding on is likely to cost less than starting again from a key frame.
+_DECODE_ON_SECONDS = 1.0
+_BOXES_CHECKED = 16
+
+
+class _Bounded:
+    """A file for FFmpeg, which asks for any position that a damaged index gives it."""
+
+    def __init__(self, opened: IO[bytes], size: int) -> None:
+        self._opened, self._size = opened, size
+        self.read, self.tell = opened.read, opened.tell
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self.tell(), self._size)[whence]
+        return self._opened.seek(position) if 0 <= position <= self._size else -1
+
+
+def _check_whole(opened: IO[bytes], entry: Entry) -> None:
+    """An MP4 file is a row of boxes that each start with their size. The one named moov is the index."""
+    position, names = 0, list[bytes]()
+    while position < entry.size and len(names) < _BOXES_CHECKED:
+        opened.seek(position)
+        header = opened.read(16)
+        if (
+            not position
+            and len(header) >= 8
+            and header[4:8] not in (b"ftyp", b"moov", b"mdat", b"free", b"wide")
+        ):
+            raise DataError(f"{entry.location}: not an MP4 file. {_REMEDY}")
+        size = int.from_bytes(header[:4])
+        position += max(8, int.from_bytes(header[8:]) if size == 1 else size or entry.size - position)
+        names.append(header[4:8])
+    if position > entry.size or (position == entry.size and b"moov" not in names):
+        raise CutShort(f"{entry.location}: the video is cut short. {_REMEDY}")
+    opened.seek(0)
+
+
+class Video:
+    """One open file. Frames are named by their time stamp, in the stream's own ticks."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self._av = require("av", extra="formats", purpose="Reading video (or pass --no-videos)")
+        self._frames: Iterator[Any] = iter(())
+        self._position: int | None = None
+        with contextlib.ExitStack() as stack, self._reading():
+            opened = stack.enter_context(open_source(entry.location))
+            _check_whole(opened, entry)
+            self._container = stack.enter_context(
+                self._av.open(
+                    _Bounded(opened, entry.size),
+                    "r",
+                    format="mp4",
+                    options=_OPTIONS,
+                    metadata_errors="ignore",
+                )
+            )
+            self._stream = next(iter(self._container.streams.video), None)
+            if self._stream is None or self._stream.codec_context is None or not self._stream.time_base:
+                raise DataError(f"{entry.location}: there is no video stream that can be decoded. {_REMEDY}")
+            self._tick, self._origin = float(self._stream.time_base), self._stream.start_time or 0
+            self.rate = float(self._stream.average_rate or 0)
+            self.space = self._space(self._stream.codec_context)
+            # Without this, a decoder paints over damage.
+            self._stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+            self.close = stack.pop_all().close
+
+    def _space(self, codec: Any) -> Tensor:
+        if not 0 < codec.height * codec.width <= MAX_PIXELS:
+            raise DataError(
+                f"{self.entry.location}: the frames are {codec.height:,} by {codec.width:,}, which is empty "
+                f"or over the limit of {MAX_PIXELS:,} pixels. {_REMEDY}"
+            )
+        is_depth = (codec.pix_fmt or "").startswith("gray1")  # 10 to 16 bits, which RGB would narrow.
+        return Tensor("uint16" if is_depth else "uint8", (codec.height, codec.width, 1 if is_depth else 3))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RollbeamError:
+            raise
+        except (self._av.FFmpegError, ValueError, OverflowError, IndexError) as error:
+            self._position = None
+            raise DataError(
+                f"{self.entry.location}: the video is damaged ({describe(error)}). {_REMEDY}"
+            ) from error
+
+    def _packets_from(self, stamp: int) -> Iterator[Any]:
+        """From a key frame at or before `stamp`. Seeking goes by decoding order, so it can land late."""
+        self._position, margin = None, 0
+        while True:
+            self._container.seek(max(stamp - margin, self._origin), stream=self._stream)
+            packets = self._container.demux(self._stream)
+            first = next(packets, None)
+            if first is None:
+                return iter(())
+            if stamp - margin <= self._origin or (first.pts is not None and first.pts <= stamp):
+                return itertools.chain([first], packets)
+            packets.close()
+            margin = 2 * margin or math.ceil(0.25 / self._tick)
+
+    def _stamp(self, seconds: float) -> int:
+        return self._origin + math.ceil(seconds / self._tick)
+
+    def key_frame(self, seconds: float) -> bytes:
+        """The stored bytes of the key frame for that time, which stay the same when the file is extended."""
+        with self._reading():
+            return next(map(bytes, self._packets_from(self._stamp(seconds))), b"")
+
+    def stamps(self, start: float, stop: float) -> Array:
+        """The frames from `start` up to `stop` seconds, in order, found without decoding."""
+        found = []
+        with self._reading():
+            low, high = self._stamp(start), self._stamp(stop) if stop != math.inf else stop
+            for packet in self._packets_from(low):
+                if packet.dts is not None and packet.dts >= high:
+                    break
+                if packet.pts is not None and low <= packet.pts < high and not packet.is_discard:
+                    found.append(packet.pts)
+        return np.unique(np.array(found, np.int64))
+
+    def seconds(self, stamps: Array) -> Array:
+        return np.asarray((stamps - self._origin) * self._tick)
+
+    def pixels(self, stamp: int) -> Array:
+        with self._reading():
+            if self._position is None or not 0 < (stamp - self._position) * self._tick <= _DECODE_ON_SECONDS:
+                self._frames = (frame for packet in self._packets_from(stamp) for frame in packet.decode())
+            frame = next((each for each in self._frames if each.pts is not None and each.pts >= stamp), None)
+            if frame is None or frame.pts != stamp or frame.is_corrupt:
+                raise ValueError(f"the frame at {(stamp - self._origin) * self._tick:.3f} s does not decode")
+            if (frame.height, frame.width) != self.space.shape[:2]:
+                raise ValueError(f"the frame size changes to {frame.height} by {frame.width}")
+            self._position = stamp
+            pixels = frame.to_ndarray(format="rgb24") if self.space.dtype == "uint8" else frame.to_ndarray()
+            return np.asarray(pixels).reshape(self.space.shape)
+
+
+def missing_video(folder: object, clip: Clip) -> DataError:
+    return DataError(
+        f"the video {folder}/{clip.name} is missing. Fetch it, or go on without videos with --no-videos."
+    )
+
+
+def match_frames(video: Video, clip: Clip, times: Array, fps: float) -> Array:
+    """The frame of each of an episode's rows, whose timestamps are `times`.
+
+    As many frames as rows are paired in order, since recorded timestamps drift. Among more, each row takes
+    the frame at its timestamp. No frame serves twice, and none comes from outside the clip.
+    """
+    half = 0.5 / max(fps, video.rate)
+    stamps = video.stamps(clip.start - half, clip.stop - half)
+    if len(stamps) == len(times):
+        return stamps
+    if len(stamps) < len(times):
+        span = "" if clip.stop == math.inf else f" from {clip.start:.3f} s to {clip.stop:.3f} s"
+        raise DataError(
+            f"{video.entry.location} has {len(stamps)} frames{span}, too few for {len(times)} rows. {_REMEDY}"
+        )
+    offered = video.seconds(stamps) - clip.start
+    nearest = np.searchsorted((offered[:-1] + offered[1:]) / 2, times)
+    fits = (np.abs(offered[nearest] - times) <= half) & (np.diff(nearest, prepend=-1) > 0)
+    if not fits.all():
+        step = int(np.argmin(fits))
+        raise DataError(
+            f"{video.entry.location} has {len(stamps)} frames for {len(times)} rows, and none of its own for "
+            f"step {step} at {times[step]:.3f} s. Correct the timestamps, or pass --no-videos."
+        )
+    return np.asarray(stamps[nearest])
+
+
+class Camera:
+    """One video feature, read forwards. Looking up frames has a handle of its own, so decoding goes on."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Video] = {}
+
+    def video(self, entry: Entry, purpose: str) -> Video:
+        if purpose in self._open and self._open[purpose].entry != entry:
+            self._open.pop(purpose).close()
+        if purpose not in self._open:
+            self._open[purpose] = Video(entry)
+        return self._open[purpose]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
