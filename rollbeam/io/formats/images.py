@@ -13,6 +13,7 @@ from rollbeam.io.limits import MAX_BATCH_BYTES, check_size
 
 # Twice an 8K frame.
 MAX_PIXELS = 1 << 26
+LOSSY = "The source stores images as JPEG, which is lossy: their pixels differ from those that were seen."
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _PNG_BIT_DEPTH_AT = 24
 
@@ -92,7 +93,7 @@ def _check_header(height: int, width: int, shape: tuple[int, ...] | None) -> Non
 def _sixteen_bits(image: Any, again: Any) -> Array:
     if image.mode.startswith("I"):
         return np.asarray(image).astype(np.uint16)
-    # Pillow keeps only the high byte of 16-bit colour. Told that the order is the other one, it gives the low.
+    # Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one.
     if (layout := image.tile[0].args) not in ("RGB;16B", "RGBA;16B"):
         raise DataError("16-bit grey with alpha cannot be read without loss. Save the image without alpha.")
     again.tile = [again.tile[0]._replace(args=layout[:-1] + "L")]

@@ -12,7 +12,14 @@ ENTRY_POINT_GROUP = "rollbeam.formats"
 # In the order of detection: the more particular a layout, the earlier. Modules are imported on use.
 _BUILT_IN = {
     "transitions": "rollbeam.io.formats.transitions:Transitions",
+    "minari": "rollbeam.io.formats.minari.reader:Minari",
+    "rlds": "rollbeam.io.formats.rlds.reader:Rlds",
+    "lerobot": "rollbeam.io.formats.lerobot.reader:LeRobot",
+    "d4rl": "rollbeam.io.formats.d4rl:D4rl",
+    "npz": "rollbeam.io.formats.npz.reader:Npz",
     "rllib-rows": "rollbeam.io.formats.rllib.rows:RllibRows",
+    "rllib-episodes": "rollbeam.io.formats.rllib.episodes:RllibEpisodes",
+    "table": "rollbeam.io.formats.tables.table:Table",
 }
 
 

@@ -1,0 +1,111 @@
+"""What the formats that keep a column per array have in common: cutting rows into episodes and tasks."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbeam.episodes.batch import Ending
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import CutShort, Source
+from rollbeam.io.storage import Entry
+
+TASK_BYTES = 48 << 20
+_WINDOW_BYTES = 4 << 20
+# What the id, step and flags of a row will take, however narrow its own columns are.
+_ROW_OVERHEAD = 48
+_NOT_DATA = (".md", ".txt", ".rst", ".yaml", ".yml", ".py")
+
+
+def rows_in(row_bytes: int, size: int = _WINDOW_BYTES) -> int:
+    """How many rows to read together."""
+    return max(1, size // (row_bytes + _ROW_OVERHEAD))
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place` before the message of a DataError."""
+    try:
+        yield
+    except DataError as error:
+        if str(error).startswith(str(place)):
+            raise
+        raise (CutShort if isinstance(error, CutShort) else DataError)(f"{place}: {error}") from error
+
+
+def files_named(source: Source, *suffixes: str) -> list[Entry]:
+    """The files with these endings, or the one that the user named, whatever its name."""
+    return source.ending_in(*suffixes) or [entry for entry in source.files if entry.location == source.root]
+
+
+def holds_only(source: Source, *suffixes: str) -> bool:
+    """Whether no other format could want the source, so that ours should say what is wrong with it."""
+    return len(source.ending_in(*suffixes, *_NOT_DATA)) == len(source.files)
+
+
+def as_numbers(values: Array, name: str) -> Array:
+    """One number per row, also from a column of shape (N, 1)."""
+    if values.dtype.kind not in "biuf" or values.size != len(values):
+        raise DataError(
+            f"{name} holds {values.dtype} of shape {list(values.shape[1:])}. Save one number per row."
+        )
+    return values.reshape(-1)
+
+
+def as_flags(values: Array, name: str, first_row: int) -> Array:
+    numbers = as_numbers(values, name)
+    if numbers.dtype != bool and (odd := np.flatnonzero((numbers != 0) & (numbers != 1))).size:
+        raise DataError(f"{name} is {numbers[odd[0]]} in row {first_row + odd[0]}. Save flags as 0 or 1.")
+    return np.asarray(numbers != 0)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Rows `start:stop` of a file, of which the first is step `t` of episode number `episode`."""
+
+    start: int
+    stop: int
+    episode: int = 0
+    t: int = 0
+
+
+# For a stretch: which of its rows are an episode's last, counted from its start, and how each ends.
+FindEnds = Callable[[Stretch], tuple[Array, Array]]
+
+
+class Pieces(NamedTuple):
+    """The episodes, or parts of them, in a stretch. `ends` are the rows on which one has its last step."""
+
+    stretch: Stretch
+    ends: Array
+    numbers: Array
+    first_t: Array
+    lengths: Array
+    endings: Array
+
+
+def windows(whole: Stretch, rows: int, find_ends: FindEnds) -> Iterator[Pieces]:
+    """`whole`, so many rows at a time."""
+    episode, t = whole.episode, whole.t
+    for start in range(whole.start, whole.stop, rows):
+        stretch = Stretch(start, min(start + rows, whole.stop), episode, t)
+        ends, endings = find_ends(stretch)
+        lengths = np.diff(np.concatenate([[0], ends + 1, [stretch.stop - start]]))
+        first_t = np.zeros(len(lengths), np.int64)
+        first_t[0] = t
+        count = len(lengths) - (lengths[-1] == 0)
+        endings = np.append(endings, Ending.OPEN)[:count]
+        yield Pieces(stretch, ends, episode + np.arange(count), first_t[:count], lengths[:count], endings)
+        episode, t = episode + len(ends), int(first_t[-1] + lengths[-1])
+
+
+def next_rows(pieces: Pieces, total_rows: int) -> tuple[Array, Array]:
+    """Where only `obs` is stored: each row's successor counted from the stretch's start, and who has none."""
+    start, rows = pieces.stretch.start, pieces.stretch.stop - pieces.stretch.start
+    following = np.arange(1, rows + 1)
+    unknown = start + following == total_rows
+    unknown[pieces.ends] = True
+    return np.where(unknown, 0, following), unknown

@@ -1,0 +1,1 @@
+"""Minari datasets, in each of their three storages."""
