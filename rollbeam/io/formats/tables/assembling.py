@@ -1,0 +1,210 @@
+"""Typed steps, with each episode's together and in order, as Episodes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.columns import is_known, same_bytes
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Space
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.tables.layout import Layout
+from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
+from rollbeam.io.formats.tables.numbers import mask_of
+from rollbeam.io.formats.tables.rows import UNSAID, Origin, Reject, has_ended
+from rollbeam.io.formats.tables.steps import Steps
+
+_SCOPE = "If each file numbers its own episodes, add --id-scope file; otherwise correct or remove the row."
+_GAPS = (
+    "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives the "
+    "order, add --map sequence_number=COLUMN."
+)
+_JUMPS = (
+    "Sequence numbers jump within some episodes. t counts the rows that are there, and the numbers are kept "
+    "in sequence_number. If a jump means lost steps, add --map t=COLUMN."
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How rows become episodes.
+
+    Args:
+        split: What tells episodes apart: `ids`, `marks` (end flags and step numbers that start again),
+            `breaks` (a `new_obs` that is not the next `obs`) or `rows` (each is an episode).
+        steps: `t` if the step column gives `t`, counting from `first_step`; `order` if it only orders the
+            rows; None if there is none.
+        closes: Whether an episode's last row ends it even without a flag.
+        derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
+        qualifies_ids: Whether the table's ids hold within their file only.
+        open_episodes: The next `t` of episodes that began earlier.
+    """
+
+    split: str
+    steps: str | None = None
+    first_step: int = 0
+    closes: bool = False
+    derives_new_obs: bool = False
+    qualifies_ids: bool = False
+    open_episodes: Mapping[str, int] = field(default_factory=dict)
+
+
+def split_of(roles: Roles) -> str:
+    if "eps_id" in roles:
+        return "ids"
+    if roles.has_ends or roles.has_steps:
+        return "marks"
+    return "breaks" if "new_obs" in roles and "obs" in roles else "rows"
+
+
+def same_ids(ids: pa.Array) -> Array:
+    """For each row but the first, whether it has the id of the row before."""
+    return mask_of(pc.equal(ids[1:], ids[:-1]))
+
+
+def marked_starts(endings: Array, steps: Array | None) -> Array:
+    """For each row but the first, whether it starts an episode."""
+    ended = has_ended(endings[:-1])
+    return ended if steps is None else np.asarray(ended | (steps[1:] <= steps[:-1]))
+
+
+def broken_starts(values: pa.RecordBatch, lost: Array, space: Space) -> Array:
+    differs = ~same_bytes(values["new_obs"][:-1], values["obs"][1:], space)
+    unknown = (lost[:-1] & ~is_known(values["new_obs"][:-1])) | ~is_known(values["obs"][1:])
+    return np.asarray(differs & ~unknown)
+
+
+class Assembler:
+    """It holds back one row, since only the next tells whether that is its episode's last."""
+
+    def __init__(self, layout: Layout, rules: Rules, origins: Sequence[Origin], reject: Reject, notes: Notes):
+        self._layout, self._rules, self._origins = layout, rules, origins
+        self._reject, self._notes = reject, notes
+        self._open_ids = pa.array(list(rules.open_episodes), pa.string())
+        self._open_t = np.array([*rules.open_episodes.values(), 0], np.int64)
+        self._held: Steps | None = None
+        self._held_t = self._held_first_row = 0
+
+    def episodes(self, batches: Iterable[Steps]) -> Iterator[Episodes]:
+        # One batch behind, so that a small table gives one batch with no episode cut.
+        waiting = None
+        for steps in filter(len, batches):
+            if waiting is not None:
+                yield from self._add(waiting, is_last=False)
+            waiting = steps
+        if waiting is not None:
+            yield from self._add(waiting, is_last=True)
+
+    def _add(self, steps: Steps, is_last: bool) -> Iterator[Episodes]:
+        rules, carried = self._rules, self._held is not None
+        steps = steps if self._held is None else Steps.concat([self._held, steps])
+        if rules.split == "ids":
+            steps = self._without_contradictions(steps)
+        starts = np.append(True, self._starts(steps))
+        firsts, episode = np.flatnonzero(starts), np.cumsum(starts) - 1
+        first_rows = steps["row"][firsts]
+        if carried:
+            first_rows[0] = self._held_first_row
+        ids = self._ids(steps, firsts, first_rows)
+        t, kept = self._number(steps, ids, firsts, episode, carried)
+        follows = np.append(~starts[1:] & (t[1:] == t[:-1] + 1), False)
+        endings, lasts = steps["ending"].copy(), np.append(starts[1:], True)
+        endings[endings == UNSAID] = np.where(lasts[endings == UNSAID], Ending.UNKNOWN, Ending.OPEN)
+        # Without ids, an episode is over once the next has begun.
+        over = lasts if rules.closes else np.append(starts[1:] & (rules.split != "ids"), False)
+        endings[over & (endings == Ending.OPEN)] = Ending.UNKNOWN
+        if not is_last:
+            self._held = steps.take(np.array([len(steps) - 1]))
+            self._held_t, self._held_first_row, kept[-1] = int(t[-1]), int(first_rows[-1]), False
+        rows = np.flatnonzero(kept)
+        if len(rows):
+            values = self._values(steps, follows)
+            values = values[: len(rows)] if rows[-1] == len(rows) - 1 else values.take(rows)
+            pieces = np.flatnonzero(np.append(True, ~follows[rows[:-1]] | (np.diff(rows) > 1)))
+            offsets, heads = np.append(pieces, len(rows)), rows[pieces]
+            tails = rows[offsets[1:] - 1]
+            yield Episodes(
+                self._layout.spec, ids.take(episode[heads]), t[heads], offsets, endings[tails], values
+            )
+
+    def _starts(self, steps: Steps) -> Array:
+        split = self._rules.split
+        if split == "ids":
+            return ~same_ids(steps.keys["id"])
+        if split == "marks":
+            return marked_starts(steps["ending"], steps["step"] if self._rules.steps else None)
+        if split == "breaks":
+            return broken_starts(steps.values, steps["lost"], self._layout.spec.observation)
+        return np.ones(len(steps) - 1, bool)
+
+    def _ids(self, steps: Steps, firsts: Array, first_rows: Array) -> pa.Array:
+        named = self._rules.split == "ids"
+        ids = steps.keys["id"].take(firsts) if named else pa.array(first_rows).cast(pa.string())
+        if named and not self._rules.qualifies_ids:
+            return ids
+        return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
+
+    def _refuse(self, steps: Steps, row: int, fault: str) -> None:
+        key = steps.keys.slice(row, 1).to_pylist()[0]
+        remedy = "Correct or remove the row." if self._rules.qualifies_ids else _SCOPE
+        if not key["lost"]:
+            place = self._origins[key["table"]].place(key["line"])
+            self._reject(DataError(f"{place}: episode {key['id']} {fault}. {remedy}"))
+
+    def _without_contradictions(self, steps: Steps) -> Steps:
+        numbers, goes_on = steps["step"], np.append(False, same_ids(steps.keys["id"]))
+        repeats = goes_on & np.append(False, numbers[1:] == numbers[:-1]) & bool(self._rules.steps)
+        ended = has_ended(steps["ending"]) & ~repeats
+        ends_before = np.cumsum(ended) - ended
+        late = ends_before > ends_before[~goes_on][np.cumsum(~goes_on) - 1]
+        wrong = repeats | late
+        for row in np.flatnonzero(wrong).tolist():
+            self._refuse(
+                steps, row, f"repeats step {numbers[row]}" if repeats[row] else "goes on after its end"
+            )
+        return steps.take(np.flatnonzero(~wrong)) if wrong.any() else steps
+
+    def _number(
+        self, steps: Steps, ids: pa.Array, firsts: Array, episode: Array, carried: bool
+    ) -> tuple[Array, Array]:
+        """Each row's `t`, and whether it is kept."""
+        rules, numbers, kept = self._rules, steps["step"], ~steps["lost"]
+        next_t = self._open_t[pc.index_in(ids, self._open_ids).fill_null(-1).to_numpy()]
+        jumps = (np.diff(numbers) > 1) & (np.diff(episode) == 0)
+        if rules.steps == "t":
+            t = numbers - rules.first_step
+            if jumps.any() or (t[firsts] > next_t)[int(carried) :].any():
+                self._notes.warn(_GAPS)
+        else:
+            if jumps.any():
+                self._notes.warn(_JUMPS)
+            bases = np.append(self._held_t, next_t[1:]) if carried else next_t
+            t = np.arange(len(steps)) + (bases - firsts)[episode]
+        if rules.steps:
+            # A sequence number below the count of earlier steps must be one of theirs.
+            given = t if rules.steps == "t" else numbers
+            for row in np.flatnonzero((given >= 0) & (given < next_t[episode])).tolist():
+                if row or not carried:
+                    self._refuse(steps, row, f"repeats step {numbers[row]}, which is in the dataset")
+                kept[row] = False
+        return t, kept
+
+    def _values(self, steps: Steps, follows: Array) -> pa.RecordBatch:
+        values, rules = steps.values, self._rules
+        if rules.derives_new_obs:
+            given = is_known(values["new_obs"])
+            source, rows = values["obs"], np.arange(1, len(steps) + 1)
+            if given.any():
+                source = pa.concat_arrays([source, values["new_obs"]])
+                rows[given] += len(steps) - 1
+            new_obs = source.take(pa.array(rows, mask=~(follows | given)))
+            values = values.set_column(values.schema.get_field_index("new_obs"), "new_obs", new_obs)
+        if rules.steps == "order" or rules.first_step:
+            name = "sequence_number" if rules.steps == "order" else STEP_FROM_1
+            values = values.append_column(name, steps.keys["step"])
+        return values

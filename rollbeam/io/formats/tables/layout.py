@@ -1,0 +1,178 @@
+"""From what tables hold to the columns and types of the steps that they will become."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.spaces import DictOf, Tensor, Text
+from rollbeam.episodes.spec import Spec
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.tables.cells import type_of
+from rollbeam.io.formats.tables.kinds import Kind, Tally, adopted, as_space, holds, tally_of, tally_of_times
+from rollbeam.io.formats.tables.mapping import KEYS, Roles, shown
+from rollbeam.io.formats.tables.rows import Rows
+
+FLOAT = Tensor("float64", ())
+# A table with no observations has the one state 0.
+NO_STATE = Tensor("int64", ())
+_UNTALLIED = (*KEYS, "rewards", "action_logp", "action_prob", "infos")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The kind of each step column. `renamed` has the extras whose name in `Roles` was taken."""
+
+    kinds: Mapping[str, Kind]
+    renamed: Mapping[str, str]
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, type_of(kind)) for name, kind in self.kinds.items()])
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return Spec(
+            {
+                name: kind
+                for name, kind in self.kinds.items()
+                if name in ("obs", "actions") or (name != "new_obs" and not _is_plain(kind))
+            }
+        )
+
+
+def _is_plain(kind: Kind) -> bool:
+    return isinstance(kind, pa.DataType | Text) or (isinstance(kind, Tensor) and not kind.shape)
+
+
+def tally_rows(rows: Rows, roles: Roles, wanted: Sequence[str] | None = None) -> dict[str, Tally]:
+    """By the table's column, for those whose kind is not fixed. `wanted` limits the extras."""
+    role_of = {
+        name: role for role, names in roles.columns.items() for name in names if role not in _UNTALLIED
+    }
+    extras = {theirs for ours, theirs in roles.extras.items() if wanted is None or ours in wanted}
+    tallies, decimal = {}, rows.origin.decimal
+    for source, column in zip(rows.batch.schema, rows.batch.columns, strict=True):
+        try:
+            if role_of.get(source.name) == "timestamp":
+                tallies[source.name] = tally_of_times(source, column, decimal)
+            elif source.name in role_of or source.name in extras:
+                tallies[source.name] = tally_of(source, column, decimal, source.name in extras)
+        except DataError as error:
+            place = rows.origin.place(int(rows.lines[0]))
+            raise DataError(f"{place} onwards, column {source.name!r}: {error}") from error
+    return tallies
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What one table holds."""
+
+    name: str
+    roles: Roles
+    tallies: Mapping[str, Tally]
+
+
+def _sum(tables: Iterable[tuple[Contents, str]]) -> Tally:
+    total = Tally()
+    for table, column in tables:
+        total.add(table.tallies.get(column, Tally()))
+    return total
+
+
+def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
+    """One kind for these roles in all tables. Several columns of numbers make a vector, others a dict."""
+    groups = [(table, table.roles.columns[role]) for table in tables for role in roles if role in table.roles]
+    spread = [(table, names) for table, names in groups if len(names) > 1]
+    whole = _sum((table, names[0]) for table, names in groups if len(names) == 1)
+    if not spread:
+        kind = whole.kind(by_majority=True)
+        if kind == Text() and whole.first_word.startswith(("[", "array(")) and "..." in whole.first_word:
+            raise DataError(
+                f"{groups[0][0].name}, column {groups[0][1][0]!r}: numpy left values out of "
+                f"{whole.first_word!r}. Write the table again, with .tolist() on each array."
+            )
+        return None if kind is None else as_space(kind)
+    first, names = spread[0]
+    for table, others in spread:
+        if len(others) != len(names):
+            raise DataError(
+                f"{table.name}: {shown(others)} are {len(others)} columns, but {shown(names)} of "
+                f"{first.name} are {len(names)}. Choose as many for each with --map {roles[0]}=A,B,..."
+            )
+    found = [_sum((table, group[i]) for table, group in spread).kind(True) for i in range(len(names))]
+    scalars = [kind.dtype for kind in found if isinstance(kind, Tensor) and not kind.shape]
+    if len(scalars) + found.count(None) == len(found):
+        return Tensor(np.result_type(*scalars).name, (len(names),)) if scalars else None
+    return DictOf(tuple((name, as_space(kind or Text())) for name, kind in zip(names, found, strict=True)))
+
+
+def held_kinds(schema: RowSchema | None) -> dict[str, Kind]:
+    kinds: dict[str, Kind] = {}
+    for field in schema.fields if schema else ():
+        kind = field.type
+        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+        plain = Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number else kind
+        space = schema.spec.space(field.name) if schema else None
+        kinds[field.name] = space or (Text() if kind == pa.string() else plain)
+    return kinds
+
+
+def decide_layout(
+    tables: Sequence[Contents],
+    held: Mapping[str, Kind],
+    notes: Notes,
+    spaces: Spec | None = None,
+    wanted: Sequence[str] | None = None,
+) -> Layout:
+    """`held` has the destination's kinds, which the tables take where they can, as they do `spaces`."""
+    given = {role for table in tables for role in table.roles.columns}
+    obs, actions = _role_kind(tables, "obs", "new_obs"), _role_kind(tables, "actions")
+    if isinstance(obs, Tensor) and len(obs.shape) == 1 and obs.dtype == "int64" and _is_written(tables):
+        obs = replace(obs, dtype="float64")  # An hour of whole numbers must not shut out the next one's.
+    kinds: dict[str, Kind] = {}
+    for name, kind in (("obs", obs), ("actions", actions)):
+        target = spaces.spaces[name] if spaces else held.get(name)
+        kinds[name] = (kind if target is None else adopted(kind, target)) or NO_STATE
+    kinds |= {"rewards": FLOAT, "new_obs": kinds["obs"]}
+    if given & {"action_logp", "action_prob"}:
+        kinds["action_logp"] = FLOAT
+    if "infos" in given:
+        kinds["infos"] = Text()
+    columns: dict[str, list[tuple[Contents, str]]] = {}
+    for table in tables:
+        times = {"timestamp": table.roles.columns["timestamp"][0]} if "timestamp" in table.roles else {}
+        for ours, theirs in {**times, **table.roles.extras}.items():
+            if ours not in kinds and (wanted is None or ours in wanted):
+                columns.setdefault(ours, []).append((table, theirs))
+    renamed = {}
+    for name, sources in columns.items():
+        kind, kept = _sum(sources).kind(by_majority=False), name
+        while kept in held and not holds(held[kept], kind):
+            kept += "_" + (kind.dtype if isinstance(kind, Tensor) else "text")
+            kind = kind if isinstance(kind, Tensor) else Text()
+            while kept in columns:
+                kept += "_"
+        if kept != name:
+            renamed[name] = kept
+            notes.warn(
+                f"Column {name!r} is {held[name]} in the dataset, which cannot hold the new values. "
+                f"They are in {kept!r}. To have them in one column, convert all files into a new dataset."
+            )
+        kind = adopted(kind, held[kept]) if kept in held else kind
+        if kind is not None:
+            kinds[kept] = kind
+    return Layout(kinds, renamed)
+
+
+def _is_written(tables: Sequence[Contents]) -> bool:
+    """Whether an observation's type was read off its text."""
+    return any(
+        table.tallies.get(name, Tally()).is_written
+        for table in tables
+        for name in table.roles.columns.get("obs", ())
+    )

@@ -1,0 +1,197 @@
+"""From surveyed files to readings, each of which holds all of this run's rows of its episodes."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import History, Notes, Survey
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.tables import surveying
+from rollbeam.io.formats.tables.assembling import Rules, split_of
+from rollbeam.io.formats.tables.layout import Layout, decide_layout, held_kinds
+from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
+from rollbeam.io.formats.tables.surveying import Cut, Scan
+from rollbeam.io.formats.tables.table_file import Position, TableFile
+
+_TASK_FILES = 500
+# Each sorting task parses every file to find its share of the episodes, so there are few.
+SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
+_INFERRED = {
+    "breaks": "With no episode id, step or end flag, an episode is taken to end where new_obs differs from "
+    "the next row's obs. If a column tells, name it with --map eps_id=COLUMN or --map dones=COLUMN.",
+    "rows": "With no episode id, step, end flag or next observation, each row is read as a one-step episode, "
+    "as in a bandit log. If a column tells episodes apart, name it with --map eps_id=COLUMN.",
+}
+
+
+class Stretch(NamedTuple):
+    """Rows `start:stop` of a file, which are reached from `position`."""
+
+    file: TableFile
+    roles: Roles
+    fingerprint: str
+    position: Position | None
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """With `shares`, the rows are sorted, and this reading takes the episodes of share number `share`."""
+
+    stretches: list[Stretch]
+    layout: Layout
+    rules: Rules
+    share: int = 0
+    shares: int = 0
+
+    @property
+    def steps(self) -> int:
+        rows = sum(stretch.stop - stretch.start for stretch in self.stretches)
+        return (rows + self.share) // self.shares if self.shares else rows
+
+
+def plan_readings(
+    surveys: Sequence[Survey], history: History, options: ReadOptions, notes: Notes
+) -> Iterator[Reading]:
+    scans: list[Scan] = [survey.detail for survey in surveys]
+    held = held_kinds(history.schema)
+    layout = decide_layout([scan.contents for scan in scans], held, notes, options.spaces, options.columns)
+    _remark(scans, options, notes)
+    numbering = _numbering([scan for scan in scans if "t" in scan.roles], history, held, notes)
+    shared = [each for each in surveys if "eps_id" in each.detail.roles and options.id_scope == "source"]
+    keys = {survey.part.key for survey in shared}
+    for group in [shared] * bool(shared) + [[survey] for survey in surveys if survey.part.key not in keys]:
+        rules = _rules([survey.detail for survey in group], numbering, options)
+        rules = replace(rules, open_episodes=history.open_episodes) if group is shared else rules
+        if rules.split != "ids" or _is_in_order([survey.detail for survey in group], rules):
+            yield from _in_file_order(group, layout, rules)
+        else:
+            whole = [_stretch(survey, Cut(None, 0, 0), survey.detail.rows) for survey in group]
+            shares = min(_MOST_SHARES, 1 + sum(survey.detail.size for survey in group) // SHARE_BYTES)
+            yield from (Reading(whole, layout, rules, share, shares) for share in range(shares))
+
+
+def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
+    for scan in scans:
+        roles, split = scan.roles, split_of(scan.roles)
+        for remark in roles.remarks:
+            notes.warn(remark)
+        if split in _INFERRED:
+            notes.warn(_INFERRED[split])
+        if "obs" not in roles:
+            notes.warn("No column has a usual name for obs, so it is 0. To name some, add --map obs=COLUMNS.")
+        if split == "marks" and roles.has_ends and not scan.ends_with_flag and len(scans) > 1:
+            notes.warn(
+                "Some files stop within an episode. With no episode id, the next file's rows are not joined "
+                "to it. If a column holds ids, name it with --map eps_id=COLUMN."
+            )
+    named = [scan.roles for scan in scans if "eps_id" in scan.roles]
+    if named and options.done_means is None and not any(roles.has_ends for roles in named):
+        notes.warn(
+            "No column says where episodes end, so they stay open for later files to continue. To end each "
+            "at its last row, add --done-means terminated or --done-means truncated."
+        )
+
+
+def _numbering(scans: Sequence[Scan], history: History, held: Mapping[str, object], notes: Notes) -> Rules:
+    """What the step columns mean. A column that an earlier run added to the dataset settles it."""
+    least = min((scan.least_step for scan in scans if scan.least_step is not None), default=0)
+    if not scans:
+        return Rules("", "t")
+    column = scans[0].roles.columns["t"][0]
+    span = max(scan.greatest_step for scan in scans) - least + 1
+    has_several = any(scan.episode_count > 1 for scan in scans)
+    runs_on = has_several and span == sum(scan.rows for scan in scans)
+    if runs_on and ("sequence_number" in held or not history.open_episodes) and STEP_FROM_1 not in held:
+        notes.warn(
+            f"Column {column!r} counts on from episode to episode, so it only orders the rows and is kept as "
+            "sequence_number. t starts at 0 in each episode."
+        )
+        return Rules("", "order")
+    if "sequence_number" in held and least > 1 and span == sum(scan.rows for scan in scans):
+        return Rules("", "order")
+    if least >= 1 and (STEP_FROM_1 in held or (least == 1 and not history.open_episodes)):
+        notes.warn(f"Column {column!r} counts from 1, so t is one less. It is kept as {STEP_FROM_1}.")
+        return Rules("", "t", 1)
+    return Rules("", "t")
+
+
+def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rules:
+    roles, split = scans[0].roles, split_of(scans[0].roles)
+    for scan in scans:
+        for role in ("t", "sequence_number"):
+            if (role in scan.roles) != (role in roles):
+                having, lacking = (scan, scans[0]) if role in scan.roles else (scans[0], scan)
+                raise DataError(
+                    f"{lacking.file.location}: it has no step column, but {having.file.location} has. "
+                    f"Go by row order with --map {role}=none, or add --id-scope file."
+                )
+    if "t" not in roles:
+        numbering = Rules("", "order" if roles.has_steps else None)
+    has_ends = any(scan.roles.has_ends for scan in scans)
+    return replace(
+        numbering,
+        split=split,
+        closes=not has_ends and (split != "ids" or options.done_means is not None),
+        derives_new_obs=any("obs" in scan.roles and "new_obs" not in scan.roles for scan in scans),
+        qualifies_ids=options.id_scope == "file",
+    )
+
+
+def _goes_on(before: Scan, scan: Scan) -> bool:
+    return before.last is not None and scan.first is not None and before.last.id == scan.first.id
+
+
+def _is_in_order(scans: Sequence[Scan], rules: Rules) -> bool:
+    """Whether each episode's rows are together, and their steps rise."""
+    hashes = []
+    for before, scan in itertools.pairwise([None, *scans]):
+        assert scan is not None
+        if not scan.episodes or scan.first is None:
+            return False
+        goes_on = before is not None and _goes_on(before, scan)
+        if goes_on and rules.steps and before and before.last and scan.first.step <= before.last.step:
+            return False
+        hashes.append(scan.episodes[0][int(goes_on) :])
+    ordered = np.sort(np.concatenate(hashes))
+    return not (ordered[1:] == ordered[:-1]).any()
+
+
+def _stretch(survey: Survey, cut: Cut, stop: int) -> Stretch:
+    return Stretch(survey.detail.file, survey.detail.roles, survey.fingerprint, cut.position, cut.row, stop)
+
+
+def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> Iterator[Reading]:
+    open_ids = pa.array(list(rules.open_episodes), pa.string())
+    open_hashes = hash_ids(open_ids)
+    stretches: list[Stretch] = []
+    size, continued = 0, dict[str, int]()
+
+    def reading(is_last: bool) -> Reading:
+        closes = rules.closes or (rules.split != "ids" and not is_last)
+        return Reading(stretches, layout, replace(rules, closes=closes, open_episodes=continued))
+
+    for before, survey in itertools.pairwise([None, *surveys]):
+        assert survey is not None
+        scan: Scan = survey.detail
+        is_here = np.isin(open_hashes, scan.episodes[0]) if scan.episodes else np.zeros(len(open_ids), bool)
+        here = {eps_id: rules.open_episodes[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
+        for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):
+            may_cut = cut.row or before is None or not _goes_on(before.detail, scan)
+            if may_cut and (size >= surveying.TASK_BYTES or len(stretches) >= _TASK_FILES):
+                yield reading(is_last=False)
+                stretches, size, continued = [], 0, {}
+            if cut.row and stretches:
+                stretches[-1] = stretches[-1]._replace(stop=end.row)
+            else:
+                stretches.append(_stretch(survey, cut, end.row))
+                continued |= here
+            size += end.size - cut.size
+    yield reading(is_last=True)

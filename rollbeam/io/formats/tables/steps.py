@@ -1,0 +1,167 @@
+"""A table's rows as typed steps, not yet in order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.columns import arrow_type, encode
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import DictOf, Tensor, TupleOf, named_members
+from rollbeam.io.formats.tables.cells import read_cells, read_scalars, spread_out
+from rollbeam.io.formats.tables.kinds import Kind
+from rollbeam.io.formats.tables.layout import Layout
+from rollbeam.io.formats.tables.mapping import Roles
+from rollbeam.io.formats.tables.numbers import mask_of
+from rollbeam.io.formats.tables.rows import Faults, Keys, Reject, Rows
+
+# The first four order the rows. `lost` marks a rejected row, which is there only to keep its place.
+KEY_SCHEMA = pa.schema(
+    {
+        "id": pa.string(),
+        "step": pa.int64(),
+        "table": pa.int64(),
+        "row": pa.int64(),
+        "line": pa.int64(),
+        "ending": pa.uint8(),
+        "lost": pa.bool_(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`keys` has `KEY_SCHEMA`, and `values` the layout's."""
+
+    keys: pa.RecordBatch
+    values: pa.RecordBatch
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, key: str) -> Array:
+        return np.asarray(self.keys.column(key).to_numpy(zero_copy_only=False))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.keys.nbytes + self.values.nbytes)
+
+    def take(self, rows: Array | pa.Array) -> "Steps":
+        return Steps(self.keys.take(rows), self.values.take(rows))
+
+    @staticmethod
+    def concat(parts: "list[Steps]") -> "Steps":
+        return Steps(
+            *(pa.concat_batches(side) for side in ([p.keys for p in parts], [p.values for p in parts]))
+        )
+
+
+def share_of(keys: Keys, shares: int) -> Array:
+    """Which of several readers takes each row. An episode's rows all go to one."""
+    if keys.ids is None or shares == 1:
+        return np.zeros(len(keys.placed), np.uint64)
+    return np.asarray(hash_ids(keys.ids.fill_null("")) % np.uint64(shares))
+
+
+def read_steps(
+    rows: Rows,
+    keys: Keys,
+    roles: Roles,
+    layout: Layout,
+    reject: Reject,
+    table: int = 0,
+    among: Array | None = None,
+) -> Steps:
+    """The rows that `among` picks. `table` numbers their table among those that are read together."""
+    keys.faults.report(reject, among)
+    picked = np.flatnonzero(keys.placed if among is None else keys.placed & among)
+    some = rows.take(picked)
+    faults = Faults(some)
+    faults.mask |= (lost := keys.faults.mask[picked])
+    values = read_values(some, roles, layout, faults)
+    faults.report(reject, ~lost)
+    columns = [
+        pa.nulls(len(picked), pa.string()) if keys.ids is None else keys.ids.take(picked),
+        np.zeros(len(picked), np.int64) if keys.steps is None else keys.steps[picked],
+        np.full(len(picked), table),
+        rows.first + picked,
+        some.lines,
+        keys.endings[picked],
+        faults.mask,
+    ]
+    return Steps(pa.record_batch(columns, schema=KEY_SCHEMA), values)
+
+
+def read_values(rows: Rows, roles: Roles, layout: Layout, faults: Faults) -> pa.RecordBatch:
+    sources = {layout.renamed.get(ours, ours): (theirs,) for ours, theirs in roles.extras.items()}
+    sources |= {layout.renamed.get(role, role): names for role, names in roles.columns.items()}
+    columns = []
+    for field, (name, kind) in zip(layout.schema, layout.kinds.items(), strict=True):
+        if name == "action_logp" and "action_prob" in roles:
+            column = _log_of(rows, roles.columns["action_prob"][0], faults)
+        elif name in sources:
+            column = _read(rows, sources[name], kind, faults, name)
+        elif name == "obs" and isinstance(kind, Tensor) and not kind.shape:
+            column = pa.array(np.zeros(len(rows), kind.dtype))
+        else:
+            column = pa.nulls(len(rows), field.type)
+        if name in ("obs", "actions") and name in sources:
+            complaint = f"gives no {name}, which every step needs. Fill it in, or remove the row."
+            faults.add(mask_of(column.is_null()), sources[name][0], complaint)
+        columns.append(column)
+    return pa.RecordBatch.from_arrays(columns, schema=layout.schema)
+
+
+def _complaint(kind: Kind, role: str, decimal: str | None) -> str:
+    remedy = "Correct it, or leave such rows out with --on-error skip."
+    if not isinstance(kind, Tensor) or kind.shape:
+        return f"is not {kind}, as the other values of {role} are. {remedy}"
+    if np.dtype(kind.dtype).kind == "f":
+        return f"is not a number ({kind}). {remedy} The decimal mark is {decimal or '.'!r}; see --decimal."
+    return (
+        f"is not {kind}, as the other values of {role} are. {remedy} "
+        "If the dataset's type is too narrow, convert all files into a new dataset."
+    )
+
+
+def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: str) -> pa.Array:
+    decimal = rows.origin.decimal
+    if len(names) == 1:
+        column, misfits = read_cells(rows.column(names[0]), kind, decimal)
+        faults.add(misfits, names[0], _complaint(kind, role, decimal))
+        return column
+    if isinstance(kind, DictOf | TupleOf) and len(kind.members) == len(names):
+        members = dict(named_members(kind))
+        ordered = list(members) if members.keys() == set(names) else names
+        children = [
+            _read(rows, (name,), member, faults, role)
+            for name, member in zip(ordered, members.values(), strict=True)
+        ]
+        empty = np.logical_and.reduce([mask_of(child.is_null()) for child in children])
+        return pa.StructArray.from_arrays(children, fields=list(arrow_type(kind)), mask=pa.array(empty))
+    if not isinstance(kind, Tensor) or kind.size != len(names):
+        complaint = f"is in one of {len(names)} columns, but {role} is {kind}. Check --map {role}."
+        faults.add(np.ones(len(rows), bool), names[0], complaint)
+        return read_cells(pa.nulls(len(rows)), kind, None)[0]
+    values, known = np.empty((len(rows), len(names)), kind.dtype), np.empty((len(names), len(rows)), bool)
+    for index, name in enumerate(names):
+        values[:, index], known[index], misfits = read_scalars(rows.column(name), kind.dtype, decimal)
+        faults.add(misfits, name, _complaint(Tensor(kind.dtype, ()), role, decimal))
+    whole, some = known.all(axis=0), known.any(axis=0)
+    for name, present in zip(names, known, strict=True) if (whole != some).any() else ():
+        faults.add(some & ~present, name, f"leaves a hole in {role}. Fill it in, with nan if it is unknown.")
+    values = values[whole].reshape(-1, *kind.shape)
+    return spread_out(encode(values, kind, len(values), role), whole)
+
+
+def _log_of(rows: Rows, name: str, faults: Faults) -> pa.Array:
+    values, known, misfits = read_scalars(rows.column(name), "float64", rows.origin.decimal)
+    possible = (values > 0) & (values <= 1)
+    complaint = (
+        "is not a probability above 0 and at most 1. Correct it or, for a logarithm, use --map action_logp. "
+        "--map action_prob=none keeps the column as it is."
+    )
+    faults.add(misfits | (known & ~possible), name, complaint)
+    return pc.ln(pa.array(values, mask=~possible))

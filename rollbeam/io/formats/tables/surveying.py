@@ -1,0 +1,170 @@
+"""One pass over a file, to learn its columns' kinds, whether it is in order and where it can be cut."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, same_ids, split_of
+from rollbeam.io.formats.tables.kinds import Tally
+from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
+from rollbeam.io.formats.tables.mapping import Roles, find_roles
+from rollbeam.io.formats.tables.objects import MAX_COLUMNS
+from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, has_ended, read_keys
+from rollbeam.io.formats.tables.steps import read_values
+from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
+
+TASK_BYTES = 32 << 20
+# Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
+_FREE_EPISODES, _BYTES_PER_EPISODE = 1024, 512
+
+
+class Cut(NamedTuple):
+    """An episode starts at `row`, which is reached from `position`, after `size` bytes of the file."""
+
+    position: Position | None
+    row: int
+    size: int
+
+
+class Edge(NamedTuple):
+    id: str
+    step: int
+
+
+@dataclass
+class Scan:
+    """`episodes` has the hash of each episode's id, or is None if the rows need sorting."""
+
+    file: TableFile
+    roles: Roles
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    rows: int = 0
+    size: int = 0
+    cuts: list[Cut] = field(default_factory=list)
+    entrance: Cut | None = None  # The last place where reading can start, unless a cut has it.
+    episodes: list[Array] | None = field(default_factory=list)
+    episode_count: int = 0
+    first: Edge | None = None
+    last: Edge | None = None
+    least_step: int | None = None
+    greatest_step: int = 0
+    last_step: int | None = None
+    ends_with_flag: bool = False
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(str(self.file.location), self.roles, self.tallies)
+
+
+def fail(error: DataError) -> None:
+    raise error
+
+
+def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> Scan | None:
+    """None for a file without rows. `names` are columns that it is known to have.
+
+    Raises:
+        NotATable: The columns are not those of steps.
+    """
+    blocks = file.blocks()
+    if (first := next(blocks, None)) is None:
+        return None
+    names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
+    scan = Scan(file, find_roles(names, options.mapping))
+    if fault := scan.roles.fault:
+        if not scan.roles.looks_like_steps:
+            raise NotATable(fault)
+        raise DataError(f"{file.location}: {fault}")
+    seen, is_stale = dict.fromkeys(names), False
+    for block in itertools.chain([first], blocks):
+        if not seen.keys() >= set(block.rows.batch.schema.names):  # A key that first comes in a later line.
+            seen |= dict.fromkeys(block.rows.batch.schema.names)
+            if len(seen) > MAX_COLUMNS:
+                raise DataError(f"{file.location}: it has over the limit of {MAX_COLUMNS:,} keys. Use lists.")
+            roles = find_roles(tuple(seen), options.mapping)
+            is_stale |= roles.columns != scan.roles.columns
+            scan.roles = roles
+        if not is_stale:
+            _add(scan, block, options)
+    if is_stale:
+        return scan_file(file, options, tuple(seen))
+    if scan.episodes:
+        scan.episodes = [np.concatenate(scan.episodes)]
+    return scan
+
+
+def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
+    rows = block.rows
+    keys = read_keys(rows, scan.roles)
+    if options.on_error == "fail":
+        keys.faults.report(fail)
+    tallies = tally_rows(rows, scan.roles, options.columns)
+    for name, tally in tallies.items():
+        scan.tallies.setdefault(name, Tally()).add(tally)
+    if block.position or not scan.rows:
+        scan.entrance = Cut(block.position, rows.first, scan.size)
+    placed = np.flatnonzero(keys.placed)
+    if len(placed):
+        # An early cut lets a task stop soon after the episode that runs on from the file before.
+        if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
+            contents = Contents(rows.origin.name, scan.roles, tallies)
+            starts = placed[
+                np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
+            ]
+            if len(starts):
+                scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
+                scan.entrance = None
+        if keys.steps is not None:
+            least, scan.last_step = int(keys.steps[placed].min()), int(keys.steps[placed[-1]])
+            scan.least_step = least if scan.least_step is None else min(least, scan.least_step)
+            scan.greatest_step = max(scan.greatest_step, int(keys.steps[placed].max()))
+        if keys.ids is not None:
+            _follow_ids(scan, keys, placed, block.size)
+        scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
+    scan.rows += len(rows)
+    scan.size += block.size
+
+
+def _starts_first(scan: Scan, keys: Keys, row: int) -> bool:
+    """Whether a block's first row is known to start an episode, other than the file's first."""
+    if keys.ids is not None:
+        return scan.last is not None and scan.last.id != keys.ids[row].as_py()
+    starts_again = keys.steps is not None and scan.last_step is not None and keys.steps[row] <= scan.last_step
+    return scan.ends_with_flag or bool(starts_again)
+
+
+def _starts(rows: Rows, keys: Keys, placed: Array, contents: Contents) -> Array:
+    split = split_of(contents.roles)
+    if keys.ids is not None:
+        return ~same_ids(keys.ids.take(placed))
+    if split == "marks":
+        return marked_starts(keys.endings[placed], None if keys.steps is None else keys.steps[placed])
+    if split == "rows":
+        return np.ones(len(placed) - 1, bool)
+    layout, faults = decide_layout([contents], {}, Notes(), wanted=()), Faults(rows)
+    faults.add_unread()
+    values = read_values(rows, contents.roles, layout, faults)
+    return broken_starts(values, faults.mask, layout.spec.observation)
+
+
+def _follow_ids(scan: Scan, keys: Keys, placed: Array, size: int) -> None:
+    assert keys.ids is not None
+    ids = keys.ids.take(placed)
+    steps = scan.rows + placed if keys.steps is None else keys.steps[placed]
+    head, before = Edge(ids[0].as_py(), int(steps[0])), scan.last
+    scan.first, scan.last = scan.first or head, Edge(ids[-1].as_py(), int(steps[-1]))
+    goes_on = np.append(before is not None and before.id == head.id, same_ids(ids))
+    scan.episode_count += int((~goes_on).sum())
+    rises = steps > np.append(before.step if before else 0, steps[:-1])
+    is_small = scan.episode_count <= _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE
+    if scan.episodes is not None and is_small and rises[goes_on].all():
+        scan.episodes.append(hash_ids(ids.filter(~goes_on)))
+    else:
+        scan.episodes = None

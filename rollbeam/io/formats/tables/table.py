@@ -1,0 +1,147 @@
+"""The `table` format. A part is one file."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.tables.assembling import Assembler
+from rollbeam.io.formats.tables.delimited import Delimited
+from rollbeam.io.formats.tables.json_lines import JsonLines, has_object_lines
+from rollbeam.io.formats.tables.mapping import find_roles
+from rollbeam.io.formats.tables.objects import TooManyKeys
+from rollbeam.io.formats.tables.parquet_table import ParquetTable
+from rollbeam.io.formats.tables.planning import Reading, plan_readings
+from rollbeam.io.formats.tables.rows import Origin, read_keys
+from rollbeam.io.formats.tables.sorting import in_order
+from rollbeam.io.formats.tables.steps import Steps, read_steps, share_of
+from rollbeam.io.formats.tables.streams import open_text
+from rollbeam.io.formats.tables.surveying import Scan, scan_file
+from rollbeam.io.formats.tables.table_file import NotATable, TableFile
+from rollbeam.io.storage import Location
+
+_NAME = re.compile(r".*?(?:\.([a-z]+))?(?:\.(?:gz|gzip|bz2|zst|zstd))?", re.DOTALL)
+_PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson")
+_TABLES = ("csv", "tsv", "tab", *_PARQUET, *_JSON_LINES)
+_HEAD_BYTES = 1 << 20
+_FILES_TRIED = 3
+_GUESSED = (
+    "With no step column, a skipped row whose id could not be read counts as a step of the episode next "
+    "to it. If it belonged to another, the later steps of both are off by one."
+)
+
+
+def _suffix(location: Location) -> str:
+    match = _NAME.fullmatch(location.name.lower())
+    return (match and match[1]) or ""
+
+
+class Table(Format):
+    """A part's detail is the number of parts in its source. A survey's is a `Scan`, or why there is none."""
+
+    name = "table"
+
+    def recognises(self, source: Source) -> bool:
+        parts = self.parts(source)
+        if any(_suffix(part.location) in _TABLES for part in parts):
+            return True
+        for part in sorted(parts, key=lambda part: -part.files[0].size)[:_FILES_TRIED]:
+            with contextlib.suppress(DataError):
+                block = next(self._open(part.location).blocks(), None)
+                if block and find_roles(block.rows.batch.schema.names, self.options.mapping).looks_like_steps:
+                    return True
+        return False
+
+    def parts(self, source: Source) -> list[Part]:
+        # An empty file is left unlisted, so that it is new once it has rows.
+        files = [
+            entry
+            for entry in source.files
+            if entry.size and (entry.location == source.root or _suffix(entry.location) in (*_TABLES, "json"))
+        ]
+        return [Part((entry,), len(files)) for entry in files]
+
+    def _open(self, location: Location) -> TableFile:
+        suffix = _suffix(location)
+        if suffix in _PARQUET:
+            return ParquetTable(location)
+        with open_text(location, self.options.encoding) as stream:
+            head = stream.peek(_HEAD_BYTES)
+            if head.startswith(b"PAR1") and stream.can_seek:
+                return ParquetTable(location)
+        is_json = suffix in (*_JSON_LINES, "json")
+        if is_json and b"\0" in head[:200]:
+            raise DataError(f"{location}, line 1: this is not UTF-8 text. Name its encoding with --encoding.")
+        if suffix in _JSON_LINES or not head.strip() or has_object_lines(head if is_json else head[:16]):
+            return JsonLines(location, self.options.encoding)
+        if is_json:
+            raise NotATable("it is not JSON Lines. If it holds steps, write one object a line.")
+        return Delimited.of(location, head, self.options)
+
+    def survey(self, part: Part) -> Survey:
+        found: Scan | str | None
+        try:
+            found = scan_file(self._open(part.location), self.options)
+        except NotATable as error:
+            found = str(error)
+        return Survey(part, content_hash(part.files), found)
+
+    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
+        new = [survey for survey in surveys if not survey.converted]
+        tables = [survey for survey in new if isinstance(survey.detail, Scan)]
+        others = [survey for survey in new if isinstance(survey.detail, str)]
+        others.sort(key=lambda survey: -survey.part.files[0].size)
+        # Files that are passed over are remembered, which must not happen for want of a --map.
+        if others and len(others) == len(surveys) and len(surveys) >= others[0].part.detail:
+            raise DataError(f"{others[0].part.location}: {others[0].detail}")
+        for survey in others[:_FILES_TRIED]:
+            notes.warn(f"Passed over {survey.part.location}, which is not a table of steps: {survey.detail}")
+        if len(others) > _FILES_TRIED:
+            notes.warn(f"Passed over {len(others) - _FILES_TRIED} more files that are not tables of steps.")
+        for reading in plan_readings(tables, history, self.options, notes) if tables else ():
+            keys = tuple(stretch.file.location.url for stretch in reading.stretches)
+            named = reading.rules.split == "ids" and not reading.rules.qualifies_ids
+            yield Task(keys, reading.steps, reading, named)
+
+    def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
+        reading: Reading = task.detail
+        origins = [
+            Origin(
+                str(each.file.location),
+                "row" if isinstance(each.file, ParquetTable) else "line",
+                each.fingerprint,
+            )
+            for each in reading.stretches
+        ]
+        reject = functools.partial(self.reject, notes=notes)
+        steps = self._steps(reading, notes)
+        assembler = Assembler(reading.layout, reading.rules, origins, reject, notes)
+        return assembler.episodes(in_order(steps) if reading.shares else steps)
+
+    def _steps(self, reading: Reading, notes: Notes) -> Iterator[Steps]:
+        reject = functools.partial(self.reject, notes=notes)
+        for table, stretch in enumerate(reading.stretches):
+            for block in replace(stretch.file).blocks(stretch.position):
+                rows = block.rows
+                keys, numbers = read_keys(rows, stretch.roles), rows.first + np.arange(len(rows))
+                among = (numbers >= stretch.start) & (numbers < stretch.stop)
+                among &= share_of(keys, reading.shares or 1) == reading.share
+                try:
+                    steps = read_steps(rows, keys, stretch.roles, reading.layout, reject, table, among)
+                except TooManyKeys as error:
+                    raise DataError(f"{rows.origin.place(int(rows.lines[0]))} onwards: {error}") from error
+                if keys.guessed:
+                    notes.warn(_GUESSED)
+                yield steps
+                if numbers[-1] + 1 >= stretch.stop:
+                    break
+            else:
+                raise DataError(
+                    f"{stretch.file.location}: the file changed while it was being read. Run again."
+                )
