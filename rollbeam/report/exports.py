@@ -33,4 +33,6 @@ def export_summary_text(summary: Mapping[str, Any]) -> str:
         for method, settings in summary["rllib"].items():
             if arguments := ", ".join(f"{name}={value!r}" for name, value in settings.items()):
                 lines.append(f"  config.{method}({arguments})")
+    if summary.get("format") == "rllib-episodes":
+        lines.append("For whole-episode returns, MARWIL also needs the buffer class in docs/exporting.md.")
     return "\n".join(lines)

@@ -21,7 +21,14 @@ from tests.support import envs
 from tests.support.datasets import write
 
 FORMATS = ("rllib-rows", "rllib-episodes", "minari", "d4rl", "jsonl")
-ENVS = {"nested": envs.nested, "image": lambda: envs.image(32), "cartpole": lambda: gym.make("CartPole-v1")}
+
+
+def large_image():
+    """Large enough for Minari to call it an image."""
+    return envs.image(32)
+
+
+ENVS = {"nested": envs.nested, "image": large_image, "cartpole": lambda: gym.make("CartPole-v1")}
 
 
 def stack(values, space):

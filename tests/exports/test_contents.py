@@ -95,7 +95,9 @@ def test_jsonl(export, played):
 def test_rllib_episodes(export, played):
     _, truth, dataset = played
     result, path = export(dataset, "rllib-episodes")
-    assert result.json["rllib"]["offline_data"] == {"input_": [str(path)], "input_read_episodes": True}
+    reading = result.json["rllib"]["offline_data"]
+    assert 200 < reading.pop("input_read_batch_size") * result.json["steps"] / len(truth) <= 256
+    assert reading == {"input_": [str(path)], "input_read_episodes": True}
     for state, each in zip(cases.read_rllib_episodes(path), truth, strict=True):
         assert_same(state["observations"]["data"], each["observations"])
         assert_same(state["actions"]["data"], on_module_scale(each["actions"]))

@@ -99,9 +99,10 @@ def test_marwil_gets_true_returns(cli, rllib, tmp_path):
     }
     real = found["loss_mask"].astype(bool)
     expected = np.array([returns[obs.tobytes()] for obs in found["obs"][real]])
-    exact = np.isclose(found["value_targets"][real], expected, rtol=1e-5)
-    print(exact.sum(), len(exact), expected.max(), exact.astype(int))
-    assert exact.all() and len(exact) >= 200 and expected.max() > 8
+    print(len(expected), expected.max(), found["single_steps"].max())
+    np.testing.assert_allclose(found["value_targets"][real], expected, rtol=1e-5)
+    assert len(expected) == len(returns) == summary["steps"]
+    assert found["single_steps"].max() < 2, "RLlib's own buffer keeps returns now: correct docs/exporting.md"
     assert np.isfinite(found["loss"])
 
 

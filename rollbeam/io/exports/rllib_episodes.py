@@ -20,6 +20,8 @@ from rollbeam.io.records import Json
 
 # An episode is one cell, which is copied a few times on its way, and Parquet's cells end at 2 GiB.
 MAX_EPISODE_BYTES = 1 << 30
+# RLlib draws one train batch from each read, and by default never reads again. Larger reads waste steps.
+_STEPS_PER_READ = 256
 
 
 class RllibEpisodes(SequenceExporter):
@@ -32,7 +34,7 @@ class RllibEpisodes(SequenceExporter):
         self._columns = ModuleColumns(self)
         self._stretches: list[dict[str, Nest]] = []
         self._cells: list[bytes] = []
-        self._stretch_bytes = self._cell_bytes = 0
+        self._stretch_bytes = self._cell_bytes = self._episodes = 0
         self._files = ParquetFiles(options, outlet)
 
     def arrays(self, batch: Episodes) -> dict[str, Nest]:
@@ -50,6 +52,7 @@ class RllibEpisodes(SequenceExporter):
         self.abandon()
         self._cells.append(msgpack.packb(self._state(stretch, columns), default=_numpy_map))
         self._check_size(stretch, len(self._cells[-1]))
+        self._episodes += 1
         self._cell_bytes += len(self._cells[-1])
         if self._cell_bytes >= BATCH_BYTES:
             self._flush()
@@ -120,7 +123,8 @@ class RllibEpisodes(SequenceExporter):
         self.warn_of_breaks()
         self._flush()
         self._files.finish()
-        return self._columns.settings(input_read_episodes=True)
+        per_read = max(1, _STEPS_PER_READ * self._episodes // max(1, self.totals.steps))
+        return self._columns.settings(input_read_episodes=True, input_read_batch_size=per_read)
 
     def close(self) -> None:
         self._files.close()

@@ -18,6 +18,7 @@ from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.offline.offline_data import OfflineData
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
+from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
 
 
 def configured(config, name, settings, updates=1):
@@ -50,16 +51,26 @@ def decode_rows(settings):
     return [(step.id_, *step.get_observations(), step.get_actions(0), step.get_rewards(0)) for step in steps]
 
 
+class WholeEpisodes(EpisodeReplayBuffer):
+    """As in docs/exporting.md."""
+
+    def add(self, episodes):
+        self.latest = list(episodes)
+
+    def sample(self, **_):
+        return self.latest
+
+
 def value_targets(settings):
+    """The targets that MARWIL's learner receives while it trains, and those with RLlib's own buffer."""
     config = configured(MARWILConfig(), "CartPole-v1", settings).training(gamma=0.9)
-    batch = pre_learner(config)(all_rows(config))
-    columns = {
-        name: np.asarray(batch[f"default_policy/{name}"]) for name in ("obs", "value_targets", "loss_mask")
-    }
-    algorithm = config.build_algo()
+    single_steps = pre_learner(config)(all_rows(config))["default_policy/value_targets"]
+    algorithm = config.offline_data(prelearner_buffer_class=WholeEpisodes).build_algo()
     loss = algorithm.train()["learners"]["default_policy"]["total_loss"]
+    batch = algorithm.offline_data.data.take_batch(1_000_000)
     algorithm.stop()
-    return columns | {"loss": float(loss)}
+    columns = {name: batch[f"default_policy/{name}"] for name in ("obs", "value_targets", "loss_mask")}
+    return columns | {"loss": float(loss), "single_steps": np.asarray(single_steps)}
 
 
 def clone_pendulum(settings):
