@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import rollbeam as rb
-from rollbeam.episodes.nests import leaves
 from rollbeam.io.formats.rllib import rows as rows_format
 from tests.support.cli import stored_rows
-from tests.support.rllib_files import pack, pack_bytes, write_rows
+from tests.support.rllib_files import assert_recording, pack, pack_bytes, write_rows
 
 RECORDED = [
     "cartpole_rows_default_files",
@@ -28,31 +27,6 @@ RECORDED = [
 ]
 
 
-def per_step(nest):
-    return sum(leaf.reshape(len(leaf), -1).sum(axis=1, dtype=np.float64) for leaf in leaves(nest))
-
-
-def assert_recording(dataset, expected):
-    """Compare with what the environment produced while RLlib recorded."""
-    found = {episode.ids[0]: episode for episode in rb.open_dataset(dataset).episodes()}
-    assert found.keys() == expected["episodes"].keys()
-    for eps_id, truth in expected["episodes"].items():
-        episode = found[eps_id]
-        assert episode.t.tolist() == list(range(truth["length"]))
-        assert (episode.terminated[0], episode.truncated[0]) == (truth["terminated"], truth["truncated"])
-        ours = {
-            "return": episode.rewards.sum(),
-            "return_gamma_0.9": episode.rewards @ 0.9**episode.t,
-            "sum_obs": per_step(episode.obs).sum(),
-            "sum_new_obs": per_step(episode.new_obs).sum(),
-            "order_check": (episode.t + 1) @ (per_step(episode.obs) + per_step(episode.actions)),
-        }
-        assert ("action_logp" in episode.columns) == (truth["sum_action_logp"] is not None)
-        if "action_logp" in episode.columns:
-            ours["sum_action_logp"] = episode.column("action_logp").sum()
-        assert ours == pytest.approx({key: truth[key] for key in ours}, rel=1e-6, abs=1e-5)
-
-
 @pytest.mark.parametrize("name", RECORDED)
 def test_recordings_convert_to_what_the_environment_produced(cli, samples, tmp_path, name):
     source = samples / "rllib-recorded" / name
@@ -60,7 +34,7 @@ def test_recordings_convert_to_what_the_environment_produced(cli, samples, tmp_p
     summary = cli("convert", source, tmp_path, "--json").json
     assert (summary["episodes"], summary["steps"]) == (expected["num_episodes"], expected["num_steps"])
     assert (summary["repeats_dropped"], summary["breaks"]) == (120 * name.startswith("bug"), 0)
-    assert_recording(tmp_path, expected)
+    assert_recording(rb.open_dataset(tmp_path).episodes(), expected)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +50,9 @@ def test_files_arriving_over_several_runs_give_the_same_episodes(cli, samples, t
             shutil.copy(path, target)
         assert cli("convert", tmp_path / "in", tmp_path / "out", "--json").json["steps"]
     assert cli("convert", tmp_path / "in", tmp_path / "out", "--json").json["already_done"]
-    assert_recording(tmp_path / "out", json.loads((source / "expected.json").read_text()))
+    assert_recording(
+        rb.open_dataset(tmp_path / "out").episodes(), json.loads((source / "expected.json").read_text())
+    )
 
 
 @pytest.mark.parametrize("name", ["cartpole-v1-large", "pendulum-v1-enormous"])

@@ -1,15 +1,22 @@
 """Small files laid out as RLlib's recorder writes them."""
 
 import base64
+import io
 import json
 import math
 import pickle
+import zlib
 from pathlib import Path
 
 import lz4.frame
+import msgpack
+import msgpack_numpy
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+
+from rollbeam.episodes.nests import leaves
 
 
 def pack(array, protocol=5):
@@ -83,3 +90,75 @@ def mutated(content, generator):
         weights=[3, 3, 1, 1, 1],
     )[0]
     return content[:at] + inserted + content[at + removed :]
+
+
+def npy_text(array, **options):
+    """An array as RLlib stores a space's bounds."""
+    stream = io.BytesIO()
+    np.save(stream, array, **options)
+    return base64.b64encode(zlib.compress(stream.getvalue())).decode()
+
+
+def box_map(low, high, shape, dtype="<f4"):
+    bounds = {"low": npy_text(np.full(shape, low, dtype)), "high": npy_text(np.full(shape, high, dtype))}
+    return {"space": "box", **bounds, "shape": shape, "dtype": dtype}
+
+
+def chunk_state(eps_id, start, stop, ends=False, lookback=0, finalized=False):
+    """Steps `start:stop` as `get_state` gives them. Step t sees [t, 0], earns t and returns {"after": t}."""
+
+    def buffer(values, space=None, stacks=finalized):
+        data = np.array(values) if stacks else values
+        return {"data": data, "lookback": lookback, "finalized": stacks, "space": space}
+
+    steps, seen = range(start - lookback, stop), range(start - lookback, stop + 1)
+    return {
+        "id_": eps_id,
+        "agent_id": None,
+        "module_id": None,
+        "observations": buffer([np.float32([t, 0]) for t in seen], box_map(0, 1000, (2,))),
+        "actions": buffer([np.int32(t % 2) for t in steps], {"space": "discrete", "n": 2, "start": 0}),
+        "rewards": buffer([float(t) for t in steps]),
+        "infos": buffer([{"after": t - 1} for t in seen], stacks=False),
+        "extra_model_outputs": {"action_logp": buffer([np.float32(-t) for t in steps])},
+        "is_terminated": np.bool_(ends),
+        "is_truncated": np.bool_(False),
+        "t_started": start,
+        "t": stop,
+    }
+
+
+def write_chunks(folder, counter, states, **options):
+    """One of the recorder's folders of episodes. A state may be given as its bytes."""
+    cells = [
+        state if isinstance(state, bytes) else msgpack.packb(state, default=msgpack_numpy.encode)
+        for state in states
+    ]
+    return write_rows(folder, 0, counter, {"item": cells}, prefix=f"{counter:022d}", **options)
+
+
+def per_step(nest):
+    return sum(leaf.reshape(len(leaf), -1).sum(axis=1, dtype=np.float64) for leaf in leaves(nest))
+
+
+def assert_recording(episodes, expected):
+    """Compare with what the environment produced while RLlib recorded."""
+    found = {episode.ids[0]: episode for episode in episodes}
+    assert found.keys() == expected["episodes"].keys()
+    for eps_id, truth in expected["episodes"].items():
+        episode = found[eps_id]
+        assert episode.t.tolist() == list(range(truth["length"]))
+        assert (episode.terminated[0], episode.truncated[0]) == (truth["terminated"], truth["truncated"])
+        ours = {
+            "return": episode.rewards.sum(),
+            "return_gamma_0.9": episode.rewards @ 0.9**episode.t,
+            "sum_obs": per_step(episode.obs).sum(),
+            "sum_new_obs": per_step(episode.new_obs).sum(),
+            "order_check": (episode.t + 1) @ (per_step(episode.obs) + per_step(episode.actions)),
+        }
+        assert ("action_logp" in episode.columns) == (truth["sum_action_logp"] is not None)
+        if "action_logp" in episode.columns:
+            ours["sum_action_logp"] = episode.column("action_logp").sum()
+        if "sum_state_out" in truth:
+            ours["sum_state_out"] = per_step(episode.column("state_out")).sum()
+        assert ours == pytest.approx({key: truth[key] for key in ours}, rel=1e-6, abs=1e-5)

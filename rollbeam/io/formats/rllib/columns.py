@@ -15,7 +15,7 @@ from rollbeam.io.formats.rllib import packed
 from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size, stack_cells
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
 
-__all__ = ["CellError", "decode_column", "decoded_row_bytes"]
+__all__ = ["CellError", "decode_column", "decoded_row_bytes", "is_pickled", "python_values", "without_nulls"]
 
 _PICKLED = "ray.data.arrow_pickled_object"
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
@@ -51,6 +51,27 @@ def decoded_row_bytes(field: pa.Field, column: pa.Array) -> int:
     """About how many bytes each row takes once decoded, judged by the first."""
     first = decode_column(field, column[:1])
     return sum(int(leaf.nbytes) for leaf in leaves(first)) if len(column) else 0
+
+
+def is_pickled(field: pa.Field, column: pa.Array) -> bool:
+    """Whether the cells are pickles, bare or packed."""
+    return _extension(field, column)[0] == _PICKLED or _has_packed_cells(column)
+
+
+def python_values(field: pa.Field, column: pa.Array) -> list[Any]:
+    """Each cell as plain values and arrays, for columns whose cells need not be alike."""
+    storage = column.storage if isinstance(column, pa.ExtensionArray) else column
+    cells: list[Any] = storage.to_pylist(maps_as_pydicts="lossy")
+    if _extension(field, column)[0] == _PICKLED:
+        return [cell if cell is None else load_arrays(cell) for cell in cells]
+    return cells
+
+
+def without_nulls(value: Any) -> Any:
+    """A struct has the keys of all its rows, and is null in those that a row did not have."""
+    if not isinstance(value, dict):
+        return value
+    return {key: without_nulls(member) for key, member in value.items() if member is not None}
 
 
 def _decode(field: pa.Field, column: pa.Array, depth: int) -> Nest:

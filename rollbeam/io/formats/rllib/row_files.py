@@ -1,32 +1,32 @@
-"""One of RLlib's row files: its ids and end flags, and its rows as Episodes."""
+"""One of RLlib's row files: its ids and end flags, and its stored rows."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
-from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
-from rollbeam.episodes.transitions import row_endings
+from rollbeam.episodes.batch import BATCH_BYTES, Ending
+from rollbeam.episodes.columns import is_known
+from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.rllib.columns import CellError, decode_column, decoded_row_bytes
+from rollbeam.io.formats.rllib.columns import decoded_row_bytes
+from rollbeam.io.formats.rllib.steps import FLAGS, endings_of
+from rollbeam.io.formats.rllib.stretches import Extent, Stretch, row_batches
 from rollbeam.io.storage import Location
 
-REQUIRED = ("eps_id", "obs", "actions")
-_FLAGS = ("terminateds", "truncateds", "dones")
+_REQUIRED = ("eps_id", "obs", "actions")
+# A row's size is judged by this many, in case the first is damaged.
+_SAMPLED_ROWS = 3
 
 
-class Stretch(NamedTuple):
-    """Rows `start:stop` of a file."""
-
-    location: Location
-    start: int
-    stop: int
+class RowFile(NamedTuple):
+    runs: Runs
+    extent: Extent
 
 
 class Rows(NamedTuple):
@@ -43,49 +43,86 @@ class Rows(NamedTuple):
         raise IndexError(row)
 
 
-def read_runs(location: Location) -> Runs:
+def schema_fault(schema: pa.Schema) -> str | None:
+    """Why a file with this schema is not one of RLlib's row files, if it is not."""
+    for name in _REQUIRED:
+        if name not in schema.names:
+            return f"there is no {name!r} column"
+    if len(set(schema.names)) < len(schema.names):
+        return "two columns have the same name"
+    for name in ("eps_id", "rewards", *FLAGS):
+        if name in schema.names and pa.types.is_nested(schema.field(name).type):
+            return f"column {name!r} holds {schema.field(name).type}, not one value per step"
+    return None
+
+
+def survey_rows(location: Location, *, skips: bool) -> RowFile:
+    """With `skips`, a row that has no id is counted with its neighbours, to be rejected when it is read."""
     with open_parquet(location) as file:
-        names = file.schema_arrow.names
-        if not file.metadata.num_rows:
-            return Runs.concat([])
-        if absent := [name for name in REQUIRED if name not in names]:
+        extent, runs, start = Extent.of(file), [], 0
+        if not extent.rows:
+            return RowFile(Runs.concat([]), extent)
+        if fault := schema_fault(file.schema_arrow):
             raise DataError(
-                f"{location}: there is no {absent[0]!r} column, so this is not one of RLlib's row files. "
-                "Move it out of the source."
+                f"{location}: {fault}, so this is not one of RLlib's row files. "
+                "Move it out of the source, or try --from table."
             )
-        wanted = [name for name in ("eps_id", *_FLAGS) if name in names]
-        runs, start = [], 0
+        wanted = [name for name in ("eps_id", *FLAGS) if name in file.schema_arrow.names]
         for batch in file.iter_batches(1 << 18, columns=wanted, use_threads=False):
-            if batch["eps_id"].null_count:
-                row = start + pc.index(batch["eps_id"].is_null(), True).as_py()
+            flags = {name: _flags(batch[name]) for name in wanted[1:]}
+            ids, endings = batch["eps_id"].cast(pa.string()), endings_of(flags, len(batch))
+            ids.validate(full=True)
+            if ids.null_count and not skips:
+                row = start + pc.index(ids.is_null(), True).as_py()
                 raise DataError(f"{location}, row {row}: eps_id is empty. Fill it in or remove the row.")
-            runs.append(Runs.of_rows(batch["eps_id"].cast(pa.string()), _endings(batch)))
+            runs.append(Runs.of_rows(_filled(ids, endings, f"{location} {start}"), endings))
             start += len(batch)
-    return Runs.concat(runs)
+    if start != extent.rows:
+        raise DataError(f"{location}: the footer counts {extent.rows} rows, not {start}. Restore the file.")
+    return RowFile(Runs.concat(runs), extent)
 
 
-def _endings(batch: pa.RecordBatch) -> Array:
-    flags = {name: batch[name].cast(pa.bool_()) for name in _FLAGS if name in batch.schema.names}
-    never = pa.array(np.zeros(len(batch), bool))
-    endings = row_endings(flags.get("terminateds", never), flags.get("truncateds", never))
-    if "dones" in flags:
-        done = flags["dones"].fill_null(False).to_numpy(zero_copy_only=False)
-        endings[done & (endings == Ending.OPEN)] = Ending.UNKNOWN
-    return endings
+def _flags(column: pa.Array) -> Array:
+    return np.asarray(column.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False))
 
 
-def read_stretches(stretches: Iterable[Stretch]) -> Iterator[Rows]:
-    """The rows in order, a few MB at a time once decoded. Small files are put together."""
+def _filled(ids: pa.Array, endings: Array, unique: str) -> pa.Array:
+    """A missing id is that of the nearest row with no end between them."""
+    if not ids.null_count:
+        return ids
+    ended = endings != Ending.OPEN
+    ends_before = np.cumsum(ended) - ended
+    where_known = pa.array(ends_before, mask=~is_known(ids))
+    candidates = [
+        pc.if_else(pc.equal(fill(where_known), ends_before), fill(ids), None)
+        for fill in (pc.fill_null_forward, pc.fill_null_backward)
+    ]
+    own = pc.binary_join_element_wise(unique, pa.array(ends_before).cast(pa.string()), " ")
+    return pc.coalesce(*candidates, own)
+
+
+def read_stretches(
+    stretches: Iterable[Stretch], reject: Callable[[DataError], None] | None = None
+) -> Iterator[Rows]:
+    """The rows in order, a few MB at a time once decoded. Small files are put together.
+
+    With `reject`, a file that cannot be read is passed to it, and the next one follows.
+    """
     held: list[Rows] = []
     held_rows = most_rows = 0
     for stretch in stretches:
-        for rows, most in _read_stretch(stretch, held[0].batch.schema if held else None, most_rows):
-            same = held and rows.batch.schema.equals(held[0].batch.schema, check_metadata=True)
-            if held and (not same or held_rows + len(rows.batch) > most):
-                yield _joined(held)
-                held, held_rows = [], 0
-            held.append(rows)
-            held_rows, most_rows = held_rows + len(rows.batch), most
+        try:
+            for rows, most in _read_stretch(stretch, held[0].batch.schema if held else None, most_rows):
+                same = held and rows.batch.schema.equals(held[0].batch.schema, check_metadata=True)
+                if held and (not same or held_rows + len(rows.batch) > most):
+                    yield _joined(held)
+                    held, held_rows = [], 0
+                held.append(rows)
+                held_rows, most_rows = held_rows + len(rows.batch), most
+        except DataError as error:
+            if reject is None:
+                raise
+            reject(error)
     if held:
         yield _joined(held)
 
@@ -96,87 +133,19 @@ def _joined(parts: list[Rows]) -> Rows:
 
 
 def _read_stretch(stretch: Stretch, schema: pa.Schema | None, most: int) -> Iterator[tuple[Rows, int]]:
-    location, start, stop = stretch
-    with open_parquet(location) as file:
-        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-        offsets = np.cumsum([0, *sizes])
-        if offsets[-1] < stop:
-            raise DataError(f"{location}: the file changed while it was being read. Run again.")
-        groups = np.flatnonzero((offsets[:-1] < stop) & (offsets[1:] > start)).tolist()
-        row = int(offsets[groups[0]])
+    with open_parquet(stretch.location) as file:
         if schema is None or not file.schema_arrow.equals(schema, check_metadata=True):
-            first = next(file.iter_batches(1, groups, use_threads=False))
-            most = max(1, BATCH_BYTES // _row_bytes(Rows(first, [Stretch(location, row, row + 1)])))
-        for batch in file.iter_batches(most, groups, use_threads=False):
-            low, high = max(start, row), min(stop, row + len(batch))
-            if low < high:
-                yield Rows(batch.slice(low - row, high - low), [Stretch(location, low, high)]), most
-            row += len(batch)
-            if row >= stop:
+            first = next(iter(file.iter_batches(_SAMPLED_ROWS, use_threads=False)), None)
+            most = max(1, BATCH_BYTES // _row_bytes(first)) if first else 1
+        for row, batch in row_batches(file, stretch, most):
+            yield Rows(batch, [Stretch(stretch.location, row, row + len(batch))]), most
+
+
+def _row_bytes(first: pa.RecordBatch) -> int:
+    total = int(first.nbytes) // len(first) + 1
+    for field, column in zip(first.schema, first.columns, strict=True):
+        for row in range(len(first)):
+            with contextlib.suppress(DataError):  # Reported when the row is decoded.
+                total += decoded_row_bytes(field, column[row:])
                 break
-
-
-def _row_bytes(first: Rows) -> int:
-    total = int(first.batch.nbytes)
-    for field, column in zip(first.batch.schema, first.batch.columns, strict=True):
-        with _naming(first, field.name):
-            total += decoded_row_bytes(field, column)
     return total
-
-
-@contextlib.contextmanager
-def _naming(rows: Rows, column: str) -> Iterator[None]:
-    try:
-        yield
-    except CellError as error:
-        raise DataError(f"{rows.place(error.row)}, column {column!r}: {error}") from error
-
-
-def decoded(rows: Rows, name: str) -> Nest | pa.Array:
-    with _naming(rows, name):
-        return decode_column(rows.batch.schema.field(name), rows.batch[name])
-
-
-def to_episodes(rows: Rows, runs: Runs, first_t: Array) -> Episodes:
-    """`rows` decoded, with the ids, endings and step numbers that the plan gave them."""
-    schema = rows.batch.schema
-    kept = [
-        field.name
-        for field in schema
-        if field.name not in ("eps_id", "t", *_FLAGS) and field.type != pa.null()
-    ]
-    columns = {name: decoded(rows, name) for name in kept}
-    for name in ("obs", "new_obs", "actions"):
-        if isinstance(columns.get(name), pa.Array):
-            columns[name] = _plain(rows, name, columns[name])
-    if "action_logp" not in columns and "action_prob" in columns:
-        columns["action_logp"] = pc.ln(columns["action_prob"].cast(pa.float64()))
-    # RLlib stores a discrete action as int32 or int64 depending on who chose it; Gymnasium's is int64.
-    actions = map_nest(
-        lambda leaf: leaf.astype(np.int64) if leaf.dtype == np.int32 else leaf, columns.pop("actions")
-    )
-    try:
-        return build_episodes(
-            ids=runs.ids,
-            lengths=runs.lengths,
-            endings=runs.endings,
-            first_t=first_t,
-            obs=columns.pop("obs"),
-            actions=actions,
-            rewards=columns.pop("rewards", None),
-            new_obs=columns.pop("new_obs", None),
-            extras=columns,
-            actions_as_logged=any(leaf.dtype.kind == "f" for leaf in leaves(actions)),
-        )
-    except (DataError, pa.ArrowException) as error:
-        raise DataError(f"{rows.place(0)} onwards: {error}") from error
-
-
-def _plain(rows: Rows, name: str, column: pa.Array) -> Array:
-    if column.null_count or pa.types.is_nested(column.type):
-        row = max(0, pc.index(column.is_null(), True).as_py())
-        raise DataError(
-            f"{rows.place(row)} onwards, column {name!r}: values are missing or differ in shape. "
-            "Every step needs one of the same shape."
-        )
-    return np.asarray(column.to_numpy(zero_copy_only=False))

@@ -1,33 +1,43 @@
 """RLlib's row files. They have no step number: order is by folder, then file, then row."""
 
-import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.numbering import Runs, StepCounter
-from rollbeam.io.formats.parquet_files import first_schema, parquet_files
-from rollbeam.io.formats.rllib.row_files import (
-    REQUIRED,
-    Stretch,
-    read_runs,
-    read_stretches,
-    to_episodes,
+from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
+from rollbeam.io.formats.rllib.columns import is_pickled
+from rollbeam.io.formats.rllib.losses import Flushed, report_abandoned
+from rollbeam.io.formats.rllib.recorder import (
+    RecordedFormat,
+    named_fingerprint,
+    report_missing_blocks,
+    worker_and_counter,
 )
-from rollbeam.io.formats.rllib.writes import RepeatFinder, Write, group_writes, in_written_order, write_key
+from rollbeam.io.formats.rllib.row_columns import decode_rows
+from rollbeam.io.formats.rllib.row_files import Rows, read_stretches, schema_fault, survey_rows
+from rollbeam.io.formats.rllib.salvage import salvaged
+from rollbeam.io.formats.rllib.steps import FLAGS, Numbered, to_episodes
+from rollbeam.io.formats.rllib.stretches import TASK_FILES, Stretch, first_rows
+from rollbeam.io.formats.rllib.writes import RepeatFinder, group_writes
+from rollbeam.io.storage import Location
 
 _TASK_BYTES = 16 << 20
-_TASK_FILES = 500
-# Several runs of the recorder can share folders, so a write's forerunner may be a few writes back.
-_NEIGHBOURS = 4
+# Names that RLlib never gives these columns. A file that has one is a plain table.
+_STEP_NAMES = {"t", "step", "steps", "timestep", "time_step", "step_id", "step_idx", "step_index"}
+_OTHER_NAMES = {
+    ("rewards",): {"reward", "rew", "r"},
+    ("new_obs",): {"next_obs", "next_observation", "next_observations", "next_state", "obs_next"},
+    FLAGS: {"done", "terminal", "terminals", "terminated", "truncated", "is_terminal", "is_last"},
+}
 
 
 @dataclass
@@ -46,50 +56,51 @@ class _Reading:
             np.concatenate([runs.lengths for runs in self.runs]),
             np.concatenate([runs.endings for runs in self.runs]),
         )
-        return Task(keys, runs.rows, (self.stretches, runs, np.concatenate(self.first_t)))
+        return Task(keys, runs.rows, (self.stretches, Numbered(runs, np.concatenate(self.first_t))))
 
 
-class RllibRows(Format):
+class RllibRows(RecordedFormat):
     name = "rllib-rows"
 
     def recognises(self, source: Source) -> bool:
-        schema = first_schema(source)
-        return schema is not None and set(schema.names) >= set(REQUIRED) and "t" not in schema.names
+        for entry in parquet_files(source):
+            with contextlib.suppress(DataError), open_parquet(entry.location) as file:
+                if file.metadata.num_rows:
+                    first = None if schema_fault(file.schema_arrow) else first_rows(file)
+                    return first is not None and self._is_ours(first, entry.location)
+        return False
 
-    def parts(self, source: Source) -> list[Part]:
-        return in_written_order([Part((entry,)) for entry in parquet_files(source)])
-
-    def context(self, parts: Sequence[Part], is_new: Sequence[bool]) -> Iterable[int]:
-        writes = [
-            list(group) for _, group in itertools.groupby(range(len(parts)), lambda i: write_key(parts[i]))
-        ]
-        near = {
-            neighbour
-            for index, files in enumerate(writes)
-            if any(is_new[file] for file in files)
-            for neighbour in range(max(0, index - _NEIGHBOURS), min(len(writes), index + _NEIGHBOURS + 1))
-        }
-        return [file for index in near for file in writes[index]]
+    def _is_ours(self, first: pa.RecordBatch, location: Location) -> bool:
+        if is_pickled(first.schema.field("obs"), first["obs"]):
+            return True  # No other format could decode it.
+        names = {name.lower() for name in first.schema.names}
+        if "t" in names or self.options.mapping:
+            return False
+        if worker_and_counter(location):
+            return True
+        renamed = any(
+            names & {*ours, *others} and not set(ours) & set(first.schema.names)
+            for ours, others in _OTHER_NAMES.items()
+        )
+        as_text = first["obs"].type in (pa.string(), pa.large_string())
+        return not (renamed or as_text or names & _STEP_NAMES or _is_episode_per_row(first))
 
     def survey(self, part: Part) -> Survey:
-        # With the name, because one-row files of a small discrete environment can be identical.
-        fingerprint = hashlib.sha256(f"{part.location.name} {content_hash(part.files)}".encode()).hexdigest()
-        return Survey(part, fingerprint, read_runs(part.location))
+        found = survey_rows(part.location, skips=self.options.on_error == "skip")
+        return Survey(part, named_fingerprint(part), found)
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
+        report_missing_blocks(surveys, notes)
         counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
         reading = _Reading()
         for survey, skipped in _new_rows(surveys, notes):
-            rows = survey.detail.rows
-            step = max(1, rows * _TASK_BYTES // max(1, survey.part.files[0].size))
-            for start in range(skipped, rows, step):
-                stop = min(rows, start + step)
-                runs = survey.detail.slice_rows(start, stop)
+            for start, stop, size in survey.detail.extent.cut(skipped, _TASK_BYTES):
+                runs = survey.detail.runs.slice_rows(start, stop)
                 reading.stretches.append(Stretch(survey.part.location, start, stop))
                 reading.runs.append(runs)
                 reading.first_t.append(counter.number(runs, survey.part.location, start))
-                reading.size += survey.part.files[0].size * (stop - start) // rows
-                if reading.size >= _TASK_BYTES // 2 or len(reading.stretches) >= _TASK_FILES:
+                reading.size += size
+                if reading.size >= _TASK_BYTES // 2 or len(reading.stretches) >= TASK_FILES:
                     yield reading.task()
                     reading = _Reading()
         counter.check_ids()
@@ -97,43 +108,85 @@ class RllibRows(Format):
             yield reading.task()
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
-        stretches, runs, first_t = task.detail
-        offsets, start = offsets_of(runs.lengths), 0
-        for rows in read_stretches(stretches):
-            cut = runs.slice_rows(start, start + len(rows.batch))
-            first = int(np.searchsorted(offsets, start, "right")) - 1
-            numbers = first_t[first : first + len(cut.ids)].copy()
-            numbers[0] += start - offsets[first]
-            yield to_episodes(rows, cut, numbers).joined()
-            start += len(rows.batch)
+        stretches, numbered = task.detail
+        shifts: dict[str, int] = {}  # From a file's row numbers to the task's.
+        position = 0
+        for location, start, stop in stretches:
+            shifts[location.url] = position - start
+            position += stop - start
+        for rows in read_stretches(stretches, functools.partial(self.reject, notes=notes)):
+            positions = [np.arange(start, stop) + shifts[at.url] for at, start, stop in rows.stretches]
+            yield from self._decode(rows, numbered, np.concatenate(positions), notes)
+
+    def _decode(self, rows: Rows, numbered: Numbered, positions: Array, notes: Notes) -> list[Episodes]:
+        def decode(chosen: Array) -> Episodes:
+            whole = chosen[-1] - chosen[0] + 1 == len(chosen)
+            batch = rows.batch.slice(chosen[0], len(chosen)) if whole else rows.batch.take(chosen)
+            pieces = numbered.at(positions[chosen])
+            return to_episodes(_with_logged_t(pieces, batch), decode_rows(batch)).joined()
+
+        def reject(row: int, cause: str) -> None:
+            self.reject(DataError(f"{rows.place(row)}: {cause}"), notes)
+
+        return salvaged(len(rows.batch), decode, reject)
+
+
+def _is_episode_per_row(first: pa.RecordBatch) -> bool:
+    """RLlib stores an observation of two axes as a tensor. Lists of lists beside lists are sequences."""
+    obs, actions = first["obs"].type, first["actions"].type
+    has_scalars = any(name in first.schema.names for name in ("rewards", *FLAGS))
+    return (
+        not has_scalars
+        and pa.types.is_list(obs)
+        and pa.types.is_list(actions)
+        and (pa.types.is_list(obs.value_type))
+    )
+
+
+def _with_logged_t(pieces: Numbered, batch: pa.RecordBatch) -> Numbered:
+    """RLlib writes no `t`, but where someone has added it, it knows better than the order."""
+    if "t" not in batch.schema.names:
+        return pieces
+    logged = batch["t"].cast(pa.int64()).fill_null(-1).to_numpy()
+    if (logged < 0).any():
+        raise DataError("t is empty or below zero. Number each episode's steps from 0.")
+    runs = pieces.runs
+    endings = np.zeros(len(batch), np.uint8)
+    endings[np.cumsum(runs.lengths) - 1] = runs.endings
+    ids = runs.ids.take(np.repeat(np.arange(len(runs.ids)), runs.lengths))
+    return Numbered(Runs(ids, np.ones(len(batch), np.int64), endings), logged)
 
 
 def _new_rows(surveys: Sequence[Survey], notes: Notes) -> Iterator[tuple[Survey, int]]:
     """Each file to convert, and how many of its first rows are repeats."""
-    finder = RepeatFinder()
-    fresh: list[tuple[Survey, Runs]] = []
+    finder, flushed = RepeatFinder(), []
+    left_open: dict[str, Survey] = {}  # The new file that holds steps of each unfinished episode.
+    converted_ahead = sum(survey.converted for survey in surveys)
     for write in group_writes(surveys):
-        for survey, repeated in _by_file(write, finder.repeated_rows(write)):
-            runs = survey.detail.slice_rows(repeated, survey.detail.rows)
+        repeated = finder.repeated_rows(write)
+        runs = write.runs.slice_rows(repeated, write.runs.rows) if repeated else write.runs
+        flushed.append(Flushed(write.files, runs))
+        for survey in write.files:
+            rows = survey.detail.extent.rows
+            skipped, repeated = min(repeated, rows), max(0, repeated - rows)
             if survey.converted:
-                _check_order(fresh, survey, runs)
-            else:
-                notes.counts["repeats_dropped"] += repeated
-                fresh.append((survey, runs))
-                yield survey, repeated
+                converted_ahead -= 1
+                _check_order(left_open, survey, skipped)
+                continue
+            if converted_ahead:
+                runs = survey.detail.runs.slice_rows(skipped, rows)
+                unfinished = runs.ids.filter(pa.array(runs.endings == Ending.OPEN, pa.bool_()))
+                left_open.update(dict.fromkeys(unfinished.to_pylist(), survey))
+            notes.counts["repeats_dropped"] += skipped
+            yield survey, skipped
+    report_abandoned(flushed, notes)
 
 
-def _by_file(write: Write, repeated: int) -> Iterator[tuple[Survey, int]]:
-    for survey in write.files:
-        yield survey, min(repeated, survey.detail.rows)
-        repeated = max(0, repeated - survey.detail.rows)
-
-
-def _check_order(fresh: list[tuple[Survey, Runs]], converted: Survey, later: Runs) -> None:
-    for survey, runs in fresh[-_TASK_FILES:]:
-        shared = runs.ids.filter(pc.is_in(runs.ids, later.ids))
-        if len(shared):
+def _check_order(left_open: dict[str, Survey], converted: Survey, skipped: int) -> None:
+    runs = converted.detail.runs
+    for eps_id in runs.slice_rows(skipped, runs.rows).ids.to_pylist() if left_open else ():
+        if eps_id in left_open:
             raise DataError(
-                f"{survey.part.location}: it holds earlier steps of episode {shared[0].as_py()} than "
+                f"{left_open[eps_id].part.location}: it holds earlier steps of episode {eps_id} than "
                 f"{converted.part.location}, which is already converted. Convert into a new dataset."
             )

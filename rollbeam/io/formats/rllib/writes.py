@@ -1,11 +1,9 @@
-"""RLlib's recorder flushes its buffer as a "write": files with one prefix in one folder.
+"""Rows that RLlib's recorder wrote more than once.
 
-By default it never empties the buffer, so each write begins with all of the one before. Stopping it twice
+By default it never empties its buffer, so each write begins with all of the one before. Stopping it twice
 writes the tail twice. Either way the repeat is a whole earlier write at the start of a later one.
 """
 
-import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,31 +12,19 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Nest, leaves
-from rollbeam.io.formats.contract import Part, Survey
+from rollbeam.errors import DataError
+from rollbeam.io.formats.contract import Survey
 from rollbeam.io.formats.numbering import Runs
-from rollbeam.io.formats.rllib.row_files import Rows, Stretch, decoded, read_stretches
-
-_BLOCK_FILE = re.compile(r"(.+_[0-9a-f]{32})_(\d{6,})-\d+\.parquet")
-
-
-def write_key(part: Part) -> str:
-    match = _BLOCK_FILE.fullmatch(part.location.name)
-    return f"{part.location.parent}/{match[1]}" if match else part.key
-
-
-def in_written_order(parts: list[Part]) -> list[Part]:
-    """From natural order. The recorder's prefixes grow with time when compared as text, digits and all."""
-    ordered = []
-    for _, group in itertools.groupby(parts, lambda part: part.location.parent):
-        files = list(group)
-        recorded = all(_BLOCK_FILE.fullmatch(part.location.name) for part in files)
-        ordered += sorted(files, key=write_key) if recorded else files
-    return ordered
+from rollbeam.io.formats.rllib.columns import decode_column
+from rollbeam.io.formats.rllib.recorder import by_write
+from rollbeam.io.formats.rllib.row_files import Rows, read_stretches
+from rollbeam.io.formats.rllib.salvage import malformed
+from rollbeam.io.formats.rllib.stretches import Stretch
 
 
 @dataclass(frozen=True)
 class Write:
-    """The surveys of a write's files in order. Each survey's detail is the file's `Runs`."""
+    """The surveys of a write's files in order. Each survey's detail is a `RowFile`."""
 
     files: list[Survey]
     runs: Runs
@@ -46,20 +32,19 @@ class Write:
     def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
         offset = 0
         for survey in self.files:
-            low, high = max(start - offset, 0), min(stop - offset, survey.detail.rows)
+            low, high = max(start - offset, 0), min(stop - offset, survey.detail.extent.rows)
             if low < high:
                 yield Stretch(survey.part.location, low, high)
-            offset += survey.detail.rows
+            offset += survey.detail.extent.rows
 
     def value(self, row: int, column: str) -> Nest:
         rows = next(read_stretches(self.stretches(row, row + 1)))
-        return decoded(rows, column) if column in rows.batch.schema.names else None
+        return _decoded(rows.batch, column) if column in rows.batch.schema.names else None
 
 
 def group_writes(surveys: Sequence[Survey]) -> Iterator[Write]:
-    for _, group in itertools.groupby(surveys, lambda survey: write_key(survey.part)):
-        files = list(group)
-        yield Write(files, Runs.concat([survey.detail for survey in files]))
+    for files in by_write(surveys):
+        yield Write(files, Runs.concat([survey.detail.runs for survey in files]))
 
 
 class RepeatFinder:
@@ -79,18 +64,27 @@ class RepeatFinder:
         ours, theirs = (side.runs.slice_rows(0, shared) for side in (write, earlier))
         if ours.ids != theirs.ids or not np.array_equal(ours.lengths, theirs.lengths):
             return 0
-        if not _same_rows(earlier, write, shared):
+        no_longer = write.runs.rows <= earlier.runs.rows
+        try:
+            with malformed():
+                repeats = _same_rows(earlier, write, shared) and not (no_longer and _could_loop(earlier))
+        except DataError:
+            # The damage is reported if those rows are read. Here the ids and ends must decide alone.
+            repeats = _ends_or_switches(theirs)
+        if not repeats:
             return 0
-        if write.runs.rows <= earlier.runs.rows:
-            if _could_loop(earlier):
-                return 0
+        if no_longer:
             self._latest[first_id] = earlier
         return shared
 
 
+def _ends_or_switches(runs: Runs) -> bool:
+    return len(runs.ids) > 1 or bool(runs.endings[0] != Ending.OPEN)
+
+
 def _could_loop(write: Write) -> bool:
     """Whether the same rows could honestly come next, as when an agent keeps walking into a wall."""
-    if len(write.runs.ids) > 1 or write.runs.endings[0] != Ending.OPEN:
+    if _ends_or_switches(write.runs):
         return False
     last = write.value(write.runs.rows - 1, "new_obs")
     return last is None or _same(last, write.value(0, "obs"))
@@ -106,22 +100,18 @@ def _same_rows(left: Write, right: Write, count: int) -> bool:
         for name in one.batch.schema.names:
             # Equal values can be pickled differently, so stored bytes that differ settle nothing.
             if one.batch[name][:size] != other.batch[name][:size]:
-                values = (decoded(_cut(rows, 0, size), name) for rows in (one, other))
+                values = (_decoded(rows.batch[:size], name) for rows in (one, other))
                 if not _same(*values):
                     return False
         held = [
-            _cut(rows, size, len(rows.batch)) if size < len(rows.batch) else None for rows in (one, other)
+            rows._replace(batch=rows.batch[size:]) if size < len(rows.batch) else None
+            for rows in (one, other)
         ]
     return True
 
 
-def _cut(rows: Rows, start: int, stop: int) -> Rows:
-    stretches, offset = [], 0
-    for location, low, high in rows.stretches:
-        if (first := max(start - offset, 0)) < (last := min(stop - offset, high - low)):
-            stretches.append(Stretch(location, low + first, low + last))
-        offset += high - low
-    return Rows(rows.batch.slice(start, stop - start), stretches)
+def _decoded(batch: pa.RecordBatch, name: str) -> Nest:
+    return decode_column(batch.schema.field(name), batch[name])
 
 
 def _same(left: Nest, right: Nest) -> bool:

@@ -1,0 +1,74 @@
+"""Reading ranges of rows from Parquet files, and dividing files into such ranges."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollbeam.episodes.batch import BATCH_BYTES, offsets_of
+from rollbeam.errors import DataError
+from rollbeam.io.storage import Location
+
+TASK_FILES = 500
+# A row group is read from its start by each task that shares it.
+_TASKS_PER_GROUP = 8
+# Dictionary pages can make large cells look small.
+_MOST_LARGE_CELLS = 256
+
+
+class Stretch(NamedTuple):
+    """Rows `start:stop` of a file."""
+
+    location: Location
+    start: int
+    stop: int
+
+
+class Extent(NamedTuple):
+    """A file's rows, their bytes before compression, and the rows of its largest row group."""
+
+    rows: int
+    size: int
+    group_rows: int
+
+    @classmethod
+    def of(cls, file: pq.ParquetFile) -> "Extent":
+        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+        rows = [group.num_rows for group in groups]
+        return cls(sum(rows), sum(group.total_byte_size for group in groups), max(rows, default=0))
+
+    def cut(self, first: int, task_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """The start, stop and bytes of each stretch from row `first` on."""
+        step = max(1, self.rows * task_bytes // max(1, self.size), self.group_rows // _TASKS_PER_GROUP)
+        for start in range(first, self.rows, step):
+            stop = min(self.rows, start + step)
+            yield start, stop, self.size * (stop - start) // self.rows
+
+    @property
+    def large_cells_per_batch(self) -> int:
+        return min(max(1, BATCH_BYTES * self.rows // max(1, self.size)), _MOST_LARGE_CELLS)
+
+
+def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """The stretch in batches of at most `most` rows, each with the number of its first row."""
+    location, start, stop = stretch
+    if start >= stop:
+        return
+    offsets = offsets_of([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
+    groups = np.flatnonzero((offsets[:-1] < stop) & (offsets[1:] > start)).tolist()
+    row = int(offsets[groups[0]]) if groups else 0
+    for batch in file.iter_batches(most, groups, use_threads=False):
+        low, high = max(start, row), min(stop, row + len(batch))
+        if low < high:
+            yield low, batch.slice(low - row, high - low)
+        row += len(batch)
+        if row >= stop:
+            return
+    raise DataError(f"{location}: the file is damaged, or changed while it was being read. Run again.")
+
+
+def first_rows(file: pq.ParquetFile) -> pa.RecordBatch | None:
+    """The file's first row as a batch, if it has one."""
+    return next(iter(file.iter_batches(1, use_threads=False)), None)
