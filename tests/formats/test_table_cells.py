@@ -80,6 +80,7 @@ SAVED = {
     "index": each_line(lambda number, line: f"{number or ''},{line}"),
     "trailing commas": each_line(lambda number, line: line + "," * bool(number)),
     "joined files": CLEAN.replace("9007", CLEAN.splitlines()[0] + "\n9007"),
+    "total": CLEAN + "Total,1,4.25,5.25,2,-0.5,,\n",
     "gzip": gzip.compress(CLEAN[:70].encode()) + gzip.compress(CLEAN[70:].encode()),
     "bzip2": bz2.compress(CLEAN.encode("utf-16")),
     "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
@@ -114,6 +115,13 @@ MATRIX = np.random.default_rng(0).integers(-99, 99, (3, 30)) / 8
 def test_vectors_as_text(read, tmp_path, value, write):
     read(f'state,action\n"{write(value)}",1\n')
     np.testing.assert_array_equal(read_source(tmp_path / "steps.csv").episodes[0].obs, [value])
+
+
+def test_numbers_from_a_spreadsheet(read):
+    found = read('obs_0,obs_1,action,reward\n,0.5,+1,"1,234.5"\n').to_pylist()[0]
+    assert (str(found["obs"]), found["actions"], found["rewards"]) == ("[nan, 0.5]", 1, 1234.5)
+    with pytest.raises(DataError, match=r"'\(1.25\)' is not a number"):
+        read("action,reward\n0,(1.25)\n")
 
 
 def test_values_that_numpy_left_out(read):

@@ -21,7 +21,7 @@ RECORDS = [
     for t in range(8)
 ]
 JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()
-CSV = "episode,obs,action,reward,done,x,time\n".encode() + b"".join(
+CSV = b"episode,obs,action,reward,done,x,time\n" + b"".join(
     '{},"{}",{},{},{},"{{""a"": 1}}",{}\n'.format(*[v for k, v in record.items() if k != "x"]).encode()
     for record in RECORDS
 )

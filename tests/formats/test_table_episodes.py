@@ -100,6 +100,13 @@ def test_one_file_without_ids_is_split_between_tasks(tmp_path, small_pieces, suf
     assert read.tasks > 2
 
 
+def test_row_groups_of_one_episode_each(tmp_path, small_pieces):
+    rows = [{"episode": n // 7, "step": n % 7, "obs": [0.5] * 9, "action": n} for n in range(28)]
+    write(tmp_path / "a.parquet", rows)
+    read = read_source(tmp_path)
+    assert (read.tasks > 2, read.rows.sort_by("actions")["t"].to_pylist()) == (True, [*range(7)] * 4)
+
+
 def test_sorting_on_disk_keeps_every_bit(tmp_path, small_pieces):
     odd = {"half": np.float16([0.1, -0.0] * 20), "nested": [{"A": [0.5, 2], "a": 1}, None] * 20}
     odd |= {

@@ -30,6 +30,7 @@ _HEADER_LINES = 50
 _QUOTE, _LF, _CR = b'"\n\r'
 _WITH_COMMA = r"^[-+]?(?:\d+|\d{1,3}(?:[. \x{a0}\x{202f}]\d{3})+),\d+(?:[eE][-+]?\d+)?$"
 _WITH_POINT = r"^[-+]?\d*\.\d+(?:[eE][-+]?\d+)?$"
+_WITH_BOTH = r"^[-+]?[1-9]\d{0,2}(?:,\d{3})+\.\d+$"
 _THOUSANDS = r"^[-+]?[1-9]\d{0,2}[,.]\d{3}$"
 
 
@@ -48,7 +49,7 @@ class Delimited(TableFile):
     @classmethod
     def of(cls, location: Location, head: bytes, options: ReadOptions) -> "Delimited":
         """The header is the line, among the first, in which most columns are recognised."""
-        if b"\0" in head[:200]:
+        if b"\0" in head[:4]:
             raise DataError(f"{location}, line 1: this is not UTF-8 text. {WRONG_ENCODING}")
         lines = head.splitlines(keepends=True)[: 2 * _HEADER_LINES]
         texts = [line.decode(errors="replace") for line in lines]
@@ -120,6 +121,9 @@ class Delimited(TableFile):
             if name and again.any():
                 again &= mask_of(pc.equal(pc.utf8_ltrim(column, "\ufeff"), name))
         kept = np.flatnonzero(~(blank | again))
+        if len(kept) > 1 and _is_total(columns[0], int(kept[-1])):
+            self.remarks.add("A last row that begins with 'Total' is no step, and is passed over.")
+            kept = kept[:-1]
         schema = pa.schema([pa.field(name, pa.string(), metadata=UNTYPED) for name in self.names])
         batch = pa.RecordBatch.from_arrays(columns, schema=schema)
         batch = batch if len(kept) == len(batch) else batch.take(kept)
@@ -202,11 +206,10 @@ class Delimited(TableFile):
         ]
 
     def _decimal_mark(self, batch: pa.RecordBatch, lines: Array) -> str | None:
-        commas = {
-            name: found
-            for name, column in zip(self.names, batch.columns, strict=True)
-            if pc.match_substring(column, ",").true_count and (found := matching(column, _WITH_COMMA)).any()
-        }
+        listed = [name for name in self.names if pc.match_substring(batch[name], ",").true_count]
+        if any(matching(batch[name], _WITH_BOTH).any() for name in listed if name in self.numeric):
+            return "."
+        commas = {name: found for name in listed if (found := matching(batch[name], _WITH_COMMA)).any()}
         if not commas:
             return None
         is_sure = any((found & ~matching(batch[name], _THOUSANDS)).any() for name, found in commas.items())
@@ -226,6 +229,12 @@ class Delimited(TableFile):
             f"{self.location}, line {lines[row]}, column {matters[0]!r}: {cell!r} has "
             f"a comma, but {cause}. Give the decimal mark: --decimal ',' or --decimal '.'."
         )
+
+
+def _is_total(labels: pa.Array, row: int) -> bool:
+    label = labels[row].as_py() or ""
+    is_total = label.casefold().rstrip(":") in ("total", "totals", "grand total")
+    return is_total and bool(pc.equal(labels, label).true_count == 1)
 
 
 def _distinct(header: list[str]) -> list[str]:

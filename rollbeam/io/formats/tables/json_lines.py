@@ -89,4 +89,4 @@ def _fault(text: str | None) -> str:
         cause = f" ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
     except (RecursionError, ValueError):
         pass
-    return f"the line is not a JSON object{cause}. Correct it, or leave it out with --on-error skip."
+    return f"the line is not a JSON object{cause}. Write one a line, or leave it out with --on-error skip."

@@ -16,6 +16,7 @@ from rollbeam.io.formats.tables.cells import type_of
 from rollbeam.io.formats.tables.kinds import Kind, Tally, adopted, as_space, holds, tally_of, tally_of_times
 from rollbeam.io.formats.tables.mapping import KEYS, Roles, shown
 from rollbeam.io.formats.tables.rows import Rows
+from rollbeam.io.formats.tables.times import TIMESTAMP
 
 FLOAT = Tensor("float64", ())
 # A table with no observations has the one state 0.
@@ -131,13 +132,19 @@ def decide_layout(
 ) -> Layout:
     """`held` has the destination's kinds, which the tables take where they can, as they do `spaces`."""
     given = {role for table in tables for role in table.roles.columns}
+    for table in tables:
+        if "obs" not in table.roles and given & {"obs", "new_obs"}:
+            raise DataError(
+                f"{table.name}: no column has a usual name for obs, which the other rows have. "
+                f"The columns are {shown(table.roles.names)}. Name it with --map obs=COLUMN."
+            )
     obs, actions = _role_kind(tables, "obs", "new_obs"), _role_kind(tables, "actions")
     if isinstance(obs, Tensor) and len(obs.shape) == 1 and obs.dtype == "int64" and _is_written(tables):
         obs = replace(obs, dtype="float64")  # An hour of whole numbers must not shut out the next one's.
     kinds: dict[str, Kind] = {}
     for name, kind in (("obs", obs), ("actions", actions)):
         target = spaces.spaces[name] if spaces else held.get(name)
-        kinds[name] = (kind if target is None else adopted(kind, target)) or NO_STATE
+        kinds[name] = (kind if target is None or name not in given else adopted(kind, target)) or NO_STATE
     kinds |= {"rewards": FLOAT, "new_obs": kinds["obs"]}
     if given & {"action_logp", "action_prob"}:
         kinds["action_logp"] = FLOAT
@@ -166,6 +173,8 @@ def decide_layout(
         kind = adopted(kind, held[kept]) if kept in held else kind
         if kind is not None:
             kinds[kept] = kind
+        if name == "timestamp" and kind not in (None, TIMESTAMP):
+            notes.warn(f"The timestamp column is not all ISO 8601 times, so it is kept as it is ({kind}).")
     return Layout(kinds, renamed)
 
 

@@ -122,7 +122,8 @@ def _scalars(text: pa.Array, decimal: str | None) -> tuple[Array, Array]:
 
 def _unwrapped(text: pa.Array) -> pa.Array:
     """Python's, numpy's and torch's ways of printing numbers, as lists in square brackets."""
-    text = pc.replace_substring_regex(text, _KEYWORD, "")
+    # An accountant's (1.25) is negative, and no tuple.
+    text = pc.replace_substring_regex(pc.replace_substring_regex(text, r"^\([\d.]+\)$", "?"), _KEYWORD, "")
     text = pc.replace_substring_regex(text, _CALL + r"([^()]*)\)", r"\1")
     text = pc.replace_substring_regex(text, r"np\.(True|False)_", r"\1")
     return pc.replace_substring(pc.replace_substring(text, "(", "["), ")", "]")
@@ -183,7 +184,7 @@ def _from_lists_of_text(text: pa.Array) -> Tensors:
         with np.errstate(over="ignore"):
             values = values.astype(np.float32)
     distinct, codes = np.unique(np.where(bracketed | (sizes != 1), sizes, -1), return_inverse=True)
-    shapes = [(size,) if size >= 0 else () for size in distinct.tolist()]
+    shapes: list[tuple[int, ...]] = [(size,) if size >= 0 else () for size in distinct.tolist()]
     offsets = offsets_of(sizes)
     codes[np.searchsorted(offsets, np.flatnonzero(tokens == Token.WORD), "right") - 1] = OTHER
     codes[~bracketed & (mask_of(pc.match_substring(text, "]")) | (sizes == 0))] = OTHER
@@ -218,9 +219,8 @@ def _from_lists(column: pa.Array, absent: Array, depth: int) -> Tensors:
         # With no array of codes, which would be eight times the size of an image.
         values = np.asarray(members.to_numpy(zero_copy_only=False))
         distinct, codes = np.unique(lengths, return_inverse=True)
-        return Tensors(
-            np.where(absent, EMPTY, codes), [(size,) for size in distinct.tolist()], values, starts
-        )
+        shapes: list[tuple[int, ...]] = [(size,) for size in distinct.tolist()]
+        return Tensors(np.where(absent, EMPTY, codes), shapes, values, starts)
     inner = from_arrow(members, depth + 1)
     first = np.append(inner.codes, EMPTY)[np.where(lengths > 0, starts[:-1], len(members))]
     pairs, codes = np.unique(np.stack([lengths, first], 1), axis=0, return_inverse=True)

@@ -81,7 +81,7 @@ def plan_readings(
 def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
     for scan in scans:
         roles, split = scan.roles, split_of(scan.roles)
-        for remark in roles.remarks:
+        for remark in (*roles.remarks, *scan.file.remarks):
             notes.warn(remark)
         if split in _INFERRED:
             notes.warn(_INFERRED[split])

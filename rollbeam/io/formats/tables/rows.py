@@ -18,6 +18,10 @@ from rollbeam.io.formats.tables.times import as_times
 Reject = Callable[[DataError], None]
 # Both of our own flags are null: an end for an unknown reason, if it is the episode's last row.
 UNSAID = 5
+_GUESSED = (
+    "With no step column, a skipped row whose id could not be read counts as a step of the episode next "
+    "to it. If it belonged to another, the later steps of both are off by one."
+)
 
 
 @dataclass(frozen=True)
@@ -88,11 +92,12 @@ def _plain(column: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 class Faults:
-    """The first thing that is wrong with each row."""
+    """The first thing that is wrong with each row, and `remarks` on what was read all the same."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
         self.mask = np.zeros(len(rows), bool)
+        self.remarks: set[str] = set()
         self._found: list[tuple[Array, str, str]] = []
 
     def add(self, wrong: Array, column: str, complaint: str) -> None:
@@ -121,20 +126,19 @@ class Faults:
 
 @dataclass(frozen=True)
 class Keys:
-    """Per row. `placed` is false where the id or step is unknown; `guessed` says that an id was filled in."""
+    """Per row. `placed` is false where the id or step is unknown."""
 
     ids: pa.Array | None
     steps: Array | None
     endings: Array
     placed: Array
     faults: Faults
-    guessed: bool
 
 
 def read_keys(rows: Rows, roles: Roles) -> Keys:
     faults = Faults(rows)
     faults.add_unread()
-    ids, steps, placed, guessed = None, None, np.ones(len(rows), bool), False
+    ids, steps, placed = None, None, np.ones(len(rows), bool)
     if "eps_id" in roles:
         ids = _ids(rows, roles.columns["eps_id"], faults)
     if roles.has_steps:
@@ -142,9 +146,10 @@ def read_keys(rows: Rows, roles: Roles) -> Keys:
         placed = ~faults.mask
     endings = _endings(rows, roles, faults)
     if ids is not None and steps is None and ids.null_count:
-        ids, guessed = _with_neighbours_ids(ids, endings), True
+        ids = _with_neighbours_ids(ids, endings)
+        faults.remarks.add(_GUESSED)
         placed = mask_of(ids.is_valid())
-    return Keys(ids, steps, endings, placed, faults, guessed)
+    return Keys(ids, steps, endings, placed, faults)
 
 
 def _ids(rows: Rows, names: tuple[str, ...], faults: Faults) -> pa.Array:

@@ -13,7 +13,7 @@ from rollbeam.io.formats.tables.engine import connect
 from rollbeam.io.formats.tables.steps import KEY_SCHEMA, Steps
 
 IN_MEMORY_BYTES = 64 << 20
-_MEMORY_LIMIT = "500MB"
+_MEMORY_LIMIT = "400MB"
 _ORDER = ("id", "step", "table", "row")
 
 

@@ -82,6 +82,7 @@ def read_steps(
     faults.mask |= (lost := keys.faults.mask[picked])
     values = read_values(some, roles, layout, faults)
     faults.report(reject, ~lost)
+    keys.faults.remarks |= faults.remarks
     columns = [
         pa.nulls(len(picked), pa.string()) if keys.ids is None else keys.ids.take(picked),
         np.zeros(len(picked), np.int64) if keys.steps is None else keys.steps[picked],
@@ -95,7 +96,9 @@ def read_steps(
 
 
 def read_values(rows: Rows, roles: Roles, layout: Layout, faults: Faults) -> pa.RecordBatch:
-    sources = {layout.renamed.get(ours, ours): (theirs,) for ours, theirs in roles.extras.items()}
+    sources: dict[str, tuple[str, ...]] = {
+        layout.renamed.get(ours, ours): (theirs,) for ours, theirs in roles.extras.items()
+    }
     sources |= {layout.renamed.get(role, role): names for role, names in roles.columns.items()}
     columns = []
     for field, (name, kind) in zip(layout.schema, layout.kinds.items(), strict=True):
@@ -149,9 +152,12 @@ def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: 
     for index, name in enumerate(names):
         values[:, index], known[index], misfits = read_scalars(rows.column(name), kind.dtype, decimal)
         faults.add(misfits, name, _complaint(Tensor(kind.dtype, ()), role, decimal))
-    whole, some = known.all(axis=0), known.any(axis=0)
+    whole, some = np.asarray(known.all(axis=0)), np.asarray(known.any(axis=0))
+    if values.dtype.kind == "f" and (whole != some).any():  # pandas writes NaN as an empty cell.
+        values[~known.T], whole = np.nan, some
+        faults.remarks.add(f"Some cells of {role} are empty beside others that are not, and are read as NaN.")
     for name, present in zip(names, known, strict=True) if (whole != some).any() else ():
-        faults.add(some & ~present, name, f"leaves a hole in {role}. Fill it in, with nan if it is unknown.")
+        faults.add(some & ~present, name, f"leaves a hole in {role}. Fill it in, or remove the row.")
     values = values[whole].reshape(-1, *kind.shape)
     return spread_out(encode(values, kind, len(values), role), whole)
 

@@ -79,6 +79,8 @@ def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()
     names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
     scan = Scan(file, find_roles(names, options.mapping))
     if fault := scan.roles.fault:
+        if names == ("",):  # No line had any key.
+            read_keys(first.rows, scan.roles).faults.report(fail)
         if not scan.roles.looks_like_steps:
             raise NotATable(fault)
         raise DataError(f"{file.location}: {fault}")

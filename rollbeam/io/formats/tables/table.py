@@ -31,10 +31,6 @@ _PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson")
 _TABLES = ("csv", "tsv", "tab", *_PARQUET, *_JSON_LINES)
 _HEAD_BYTES = 1 << 20
 _FILES_TRIED = 3
-_GUESSED = (
-    "With no step column, a skipped row whose id could not be read counts as a step of the episode next "
-    "to it. If it belonged to another, the later steps of both are off by one."
-)
 
 
 def _suffix(location: Location) -> str:
@@ -76,7 +72,7 @@ class Table(Format):
             if head.startswith(b"PAR1") and stream.can_seek:
                 return ParquetTable(location)
         is_json = suffix in (*_JSON_LINES, "json")
-        if is_json and b"\0" in head[:200]:
+        if is_json and b"\0" in head[:4]:
             raise DataError(f"{location}, line 1: this is not UTF-8 text. Name its encoding with --encoding.")
         if suffix in _JSON_LINES or not head.strip() or has_object_lines(head if is_json else head[:16]):
             return JsonLines(location, self.options.encoding)
@@ -136,8 +132,8 @@ class Table(Format):
                     steps = read_steps(rows, keys, stretch.roles, reading.layout, reject, table, among)
                 except TooManyKeys as error:
                     raise DataError(f"{rows.origin.place(int(rows.lines[0]))} onwards: {error}") from error
-                if keys.guessed:
-                    notes.warn(_GUESSED)
+                for remark in sorted(keys.faults.remarks):
+                    notes.warn(remark)
                 yield steps
                 if numbers[-1] + 1 >= stretch.stop:
                     break

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rollbeam.errors import DataError
@@ -32,9 +32,10 @@ class Block(NamedTuple):
 
 @dataclass
 class TableFile(abc.ABC):
-    """What is known of how a file is written. It can be pickled."""
+    """What is known of how a file is written. It can be pickled. Reading adds `remarks` for the user."""
 
     location: Location
+    remarks: set[str] = field(default_factory=set, kw_only=True)
 
     @abc.abstractmethod
     def blocks(self, start: Position | None = None) -> Iterator[Block]:
