@@ -19,6 +19,7 @@ _BUILT_IN = {
     "npz": "rollbeam.io.formats.npz.reader:Npz",
     "rllib-rows": "rollbeam.io.formats.rllib.rows:RllibRows",
     "rllib-episodes": "rollbeam.io.formats.rllib.episodes:RllibEpisodes",
+    "rllib-json": "rollbeam.io.formats.rllib.sample_batches:RllibJson",
     "table": "rollbeam.io.formats.tables.table:Table",
 }
 

@@ -141,7 +141,7 @@ def _arrays(maps: Sequence[Any]) -> Array:
     raw = np.frombuffer(b"".join(contents), np.uint8)
     if dtype.kind == "U":
         str(raw.data, "utf-32-be" if types[0][0] == ">" else "utf-32-le")  # numpy does not check.
-        return raw.view(dtype).reshape(len(maps), *shape).astype(object)
+        return np.asarray(raw.view(dtype).reshape(len(maps), *shape), object)
     flat = raw != 0 if dtype.kind == "b" else raw.view(dtype).astype(dtype.newbyteorder("="), copy=False)
     return np.asarray(flat).reshape(len(maps), *shape)
 
