@@ -97,16 +97,20 @@ def _read_members(column: pa.Array, kind: DictOf | TupleOf) -> tuple[pa.Array, A
     found: dict[str, pa.Array] = {}
     known = np.zeros(len(column), bool)
     if column.type == pa.string():
-        objects, known = split_objects(pc.utf8_trim_whitespace(column))
+        text = pc.utf8_trim_whitespace(column)
+        is_listed = isinstance(kind, TupleOf) and pc.starts_with(text, "[").true_count
+        objects, known = split_objects(text, "[" if is_listed else "{")
         found = dict(zip(objects.type.names, objects.flatten(), strict=True))
     elif pa.types.is_struct(column.type):
         found, known = dict(zip(column.type.names, column.flatten(), strict=True)), ~empty
-    if isinstance(kind, TupleOf) and not known.any():  # JSON writes a tuple of numbers as a list.
+    if isinstance(kind, TupleOf) and not known.any():  # A vector that is not JSON.
         values, known, _ = read_numbers(column, Tensor("float64", (len(members),)), None)
         found = {name: spread_out(pa.array(values[:, int(name)]), known) for name in members}
     if not members:
         return pa.array(known, mask=~known), ~known & ~empty
     children = []
+    for name in found.keys() - members.keys():
+        known = known & is_empty(found[name])
     for name, member in members.items():
         child, misfits = read_cells(found.get(name, pa.nulls(len(column))), member, None)
         children.append(child)

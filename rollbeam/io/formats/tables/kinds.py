@@ -1,6 +1,7 @@
 """Deciding what a column holds, from counts that add up over batches and files."""
 
 import collections
+import contextlib
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -18,7 +19,8 @@ from rollbeam.io.listing import natural_key
 # An Arrow type stands for values that no space describes, such as times and bytes.
 Kind: TypeAlias = Space | pa.DataType
 _OBJECT = DictOf(())
-_MOST_SHAPES = 64
+_NESTS: dict[str, Kind] = {"{": _OBJECT, "[": TupleOf(())}
+_MOST_SHAPES, _DEEPEST_TUPLE = 64, 6
 
 
 @dataclass
@@ -60,10 +62,12 @@ class Tally:
         if isinstance(winner, tuple):
             dtypes = [kind.dtype for kind in self.counts if isinstance(kind, Tensor) and kind.shape == winner]
             return Tensor(np.result_type(*dtypes).name, winner)
-        if winner != _OBJECT:
+        if winner not in _NESTS.values():
             return winner
         found = {name: self.members[name].kind(by_majority) for name in sorted(self.members, key=natural_key)}
         members = tuple((name, as_space(kind)) for name, kind in found.items() if kind is not None)
+        if members and winner != _OBJECT:
+            return TupleOf(tuple(member for name, member in members if name.isdigit()))
         return DictOf(members) if members else Text()
 
 
@@ -71,21 +75,18 @@ def as_space(kind: Kind) -> Space:
     return Text() if isinstance(kind, pa.DataType) else kind
 
 
-def tally_of(
-    source: pa.Field, column: pa.Array, decimal: str | None, keep_strings: bool, depth: int = 0
-) -> Tally:
-    """With `keep_strings`, what the source itself calls a string is text whatever it spells."""
+def tally_of(source: pa.Field, column: pa.Array, decimal: str | None, is_step: bool, depth: int = 0) -> Tally:
+    """What the source calls a string is text whatever it spells, unless it is a whole `is_step` value."""
     limits.check_nesting(depth)
     tally, kind, present = Tally(), column.type, len(column) - column.null_count
     is_text = kind == pa.string()
     if not present:
         return tally
-    if is_text and keep_strings and not is_untyped(source):
+    if is_text and (depth or not is_step) and not is_untyped(source):
         return Tally(collections.Counter({Text(): present}), has_names=True)
     if pa.types.is_struct(kind):
         tally.counts[_OBJECT] = present
-        for member, values in zip(kind, column.flatten(), strict=True):
-            tally.members[member.name] = tally_of(member, values, None, True, depth + 1)
+        tally.members = _member_tallies(column, is_step, depth)
         return tally
     if pa.types.is_temporal(kind) or kind == pa.large_binary():
         tally.counts[kind] = present
@@ -101,26 +102,29 @@ def tally_of(
     if is_text and others.any():
         words = pc.utf8_trim_whitespace(only(column, others))
         tally.has_names, tally.first_word = not is_untyped(source), words[int(others.argmax())].as_py()[:80]
-        if pc.starts_with(words, "{").true_count:
-            try:
-                members, valid = split_objects(words)
-            except TooManyKeys:
-                pass
-            else:
-                tally.add(tally_of(source, members, None, True, depth))
-                others &= ~valid
-                if empty := int(valid.sum()) - tally.counts[_OBJECT]:
-                    tally.counts[_OBJECT] += empty
+        # Lists that are no tensor are how JSON writes a tuple. In other columns they stay text.
+        for opening in "{[" if is_step and depth < _DEEPEST_TUPLE else "{":
+            if pc.starts_with(words, opening).true_count:
+                with contextlib.suppress(TooManyKeys):
+                    members, valid = split_objects(words, opening)
+                    tally.add(Tally(members=_member_tallies(members, is_step, depth)))
+                    tally.counts += collections.Counter({_NESTS[opening]: int(valid.sum())})
+                    others &= ~valid
     if others.any():
         tally.counts[Text()] = int(others.sum())
     return tally
 
 
+def _member_tallies(column: pa.StructArray, is_step: bool, depth: int) -> dict[str, Tally]:
+    members = zip(column.type, column.flatten(), strict=True)
+    return {member.name: tally_of(member, values, None, is_step, depth + 1) for member, values in members}
+
+
 def tally_of_times(source: pa.Field, column: pa.Array, decimal: str | None) -> Tally:
     times = as_times(column)
     if times.null_count == len(times):
-        return tally_of(source, column, decimal, False)
-    tally = tally_of(source, column.filter(times.is_null()), decimal, False)
+        return tally_of(source, column, decimal, True)
+    tally = tally_of(source, column.filter(times.is_null()), decimal, True)
     tally.counts[TIMESTAMP] += len(times) - times.null_count
     return tally
 
@@ -132,10 +136,10 @@ def adopted(found: Kind | None, held: Kind) -> Kind | None:
         return held
     if isinstance(found, Tensor) and isinstance(held, Tensor) and found.size == held.size:
         return held
-    if isinstance(held, TupleOf) and isinstance(found, Tensor) and found.shape == (len(held.members),):
+    if isinstance(held, TupleOf) and isinstance(found, Tensor) and found.shape[:1] == (len(held.members),):
         return held
-    if isinstance(found, DictOf) and isinstance(held, DictOf | TupleOf):
-        ours = dict(found.members)
+    if isinstance(found, DictOf | TupleOf) and isinstance(held, DictOf | TupleOf):
+        ours = dict(named_members(found))
         members = {name: adopted(ours.pop(name, None), member) for name, member in named_members(held)}
         if not ours and all(members[name] == member for name, member in named_members(held)):
             return held

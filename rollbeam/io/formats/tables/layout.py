@@ -62,7 +62,7 @@ def tally_rows(rows: Rows, roles: Roles, wanted: Sequence[str] | None = None) ->
             if role_of.get(source.name) == "timestamp":
                 tallies[source.name] = tally_of_times(source, column, decimal)
             elif source.name in role_of or source.name in extras:
-                tallies[source.name] = tally_of(source, column, decimal, source.name in extras)
+                tallies[source.name] = tally_of(source, column, decimal, source.name in role_of)
         except DataError as error:
             place = rows.origin.place(int(rows.lines[0]))
             raise DataError(f"{place} onwards, column {source.name!r}: {error}") from error

@@ -14,6 +14,10 @@ MAX_COLUMNS = 20_000
 _MOST_CELLS = 8_000_000
 # Marks a field whose text may be anything, as in CSV. Without it, the source itself calls the values strings.
 UNTYPED = {b"rollbeam.untyped": b""}
+_KEYS = {
+    "{": "json_keys(cell)",
+    "[": "CASE WHEN json_array_length(cell) <= 64 THEN range(json_array_length(cell)::INT)::VARCHAR[] END",
+}
 _NOT_FINITE = pa.array(['"NaN"', '"Infinity"', '"-Infinity"', '"nan"', '"inf"', '"-inf"'])
 
 
@@ -25,19 +29,22 @@ def is_untyped(field: pa.Field) -> bool:
     return bool(UNTYPED.keys() & (field.metadata or {}).keys())
 
 
-def split_objects(text: pa.Array) -> tuple[pa.StructArray, Array]:
-    """The members of each cell, and which cells are JSON objects. The others give nulls."""
+def split_objects(text: pa.Array, opening: str = "{") -> tuple[pa.StructArray, Array]:
+    """The members of each cell, and which cells are JSON objects. The others give nulls.
+
+    With the `opening` of a list, it splits short lists instead, and names their members by position.
+    """
     import duckdb
 
     try:
-        return _split(text)
+        return _split(text, opening)
     except duckdb.Error as error:
         raise DataError(f"the JSON cannot be read ({describe(error)}). Check it for damage.") from error
 
 
-def _split(text: pa.Array) -> tuple[pa.StructArray, Array]:
-    text = pc.if_else(pc.starts_with(text, "{"), text, NO_TEXT)
-    keys = query("SELECT CASE WHEN json_valid(cell) THEN json_keys(cell) END FROM cells", text)
+def _split(text: pa.Array, opening: str) -> tuple[pa.StructArray, Array]:
+    text = pc.if_else(pc.starts_with(text, opening), text, NO_TEXT)
+    keys = query(f"SELECT CASE WHEN json_valid(cell) THEN {_KEYS[opening]} END FROM cells", text)
     valid = mask_of(keys.is_valid())
     distinct = pc.unique(keys.flatten())
     if len(distinct) > MAX_COLUMNS or len(distinct) * len(text) > _MOST_CELLS:
