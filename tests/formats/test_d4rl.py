@@ -246,13 +246,23 @@ def test_a_failing_store_is_not_damage(path, monkeypatch):
         pass
 
 
+def test_narrow_chunks_are_not_read_a_row_at_a_time(path, monkeypatch):
+    reads, readinto = [], hdf5._Blocks.readinto
+    monkeypatch.setattr(hdf5._Blocks, "readinto", lambda *given: reads.append(1) or readinto(*given))
+    write_hdf5(path, {"a": np.ones((5000, 4))}, chunks=(2500, 1))
+    with hdf5.open_hdf5(Location.of(path)) as root:
+        assert root.member("a").read(0, 5000).sum() == 20_000
+    assert 8 <= len(reads) < 50
+
+
 def test_a_file_on_which_the_library_spins_is_refused(path, monkeypatch):
     names = np.array(list("abcdefg"), h5py.string_dtype())
     data = bytearray(write_hdf5(path, arrays(infos={"name": names})).read_bytes())
+    assert len(read_source(path).episodes) == 3
     struct.pack_into("<QQ", data, data.index(b"GCOL") + 16, 0, 0)  # A heap entry of no size.
     path.write_bytes(data)
     monkeypatch.setattr(isolation, "STALL_SECONDS", 0.5)
-    with pytest.raises(DataError, match=r"data\.hdf5"):
+    with pytest.raises(DataError, match=r"data\.hdf5: (reading made no progress|.*not readable HDF5)"):
         read_source(path)
 
 

@@ -167,6 +167,16 @@ def test_floats_wider_than_their_space_are_not_rounded(tmp_path):
     assert read.rows["obs"].to_pylist() == [[0, 0], [0.1, 0.1]] and warned(read, "widened to float64")
 
 
+def test_from_a_bucket(tmp_path, stores):
+    store = stores("s3")
+    for storage in STORAGES:
+        write_minari(tmp_path / storage, storage, [episode(3), episode(2, 5)])
+    for path in tmp_path.rglob("*.*"):
+        store.location(str(path.relative_to(tmp_path))).write_bytes(path.read_bytes())
+    root = store.location()
+    assert read_source(root.url, root.options).rows == read_source(tmp_path).rows
+
+
 def convert(folder, state):
     """The rewards that a run adds, and its notes. `state` learns what a commit would teach it."""
     reader, notes = SourceReader(source_roots(folder, None), ReadOptions()), Notes()

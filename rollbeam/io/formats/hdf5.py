@@ -26,6 +26,8 @@ MAX_MEMBERS = 10_000
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LONGEST_SUPERBLOCK = 100
 _BLOCK_BYTES, _HELD_BLOCKS = 1 << 20, 32
+# An uncompressed chunk that does not fit is read a row at a time. h5py's own are 1 MB at most.
+_CHUNK_CACHE_BYTES = 8 << 20
 _READ_AHEAD_BYTES = 96 << 20
 _SLOWEST_BYTES_PER_SECOND = 10e6
 _COPY_IN = "Only what is inside the file is read: copy the data into it."
@@ -53,6 +55,9 @@ class _Blocks(io.RawIOBase):
             self.failure = error  # libhdf5 may report it as damage.
             raise
 
+    def release(self) -> None:
+        self._block.cache_clear()  # The cache refers to `self`, so it would wait for the garbage collector.
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self.size)[whence]
         return self._position
@@ -78,8 +83,7 @@ def open_hdf5(location: Location) -> Iterator["Group"]:
         blocks = _Blocks(opened)
         with _library(blocks, "the file"):
             try:
-                # Columns keep their own rows, so the library's chunk cache would only hold them twice.
-                file = h5py.File(blocks, "r", rdcc_nbytes=0)
+                file = h5py.File(blocks, "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
             except OSError as error:
                 opened.seek(0)
                 begun = blocks.size < _LONGEST_SUPERBLOCK and _SIGNATURE.startswith(opened.read(8))
@@ -93,6 +97,7 @@ def open_hdf5(location: Location) -> Iterator["Group"]:
         finally:
             with contextlib.suppress(Exception):  # Nothing was written, and the first error says more.
                 file.close()
+            blocks.release()
 
 
 @contextlib.contextmanager
@@ -107,6 +112,9 @@ def _library(blocks: _Blocks, what: str) -> Iterator[None]:
         raise blocks.failure or DataError(
             f"{what} is not readable HDF5 ({describe(error)}). Restore the file from a copy, or remove it."
         ) from error
+    finally:
+        # Its traceback leads back here through libhdf5, a cycle that is never collected and crashes at exit.
+        blocks.failure = None
 
 
 class Group:
