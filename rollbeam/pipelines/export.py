@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from rollbeam.acting.work import RolloutOptions, plan_rollout
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import RollbeamError, StorageError
-from rollbeam.io.dataset import open_log
+from rollbeam.io.committed import open_log
 from rollbeam.io.exports.build import Rows, build
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.snapshot import Built, Snapshot

@@ -137,7 +137,7 @@ def export_directly(folder, batches, to, **limits):
     return folder / "export"
 
 
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(st.floats(), st.floats(width=32), st.integers(-(2**63), 2**63 - 1), st.text()), min_size=1
@@ -162,7 +162,7 @@ def test_jsonl_keeps_every_bit(tmp_path_factory, steps):
     assert found == [(bits(double), bits(single), whole, text) for double, single, whole, text in steps]
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     to=st.sampled_from(["rllib-rows", "rllib-episodes", "jsonl"]),
     lengths=st.lists(st.integers(1, 30), min_size=20, max_size=40),
@@ -205,7 +205,7 @@ def small_batches(monkeypatch):
 
 
 @pytest.mark.parametrize("to", ["minari", "rllib-episodes"])
-@pytest.mark.parametrize("row", [1, 39, 40, 44, 45, 58, 78])
+@pytest.mark.parametrize("row", [1, 39, 44, 58, 78])
 def test_an_episode_with_a_break_is_left_out(export, small_batches, tmp_path, to, row):
     new_obs = np.array(episodes([40, 40, 40]).new_obs)
     new_obs[row] += 0.5

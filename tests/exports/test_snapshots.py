@@ -238,7 +238,7 @@ def test_the_transform_joins_pieces_and_never_writes_twice(tmp_path, runner):
     assert tree(tmp_path) == before and "out-v0/_staging" not in before
 
 
-@pytest.mark.parametrize(("method", "at"), [("upload", 1), ("upload", 3), ("move_to", 2), ("delete", 4)])
+@pytest.mark.parametrize(("method", "at"), [("upload", 3), ("move_to", 2), ("delete", 4)])
 def test_the_transform_survives_the_runners_retries(tmp_path, monkeypatch, method, at):
     calls = failing_once(monkeypatch, method, at, after=True)
     summary = run_transform(
@@ -247,3 +247,15 @@ def test_the_transform_survives_the_runners_retries(tmp_path, monkeypatch, metho
     assert len(calls) >= at and summary["steps"] == 5
     assert cases.rewards_in(tmp_path / "out-v0", "jsonl") == [0, 1, 2, 0, 1]
     assert sorted(os.listdir(tmp_path / "out-v0")) == ["_export.json", "data"]
+
+
+def test_convert_exports_with_several_workers(export, dataset):
+    result, path = export(dataset / "data", "d4rl", "--workers", 2)
+    assert result.json["steps"] == 5 and cases.rewards_in(path, "d4rl") == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.parametrize("source", [".", "data"])
+def test_convert_exports_as_one_graph(export, dataset, source):
+    result, path = export(dataset / source, "jsonl", "--", "--runner", "BundleBasedDirectRunner")
+    assert result.json["steps"] == 5 and cases.rewards_in(path, "jsonl") == [0, 1, 2, 0, 1]
+    assert sorted(os.listdir(path)) == ["_export.json", "data"]

@@ -107,8 +107,10 @@ def test_marwil_gets_true_returns(cli, rllib, tmp_path):
 
 
 def test_rllib_clones_a_continuous_policy(cli, rllib, tmp_path):
+    # RLlib's batches are consecutive rows, so many short episodes make each one cover the angles.
+    short = [*PENDULUM, "--episodes", 400, "--env-kwargs", '{"max_episode_steps": 10}']
     jobs = {
-        to: ["clone_pendulum", cli("record", *PENDULUM, tmp_path / to, "--to", to).json["rllib"]]
+        to: ["clone_pendulum", cli("record", *short, tmp_path / to, "--to", to).json["rllib"]]
         for to in ("rllib-rows", "rllib-episodes")
     }
     for name, (obs, actions) in rllib(jobs).items():

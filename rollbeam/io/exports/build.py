@@ -15,7 +15,7 @@ from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import DataError, StorageError, describe
-from rollbeam.io.dataset import open_committed
+from rollbeam.io.committed import open_committed
 from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
@@ -38,7 +38,7 @@ class Rows:
         for file in self.state.files:
             assert self.state.schema is not None
             with open_committed(self.root, file) as data:
-                for group in range(len(data.group_rows)):
+                for group in range(data.groups):
                     batch = data.read(group, columns).conformed(self.state.schema.select(columns))
                     if len(unfinished) and not batch.whole.all():
                         listed = pc.is_in(batch.id_column, unfinished).to_numpy(zero_copy_only=False)

@@ -27,7 +27,8 @@ def configured(config, name, settings, updates=1):
         config.environment(observation_space=env.observation_space, action_space=env.action_space)
         .environment(**settings["environment"])
         .offline_data(**settings["offline_data"], dataset_num_iters_per_learner=updates)
-        .training(train_batch_size_per_learner=256, lr=0.003)
+        .offline_data(map_batches_kwargs={"concurrency": 1})
+        .training(train_batch_size_per_learner=256, lr=0.001)
         .debugging(seed=0)
     )
 
@@ -75,7 +76,7 @@ def value_targets(settings):
 
 def clone_pendulum(settings):
     """The actions that the environment would receive from the trained module, on fresh observations."""
-    config = configured(BCConfig(), "Pendulum-v1", settings, updates=150)
+    config = configured(BCConfig(), "Pendulum-v1", settings, updates=600)
     algorithm = config.build_algo()
     algorithm.train()
     module = algorithm.learner_group._learner.module["default_policy"]
