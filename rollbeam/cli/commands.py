@@ -206,6 +206,9 @@ def evaluate(
 def inspect(
     *,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
+    by: Annotated[
+        str | None, option("--by", "COLUMN", "Break the episodes down by a tag or other column.")
+    ] = None,
     reading: "ReadOptions",
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
@@ -214,8 +217,7 @@ def inspect(
     from rollbeam.io.formats.contract import Notes
     from rollbeam.io.inspecting import describe_data
     from rollbeam.io.storage import Location
-    from rollbeam.report.summaries import inspection, inspection_text
+    from rollbeam.report.inspection import inspection, inspection_text
 
     root, notes = Location.of(data, opt.json_object(storage, "--storage-options")), Notes()
-    state = describe_data(root, reading, notes)
-    show(inspection(root, state, notes), as_json, inspection_text)
+    show(inspection(root, describe_data(root, reading, by, notes), notes), as_json, inspection_text)

@@ -68,6 +68,10 @@ def write_options(
 
 
 def read_options(
+    where: Annotated[
+        str | None,
+        option("--where", "PREDICATE", "Select whole episodes, such as: return > 100 AND hash < 0.8"),
+    ] = None,
     source_format: Annotated[
         str | None, option("--from", "FORMAT", "The source's format, if detection fails.")
     ] = None,
@@ -99,6 +103,7 @@ def read_options(
         str | None, option("--encoding", "NAME", "A table's text encoding, such as cp1252.")
     ] = None,
 ) -> "ReadOptions":
+    from rollbeam.episodes.selection.predicate import Where
     from rollbeam.io.formats.options import ReadOptions
 
     declared = None
@@ -109,6 +114,7 @@ def read_options(
             declared = EnvMaker(spaces, {}).inspect().spec
     return ReadOptions(
         format=source_format,
+        where=None if where is None else Where.parse(where),
         mapping=pairs(mapping, "--map", "OURS=THEIRS"),
         done_means=done_means,
         time_limit=time_limit,

@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import arrow_type, is_known
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import PIECE_COLUMNS, RESERVED_COLUMNS, STEP_COLUMNS, Spec, decode_spec
 from rollbeam.errors import DataError
 
@@ -30,6 +31,13 @@ def to_transitions(episodes: Episodes) -> pa.RecordBatch:
         **steps,
     }
     return pa.record_batch(columns, metadata={SPEC_KEY: episodes.spec.encoded})
+
+
+def transitions_schema(schema: RowSchema) -> pa.Schema:
+    nothing = np.zeros(0, np.int64)
+    steps = pa.RecordBatch.from_pylist([], schema.fields)
+    empty = Episodes(schema.spec, pa.array([], pa.string()), nothing, np.zeros(1, np.int64), nothing, steps)
+    return to_transitions(empty).schema
 
 
 def from_transitions(rows: pa.RecordBatch, spec: Spec | None = None) -> Episodes:

@@ -1,53 +1,58 @@
 """Rows regrouped into numpy batches of one size, in order or shuffled."""
 
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import decode
 from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.spec import Spec
-from rollbeam.episodes.transitions import to_transitions
 
 # Rows are shuffled within a pool of this size, which is refilled from row groups taken in random order.
 SHUFFLE_BYTES = 96 << 20
+Sized = TypeVar("Sized", pa.RecordBatch, Episodes)
 
 
-def numpy_batches(batches: Iterable[Episodes], size: int) -> Iterator[dict[str, Nest]]:
-    return _regrouped(((to_transitions(batch), batch.spec) for batch in batches), size)
-
-
-def shuffled(batches: Iterable[Episodes], size: int, rng: np.random.Generator) -> Iterator[dict[str, Nest]]:
-    return _regrouped(_mixed(batches, rng), size)
-
-
-def _mixed(batches: Iterable[Episodes], rng: np.random.Generator) -> Iterator[tuple[pa.RecordBatch, Spec]]:
-    pool: list[pa.RecordBatch] = []
+def _pools(parts: Iterable[Sized]) -> Iterator[list[Sized]]:
+    pool: list[Sized] = []
     held = 0
+    for part in parts:
+        pool.append(part)
+        held += part.nbytes
+        if held >= SHUFFLE_BYTES:
+            yield pool
+            pool, held = [], 0
+    if pool:
+        yield pool
 
-    def emptied(spec: Spec) -> Iterator[tuple[pa.RecordBatch, Spec]]:
+
+def shuffled_rows(parts: Iterable[pa.RecordBatch], rng: np.random.Generator) -> Iterator[pa.RecordBatch]:
+    for pool in _pools(parts):
         rows = pa.concat_batches(pool)
         pool.clear()
         for order in np.array_split(rng.permutation(len(rows)), min(len(rows), 16)):
-            yield rows.take(order), spec
-
-    for batch in batches:
-        pool.append(to_transitions(batch))
-        held += pool[-1].nbytes
-        if held >= SHUFFLE_BYTES:
-            yield from emptied(batch.spec)
-            held = 0
-    if pool:
-        yield from emptied(batch.spec)
+            yield rows.take(order)
+        del rows
 
 
-def _regrouped(parts: Iterable[tuple[pa.RecordBatch, Spec]], size: int) -> Iterator[dict[str, Nest]]:
+def shuffled_episodes(batches: Iterable[Episodes], rng: np.random.Generator) -> Iterator[Episodes]:
+    for pool in _pools(batches):
+        offsets = offsets_of([len(batch) for batch in pool])
+        order = rng.permutation(offsets[-1])
+        owners = np.searchsorted(offsets, order, "right") - 1
+        for owner, piece in zip(owners, order - offsets[owners], strict=True):
+            yield pool[owner].slice(piece, piece + 1)
+        pool.clear()
+
+
+def numpy_batches(parts: Iterable[pa.RecordBatch], spec: Spec, size: int) -> Iterator[dict[str, Nest]]:
     carried: list[pa.RecordBatch] = []
     carried_rows = 0
-    for rows, spec in parts:
+    for rows in parts:
         if carried:
             carried.append(rows.slice(0, size - carried_rows))
             rows = rows.slice(len(carried[-1]))
@@ -65,13 +70,18 @@ def _regrouped(parts: Iterable[tuple[pa.RecordBatch, Spec]], size: int) -> Itera
 def _sliced(rows: pa.RecordBatch, spec: Spec, size: int) -> Iterator[dict[str, Nest]]:
     if not len(rows):
         return
-    columns = {name: decode(rows[name], spec.space(name)) for name in rows.schema.names if name != "eps_id"}
-    # One Python string per run of equal ids, not per row.
-    runs = pc.run_end_encode(rows["eps_id"])
-    ids = np.repeat(runs.values.to_numpy(zero_copy_only=False), np.diff(runs.run_ends.to_numpy(), prepend=0))
-    columns = {"eps_id": ids, **columns}
+    columns = {
+        name: _ids(rows[name]) if name == "eps_id" else decode(rows[name], spec.space(name))
+        for name in rows.schema.names
+    }
     for start in range(0, len(rows), size):
         yield map_nest(lambda leaf, start=start: _own(leaf[start : start + size]), columns)
+
+
+def _ids(column: pa.Array) -> Array:
+    """One Python string per run of equal ids, not per row."""
+    runs = pc.run_end_encode(column)
+    return np.repeat(runs.values.to_numpy(zero_copy_only=False), np.diff(runs.run_ends.to_numpy(), prepend=0))
 
 
 def _own(values: Array) -> Array:

@@ -4,7 +4,7 @@ import time
 import uuid
 
 from rollbeam.io.commit import new_commit, publish
-from rollbeam.io.dataset import open_log
+from rollbeam.io.committed import open_log
 from rollbeam.io.log import STAGING, CommitLog
 from rollbeam.io.storage import Entry, Location
 

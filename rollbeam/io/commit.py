@@ -10,7 +10,7 @@ from rollbeam.errors import DataError, StorageError
 from rollbeam.io.id_index import check_new_ids
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import DATA, STAGING, CommitLog
-from rollbeam.io.records import Commit, FileRecord, Json, LogState
+from rollbeam.io.records import ENDED, Commit, FileRecord, Json, LogState
 from rollbeam.io.writer import Receipt
 
 
@@ -100,7 +100,7 @@ class Committer:
                 names & state.condemned
                 or not state.work.isdisjoint(receipt.work)
                 or not work.isdisjoint(receipt.work)
-                or not self._touched.isdisjoint(receipt.ledger.fragments)
+                or not self._touched.isdisjoint([*receipt.ledger.fragments, *receipt.passed_over])
             ):
                 outcome.dropped.append(receipt)
             else:
@@ -121,7 +121,7 @@ class Committer:
             self._seen += 1
             commit = self._log.read(self._seen)
             if commit is not None and commit.writer != self._writer:
-                self._touched.update(commit.partial, commit.completed)
+                self._touched.update(commit.partial, commit.completed, commit.passed_over)
 
     def _commit_of(self, receipt: Receipt, totals: Totals, joined: Ledger) -> Commit:
         state = self._log.state
@@ -142,6 +142,11 @@ class Committer:
             schema=None if schema == state.schema else schema,
             work=receipt.work,
             sources=receipt.sources,
+            passed_over={
+                eps_id: next_t
+                for eps_id, next_t in receipt.passed_over.items()
+                if next_t != ENDED or eps_id in state.passed_over
+            },
             partial=joined.fragments,
             completed=sorted(
                 receipt.ledger.fragments.keys() & state.partial.keys() - joined.fragments.keys()

@@ -1,101 +1,171 @@
 """Reading a dataset without Beam."""
 
-import contextlib
-from collections.abc import Collection, Iterator
-from typing import IO
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from numbers import Integral
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.nests import Nest
-from rollbeam.errors import DataError, UsageError
-from rollbeam.io.batching import numpy_batches, shuffled
-from rollbeam.io.log import DATA, STAGING, CommitLog
-from rollbeam.io.parquet import DataFile, with_next_observations
-from rollbeam.io.records import FileRecord
+from rollbeam.episodes.selection.predicate import Where
+from rollbeam.episodes.transitions import to_transitions, transitions_schema
+from rollbeam.errors import UsageError
+from rollbeam.io.batching import numpy_batches, shuffled_episodes, shuffled_rows
+from rollbeam.io.committed import open_log
+from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.log import CommitLog
+from rollbeam.io.parquet import with_next_observations
+from rollbeam.io.scanning import Scan
+from rollbeam.io.selecting import select_files
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 
-
-def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Location]:
-    """Open a file, wherever its move into `data/` has got to."""
-    staged = root / STAGING / file.staged
-    published = root / DATA / file.name if file.name else staged
-    for place in (published, staged, published):
-        with contextlib.suppress(FileNotFoundError):
-            return place.open(moves_to=published), place
-    raise DataError(f"{published}: this file is missing. Restore it from a copy.")
-
-
-@contextlib.contextmanager
-def open_committed(root: Location, file: FileRecord) -> Iterator[DataFile]:
-    opened, place = find_committed(root, file)
-    with opened:
-        data = DataFile(opened, place)
-        if (rows := data.metadata.num_rows) != file.totals.steps:
-            raise DataError(
-                f"{place}: has {rows} rows, but the log says {file.totals.steps}. Restore it from a copy."
-            )
-        yield data
+Shard = tuple[int, int] | None
 
 
 class Dataset:
-    """A dataset as of one commit. Later appends do not show until it is opened again."""
+    """A dataset's selected episodes as of one commit. Later appends do not show until it is opened again.
 
-    def __init__(self, log: CommitLog) -> None:
-        self._root, self._state = log.root, log.state
+    It holds no open file, so it can be pickled or used after a fork. The methods share these arguments:
+
+        columns: Only these are read.
+        shuffle: Take row groups from all files in random order, and mix about 100 MB of them at a time.
+        seed: Makes the order repeatable. Give another for each epoch.
+        shard: `(i, n)` gives the `i`th of `n` parts, which hold everything once, whatever their seeds.
+    """
+
+    def __init__(self, log: CommitLog, where: Where | None = None) -> None:
+        self._root, self._schema = log.root, log.state.schema
+        self._files = select_files(log.root, log.state, where)
+        if where is None:
+            self._totals = log.state.totals
 
     def __repr__(self) -> str:
-        return f"Dataset({self._root.url!r}, {self.num_episodes} episodes, {self.num_steps} steps)"
+        return f"Dataset({self._root.url!r}, {len(self._files)} files)"
+
+    @functools.cached_property
+    def _totals(self) -> Totals:
+        ledger = Ledger()
+        for batch in self._batches(()):
+            ledger.add(batch)
+        return ledger.totals + Totals(episodes=len(ledger.fragments))
 
     @property
     def num_episodes(self) -> int:
-        return self._state.totals.episodes
+        return self._totals.episodes
 
     @property
     def num_steps(self) -> int:
-        return self._state.totals.steps
+        return self._totals.steps
 
-    def episodes(self) -> Iterator[Episodes]:
-        """Each episode as an `Episodes` of length one, joined across files. Open episodes come last."""
-        for batch in gathered(self._batches(), cut=False):
-            yield from with_next_observations(batch)
+    def episodes(
+        self,
+        *,
+        columns: Sequence[str] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        shard: Shard = None,
+    ) -> Iterator[Episodes]:
+        """Each episode as an `Episodes` of length one, joined across files. Open episodes come last.
+
+        `obs`, `actions`, `rewards` and `new_obs` are masked unless they are among `columns`.
+        """
+        names, rng = self._checked(columns), _generator(shuffle, seed, shard)
+        read = None if names is None else {*names, *["obs"] * ("new_obs" in names)}
+        pieces = self._batches(read, _checked_shard(shard), rng, by_episode=True)
+        batches = map(with_next_observations, gathered(pieces, cut=False))
+        return shuffled_episodes(batches, rng) if rng else (episode for batch in batches for episode in batch)
 
     def transitions(
-        self, batch_size: int = 256, *, shuffle: bool = False, seed: int | None = None
+        self,
+        batch_size: int = 256,
+        *,
+        columns: Sequence[str] | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        shard: Shard = None,
     ) -> Iterator[dict[str, Nest]]:
         """Every row once, as dicts of numpy arrays by column. The last batch may be short.
 
         A batch's column is a masked array if it holds unknown values.
         """
-        if not isinstance(batch_size, int | np.integer) or batch_size < 1:
+        if not isinstance(batch_size, Integral) or batch_size < 1:
             raise UsageError(f"batch_size is {batch_size!r}. Give a whole number of at least 1.")
-        if not shuffle:
-            return numpy_batches(self._batches(), batch_size)
-        rng = np.random.default_rng(seed)
-        return shuffled(self._batches(rng=rng), batch_size, rng)
+        names, rng = self._checked(columns), _generator(shuffle, seed, shard)
+        rows = self._rows(names, _checked_shard(shard), rng)
+        if self._schema is None:
+            return iter(())
+        return numpy_batches(shuffled_rows(rows, rng) if rng else rows, self._schema.spec, batch_size)
+
+    def to_arrow(self, *, columns: Sequence[str] | None = None, shard: Shard = None) -> pa.RecordBatchReader:
+        """The rows as one Arrow stream, with `new_obs` restored and the same columns throughout."""
+        names = self._checked(columns)
+        fields = pa.schema([]) if self._schema is None else transitions_schema(self._schema)
+        if names is not None:
+            fields = pa.schema(map(fields.field, names), fields.metadata)
+        return pa.RecordBatchReader.from_batches(fields, self._rows(names, _checked_shard(shard), None))
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """Lets DuckDB, Polars and pyarrow take the dataset itself."""
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def _checked(self, columns: Sequence[str] | None) -> list[str] | None:
+        if columns is None or self._schema is None:
+            return None
+        names = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
+        known = transitions_schema(self._schema).names
+        if not names or not set(names) <= set(known):
+            absent = next(
+                (f"there is no column {name!r}" for name in names if name not in known), "columns is empty"
+            )
+            raise UsageError(f"{self._root}: {absent}. Choose from {', '.join(known)}.")
+        return names
+
+    def _rows(self, names: list[str] | None, shard: tuple[int, int], rng: Any) -> Iterator[pa.RecordBatch]:
+        for batch in self._batches(names, shard, rng):
+            yield to_transitions(batch) if names is None else to_transitions(batch).select(names)
 
     def _batches(
-        self, columns: Collection[str] | None = None, rng: np.random.Generator | None = None
+        self,
+        columns: Collection[str] | None,
+        shard: tuple[int, int] = (0, 1),
+        rng: np.random.Generator | None = None,
+        *,
+        by_episode: bool = False,
     ) -> Iterator[Episodes]:
-        files, schema = self._state.files, self._state.schema
-        for index in range(len(files)) if rng is None else rng.permutation(len(files)):
-            assert schema is not None
-            with open_committed(self._root, files[index]) as data:
-                groups = len(data.group_rows)
-                for group in range(groups) if rng is None else rng.permutation(groups).tolist():
-                    yield data.read(group, columns).conformed(schema.select(columns))
+        if self._schema is None:
+            return iter(())
+        return Scan(self._root, self._files, self._schema, columns, shard, by_episode).batches(rng)
 
 
-def open_log(root: Location) -> CommitLog:
-    log = CommitLog(root)
-    if not log.state.version:
-        raise UsageError(
-            f"{root}: there is no Rollbeam dataset here. Check the path, or make one with `rollbeam convert`."
-        )
-    return log
+def _checked_shard(shard: Shard) -> tuple[int, int]:
+    parts: Any = (0, 1) if shard is None else shard
+    if (
+        np.shape(parts) != (2,)
+        or not all(isinstance(part, Integral) for part in parts)
+        or not 0 <= parts[0] < parts[1]
+    ):
+        raise UsageError(f"shard is {shard!r}. Give (i, n), with i from 0 to n - 1.")
+    return int(parts[0]), int(parts[1])
 
 
-def open_dataset(path: PathLike, *, storage_options: StorageOptions = None) -> Dataset:
-    """Open the dataset at a local path or cloud URL, as of its latest commit."""
-    return Dataset(open_log(Location.of(path, storage_options)))
+def _generator(shuffle: bool, seed: int | None, shard: Shard) -> np.random.Generator | None:
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise UsageError(f"seed is {seed!r}. Give a whole number, 0 or more.")
+    return (
+        np.random.default_rng(None if seed is None else [seed, *_checked_shard(shard)]) if shuffle else None
+    )
+
+
+def open_dataset(
+    path: PathLike, *, where: str | None = None, storage_options: StorageOptions = None
+) -> Dataset:
+    """Open the dataset at a local path or cloud URL, as of its latest commit.
+
+    `where` selects whole episodes, as in `return > 100 AND hash < 0.8` (docs/selecting.md).
+    """
+    predicate = None if where is None else Where.parse(where)
+    return Dataset(open_log(Location.of(path, storage_options)), predicate)

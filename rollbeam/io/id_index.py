@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError
-from rollbeam.io.dataset import open_committed
+from rollbeam.io.committed import open_committed
 from rollbeam.io.ledger import Ledger
 from rollbeam.io.log import COMMITS, CommitLog
 from rollbeam.io.records import FileRecord
@@ -36,11 +36,11 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
                 raise _clash(log.root, eps_id, f"repeats step {after.first_t}")
             if before.ended:
                 raise _clash(log.root, eps_id, f"goes on after its end at step {before.next_t - 1}")
-    old, new = _committed_starts(log), np.sort(_hashes(_starts(log.root, receipt.files)))
+    old, new = committed_hashes(log), np.sort(_hashes(episode_starts(log.root, receipt.files)))
     twice = np.concatenate([new[1:][new[1:] == new[:-1]], new[_among(new, old)]])
     if twice.size:  # Confirmed by name, since hashes can collide.
         seen: set[str] = set()
-        for ids in _starts(log.root, [*receipt.files, *log.state.files]):
+        for ids in episode_starts(log.root, [*receipt.files, *log.state.files]):
             for eps_id in ids.filter(pa.array(np.isin(hash_ids(ids), twice))).to_pylist():
                 if eps_id in seen:
                     raise _clash(log.root, eps_id, "repeats step 0")
@@ -48,7 +48,7 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
     later = pa.array([eps_id for eps_id in joined.fragments if eps_id not in log.state.partial], pa.string())
     later = later.filter(pa.array(_among(hash_ids(later), np.union1d(old, new)), pa.bool_()))
     if headless := [eps_id for eps_id in later.to_pylist() if joined.fragments[eps_id][0].first_t]:
-        for ids in _starts(log.root, [*receipt.files, *log.state.files]):
+        for ids in episode_starts(log.root, [*receipt.files, *log.state.files]):
             for eps_id in ids.filter(pc.is_in(ids, pa.array(headless))).to_pylist():
                 raise _clash(log.root, eps_id, "repeats steps or goes on after its end")
 
@@ -60,10 +60,10 @@ def _clash(root: Location, eps_id: str, fault: str) -> DataError:
     )
 
 
-def _starts(root: Location, files: Iterable[FileRecord]) -> Iterator[pa.Array]:
+def episode_starts(root: Location, files: Iterable[FileRecord]) -> Iterator[pa.Array]:
     for file in files:
         with open_committed(root, file) as data:
-            for group in range(len(data.group_rows)):
+            for group in range(data.groups):
                 batch = data.read(group, ())
                 yield batch.id_column.filter(pa.array(batch.first_t == 0))
 
@@ -78,7 +78,7 @@ def _among(hashes: Array, ordered: Array) -> Array:
     return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
 
 
-def _committed_starts(log: CommitLog) -> Array:
+def committed_hashes(log: CommitLog) -> Array:
     """The cache is a seal, the number of files that it covers, and the sorted hashes."""
     files, cache = log.state.files, log.root / COMMITS / _CACHE
     covered, hashes = 0, np.zeros(0, np.uint64)
@@ -92,7 +92,9 @@ def _committed_starts(log: CommitLog) -> Array:
         if 0 < count <= len(files) and data[:32] == seal(count, data[32:]):
             covered, hashes = count, np.frombuffer(data, "<u8", offset=40)
     if covered < len(files):
-        hashes = np.sort(np.concatenate([hashes, _hashes(_starts(log.root, files[covered:]))]), kind="stable")
+        hashes = np.sort(
+            np.concatenate([hashes, _hashes(episode_starts(log.root, files[covered:]))]), kind="stable"
+        )
         body = len(files).to_bytes(8, "little") + hashes.astype("<u8", copy=False).tobytes()
         try:
             cache.write_bytes(seal(len(files), body) + body)

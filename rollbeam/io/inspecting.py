@@ -1,26 +1,69 @@
-"""Describing data: a dataset from its log, anything else by reading it."""
+"""Describing data: a whole dataset from its log, anything else by reading it."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.selection.breakdown import Breakdown
+from rollbeam.episodes.selection.facts import TIME_COLUMNS, comparable_columns
+from rollbeam.episodes.selection.parsing import DERIVED
+from rollbeam.errors import UsageError
+from rollbeam.io.choosing import choose, needs_outline, outline
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import COMMITS, CommitLog
-from rollbeam.io.records import FileRecord, LogState
-from rollbeam.io.sources import SourceReader
+from rollbeam.io.records import Json, LogState
+from rollbeam.io.sources import Found, SourceReader
 from rollbeam.io.storage import Location
 
 
-def describe_data(root: Location, options: ReadOptions, notes: Notes) -> LogState:
-    """The log's state, or the state that converting the source would give, with the source's own files."""
-    if (root / COMMITS).exists():
-        return CommitLog(root).state
-    reader, state, ledger = SourceReader((root,), options), LogState(), Ledger()
-    found = reader.discover(state)
-    for work in reader.plan([reader.survey(item) for item in found], state, notes):
-        for batch in reader.read(work, notes):
-            ledger.add(batch)
+@dataclass
+class Description:
+    """`state` is the log's, or what converting the selection would give. `sizes` are its files'."""
+
+    state: LogState
+    sizes: list[int]
+    groups: list[Json] | None = None
+
+
+def describe_data(root: Location, options: ReadOptions, by: str | None, notes: Notes) -> Description:
+    is_dataset = (root / COMMITS).exists()
+    state = CommitLog(root).state if is_dataset else LogState()
+    if is_dataset:
+        if by is None and options == ReadOptions(options.format):
+            return Description(state, [file.bytes for file in state.files])
+        _check_by(by, state.schema)
+        options = replace(
+            options, columns=("rewards", *TIME_COLUMNS, *([by, by.partition(".")[0]] if by else ()))
+        )
+    reader, ledger, breakdown = SourceReader((root,), options), Ledger(), Breakdown(by or "")
+    found = reader.discover(LogState())
+    for batch in _batches(reader, found, notes):
+        ledger.add(batch)
+        if by is not None:
+            breakdown.add(batch)
+        if not is_dataset:
             state.schema = (state.schema or batch.schema).widened(batch.schema)
-    state.totals = ledger.totals + Totals(episodes=len(ledger.fragments))
-    state.partial = ledger.fragments
-    entries = {entry.location.url: entry for item in found for entry in item.part.files}
-    state.files = [FileRecord("", entry.size, "", Totals(), None) for entry in entries.values()]
-    return state
+    _check_by(by, state.schema)
+    state.totals, state.partial = ledger.totals + Totals(episodes=len(ledger.fragments)), ledger.fragments
+    sizes = {entry.location.url: entry.size for item in found for entry in item.part.files}
+    return Description(state, list(sizes.values()), None if by is None else breakdown.groups())
+
+
+def _batches(reader: SourceReader, found: list[Found], notes: Notes) -> Iterator[Episodes]:
+    work = reader.plan([reader.survey(item) for item in found], LogState(), notes)
+    if any(needs_outline(reader, item) for item in work):
+        work = choose([outline(item, reader) for item in enumerate(work)], reader, LogState(), notes)
+    for item in work:
+        yield from reader.read(item, notes)
+
+
+def _check_by(by: str | None, schema: RowSchema | None) -> None:
+    if (
+        by is not None
+        and schema is not None
+        and by not in (known := [*DERIVED, *comparable_columns(schema.fields)])
+    ):
+        raise UsageError(f"--by: no column {by!r} holds single values. Choose from {', '.join(known)}.")

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import json
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import is_known, same_bytes, with_nulls
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
@@ -161,10 +162,11 @@ class DataFile:
             steps = [field for field in self._file.schema_arrow if field.name not in PIECE_COLUMNS]
             self.schema = RowSchema(pa.schema(steps), Spec.from_json(footer))
         self.metadata = self._file.metadata
+        self.groups = int(self.metadata.num_row_groups)
 
-    @property
-    def group_rows(self) -> list[int]:
-        return [self.metadata.row_group(group).num_rows for group in range(self.metadata.num_row_groups)]
+    @functools.cached_property
+    def group_offsets(self) -> Array:
+        return offsets_of([self.metadata.row_group(group).num_rows for group in range(self.groups)])
 
     def read(self, group: int, columns: Collection[str] | None = None) -> Episodes:
         """One row group. Of the standard step columns, those not in `columns` come back null."""

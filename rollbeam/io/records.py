@@ -2,17 +2,27 @@
 
 import base64
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.selection.statistics import Statistics
 from rollbeam.episodes.spec import Spec
 from rollbeam.io.ledger import Fragment, Totals
 from rollbeam.io.parquet import FORMAT_VERSION
 
 Json = dict[str, Any]
+ENDED = -1  # In the place of a next `t`.
+
+
+def later_next_t(held: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    """Update `held` to the furthest that each episode has got."""
+    for eps_id, next_t in more.items():
+        held[eps_id] = ENDED if ENDED in (next_t, held.get(eps_id)) else max(next_t, held.get(eps_id, 0))
+    return held
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class FileRecord:
     """A finished file: `staged` under `_staging/`, and `name` under `data/` once it is committed.
 
     `first_id` is the smallest id that starts in the file, which reveals rows appended twice.
+    `partial_pieces` counts the runs of rows, by row group, that are not a whole episode.
     """
 
     staged: str
@@ -27,6 +38,9 @@ class FileRecord:
     sha256: str
     totals: Totals
     first_id: str | None
+    row_groups: int
+    partial_pieces: int
+    statistics: Statistics
     name: str = ""
 
     def to_json(self) -> Json:
@@ -56,6 +70,7 @@ class Commit:
     sources: dict[str, Json] = field(default_factory=dict)
     partial: dict[str, list[Fragment]] = field(default_factory=dict)
     completed: list[str] = field(default_factory=list)
+    passed_over: dict[str, int] = field(default_factory=dict)
     condemned: list[str] = field(default_factory=list)
 
     def to_json(self) -> Json:
@@ -78,6 +93,7 @@ class LogState:
     work: set[str] = field(default_factory=set)
     sources: dict[str, Json] = field(default_factory=dict)
     partial: dict[str, list[Fragment]] = field(default_factory=dict)  # The episodes that are not whole.
+    passed_over: dict[str, int] = field(default_factory=dict)  # Open episodes that --where did not select.
     condemned: set[str] = field(default_factory=set)
     origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
 
@@ -97,6 +113,10 @@ class LogState:
         self.partial.update(commit.partial)
         for eps_id in commit.completed:
             self.partial.pop(eps_id, None)
+        for eps_id, next_t in commit.passed_over.items():
+            self.passed_over[eps_id] = next_t
+            if next_t == ENDED:
+                del self.passed_over[eps_id]
         self.condemned.update(commit.condemned)
         if commit.files:
             key = json.dumps(commit.origin, sort_keys=True)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.declaring import with_spaces
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, UsageError
 from rollbeam.io import busy
 from rollbeam.io.formats.contract import CutShort, Format, History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.endings import explain_endings
+from rollbeam.io.formats.folders import folder_values, with_folder_columns
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.registry import check_format_name, detect, load_format
 from rollbeam.io.listing import list_source
@@ -47,10 +48,20 @@ class Work:
     sources: dict[str, Json] = field(default_factory=dict)
     fingerprints: list[str] = field(default_factory=list)
     may_commit: bool = True
+    chosen: tuple[str, ...] = ()  # For `where`: the selected episodes among those read in pieces.
+    passed_over: dict[str, int] = field(default_factory=dict)
 
     @property
     def steps(self) -> int | None:
         return 0 if self.task is None else self.task.steps
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What the planning step of a graph tells the later ones. It travels among the work items."""
+
+    version: int
+    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,7 @@ class SourceReader:
     def _format(self, name: str) -> Format:
         if name not in self._formats:
             self._formats[name] = load_format(name, self.options)
+            self._formats[name].roots = self.roots
         return self._formats[name]
 
     def discover(self, state: LogState) -> list[Found]:
@@ -85,6 +97,7 @@ class SourceReader:
         found: list[Found] = []
         for name, parts in self._parts(state.sources).items():
             is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]
+            self._check_selection(parts, state)
             new = [i for i in range(len(parts)) if is_new[i]]
             wanted = sorted({*new, *(self._format(name).context(parts, is_new) if new else ())})
             waiting = busy.busy_parts([parts[i] for i in new], self.min_age) if self.destination else set()
@@ -95,6 +108,19 @@ class SourceReader:
                 for n, i in enumerate(wanted)
             ]
         return found
+
+    @property
+    def _selection(self) -> str | None:
+        return None if self.options.where is None else " ".join(self.options.where.text.split())
+
+    def _check_selection(self, parts: Sequence[Part], state: LogState) -> None:
+        for part in parts:
+            if (earlier := state.sources.get(part.key, {}).get("where", self._selection)) != self._selection:
+                how = f"with --where {earlier!r}" if earlier else "without --where"
+                raise UsageError(
+                    f"{part.key} is already converted into {self.destination} {how}, and a file is "
+                    "converted only once. Keep to that, or convert into a new dataset."
+                )
 
     def changed_since_read(self, records: Mapping[str, Json]) -> list[str]:
         """The keys of the parts that are no longer in the version that was read."""
@@ -135,9 +161,10 @@ class SourceReader:
         by_format: dict[str, list[Found]] = {}
         for found in sorted(surveyed, key=lambda found: found.position):
             by_format.setdefault(found.format, []).append(found)
-        history, work = History(state.open, state.schema), []
+        memos = {key: record.get("memo", "") for key, record in state.sources.items()}
+        history, work = History(state.passed_over | state.open, state.schema, memos, self.destination), []
         for name, parts in by_format.items():
-            usable, records = _sort_out(self._ready(name, parts, state, notes), state, notes)
+            usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._selection, notes)
             tasks = list(self._format(name).plan(usable, history, notes))
             work += _with_sources(
                 name, tasks, records, {each.part.key for each in usable if not each.converted}
@@ -162,11 +189,19 @@ class SourceReader:
         return ready
 
     def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
+        where = self.options.where if work.task and not work.task.selected else None
+        for batch in self.read_unselected(work, notes):
+            if batch := batch if where is None else batch.filter(where.keeps(batch, work.chosen)):
+                yield batch
+
+    def read_unselected(self, work: Work, notes: Notes) -> Iterator[Episodes]:
         if work.task is None:
             return
+        folders = [folder_values(Location(key), self.roots) for key in work.task.parts]
+        shared = folders[0] if folders and all(values == folders[0] for values in folders) else {}
         for batch in self._batches(self._format(work.format), work.task, notes):
             try:
-                batch = explain_endings(batch, self.options)
+                batch = with_folder_columns(explain_endings(batch, self.options), shared)
                 batch = batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
             except DataError as error:
                 raise DataError(f"{_some(work.task.parts)}: {error}") from error
@@ -191,7 +226,9 @@ def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
     return next((record["format"] for record in records if record), None)
 
 
-def _sort_out(parts: list[Found], state: LogState, notes: Notes) -> tuple[list[Survey], dict[str, Json]]:
+def _sort_out(
+    parts: list[Found], state: LogState, selection: str | None, notes: Notes
+) -> tuple[list[Survey], dict[str, Json]]:
     """The surveys that the format should see, and by key what the log is to learn of each part.
 
     A skipped part is recorded without a fingerprint, so it is tried again only once it has changed.
@@ -205,7 +242,9 @@ def _sort_out(parts: list[Found], state: LogState, notes: Notes) -> tuple[list[S
         if known.get("fingerprint") not in (None, fingerprint):
             changed.append(key)
             continue
-        if record != known:
+        if found.survey is not None and not known.get("fingerprint"):
+            record["where"] = selection
+        if (record := known | record) != known:
             records[key] = record
             notes.skipped += [found.problem] if found.problem else []
         if found.survey is not None:
@@ -241,7 +280,8 @@ def _with_sources(name: str, tasks: list[Task], records: dict[str, Json], new: s
     index = len(work) - 1
     for key in reversed(records):  # A part with nothing to read goes with the part after it.
         index = last_use.get(key, index)
-        work[index].sources[key] = records[key]
+        memo = tasks[index].memo if key in last_use else ""
+        work[index].sources[key] = records[key] | ({"memo": memo} if memo else {})
         if key in new:
             work[index].fingerprints.append(records[key]["fingerprint"])
     return work

@@ -12,7 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.dataset import find_committed, open_committed, open_log
+from rollbeam.io.committed import find_committed, open_committed, open_log
 from rollbeam.io.log import DATA, CommitLog
 from rollbeam.io.parquet import DataFile
 from rollbeam.io.records import FileRecord, LogState
@@ -90,7 +90,7 @@ def _check_file(
             raise DataError(
                 f"{published}: has {rows} rows, but the log says {file.totals.steps}. Restore the log."
             )
-        for group in range(len(data.group_rows)):
+        for group in range(data.groups):
             index.add(data.read(group, ()), number, group)
 
 

@@ -44,6 +44,11 @@ class WriteOptions:
     layout: str = "full"
     tags: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def origin(self) -> dict[str, dict[str, str]]:
+        """What a commit's origin says of these options."""
+        return {"tags": dict(self.tags)} if self.tags else {}
+
     @classmethod
     def create(
         cls,

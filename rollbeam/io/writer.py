@@ -15,12 +15,13 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.selection.statistics import Statistics, merged, statistics_of
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import STAGING
 from rollbeam.io.parquet import Encoder, with_next_observations
-from rollbeam.io.records import FileRecord, Json
+from rollbeam.io.records import FileRecord, Json, later_next_t
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
 
@@ -40,6 +41,7 @@ class Receipt:
     work: list[str] = field(default_factory=list)
     sources: dict[str, Json] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
+    passed_over: dict[str, int] = field(default_factory=dict)
     planned_at: int | None = None
     named_ids: bool = False  # The source chose the ids, so the commit checks that they are new.
 
@@ -52,6 +54,7 @@ class Receipt:
             )
         self.work += other.work
         self.sources.update(other.sources)
+        later_next_t(self.passed_over, other.passed_over)
         self.notes.merge(other.notes)
         self.named_ids |= other.named_ids
         self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
@@ -66,7 +69,8 @@ class _OpenFile:
         self.path = os.path.join(folder, f"{target.name}.partial")
         self.totals = Totals()
         self.first_id: str | None = None
-        self.groups = 0
+        self.groups = self.partial_pieces = 0
+        self.statistics: Statistics = {}
         with self._writing():
             os.makedirs(folder, exist_ok=True)
             self._sink = pa.OSFile(self.path, "wb")
@@ -92,6 +96,8 @@ class _OpenFile:
         with self._writing():
             self.encoder.write(self._writer, batch)
         self.groups += 1
+        self.partial_pieces += len(batch) - totals.episodes
+        self.statistics = merged(self.statistics, statistics_of(batch))
         self.totals += totals
         smallest = pc.min(batch.id_column.filter(pa.array(batch.first_t == 0))).as_py()
         self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
@@ -103,7 +109,16 @@ class _OpenFile:
             with open(self.path, "rb") as file:
                 checksum, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
         self.target.upload(self.path)
-        return FileRecord(self.target.name, size, checksum, self.totals, self.first_id)
+        return FileRecord(
+            self.target.name,
+            size,
+            checksum,
+            self.totals,
+            self.first_id,
+            self.groups,
+            self.partial_pieces,
+            self.statistics,
+        )
 
     def discard(self) -> None:
         for step in (self._writer.close, self._sink.close, lambda: os.unlink(self.path)):

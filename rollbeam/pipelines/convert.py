@@ -1,6 +1,7 @@
 """`rollbeam convert`: append the source files that the dataset does not hold yet."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,10 @@ from rollbeam.errors import DataError, UsageError
 from rollbeam.io.commit import Committer, Outcome, publish
 from rollbeam.io.destination import open_destination
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.log import CommitLog
-from rollbeam.io.records import Json
+from rollbeam.io.log import COMMITS, CommitLog
+from rollbeam.io.records import Json, later_next_t
 from rollbeam.io.skipped import SkippedList
-from rollbeam.io.sources import SourceReader, Work
+from rollbeam.io.sources import Planned, SourceReader, Work
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import Receipt
@@ -22,26 +23,22 @@ from rollbeam.pipelines.planning import plan_locally, read_with_progress
 from rollbeam.pipelines.running import Progress
 from rollbeam.report.summaries import write_summary
 
-
-@dataclass(frozen=True)
-class _Planned:
-    """What the planning step of a graph tells the commit step, by way of the receipts."""
-
-    version: int
-    notes: Notes
+# Of the source datasets' own origins, which every commit repeats.
+_MOST_ORIGINS = 20
 
 
 @dataclass(frozen=True)
 class _Reading:
     reader: SourceReader
 
-    def produce(self, item: Work | _Planned, receipt: Receipt) -> Iterator[Episodes]:
-        if isinstance(item, _Planned):
+    def produce(self, item: Work | Planned, receipt: Receipt) -> Iterator[Episodes]:
+        if isinstance(item, Planned):
             receipt.planned_at = item.version
             receipt.notes.merge(item.notes)
             return
         yield from read_with_progress(self.reader, item, receipt.notes)
         receipt.sources.update(item.sources)
+        later_next_t(receipt.passed_over, item.passed_over)
         receipt.work += item.fingerprints
         receipt.named_ids |= item.task is not None and item.task.named_ids
 
@@ -106,21 +103,13 @@ class ConvertJob:
     def graph(self, pipeline: Any) -> Any:
         import apache_beam as beam
 
-        def step(method: Any) -> Any:
-            return functools.partial(method, self)
+        from rollbeam.transforms.planning import plan_reading
 
         return (
-            pipeline
-            | beam.Create([None])
-            | "List" >> beam.FlatMap(step(ConvertJob._discover))
-            | "SpreadParts" >> beam.Reshuffle()
-            | "Survey" >> beam.Map(step(ConvertJob._survey))
-            | "CollectSurveys" >> beam.combiners.ToList()
-            | "Plan" >> beam.FlatMap(step(ConvertJob._plan))
-            | "SpreadTasks" >> beam.Reshuffle()
+            plan_reading(pipeline, self.reader, self.destination)
             | self._stage()
             | "CollectReceipts" >> beam.combiners.ToList()
-            | "Commit" >> beam.Map(step(ConvertJob._commit))
+            | "Commit" >> beam.Map(functools.partial(ConvertJob._commit, self))
         )
 
     def _open(self) -> CommitLog:
@@ -129,23 +118,18 @@ class ConvertJob:
         return log
 
     def _committer(self, log: CommitLog, planned_at: int | None) -> Committer:
-        origin = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
-        return Committer(log, origin, planned_at=planned_at)
+        origin: Json = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
+        if where := self.reader.options.where:
+            origin |= {"where": where.text}
+        datasets = (root for root in self.reader.roots if (root / COMMITS).exists())
+        if earlier := [json.loads(text) for root in datasets for text in CommitLog(root).state.origins]:
+            origin |= {"from": earlier[:_MOST_ORIGINS]}
+        return Committer(log, origin | self.writing.origin, planned_at=planned_at)
 
     def _stage(self) -> Any:
         from rollbeam.pipelines.staging import stage_work
 
         return stage_work(_Reading(self.reader), self.destination, self.writing, find_breaks=True)
-
-    def _discover(self, _: None) -> Any:
-        return self.reader.discover(self._open().state)
-
-    def _survey(self, found: Any) -> Any:
-        return self.reader.survey(found)
-
-    def _plan(self, surveyed: Any) -> Any:
-        state, notes = CommitLog(self.destination).state, Notes()
-        return [*self.reader.plan(surveyed, state, notes), _Planned(state.version, notes)]
 
     def _commit(self, receipts: Any) -> Any:
         log, receipt = CommitLog(self.destination), _as_one(receipts)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.io.choosing import choose, needs_outline, outline
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.records import LogState
 from rollbeam.io.sources import SourceReader, Work
@@ -27,6 +28,17 @@ def _surveying(reader: SourceReader) -> Any:
     return "Survey" >> beam.Map(_survey, reader)
 
 
+def _outline(item: Any, reader: SourceReader) -> Any:
+    advance(1)
+    return outline(item, reader)
+
+
+def _outlining(reader: SourceReader) -> Any:
+    import apache_beam as beam
+
+    return "Outline" >> beam.Map(_outline, reader)
+
+
 def plan_locally(
     reader: SourceReader,
     state: LogState,
@@ -44,6 +56,10 @@ def plan_locally(
         _begin(progress, lanes, "files", len(found))
         surveyed, _ = lanes.run(functools.partial(_surveying, reader), found)
     work = reader.plan(surveyed, state, notes)
+    if any(needs_outline(reader, item) for item in work):
+        _begin(progress, lanes, "parts judged", len(work))
+        outlines, _ = lanes.run(functools.partial(_outlining, reader), list(enumerate(work)))
+        work = choose(outlines, reader, state, notes)
     steps = [item.steps for item in work]
     if work:
         _begin(progress, lanes, "steps", None if None in steps else sum(filter(None, steps)))

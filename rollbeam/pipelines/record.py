@@ -101,7 +101,7 @@ class RecordJob:
         return log, plan
 
     def _committer(self, log: CommitLog, plan: RolloutPlan) -> Committer:
-        return Committer(log, {"command": "record", **plan.origin()})
+        return Committer(log, {"command": "record", **plan.origin(), **self.writing.origin})
 
     def _stage(self) -> Any:
         from rollbeam.pipelines.staging import stage_work

@@ -1,6 +1,5 @@
-"""The JSON that `record`, `convert` and `inspect` give, and its form as text."""
+"""The JSON that `record` and `convert` give, and its form as text."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from rich.filesize import decimal
 from rollbeam.io.commit import Outcome
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.ledger import Ledger, Totals
-from rollbeam.io.records import Json, LogState
+from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
 
 
@@ -76,31 +75,6 @@ def write_summary(root: Location, outcome: Outcome, notes: Notes | None = None, 
     }
 
 
-def inspection(root: Location, state: LogState, notes: Notes | None = None) -> Json:
-    """A dataset's description, from its log alone."""
-    columns = {}
-    if state.schema is not None:
-        steps = {
-            field.name: str(state.schema.spec.space(field.name) or field.type)
-            for field in state.schema.fields
-        }
-        columns = {"eps_id": "string", "t": "int64", **steps, "terminateds": "bool", "truncateds": "bool"}
-    return {
-        "path": root.url,
-        **totals_json(state.totals),
-        "open": len(state.open),
-        "files": len(state.files),
-        "bytes": sum(file.bytes for file in state.files),
-        "commits": state.version,
-        "columns": columns,
-        "origins": [
-            {"origin": json.loads(origin), "episodes": episodes, "steps": steps}
-            for origin, (episodes, steps) in state.origins.items()
-        ],
-        "warnings": note_warnings(notes or Notes()),
-    }
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -118,38 +92,3 @@ def write_summary_text(summary: Mapping[str, Any]) -> str:
     else:
         text = f"Nothing added to {summary['destination']}: there were no new rows."
     return text + (f" Seed: {summary['seed']}." if "seed" in summary else "")
-
-
-def inspection_text(found: Mapping[str, Any]) -> str:
-    ends = [f"{found[key]:,} {key.replace('_', ' for a reason ')}" for key in _END_KEYS if found[key]]
-    mean = found["reward_sum"] is not None and found["episodes"]
-    rows = {
-        "episodes": f"{found['episodes']:,}" + (f" ({', '.join(ends)})" if ends else ""),
-        "steps": f"{found['steps']:,}",
-        "reward": f"{found['reward_sum']:,.6g} in all, {found['reward_sum'] / mean:,.6g} per episode"
-        if mean
-        else "unknown",
-        "files": f"{found['files']:,} ({decimal(found['bytes'])})",
-    }
-    lines = [found["path"], *_aligned(rows), "columns", *_aligned(found["columns"])]
-    if found["origins"]:
-        lines.append("came from")
-        lines += [
-            f"  {counted(part['episodes'], 'episode')}: {_origin_text(part['origin'])}"
-            for part in found["origins"]
-        ]
-    return "\n".join(lines)
-
-
-_END_KEYS = ("terminated", "truncated", "ended_unknown", "open")
-
-
-def _aligned(rows: Mapping[str, str]) -> list[str]:
-    width = max(map(len, rows), default=0)
-    return [f"  {name:<{width}}  {value}" for name, value in rows.items()]
-
-
-def _origin_text(origin: Mapping[str, Any]) -> str:
-    words = [origin.get("command", "unknown"), *origin.get("sources", ())]
-    words += [f"{key}={origin[key]}" for key in ("env", "policy", "seed") if key in origin]
-    return " ".join(map(str, words))

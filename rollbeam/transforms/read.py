@@ -8,13 +8,14 @@ import apache_beam as beam
 
 from rollbeam.acting.environments import EnvMaker
 from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.selection.predicate import Where
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.listing import source_roots
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import SourceReader, Work
+from rollbeam.io.sources import Planned, SourceReader
 from rollbeam.io.storage import PathLike, StorageOptions
 from rollbeam.report.summaries import note_warnings
+from rollbeam.transforms.planning import plan_reading
 
 _logger = logging.getLogger(__name__)
 
@@ -24,24 +25,10 @@ def _log(notes: Notes) -> None:
         _logger.warning("%s", warning)
 
 
-def _discover(_: None, reader: SourceReader) -> list[Any]:
-    return reader.discover(LogState())
-
-
-def _survey(found: Any, reader: SourceReader) -> Any:
-    return reader.survey(found)
-
-
-def _plan(surveyed: list[Any], reader: SourceReader) -> list[Any]:
-    notes = Notes()
-    work = reader.plan(surveyed, LogState(), notes)
-    _log(notes)
-    return work
-
-
-def _read(work: Work, reader: SourceReader) -> Iterator[Episodes]:
-    notes = Notes()
-    yield from reader.read(work, notes)
+def _read(work: Any, reader: SourceReader) -> Iterator[Episodes]:
+    notes = work.notes if isinstance(work, Planned) else Notes()
+    if not isinstance(work, Planned):
+        yield from reader.read(work, notes)
     _log(notes)
 
 
@@ -54,17 +41,7 @@ class ReadSources(beam.PTransform):
         self.with_output_types(Episodes)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return (
-            begin
-            | beam.Create([None])
-            | "List" >> beam.FlatMap(_discover, self._reader)
-            | "SpreadParts" >> beam.Reshuffle()
-            | "Survey" >> beam.Map(_survey, self._reader)
-            | beam.combiners.ToList()
-            | "Plan" >> beam.FlatMap(_plan, self._reader)
-            | "SpreadTasks" >> beam.Reshuffle()
-            | "Read" >> beam.FlatMap(_read, self._reader)
-        )
+        return plan_reading(begin, self._reader) | "Read" >> beam.FlatMap(_read, self._reader)
 
 
 class ReadEpisodes(ReadSources):
@@ -78,6 +55,7 @@ class ReadEpisodes(ReadSources):
 
     Args:
         source: A file or folder, local or in a cloud store, or a list of them.
+        where: Selects whole episodes, as in `return > 100 AND hash < 0.8` (docs/selecting.md).
         format: The format's name. By default it is detected.
         mapping: By our column name, where a table keeps it: a name, a list or a glob.
         storage_options: For fsspec.
@@ -87,6 +65,7 @@ class ReadEpisodes(ReadSources):
         self,
         source: PathLike | Sequence[PathLike],
         *,
+        where: str | None = None,
         format: str | None = None,
         mapping: Mapping[str, str | Sequence[str]] | None = None,
         done_means: str | None = None,
@@ -102,6 +81,7 @@ class ReadEpisodes(ReadSources):
     ) -> None:
         options = ReadOptions(
             format=format,
+            where=None if where is None else Where.parse(where),
             mapping=dict(mapping or {}),
             done_means=done_means,
             time_limit=time_limit,

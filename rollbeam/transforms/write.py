@@ -94,9 +94,11 @@ class _StageRowsFn(StagingFn):
         self.write(from_transitions(rows))
 
 
-def _commit(receipts: list[Any], root: Location) -> dict[str, Any]:
+def _commit(receipts: list[Any], root: Location, options: WriteOptions) -> dict[str, Any]:
     with _measured():
-        outcome = Committer(CommitLog(root), {"command": "WriteTransitions"}).commit_all(receipts)
+        outcome = Committer(CommitLog(root), {"command": "WriteTransitions", **options.origin}).commit_all(
+            receipts
+        )
     return write_summary(root, outcome)
 
 
@@ -147,5 +149,5 @@ class WriteTransitions(beam.PTransform):
             | beam.WindowInto(GlobalWindows())
             | "Stage" >> beam.ParDo(_StageRowsFn(self._root, self._options)).with_output_types(Any)
             | beam.combiners.ToList()
-            | "Commit" >> beam.Map(_commit, self._root)
+            | "Commit" >> beam.Map(_commit, self._root, self._options)
         )

@@ -82,10 +82,15 @@ class Survey:
 
 @dataclass(frozen=True)
 class History:
-    """What the destination holds: the next `t` of each open episode, and the columns' types."""
+    """What the destination holds: the next `t` of each open episode, and the columns' types.
+
+    `memos` has, by the key of each converted part, its task's `memo`.
+    """
 
     open_episodes: Mapping[str, int] = field(default_factory=dict)
     schema: RowSchema | None = None
+    memos: Mapping[str, str] = field(default_factory=dict)
+    destination: Location | None = None
 
 
 @dataclass(frozen=True)
@@ -93,12 +98,15 @@ class Task:
     """Some seconds of reading. `parts` are the keys of those it draws on; `steps` is for progress.
 
     `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
+    `selected` says that `read` applies `where` itself. `memo` is kept in the log for later runs.
     """
 
     parts: tuple[str, ...]
     steps: int | None
     detail: Any = None
     named_ids: bool = True
+    selected: bool = False
+    memo: str = ""
 
 
 @dataclass
@@ -125,10 +133,12 @@ class Format(abc.ABC):
 
     A `DataError` names the file, the row or record, the cause and the remedy. One that escapes `survey` costs
     the part, and one that escapes `read` the rest of the task; `reject` loses less. The caller applies
-    `spaces`, `done_means` and `time_limit` to what `read` yields.
+    `spaces`, `done_means` and `time_limit` to what `read` yields, and adds the columns that folder names
+    give if they are the same for all of the task's parts.
     """
 
     name: ClassVar[str]
+    roots: Sequence[Location] = ()
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options

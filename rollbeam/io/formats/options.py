@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
+from rollbeam.episodes.selection.predicate import Where
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
 
@@ -28,6 +29,7 @@ class ReadOptions:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    where: Where | None = None
     columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -35,6 +37,8 @@ class ReadOptions:
         _check_choice("--id-scope", self.id_scope, ("source", "file"))
         _check_choice("--on-error", self.on_error, ("fail", "skip"))
         _check_choice("--decimal", self.decimal, (".", ","), optional=True)
+        if self.where is not None and self.columns is not None:
+            object.__setattr__(self, "columns", tuple(sorted({*self.columns, *self.where.columns_to_read})))
         limit = self.time_limit
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
             raise UsageError(f"--time-limit is {limit!r}. Give a whole number of steps, 1 or more.")

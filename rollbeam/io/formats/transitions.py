@@ -2,9 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.io.dataset import open_committed, open_log
+from rollbeam.episodes.schema import RowSchema
+from rollbeam.io.committed import open_committed, open_log
 from rollbeam.io.formats.contract import (
     Format,
     History,
@@ -16,19 +21,32 @@ from rollbeam.io.formats.contract import (
     content_hash,
     open_source,
 )
+from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
-from rollbeam.io.log import COMMITS, DATA
+from rollbeam.io.log import COMMITS, DATA, CommitLog
+from rollbeam.io.mixing import clashing, id_prefix
 from rollbeam.io.parquet import FOOTER_KEY, DataFile
-from rollbeam.io.storage import Entry
+from rollbeam.io.selecting import SelectedFile, select_files
+from rollbeam.io.storage import Entry, Location
 
 _TASK_STEPS = 1_000_000
 _TASK_BYTES = 32 << 20
 
 
+class _Committed(NamedTuple):
+    root: Location
+    selected: SelectedFile
+    schema: RowSchema
+
+
 class Transitions(Format):
-    """A part is one file. In a dataset, its detail is the root, the file's record and the schema."""
+    """A part is one file. In a dataset, its detail is a `_Committed`; a survey's is the number of rows."""
 
     name = "transitions"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._datasets: dict[Location, list[Part]] = {}
 
     def recognises(self, source: Source) -> bool:
         if (source.root / COMMITS).exists():
@@ -37,38 +55,72 @@ class Transitions(Format):
         return schema is not None and FOOTER_KEY in (schema.metadata or {})
 
     def parts(self, source: Source) -> list[Part]:
-        if not (source.root / COMMITS).exists():
-            return [Part((entry,)) for entry in parquet_files(source)]
-        state = open_log(source.root).state
-        return [
-            Part(
-                (Entry(source.root / DATA / file.name, file.bytes, file.sha256, 0.0),),
-                (source.root, file, state.schema),
-            )
-            for file in state.files
-        ]
+        root = source.root
+        if root not in self._datasets:  # One commit serves the whole run.
+            if not (root / COMMITS).exists():
+                return [Part((entry,)) for entry in parquet_files(source)]
+            state = open_log(root).state
+            self._datasets[root] = [
+                Part(
+                    (Entry(root / DATA / each.file.name, each.file.bytes, each.file.sha256, 0.0),),
+                    _Committed(root, each, state.schema),
+                )
+                for each in select_files(root, state, self.options.where)
+                if state.schema is not None
+            ]
+        return self._datasets[root]
 
     def survey(self, part: Part) -> Survey:
         if part.detail is not None:
-            return Survey(part, part.detail[1].sha256, part.detail[1].totals.steps)
+            return Survey(part, part.detail.selected.file.sha256, part.detail.selected.file.totals.steps)
         with open_parquet(part.location), self._open(part) as data:
             return Survey(part, content_hash(part.files), data.metadata.num_rows)
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
-        for survey in surveys:
-            if not survey.converted:
-                shares = 1 + max(survey.detail // _TASK_STEPS, survey.part.files[0].size // _TASK_BYTES)
-                for share in range(shares):
-                    steps = (survey.detail + share) // shares
-                    yield Task((survey.part.key,), steps, (survey.part, share, shares))
+        new = [survey for survey in surveys if not survey.converted]
+        prefixes = self._prefixes(
+            [survey.part.detail.root for survey in new if survey.part.detail], history, notes
+        )
+        for survey in new:
+            part = survey.part
+            prefix = prefixes[part.detail.root] if part.detail else ""
+            shares = 1 + max(survey.detail // _TASK_STEPS, part.files[0].size // _TASK_BYTES)
+            for share in range(shares):
+                steps = None if self.options.where else (survey.detail + share) // shares
+                detail = part, share, shares, prefix
+                yield Task((part.key,), steps, detail, selected=part.detail is not None, memo=prefix)
+
+    def _prefixes(self, roots: list[Location], history: History, notes: Notes) -> dict[Location, str]:
+        """What goes before each dataset's ids. A dataset that was converted before keeps what it had."""
+        prefixes = dict.fromkeys(roots, "")
+        earlier = {key.rpartition(f"/{DATA}/")[0]: memo for key, memo in history.memos.items()}
+        fresh = [root for root in prefixes if root.url not in earlier]
+        prefixes |= {root: earlier[root.url] for root in prefixes if root.url in earlier}
+        forced = self.options.id_scope == "file"
+        if fresh and (forced or len(fresh) > 1 or history.schema is not None):
+            logs = [open_log(root) for root in fresh]
+            destination = CommitLog(history.destination) if history.destination else None
+            for log, clash in zip(
+                logs, [True] * len(logs) if forced else clashing(logs, destination), strict=True
+            ):
+                if clash:
+                    prefixes[log.root] = id_prefix(log)
+                    notes.warn(
+                        f"To keep them apart from others, the ids of {log.root} now begin {id_prefix(log)}"
+                    )
+        return prefixes
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
-        part, share, shares = task.detail
+        part, share, shares, prefix = task.detail
         with self._open(part) as data:
-            schema = (data.schema if part.detail is None else part.detail[2]).select(self.options.columns)
-            groups = len(data.group_rows)
-            for group in range(groups * share // shares, groups * (share + 1) // shares):
-                yield data.read(group, self.options.columns).conformed(schema)
+            schema = (part.detail or data).schema.select(self.options.columns)
+            where = part.detail and part.detail.selected.where
+            for group in range(data.groups * share // shares, data.groups * (share + 1) // shares):
+                keep = where and part.detail.selected.keeps(data.read(group, where.columns_to_read))
+                if not where or keep.any():
+                    batch = data.read(group, self.options.columns).conformed(schema)
+                    batch = batch.filter(keep) if where else batch
+                    yield replace(batch, id_column=pc.binary_join_element_wise(prefix, batch.id_column, ""))
 
     @contextlib.contextmanager
     def _open(self, part: Part) -> Iterator[DataFile]:
@@ -76,5 +128,5 @@ class Transitions(Format):
             with open_source(part.location) as opened:
                 yield DataFile(opened, part.location)
         else:
-            with open_committed(*part.detail[:2]) as data:
+            with open_committed(part.detail.root, part.detail.selected.file) as data:
                 yield data

@@ -24,6 +24,7 @@ from rollbeam.io.formats.contract import (
     content_hash,
     open_source,
 )
+from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.hdf5 import Group, open_hdf5
 from rollbeam.io.formats.isolation import isolated, made_progress
 from rollbeam.io.formats.minari import arrow_storage, hdf5_storage, metadata, steps
@@ -42,6 +43,11 @@ class _Table:
     spaces: tuple[Space, Space]
     steps: int  # As its metadata says, or 0. It only sizes tasks.
     warning: str | None
+
+
+def _kind_and_folders(survey: Survey) -> tuple[bool, list[str]]:
+    # Above an episode's own folder, whose number could pass for part of a date.
+    return isinstance(survey.detail, _Table), partition(survey.part.location.parent)
 
 
 class Minari(Format):
@@ -117,7 +123,7 @@ class Minari(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = (survey for survey in surveys if not survey.converted)
-        for are_tables, run in itertools.groupby(new, lambda survey: isinstance(survey.detail, _Table)):
+        for (are_tables, _), run in itertools.groupby(new, _kind_and_folders):
             yield from (_table_tasks if are_tables else _hdf5_tasks)(run, notes)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:

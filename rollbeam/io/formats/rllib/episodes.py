@@ -10,6 +10,7 @@ from rollbeam.episodes.batch import Ending, Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
+from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet
 from rollbeam.io.formats.rllib.chunks import Header, decode_chunks, read_header, unpack
@@ -106,6 +107,9 @@ class RllibEpisodes(RecordedFormat):
         held: list[tuple[Location, _Chunks]] = []
         held_bytes = 0
         for survey in (survey for survey in surveys if not survey.converted):
+            if held and partition(held[0][0]) != partition(survey.part.location):
+                yield _task(held)
+                held, held_bytes = [], 0
             chunks = kept[survey.part.key]
             for start, stop, size in survey.detail.extent.cut(0, _TASK_BYTES):
                 chosen = np.arange(*np.searchsorted(chunks.numbers["row"], [start, stop]))

@@ -12,6 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
+from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.numbering import Runs, StepCounter
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
 from rollbeam.io.formats.rllib.columns import is_pickled
@@ -94,6 +95,11 @@ class RllibRows(RecordedFormat):
         counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
         reading = _Reading()
         for survey, skipped in _new_rows(surveys, notes):
+            if reading.stretches and partition(reading.stretches[0].location) != partition(
+                survey.part.location
+            ):
+                yield reading.task()
+                reading = _Reading()
             for start, stop, size in survey.detail.extent.cut(skipped, _TASK_BYTES):
                 runs = survey.detail.runs.slice_rows(start, stop)
                 reading.stretches.append(Stretch(survey.part.location, start, stop))

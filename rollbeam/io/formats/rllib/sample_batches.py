@@ -18,6 +18,7 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
 from rollbeam.io import busy
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import first_schema
 from rollbeam.io.formats.rllib.documents import SUFFIXES, Spot, blocks, is_compressed, is_parquet, starts
@@ -263,6 +264,9 @@ def _divided(surveys: Sequence[Survey]) -> Iterator[tuple[list[tuple[Spot, int]]
             goes_on = previous is not None and previous.spot.member == block.spot.member
             # Compressed text can only be read from its start.
             is_full = size >= _TASK_BYTES or len(stretches) >= TASK_FILES
+            is_full |= bool(stretches) and partition(stretches[0][0].location) != partition(
+                block.spot.location
+            )
             if is_full and not (goes_on and is_compressed(block.spot.location)):
                 yield stretches, np.concatenate(chosen)
                 stretches, chosen, size, goes_on = [], [], 0, False

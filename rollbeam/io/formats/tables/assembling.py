@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.folders import with_folder_columns
 from rollbeam.io.formats.tables.layout import Layout
 from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
 from rollbeam.io.formats.tables.numbers import mask_of
@@ -82,7 +84,17 @@ def broken_starts(values: pa.RecordBatch, lost: Array, space: Space) -> Array:
 class Assembler:
     """It holds back one row, since only the next tells whether that is its episode's last."""
 
-    def __init__(self, layout: Layout, rules: Rules, origins: Sequence[Origin], reject: Reject, notes: Notes):
+    def __init__(
+        self,
+        layout: Layout,
+        rules: Rules,
+        origins: Sequence[Origin],
+        reject: Reject,
+        notes: Notes,
+        folders: Sequence[Mapping[str, Any]] = (),
+    ):
+        names = dict.fromkeys(name for values in folders for name in values)
+        self._folders = {name: pa.array([values.get(name) for values in folders]) for name in names}
         self._layout, self._rules, self._origins = layout, rules, origins
         self._reject, self._notes = reject, notes
         self._open_ids = pa.array(list(rules.open_episodes), pa.string())
@@ -128,8 +140,12 @@ class Assembler:
             pieces = np.flatnonzero(np.append(True, ~follows[rows[:-1]] | (np.diff(rows) > 1)))
             offsets, heads = np.append(pieces, len(rows)), rows[pieces]
             tails = rows[offsets[1:] - 1]
-            yield Episodes(
+            batch = Episodes(
                 self._layout.spec, ids.take(episode[heads]), t[heads], offsets, endings[tails], values
+            )
+            tables = steps["table"][rows]
+            yield with_folder_columns(
+                batch, {name: each.take(tables) for name, each in self._folders.items()}
             )
 
     def _starts(self, steps: Steps) -> Array:

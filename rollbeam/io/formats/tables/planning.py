@@ -41,6 +41,16 @@ class Stretch(NamedTuple):
     stop: int
 
 
+class Numbers(NamedTuple):
+    """What a step column holds in all the rows."""
+
+    column: str
+    least: int
+    greatest: int
+    rows: int
+    has_several_episodes: bool
+
+
 @dataclass(frozen=True)
 class Reading:
     """With `shares`, the rows are sorted, and this reading takes the episodes of share number `share`."""
@@ -79,20 +89,27 @@ def plan_readings(
 
 
 def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
+    remark_on([scan.roles for scan in scans], options, notes)
     for scan in scans:
         roles, split = scan.roles, split_of(scan.roles)
-        for remark in (*roles.remarks, *scan.file.remarks):
+        for remark in scan.file.remarks:
             notes.warn(remark)
-        if split in _INFERRED:
-            notes.warn(_INFERRED[split])
-        if "obs" not in roles:
-            notes.warn("No column has a usual name for obs, so it is 0. To name some, add --map obs=COLUMNS.")
         if split == "marks" and roles.has_ends and not scan.ends_with_flag and len(scans) > 1:
             notes.warn(
                 "Some files stop within an episode. With no episode id, the next file's rows are not joined "
                 "to it. If a column holds ids, name it with --map eps_id=COLUMN."
             )
-    named = [scan.roles for scan in scans if "eps_id" in scan.roles]
+
+
+def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> None:
+    for roles in tables:
+        for remark in roles.remarks:
+            notes.warn(remark)
+        if (split := split_of(roles)) in _INFERRED:
+            notes.warn(_INFERRED[split])
+        if "obs" not in roles:
+            notes.warn("No column has a usual name for obs, so it is 0. To name some, add --map obs=COLUMNS.")
+    named = [roles for roles in tables if "eps_id" in roles]
     if named and options.done_means is None and not any(roles.has_ends for roles in named):
         notes.warn(
             "No column says where episodes end, so they stay open for later files to continue. To end each "
@@ -101,21 +118,27 @@ def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
 
 
 def _numbering(scans: Sequence[Scan], history: History, held: Mapping[str, object], notes: Notes) -> Rules:
-    """What the step columns mean. A column that an earlier run added to the dataset settles it."""
     least = min((scan.least_step for scan in scans if scan.least_step is not None), default=0)
     if not scans:
         return Rules("", "t")
-    column = scans[0].roles.columns["t"][0]
-    span = max(scan.greatest_step for scan in scans) - least + 1
+    greatest, rows = max(scan.greatest_step for scan in scans), sum(scan.rows for scan in scans)
     has_several = any(scan.episode_count > 1 for scan in scans)
-    runs_on = has_several and span == sum(scan.rows for scan in scans)
+    numbers = Numbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several)
+    return numbering_of(numbers, history, held, notes)
+
+
+def numbering_of(numbers: Numbers, history: History, held: Mapping[str, object], notes: Notes) -> Rules:
+    """What the step columns mean. A column that an earlier run added to the dataset settles it."""
+    column, least, greatest, rows, has_several_episodes = numbers
+    span = greatest - least + 1
+    runs_on = has_several_episodes and span == rows
     if runs_on and ("sequence_number" in held or not history.open_episodes) and STEP_FROM_1 not in held:
         notes.warn(
             f"Column {column!r} counts on from episode to episode, so it only orders the rows and is kept as "
             "sequence_number. t starts at 0 in each episode."
         )
         return Rules("", "order")
-    if "sequence_number" in held and least > 1 and span == sum(scan.rows for scan in scans):
+    if "sequence_number" in held and least > 1 and span == rows:
         return Rules("", "order")
     if least >= 1 and (STEP_FROM_1 in held or (least == 1 and not history.open_episodes)):
         notes.warn(f"Column {column!r} counts from 1, so t is one less. It is kept as {STEP_FROM_1}.")
@@ -124,7 +147,7 @@ def _numbering(scans: Sequence[Scan], history: History, held: Mapping[str, objec
 
 
 def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rules:
-    roles, split = scans[0].roles, split_of(scans[0].roles)
+    roles = scans[0].roles
     for scan in scans:
         for role in ("t", "sequence_number"):
             if (role in scan.roles) != (role in roles):
@@ -133,14 +156,19 @@ def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rul
                     f"{lacking.file.location}: it has no step column, but {having.file.location} has. "
                     f"Go by row order with --map {role}=none, or add --id-scope file."
                 )
+    return rules_of([scan.roles for scan in scans], numbering, options)
+
+
+def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions) -> Rules:
+    roles, split = tables[0], split_of(tables[0])
     if "t" not in roles:
         numbering = Rules("", "order" if roles.has_steps else None)
-    has_ends = any(scan.roles.has_ends for scan in scans)
+    has_ends = any(table.has_ends for table in tables)
     return replace(
         numbering,
         split=split,
         closes=not has_ends and (split != "ids" or options.done_means is not None),
-        derives_new_obs=any("obs" in scan.roles and "new_obs" not in scan.roles for scan in scans),
+        derives_new_obs=any("obs" in table and "new_obs" not in table for table in tables),
         qualifies_ids=options.id_scope == "file",
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.folders import folder_values
 from rollbeam.io.formats.tables.assembling import Assembler
 from rollbeam.io.formats.tables.delimited import Delimited
 from rollbeam.io.formats.tables.json_lines import JsonLines, has_object_lines
@@ -117,7 +118,8 @@ class Table(Format):
         ]
         reject = functools.partial(self.reject, notes=notes)
         steps = self._steps(reading, notes)
-        assembler = Assembler(reading.layout, reading.rules, origins, reject, notes)
+        folders = [folder_values(each.file.location, self.roots) for each in reading.stretches]
+        assembler = Assembler(reading.layout, reading.rules, origins, reject, notes, folders)
         return assembler.episodes(in_order(steps) if reading.shares else steps)
 
     def _steps(self, reading: Reading, notes: Notes) -> Iterator[Steps]:

@@ -1,0 +1,1 @@
+"""Choosing whole episodes by a predicate."""

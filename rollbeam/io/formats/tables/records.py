@@ -1,0 +1,228 @@
+"""Python records as Arrow batches, such that a cell reads the same whichever others it was batched with.
+
+Arrow's own inference would not do: beside a date it cuts a datetime short, and beside bytes it encodes text.
+"""
+
+import base64
+import datetime as dt
+import decimal
+import itertools
+import json
+import uuid
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rollbeam.episodes.batch import offsets_of
+from rollbeam.episodes.infos import to_json_value
+from rollbeam.errors import DataError
+from rollbeam.io import limits
+from rollbeam.io.formats.tables.cells import spread_out
+from rollbeam.io.formats.tables.objects import MAX_COLUMNS, UNTYPED
+from rollbeam.io.formats.tables.times import TIMESTAMP
+
+Record = Mapping[str, Any]
+_PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
+_LONGEST_DECIMAL = 80  # BigQuery's BIGNUMERIC has 77 digits.
+
+
+class _Mixed(Exception):
+    """No one Arrow type holds these values as they are."""
+
+
+def as_record(value: Any) -> Record | None:
+    """A dict, Beam Row or NamedTuple as a mapping."""
+    if isinstance(value, Mapping):
+        return value
+    return dict(value._asdict()) if hasattr(value, "_asdict") else None
+
+
+def rough_size(value: Any, depth: int = 0) -> int:
+    """Bytes in Arrow. A list is judged by its first member."""
+    if isinstance(value, float | int) or value is None or depth > limits.MAX_NESTING:
+        return 8
+    if isinstance(value, str | bytes):
+        return 8 + len(value)
+    if isinstance(value, list):
+        return 8 + (len(value) * rough_size(value[0], depth + 1) if value else 0)
+    if isinstance(value, np.ndarray):
+        return 8 + value.nbytes
+    members = value if isinstance(value, tuple) else (as_record(value) or {}).values()
+    return 8 + sum(rough_size(member, depth + 1) for member in members)
+
+
+def to_batches(records: Sequence[Record], infos: Collection[str] = ()) -> Iterator[pa.RecordBatch]:
+    """One batch, or several where a column has values of unlike types. Columns in `infos` become JSON."""
+    columns = {}
+    for name in _keys(records):
+        values = [record.get(name) for record in records]
+        try:
+            if name in infos:
+                values = [_info(value) for value in values]
+            try:
+                columns[name] = _column(values, 0)
+                continue
+            except _Mixed:
+                groups: dict[Hashable, list[Record]] = {}
+                for record, value in zip(records, values, strict=True):
+                    groups.setdefault(_signature(value, 0), []).append(record)
+            if len(groups) == 1:  # The mixture is within each cell.
+                columns[name] = _as_json(values), True
+                continue
+        except (DataError, pa.ArrowException, UnicodeError) as error:
+            raise DataError(f"column {name!r}: {error}") from error
+        for group in groups.values():
+            yield from to_batches(group, infos)
+        return
+    if not columns:
+        raise DataError("a step has no columns. Give each an id, a step number and an action.")
+    yield pa.RecordBatch.from_struct_array(_struct(columns))
+
+
+def _keys(records: Sequence[Record]) -> list[Any]:
+    keys = list(dict.fromkeys(itertools.chain.from_iterable(records)))
+    if len(keys) > MAX_COLUMNS:
+        raise DataError(f"there are over the limit of {MAX_COLUMNS:,} keys. Use lists.")
+    return keys
+
+
+def _struct(columns: Mapping[Any, tuple[pa.Array, bool]]) -> pa.StructArray:
+    fields = [
+        pa.field(str(name), column.type, metadata=UNTYPED if untyped else None)
+        for name, (column, untyped) in columns.items()
+    ]
+    if len({field.name for field in fields}) < len(fields):
+        raise DataError("two keys are the same as text. Rename one.")
+    return pa.StructArray.from_arrays([column for column, _ in columns.values()], fields=fields)
+
+
+def _column(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
+    """The values, and whether they are text that stands for something else."""
+    limits.check_nesting(depth)
+    types = set(map(type, values))
+    has_nulls, types = type(None) in types, types - {type(None)}
+    if not types:
+        return pa.nulls(len(values)), False
+    if types == {int, float} or (len(types) == 1 and types <= _PLAIN.keys()):
+        try:
+            return pa.array(values, _PLAIN[float if float in types else types.pop()]), False
+        except (OverflowError, pa.ArrowInvalid):  # An integer that is too long for the type.
+            raise _Mixed from None
+    if len(types) > 1:
+        raise _Mixed
+    if not has_nulls:
+        return _of_one_type(values, depth)
+    column, untyped = _of_one_type([value for value in values if value is not None], depth)
+    return spread_out(column, np.array([value is not None for value in values])), untyped
+
+
+def _of_one_type(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
+    first = values[0]
+    if isinstance(first, np.ndarray | np.number | np.bool_ | np.datetime64):
+        return _from_numpy(values, depth)
+    if as_record(first) is not None:
+        records = [as_record(value) or {} for value in values]
+        columns = {key: _column([each.get(key) for each in records], depth + 1) for key in _keys(records)}
+        return (_struct(columns) if columns else pa.array(records, pa.struct([]))), False
+    if isinstance(first, list | tuple):
+        flat = list(itertools.chain.from_iterable(values))
+        members, untyped = _column(flat, depth + 1)
+        if untyped or pa.types.is_struct(members.type):  # A struct would give each the keys of all.
+            return _as_json(values), True
+        return pa.LargeListArray.from_arrays(offsets_of(list(map(len, values))), members), False
+    if isinstance(first, decimal.Decimal):
+        return pa.array(map(_digits, values), pa.string()), True
+    if hasattr(first, "to_utc_datetime"):  # Beam's Timestamp.
+        return pa.array([value.to_utc_datetime() for value in values], TIMESTAMP), False
+    if isinstance(first, dt.datetime | dt.time):
+        if len({value.tzinfo is None for value in values}) > 1:
+            raise _Mixed
+        if isinstance(first, dt.datetime):
+            return pa.array(values, TIMESTAMP if first.tzinfo else pa.timestamp("us")), False
+        if first.tzinfo is None:
+            return pa.array(values), False
+    elif isinstance(first, dt.date | dt.timedelta) or (isinstance(first, bytes) and not depth):
+        return pa.array(values), False
+    return _column([_plain(value) for value in values], depth + 1)
+
+
+def _from_numpy(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
+    if len({(value.dtype, value.shape) for value in values}) > 1:
+        raise _Mixed
+    dtype = values[0].dtype
+    if dtype.kind in "mM" and not values[0].shape:
+        return pa.array(np.array(values).astype(f"{dtype.kind}8[us]")), False
+    if dtype.kind not in "biuf" or isinstance(values[0], np.ma.MaskedArray):
+        return _column([value.tolist() for value in values], depth + 1)
+    stacked = np.array(values, dtype.newbyteorder("="))
+    column = pa.array(stacked.reshape(-1))
+    for axis in reversed(range(1, stacked.ndim)):
+        offsets = np.arange(np.prod(stacked.shape[:axis]) + 1) * stacked.shape[axis]
+        column = pa.LargeListArray.from_arrays(offsets, column)
+    return column, False
+
+
+def _signature(value: Any, depth: int) -> Hashable:
+    """Equal for values that fit one Arrow type, unless each is a mixture in itself."""
+    limits.check_nesting(depth)
+    detail: Hashable = None
+    if isinstance(value, np.ndarray | np.generic):
+        detail = value.dtype, value.shape
+    elif isinstance(value, int):
+        detail = abs(value) > 2**53, -(2**63) <= value < 2**63
+    elif isinstance(value, dt.datetime | dt.time):
+        detail = value.tzinfo is None
+    elif (record := as_record(value)) is not None:
+        detail = frozenset((key, _signature(member, depth + 1)) for key, member in record.items())
+    elif isinstance(value, list | tuple):
+        detail = frozenset(_signature(member, depth + 1) for member in value)
+    return type(value), detail
+
+
+def _digits(value: decimal.Decimal) -> str:
+    return format(value, "f") if abs(value.adjusted()) < _LONGEST_DECIMAL else str(value)
+
+
+def _plain(value: Any) -> Any:
+    """What stands in JSON for a value that JSON lacks."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "c":
+        return value.tolist()
+    if isinstance(value, decimal.Decimal):
+        return int(value) if _digits(value).lstrip("-").isdigit() else float(value)
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    if isinstance(value, dt.date | dt.time):
+        return value.isoformat()
+    if hasattr(value, "to_utc_datetime"):
+        return value.to_utc_datetime(has_tz=True).isoformat()
+    if isinstance(value, dt.timedelta | uuid.UUID):
+        return str(value)
+    for base, convert in ((str, str.__str__), (int, int), (float, float)):  # Enums, for example.
+        if isinstance(value, base):
+            return convert(value)
+    raise DataError(f"a {type(value).__name__} cannot be stored. Give numbers, text, times, lists or dicts.")
+
+
+def _json_value(value: Any, depth: int = 0) -> Any:
+    limits.check_nesting(depth)
+    if value is None or type(value) in _PLAIN:
+        return value
+    if (record := as_record(value)) is not None:
+        return {str(key): _json_value(member, depth + 1) for key, member in record.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(member, depth + 1) for member in value]
+    return _json_value(_plain(value), depth + 1)
+
+
+def _as_json(values: list[Any]) -> pa.Array:
+    texts = [None if value is None else _ENCODER.encode(_json_value(value)) for value in values]
+    return pa.array(texts, pa.string())
+
+
+def _info(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return _ENCODER.encode(to_json_value(as_record(value) or value, _json_value))

@@ -1,0 +1,101 @@
+import itertools
+import multiprocessing
+
+import duckdb
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import rollbeam as rb
+from rollbeam.io import batching, writer
+from tests.support.datasets import episodes, write
+
+LENGTHS = [5, 30, 1, 17, 2, 9, 40, 3]
+STEPS = [(f"e{number}", t) for number, length in enumerate(LENGTHS) for t in range(length)]
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 150)
+    write(tmp_path, [episodes(LENGTHS)], max_rows_per_file=25, layout="compact")
+    return tmp_path
+
+
+def steps_of(batches):
+    return [step for batch in batches for step in zip(batch["eps_id"], batch["t"].tolist(), strict=True)]
+
+
+@pytest.mark.parametrize("where", [None, "length > 4"])
+@pytest.mark.parametrize("count", [1, 3, 7, 200])
+def test_shards_hold_everything_once_whatever_their_seeds(path, count, where):
+    dataset = rb.open_dataset(path, where=where)
+    expected = [step for step in STEPS if not where or LENGTHS[int(step[0][1:])] > 4]
+    rows = [steps_of(dataset.transitions(8, shuffle=True, seed=i, shard=(i, count))) for i in range(count)]
+    assert sorted(itertools.chain(*rows)) == expected and dataset.num_steps == len(expected)
+    assert where or max(map(len, rows)) - min(map(len, rows)) <= 1
+    if count < 10:
+        found = [each for i in range(count) for each in dataset.episodes(shuffle=True, shard=(i, count))]
+        assert all(each.whole[0] for each in found)
+        assert sorted((each.ids[0], t) for each in found for t in each.t) == expected
+
+
+def test_a_seed_repeats_the_order_and_a_small_pool_still_mixes_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "SHUFFLE_BYTES", 5000)
+    write(tmp_path, [episodes([20] * 40)], max_rows_per_file=20)
+    dataset = rb.open_dataset(tmp_path)
+    orders = [steps_of(dataset.transitions(shuffle=True, seed=seed)) for seed in (1, 1, 2)]
+    assert orders[0] == orders[1] != orders[2]
+    early = {int(eps_id[1:]) for eps_id, _ in orders[0][:60]}
+    assert 2 < len(early) < 10 and max(early) - min(early) > 10
+    first, again = ([each.ids[0] for each in dataset.episodes(shuffle=True, seed=3)] for _ in range(2))
+    assert first == again != [each.ids[0] for each in dataset.episodes()]
+
+
+def test_columns(path):
+    dataset = rb.open_dataset(path)
+    batch = next(dataset.transitions(1000, columns=["new_obs", "t"]))
+    assert list(batch) == ["new_obs", "t"] and (batch["new_obs"][:, 1] == batch["t"] + 1).all()
+    episode = next(dataset.episodes(columns=["rewards"]))
+    assert episode.rewards.tolist() == [0, 1, 2, 3, 4] and episode.obs.mask.all()
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"columns": ["ob"]}, {"columns": []}, {"shard": (2, 2)}, {"shard": 1}, {"seed": -1}]
+)
+def test_bad_arguments_are_refused_before_the_first_batch(path, arguments):
+    for method in (rb.open_dataset(path).transitions, rb.open_dataset(path).episodes):
+        with pytest.raises(rb.RollbeamError):
+            method(**arguments)
+
+
+def test_a_dataset_stays_on_its_commit(path):
+    dataset = rb.open_dataset(path)
+    batches = dataset.transitions(4)
+    first = next(batches)
+    write(path, [episodes([3], "later", extras={"new": np.ones(3)})])
+    assert steps_of([first, *batches]) == steps_of(dataset.transitions()) == STEPS
+
+
+def test_duckdb_and_polars_get_new_obs_restored(path):
+    dataset = rb.open_dataset(path)
+    for rows in (dataset, dataset.to_arrow()):
+        query = "SELECT count(*), sum(new_obs[2] - t) FROM rows"
+        assert duckdb.sql(query).fetchall() == [(len(STEPS), len(STEPS))], rows
+    assert pl.DataFrame(dataset)["new_obs"].to_list() == [[int(eps_id[1:]), t + 1] for eps_id, t in STEPS]
+    assert pa.table(rb.open_dataset(path, where="FALSE").to_arrow(columns=["t"])).schema.names == ["t"]
+
+
+def read_shard(dataset, index):
+    return steps_of(dataset.transitions(shard=(index, 2)))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_dataset_in_use_survives_fork_and_spawn_on_any_store(store, method):
+    write(store.location(), [episodes(LENGTHS)], max_rows_per_file=25)
+    dataset = rb.open_dataset(store.url, storage_options=store.options)
+    running = dataset.transitions(1)
+    next(running)
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        halves = pool.starmap_async(read_shard, [(dataset, 0), (dataset, 1)]).get(120)
+    assert halves[0] + halves[1] == STEPS and len(list(running)) == len(STEPS) - 1
