@@ -8,7 +8,7 @@ SEAWEEDFS := seaweedfs=4.18
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: demo test lint check test-peers test-faults
+.PHONY: demo test lint check test-peers test-faults test-scale
 
 demo: $(VENV)/.core
 	rm -rf demo
@@ -30,6 +30,9 @@ test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .tools/s
 
 test-faults: $(VENV)/.dev $(SERVERS)
 	$(BIN)/python -m pytest -m 'faults or campaign' -s tests/faults
+
+test-scale: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m scale -s
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'

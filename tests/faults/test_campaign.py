@@ -68,7 +68,7 @@ def server_faults(job, store, rng):
         return injected[-1]
 
     store.proxy.fault = fault
-    result = start(job, store).result()
+    result = start(job, store, timeout=2).result()
     assert result.status == 0, result.errors  # Passing faults are retried.
     return bool(injected)
 
@@ -111,8 +111,9 @@ def bundle_twice(job, store, rng):
 
 def clean_beside_slow_writer(job, store, rng):
     writer = start(job, store, pause=0.01, seed=rng.random())
-    cleaning = Plan(pause=0.005, seed=rng.random(), repeats=4 if store.proxy else 15)
+    cleaning = Plan(pause=0.005, seed=rng.random(), repeats=15)
     writer.started.wait()
+    time.sleep(rng.random() * bool(store.proxy))  # A cloud client takes a while to connect.
     Run(["clean"], ["--older-than", "0"], store, cleaning).result()
     failed_clearly(writer.result())
     commits = (store.location() / "_commits").files()
@@ -136,12 +137,12 @@ def writers(count):
 
 # For each kind: the schedule, and how many seeds run on local disk and on each cloud store.
 KINDS = {
-    "sigkill": (sigkill, 130, 12),
+    "sigkill": (sigkill, 170, 12),
     "server faults": (server_faults, 0, 24),
     "outage": (outage, 0, 12),
     "kill at request": (kill_at_request, 0, 20),
-    "full disk": (full_disk, 100, 4),
-    "bundle twice": (bundle_twice, 60, 6),
+    "full disk": (full_disk, 120, 4),
+    "bundle twice": (bundle_twice, 70, 6),
     "clean beside writer": (clean_beside_slow_writer, 60, 6),
     "two writers": (writers(2), 70, 6),
     "eight writers": (writers(8), 24, 2),

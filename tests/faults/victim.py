@@ -45,11 +45,12 @@ class Plan:
     twice: str | None = None  # "in turn" or "at once"
     pause: float = 0.0
     repeats: int = 1
+    timeout: float = retry.TIMEOUT_SECONDS
 
 
 def main(arguments, plan, started, report):
     retry.FIRST_DELAY_SECONDS, retry.LONGEST_DELAY_SECONDS = 0.001, 0.01
-    retry.TIMEOUT_SECONDS, busy.SETTLE_SECONDS = 2, 0
+    retry.TIMEOUT_SECONDS, busy.SETTLE_SECONDS = plan.timeout, 0
     lanes.WAVE_SECONDS, rows._TASK_BYTES = 0, 4000
     calls = _plant(plan)
     errors = io.StringIO()
