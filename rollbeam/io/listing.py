@@ -33,12 +33,11 @@ def _is_visible(entry: Entry, root: Location) -> bool:
 def list_source(root: Location, destination: Location | None = None) -> Source:
     if (root / COMMITS).exists():  # The log lists a dataset's files.
         return Source(root, [])
-    listed = root.files()
-    if not listed and not root.exists():
-        raise UsageError(f"{root}: there is no such file or folder. Check the path.")
     inside = f"{destination}/"
     files = [
-        entry for entry in listed if _is_visible(entry, root) and not entry.location.url.startswith(inside)
+        entry
+        for entry in root.files()
+        if _is_visible(entry, root) and not entry.location.url.startswith(inside)
     ]
     return Source(
         root, sorted(files, key=lambda entry: list(map(natural_key, entry.location.url.split("/"))))

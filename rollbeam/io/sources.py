@@ -14,6 +14,7 @@ from rollbeam.io.formats.folders import folder_values, with_folder_columns
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.registry import check_format_name, detect, load_format
 from rollbeam.io.listing import list_source
+from rollbeam.io.log import COMMITS
 from rollbeam.io.records import Json, LogState
 from rollbeam.io.storage import Location
 
@@ -133,6 +134,11 @@ class SourceReader:
         by_format: dict[str, dict[str, Part]] = {}
         for root in self.roots:
             source = list_source(root, self.destination)
+            if not source.files and not (root / COMMITS).exists():
+                if any(key.startswith(f"{root}/") for key in known):
+                    continue  # Converted logs were cleared away, and no new ones have come.
+                if not root.exists():
+                    raise UsageError(f"{root}: there is no such file or folder. Check the path.")
             name = self.options.format or _known_format(source, known) or detect(source, self.options)
             parts = self._format(name).parts(source)
             if not parts and not (name == "transitions" and not source.files):

@@ -151,6 +151,15 @@ def test_a_file_that_grows_while_it_is_read_is_not_committed(convert, logs, monk
     assert [convert().json["steps"] for _ in range(3)] == [2, 3, 0]
 
 
+def test_converted_logs_may_be_cleared_away(convert, logs):
+    (logs / "1.csv").write_text(HEADER + lines("a", 0, 2))
+    convert()
+    (logs / "1.csv").unlink()
+    assert convert().json["steps"] == 0
+    (logs / "2.csv").write_text(HEADER + lines("a", 2, 3, True))
+    assert convert().json["terminated"] == 1
+
+
 def test_min_age(convert, logs):
     for name in "ab":
         (logs / f"{name}.csv").write_text(HEADER + lines(name, 0, 2, True))
