@@ -13,6 +13,7 @@ from rollbeam.episodes.env_values import (
     Misfit,
     batch_flags,
     batch_rewards,
+    final_step,
     one_flag,
     one_reward,
     zeros,
@@ -184,22 +185,10 @@ class VectorStepper:
         if self._mode is AutoresetMode.SAME_STEP and (ended := self._ended & active).any():
             new_obs = copied(new_obs)
             for slot in ended.nonzero()[0].tolist():
-                finals[slot] = self._final(infos, slot)
+                finals[slot] = final_step(infos, slot, self._slots)
                 self._fitter.put(new_obs, slot, finals[slot]["final_obs"])
         texts = self._encoded(infos, finals, active) if self._infos else None
         return Step(new_obs, batch_rewards(rewards, active), terminated, truncated, texts)
-
-    def _final(self, infos: Any, slot: int) -> Mapping[str, Any]:
-        if isinstance(infos, Mapping):
-            infos = {key: value for key, value in infos.items() if str(key).lstrip("_").startswith("final_")}
-        final: Mapping[str, Any] = slot_info(infos, slot, self._slots)
-        if final.get("final_obs") is None:
-            raise Misfit(
-                "the environment resets in the same step but gave no info['final_obs'], so the last "
-                "observation is lost. Provide it, or use another autoreset mode.",
-                slot,
-            )
-        return final
 
     def _encoded(self, infos: Any, finals: Mapping[int, Mapping[str, Any]], active: Array) -> Array:
         texts = np.full(self._slots, "{}", object)

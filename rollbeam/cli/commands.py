@@ -116,7 +116,7 @@ def record(
 def convert(
     *,
     context: typer.Context,
-    sources: Annotated[list[str], argument("SOURCE...", "Files or folders of logged episodes.")],
+    sources: Annotated[list[str], argument("SOURCE", "Files or folders of logged episodes.")],
     destination: Annotated[str, argument("DESTINATION", "A new or existing dataset.")],
     reading: "ReadOptions",
     min_age: Annotated[

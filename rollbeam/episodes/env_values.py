@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollbeam.episodes.infos import slot_info
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError
@@ -148,6 +149,20 @@ def batch_rewards(values: Any, active: Array) -> Array:
             raise _bad_reward(int(np.argmax(missing & active)))
         rewards[missing] = 0.0
     return rewards
+
+
+def final_step(infos: Any, slot: int, slots: int) -> Mapping[str, Any]:
+    """The `final_obs` and `final_info` of a slot that was reset in the step that ended its episode."""
+    if isinstance(infos, Mapping):
+        infos = {key: value for key, value in infos.items() if str(key).lstrip("_").startswith("final_")}
+    final: Mapping[str, Any] = slot_info(infos, slot, slots)
+    if final.get("final_obs") is None:
+        raise Misfit(
+            "the environment resets in the same step but gave no info['final_obs'], so the last "
+            "observation is lost. Provide it, or use another autoreset mode.",
+            slot,
+        )
+    return final
 
 
 def batch_flags(values: Any, name: str, slots: int) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rollbeam.acting.environments import autoreset_mode
-from rollbeam.episodes.env_values import Misfit, batch_flags, batch_rewards
+from rollbeam.episodes.env_values import batch_flags, batch_rewards, final_step
 from rollbeam.episodes.infos import encode_info, slot_info
 from rollbeam.episodes.nests import Array, map_nest
 from rollbeam.errors import DataError, UsageError
@@ -127,7 +127,10 @@ class RecordVectorEpisodes(VectorWrapper):
             ended = terminated | truncated
             finals = {}
             if self._mode is AutoresetMode.SAME_STEP and ended.any():
-                finals = {slot: self._final(infos, slot) for slot in np.flatnonzero(ended & playing).tolist()}
+                finals = {
+                    slot: final_step(infos, slot, self._slots)
+                    for slot in np.flatnonzero(ended & playing).tolist()
+                }
                 new_obs = self._with_finals(seen, finals)
         except DataError as error:
             slot = getattr(error, "slot", None) or 0
@@ -180,18 +183,6 @@ class RecordVectorEpisodes(VectorWrapper):
 
     def _writable(self, frozen: Any) -> Any:
         return map_nest(np.copy, thaw(self._recorder.observation, [frozen], self._slots))
-
-    def _final(self, infos: Any, slot: int) -> Mapping[str, Any]:
-        if isinstance(infos, Mapping):
-            infos = {key: value for key, value in infos.items() if str(key).lstrip("_").startswith("final_")}
-        final: Mapping[str, Any] = slot_info(infos, slot, self._slots)
-        if final.get("final_obs") is None:
-            raise Misfit(
-                "the environment resets in the same step but gave no info['final_obs'], so the last "
-                "observation is lost. Provide it, or use another autoreset mode.",
-                slot,
-            )
-        return final
 
     def _with_finals(self, frozen: Any, finals: Mapping[int, Mapping[str, Any]]) -> Any:
         if not finals:
