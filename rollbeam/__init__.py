@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rollbeam.recording.rllib import rllib_recorder
     from rollbeam.recording.vector_wrapper import RecordVectorEpisodes
     from rollbeam.recording.wrapper import RecordEpisodes
+    from rollbeam.transforms.assemble import AssembleEpisodes
     from rollbeam.transforms.evaluate import Evaluate
     from rollbeam.transforms.export import WriteEpisodes
     from rollbeam.transforms.read import ReadEpisodes
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from rollbeam.transforms.write import ToTransitions, WriteTransitions
 
 __all__ = [
+    "AssembleEpisodes",
     "Episodes",
     "Evaluate",
     "ReadEpisodes",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "AssembleEpisodes": "transforms.assemble",
     "Episodes": "episodes.batch",
     "Evaluate": "transforms.evaluate",
     "ReadEpisodes": "transforms.read",

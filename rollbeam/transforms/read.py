@@ -38,7 +38,7 @@ class ReadSources(beam.PTransform):
     def __init__(self, reader: SourceReader) -> None:
         super().__init__()
         self._reader = reader
-        self.with_output_types(Episodes)
+        self.with_input_types(beam.pvalue.PBegin).with_output_types(Episodes)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         return plan_reading(begin, self._reader) | "Read" >> beam.FlatMap(_read, self._reader)

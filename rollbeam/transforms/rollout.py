@@ -77,7 +77,7 @@ class Rollout(beam.PTransform):
             deterministic=deterministic,
             infos=infos,
         )
-        self.with_output_types(Episodes)
+        self.with_input_types(beam.pvalue.PBegin).with_output_types(Episodes)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
         return (

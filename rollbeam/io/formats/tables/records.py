@@ -25,7 +25,10 @@ from rollbeam.io.formats.tables.times import TIMESTAMP
 
 Record = Mapping[str, Any]
 _PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_SMALL = {float, int, bool, type(None)}
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
+# Keys that differ from step to step would otherwise cost steps x keys. Even rows stay far below it.
+_MOST_CELLS = 8_000_000
 _LONGEST_DECIMAL = 80  # BigQuery's BIGNUMERIC has 77 digits.
 
 
@@ -35,14 +38,14 @@ class _Mixed(Exception):
 
 def as_record(value: Any) -> Record | None:
     """A dict, Beam Row or NamedTuple as a mapping."""
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):  # The first test is much faster.
         return value
     return dict(value._asdict()) if hasattr(value, "_asdict") else None
 
 
 def rough_size(value: Any, depth: int = 0) -> int:
     """Bytes in Arrow. A list is judged by its first member."""
-    if isinstance(value, float | int) or value is None or depth > limits.MAX_NESTING:
+    if type(value) in _SMALL or depth > limits.MAX_NESTING:
         return 8
     if isinstance(value, str | bytes):
         return 8 + len(value)
@@ -51,7 +54,7 @@ def rough_size(value: Any, depth: int = 0) -> int:
     if isinstance(value, np.ndarray):
         return 8 + value.nbytes
     members = value if isinstance(value, tuple) else (as_record(value) or {}).values()
-    return 8 + sum(rough_size(member, depth + 1) for member in members)
+    return 8 + sum([8 if type(each) in _SMALL else rough_size(each, depth + 1) for each in members])
 
 
 def to_batches(records: Sequence[Record], infos: Collection[str] = ()) -> Iterator[pa.RecordBatch]:
@@ -84,8 +87,11 @@ def to_batches(records: Sequence[Record], infos: Collection[str] = ()) -> Iterat
 
 def _keys(records: Sequence[Record]) -> list[Any]:
     keys = list(dict.fromkeys(itertools.chain.from_iterable(records)))
-    if len(keys) > MAX_COLUMNS:
-        raise DataError(f"there are over the limit of {MAX_COLUMNS:,} keys. Use lists.")
+    if len(keys) > MAX_COLUMNS or len(keys) * len(records) > _MOST_CELLS:
+        raise DataError(
+            f"{len(records):,} dicts have {len(keys):,} different keys, too many for columns. "
+            "Give every step the same keys, or use lists."
+        )
     return keys
 
 
@@ -129,9 +135,17 @@ def _of_one_type(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
         return (_struct(columns) if columns else pa.array(records, pa.struct([]))), False
     if isinstance(first, list | tuple):
         flat = list(itertools.chain.from_iterable(values))
+        if any(hasattr(kind, "_asdict") or issubclass(kind, Mapping) for kind in set(map(type, flat))):
+            return _as_json(values), True  # A struct would give each record the keys of all.
         members, untyped = _column(flat, depth + 1)
-        if untyped or pa.types.is_struct(members.type):  # A struct would give each the keys of all.
+        if untyped:
             return _as_json(values), True
+        if members.type == pa.null() and flat:  # As beside numbers, where an empty member is NaN.
+            members = members.cast(pa.float64())
+        elif (
+            members.type == pa.float64() and int in set(map(type, flat)) and any(map(_has_ints_only, values))
+        ):
+            raise _Mixed  # If the column ends up as text, [1] must not have become [1.0].
         return pa.LargeListArray.from_arrays(offsets_of(list(map(len, values))), members), False
     if isinstance(first, decimal.Decimal):
         return pa.array(map(_digits, values), pa.string()), True
@@ -144,9 +158,13 @@ def _of_one_type(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
             return pa.array(values, TIMESTAMP if first.tzinfo else pa.timestamp("us")), False
         if first.tzinfo is None:
             return pa.array(values), False
-    elif isinstance(first, dt.date | dt.timedelta) or (isinstance(first, bytes) and not depth):
+    elif isinstance(first, dt.date | dt.timedelta) or (isinstance(first, bytes | bytearray) and not depth):
         return pa.array(values), False
     return _column([_plain(value) for value in values], depth + 1)
+
+
+def _has_ints_only(members: Sequence[Any]) -> bool:
+    return set(map(type, members)) - {type(None)} == {int}
 
 
 def _from_numpy(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
@@ -165,7 +183,7 @@ def _from_numpy(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
     return column, False
 
 
-def _signature(value: Any, depth: int) -> Hashable:
+def _signature(value: Any, depth: int) -> tuple[object, object]:
     """Equal for values that fit one Arrow type, unless each is a mixture in itself."""
     limits.check_nesting(depth)
     detail: Hashable = None
@@ -203,7 +221,9 @@ def _plain(value: Any) -> Any:
     for base, convert in ((str, str.__str__), (int, int), (float, float)):  # Enums, for example.
         if isinstance(value, base):
             return convert(value)
-    raise DataError(f"a {type(value).__name__} cannot be stored. Give numbers, text, times, lists or dicts.")
+    raise DataError(
+        f"a value of type {type(value).__name__} cannot be stored. Give numbers, text, times, lists or dicts."
+    )
 
 
 def _json_value(value: Any, depth: int = 0) -> Any:

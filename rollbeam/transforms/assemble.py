@@ -1,0 +1,173 @@
+"""Turning a pipeline's own steps into episodes."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.transforms.window import GlobalWindows
+from apache_beam.typehints.row_type import RowTypeConstraint
+
+from rollbeam.acting.environments import EnvMaker
+from rollbeam.episodes.batch import Episodes
+from rollbeam.errors import DataError, UsageError
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.tables import elements
+from rollbeam.io.formats.tables.chunks import Chunk, Chunker, merge_places
+from rollbeam.io.formats.tables.mapping import Roles, find_roles
+
+_logger = logging.getLogger(__name__)
+_Share = tuple[int, tuple[bytes, bytes]]
+# The table code words its remedies for the command line.
+_IN_PYTHON = {
+    r"--map (\w+)=(\.\.\.|\S*,\.\.\.|\S*[^\s.,:])": r'mapping={"\1": "\2"}',
+    r"--map (\w+)": r'mapping["\1"]',
+    r"--done-means (terminated|truncated)": r'done_means="\1"',
+    r"--(done|time)-(means|limit)": r"\1_\2",
+    r"leave such rows out with --on-error skip": "filter such steps out",
+    r" The decimal mark is '.'; see --decimal\.": "",
+    r" If the dataset's type is too narrow, convert all files into a new dataset\.": "",
+}
+
+
+def _in_python_terms(message: str) -> str:
+    for pattern, replacement in _IN_PYTHON.items():
+        message = re.sub(pattern, replacement, message)
+    return f"AssembleEpisodes: {message}"
+
+
+@contextlib.contextmanager
+def _reported() -> Iterator[Notes]:
+    notes = Notes()
+    try:
+        yield notes
+    except (DataError, UsageError) as error:
+        raise type(error)(_in_python_terms(str(error))) from error.__cause__
+    for warning in notes.warnings:
+        _logger.warning("%s", _in_python_terms(warning))
+
+
+class _ChunkFn(beam.DoFn):
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__()
+        self._options = options
+
+    def start_bundle(self) -> None:
+        self._chunker = Chunker(self._options.mapping)
+
+    def process(self, element: Any) -> Iterator[Any]:
+        try:
+            yield from self._chunker.add(element)
+        except DataError:
+            with _reported():  # Entered only now, since this runs for every step.
+                raise
+
+    def finish_bundle(self) -> Iterator[Any]:
+        with _reported():
+            yield from map(GlobalWindows.windowed_value, self._chunker.flush())
+
+
+def _roles(places: Any, options: ReadOptions) -> list[Any]:
+    with _reported():
+        return [elements.roles_of(places, options)] if places else []
+
+
+def _census(chunk: Chunk, roles: list[Roles]) -> Any:
+    with _reported():
+        return elements.take_census(chunk, roles[0])
+
+
+def _plan(census: Any, roles: list[Roles], options: ReadOptions) -> list[Any]:
+    with _reported() as notes:
+        return [elements.make_plan(roles[0], census, options, notes)] if roles else []
+
+
+def _deal(chunk: Chunk, plans: list[elements.Plan]) -> Iterator[_Share]:
+    with _reported() as notes:
+        yield from elements.deal(chunk, plans[0], notes)
+
+
+def _assemble(share: tuple[int, Iterable[Any]], plans: list[elements.Plan]) -> Iterator[Episodes]:
+    with _reported() as notes:
+        yield from elements.assemble(share[1], plans[0], notes)
+
+
+class AssembleEpisodes(beam.PTransform):
+    """Puts steps together into episodes, with the columns and types that `rollbeam convert` gives a table.
+
+    Input: steps as dicts, Beam Rows or NamedTuples, or `pyarrow.RecordBatch`es or `Table`s of them; bounded,
+    in any order. Each has an episode id and a step number, sequence number or timestamp. A bandit log needs
+    neither. A repeated step, or one after its episode's end, fails the pipeline.
+
+    Output: `Episodes` in the global window, all with one schema. An episode comes as pieces where it lacks
+    steps or crosses the end of a batch.
+
+    Nothing is written. Running again gives the same rows on any runner, except that steps without ids get
+    new random ones. Warnings go to the log. The steps are shuffled once; see docs/assembling.md.
+
+    Args:
+        mapping: By our column name, where the steps keep it: a name, a list or a glob.
+        done_means: "terminated" or "truncated", for an end whose reason the steps do not give.
+        time_limit: An episode of this many steps was truncated, and a shorter one that ended was terminated.
+        spaces: An environment, as for `Rollout`, whose observation and action spaces the steps have.
+    """
+
+    def __init__(
+        self,
+        *,
+        mapping: Mapping[str, str | Sequence[str]] | None = None,
+        done_means: str | None = None,
+        time_limit: int | None = None,
+        spaces: str | Callable[..., Any] | None = None,
+    ) -> None:
+        super().__init__()
+        with _reported():
+            self._options = ReadOptions(
+                mapping=dict(mapping or {}),
+                done_means=done_means,
+                time_limit=time_limit,
+                spaces=None if spaces is None else EnvMaker(spaces, {}).inspect().spec,
+            )
+            find_roles((), self._options.mapping)  # Refuses a name that is not one of ours.
+        self.with_input_types(Mapping[str, Any] | beam.Row | pa.RecordBatch | pa.Table)
+        self.with_output_types(Episodes)
+
+    def type_check_inputs(self, steps: beam.PCollection) -> None:
+        # No one hint covers rows of every schema.
+        kind = getattr(steps, "element_type", None)
+        if not (isinstance(kind, RowTypeConstraint) or hasattr(kind, "_asdict")):
+            super().type_check_inputs(steps)
+
+    def expand(self, steps: beam.PCollection) -> beam.PCollection:
+        if not steps.is_bounded:
+            raise UsageError(
+                "AssembleEpisodes: the input is unbounded, and types are decided over all steps. "
+                "Write the stream to files or a table, and assemble a bounded read of that."
+            )
+        chunks = (
+            steps
+            | beam.WindowInto(GlobalWindows())
+            | "ToArrow" >> beam.ParDo(_ChunkFn(self._options)).with_output_types(Chunk)
+        )
+        roles = beam.pvalue.AsList(
+            chunks
+            | "Names" >> beam.Map(lambda chunk: chunk.places)
+            | "AllNames" >> beam.CombineGlobally(merge_places)
+            | "Roles" >> beam.FlatMap(_roles, self._options)
+        )
+        plans = beam.pvalue.AsList(
+            chunks
+            | "Census" >> beam.Map(_census, roles)
+            | "WholeCensus" >> beam.CombineGlobally(elements.merge_censuses)
+            | "Plan" >> beam.FlatMap(_plan, roles, self._options)
+        )
+        return (
+            chunks
+            | "Deal" >> beam.FlatMap(_deal, plans)
+            | beam.GroupByKey()
+            | "Assemble" >> beam.FlatMap(_assemble, plans)
+        )
