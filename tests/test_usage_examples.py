@@ -1,16 +1,20 @@
 """The examples of selecting, mixing and loading, against answers worked out from the files themselves."""
 
+import contextlib
 import csv
 import importlib
+import io
 import math
 import re
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
 from torch.utils.data import DataLoader
 
 import rollbeam as rb
+from rollbeam.cli.main import run
 from tests.support.cli import PROJECT, stored_rows
 from tests.test_examples import example
 
@@ -57,8 +61,19 @@ def test_last_week_is_evaluated_alone(tmp_path):
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
+    """Its four commands run in this process, to import Beam once. The d3rlpy test runs it as a script."""
+
+    def run_here(command, cwd, check):
+        with contextlib.chdir(cwd):
+            assert run(command[command.index("rollbeam") + 1 :]) == 0
+
     folder = tmp_path_factory.mktemp("mixed")
-    return folder, example("mixture.py", folder)
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as shown:
+        patch.syspath_prepend(PROJECT / "examples")
+        mixture = importlib.import_module("mixture")
+        patch.setattr(mixture, "subprocess", SimpleNamespace(run=run_here))
+        mixture.main(folder)
+    return folder, shown.getvalue()
 
 
 @pytest.fixture
