@@ -1,6 +1,7 @@
 """Reading a dataset without Beam."""
 
 import functools
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from numbers import Integral
 from typing import Any
@@ -40,6 +41,7 @@ class Dataset:
     def __init__(self, log: CommitLog, where: Where | None = None) -> None:
         self._root, self._schema = log.root, log.state.schema
         self._files = select_files(log.root, log.state, where)
+        self._where = where
         if where is None:
             self._totals = log.state.totals
 
@@ -136,9 +138,12 @@ class Dataset:
         *,
         by_episode: bool = False,
     ) -> Iterator[Episodes]:
-        if self._schema is None:
-            return iter(())
-        return Scan(self._root, self._files, self._schema, columns, shard, by_episode).batches(rng)
+        batch = None
+        if self._schema is not None:
+            for batch in Scan(self._root, self._files, self._schema, columns, shard, by_episode).batches(rng):
+                yield batch
+        if batch is None and self._where is not None and (shard[1] == 1 or not self._files):
+            warnings.warn(f"{self._root}: {self._where.none_selected}", stacklevel=1)
 
 
 def _checked_shard(shard: Shard) -> tuple[int, int]:

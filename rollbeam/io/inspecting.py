@@ -25,6 +25,7 @@ class Description:
 
     state: LogState
     sizes: list[int]
+    by: str | None = None
     groups: list[Json] | None = None
 
 
@@ -48,8 +49,12 @@ def describe_data(root: Location, options: ReadOptions, by: str | None, notes: N
             state.schema = (state.schema or batch.schema).widened(batch.schema)
     _check_by(by, state.schema)
     state.totals, state.partial = ledger.totals + Totals(episodes=len(ledger.fragments)), ledger.fragments
+    if options.where is not None:
+        state.origins = {}  # The log counts all episodes, not the selected ones.
+        if not state.totals.steps:
+            notes.warn(options.where.none_selected)
     sizes = {entry.location.url: entry.size for item in found for entry in item.part.files}
-    return Description(state, list(sizes.values()), None if by is None else breakdown.groups())
+    return Description(state, list(sizes.values()), by, None if by is None else breakdown.groups())
 
 
 def _batches(reader: SourceReader, found: list[Found], notes: Notes) -> Iterator[Episodes]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.errors import DataError
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.io.records import Json, LogState
@@ -36,8 +37,11 @@ class EvaluateJob:
     def run_locally(self, lanes: Lanes, progress: Progress) -> Json:
         work = plan_locally(self.reader, LogState(), lanes.notes, lanes, progress)
         tallies, _ = lanes.run(functools.partial(_tallying, self.reader, self.options), work)
-        evaluator = Evaluator(self.options)
-        result = evaluator.result(evaluator.merge(tallies))
+        evaluator, where = Evaluator(self.options), self.reader.options.where
+        tally = evaluator.flush(evaluator.merge(tallies))
+        if where is not None and not tally.steps and not len(tally.unfinished):
+            raise DataError(where.none_selected)
+        result = evaluator.result(tally)
         return result | {"warnings": note_warnings(lanes.notes) + result["warnings"]}
 
     def graph(self, pipeline: Any) -> Any:

@@ -34,7 +34,7 @@ def inspection(root: Location, found: Description, notes: Notes) -> Json:
             {"origin": json.loads(origin), "episodes": episodes, "steps": steps}
             for origin, (episodes, steps) in state.origins.items()
         ],
-        **({} if found.groups is None else {"groups": found.groups}),
+        **({} if found.groups is None else {"by": found.by, "groups": found.groups}),
         "warnings": note_warnings(notes),
     }
 
@@ -60,7 +60,7 @@ def inspection_text(found: Mapping[str, Any]) -> str:
         for part in found["origins"]:
             lines += _origin_lines(part["origin"], f"{counted(part['episodes'], 'episode')}: ", "  ")
     if "groups" in found:
-        lines += ["groups", *_group_lines(found["groups"])]
+        lines += ["groups", *_group_lines(found["by"], found["groups"])]
     return "\n".join(lines)
 
 
@@ -81,8 +81,8 @@ def _origin_lines(origin: Mapping[str, Any], label: str, indent: str) -> Iterato
         yield from _origin_lines(earlier, "from ", indent + "  ")
 
 
-def _group_lines(groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    rows = [("", "episodes", "steps", "mean return")]
+def _group_lines(by: str, groups: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    rows = [(by, "episodes", "steps", "mean return")]
     for group in groups:
         mean = "unknown" if group["mean_return"] is None else f"{group['mean_return']:,.6g}"
         value = "(none)" if group["value"] is None else str(group["value"])

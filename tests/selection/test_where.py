@@ -14,6 +14,7 @@ from rollbeam.errors import UsageError
 from rollbeam.io.storage import Location
 from tests.support.datasets import episodes, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*No episode meets")
 START = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
 COUNT = 40
 
@@ -193,6 +194,13 @@ def test_members_of_structs_and_columns_named_like_facts(tmp_path):
 def test_what_is_not_a_plain_condition_is_refused(datasets, predicate, message):
     with pytest.raises(UsageError, match=message):
         rb.open_dataset(datasets[0], where=predicate)
+
+
+def test_an_empty_selection_does_not_pass_in_silence(cli, datasets):
+    with pytest.warns(UserWarning, match="No episode meets"):
+        assert not list(rb.open_dataset(datasets[0], where="kind = 'exprt'").transitions())
+    for command in (["inspect"], ["evaluate", "--policy", "column:level"]):
+        assert "No episode meets" in cli(*command, datasets[0], "--where", "kind = 'zzz'").err
 
 
 def test_start_time_needs_a_time(tmp_path):

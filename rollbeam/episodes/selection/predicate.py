@@ -62,6 +62,12 @@ class Where:
         return self._names("column")
 
     @property
+    def none_selected(self) -> str:
+        return (
+            f"No episode meets the condition {self.text!r}. `rollbeam inspect --by` shows a column's values."
+        )
+
+    @property
     def uses_time(self) -> bool:
         return "start_time" in self._names("derived")
 
