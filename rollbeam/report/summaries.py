@@ -55,7 +55,7 @@ def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
     if totals.rewarded_steps < totals.steps:
         yield f"{counted(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."
     if totals.missing_new_obs:
-        yield f"{counted(totals.missing_new_obs, 'step')} had no next observation. They are kept, with a null new_obs."
+        yield f"{counted(totals.missing_new_obs, 'step')} had no next observation, so new_obs is null."
 
 
 def write_summary(root: Location, outcome: Outcome, notes: Notes | None = None, **details: Any) -> Json:
