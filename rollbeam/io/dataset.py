@@ -46,7 +46,9 @@ class Dataset:
             self._totals = log.state.totals
 
     def __repr__(self) -> str:
-        return f"Dataset({self._root.url!r}, {len(self._files)} files)"
+        if self._where is not None:  # Counting a selection would read files.
+            return f"Dataset({self._root.url!r}, where={self._where.text!r})"
+        return f"Dataset({self._root.url!r}, {self.num_episodes} episodes, {self.num_steps} steps)"
 
     @functools.cached_property
     def _totals(self) -> Totals:

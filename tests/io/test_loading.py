@@ -83,7 +83,8 @@ def test_duckdb_and_polars_get_new_obs_restored(path):
         query = "SELECT count(*), sum(new_obs[2] - t) FROM rows"
         assert duckdb.sql(query).fetchall() == [(len(STEPS), len(STEPS))], rows
     assert pl.DataFrame(dataset)["new_obs"].to_list() == [[int(eps_id[1:]), t + 1] for eps_id, t in STEPS]
-    assert pa.table(rb.open_dataset(path, where="FALSE").to_arrow(columns=["t"])).schema.names == ["t"]
+    with pytest.warns(UserWarning, match="No episode"):
+        assert pa.table(rb.open_dataset(path, where="FALSE").to_arrow(columns=["t"])).schema.names == ["t"]
 
 
 def read_shard(dataset, index):
