@@ -56,22 +56,22 @@ class RecordJob:
     def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
         log, plan = self._open()
         committer, outcome = self._committer(log, plan), Outcome()
-        todo = _remaining(plan, log.state)
-        already_done = len(todo) < plan.item_count
-        if todo:
+        unplayed = _remaining(plan, log.state)
+        already_done = len(unplayed) < plan.item_count
+        if unplayed:
             progress(
                 "steps" if self.rollout.steps else "episodes",
-                sum(map(plan.expected, todo)),
+                sum(map(plan.expected, unplayed)),
                 lambda: lanes.advanced,
             )
-        while todo:
+        while unplayed:
             receipts, _ = lanes.run(
-                self._stage, [(plan, index) for index in todo], seconds=local.WAVE_SECONDS
+                self._stage, [(plan, index) for index in unplayed], seconds=local.WAVE_SECONDS
             )
             wave = committer.commit(receipts)
             outcome.merge(wave)
             already_done |= any(not log.state.work.isdisjoint(receipt.work) for receipt in wave.dropped)
-            todo = _remaining(plan, log.state)
+            unplayed = _remaining(plan, log.state)
         return write_summary(self.destination, outcome, seed=self.rollout.seed, already_done=already_done)
 
     def graph(self, pipeline: Any) -> Any:
