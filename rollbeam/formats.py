@@ -1,6 +1,6 @@
-"""For packages that teach Rollbeam another format. docs/converting.md has an example."""
+"""For packages that teach Rollbeam another format. docs/formats/plugins.md lists the public members."""
 
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import Format, Part, Task
+from rollbeam.io.formats.contract import Format, Part
 
-__all__ = ["DataError", "Format", "Part", "Task"]
+__all__ = ["DataError", "Format", "Part"]

@@ -9,7 +9,7 @@ import pytest
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import decode_info, encode_info
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError, StorageError
+from rollbeam.errors import DataError, StorageError, UsageError
 from rollbeam.io.formats import flat, hdf5, isolation
 from rollbeam.io.formats.contract import CutShort, Notes
 from rollbeam.io.formats.info_columns import infos_column
@@ -102,6 +102,17 @@ def test_without_timeouts_the_time_limit_cuts(path):
     read = read_source(path, time_limit=4)
     assert shapes(read) == [(2, "TERMINATED"), (4, "TRUNCATED"), (4, "TRUNCATED"), (2, "OPEN")]
     assert read.rows["new_obs"].null_count == 4 and not read.notes.warnings
+
+
+def test_end_flags_under_another_name_are_not_passed_over_in_silence(path):
+    tree = arrays()
+    tree["dones"] = tree.pop("terminals")
+    assert warned(read_source(write_hdf5(path, tree)), "has no terminals")
+
+
+def test_a_mapping_that_would_be_ignored_is_refused(path):
+    with pytest.raises(UsageError, match="--map: the d4rl format has fixed names"):
+        read_source(write_hdf5(path, arrays(costs=np.ones(7))), mapping={"rewards": "costs"})
 
 
 def test_runs_of_flags_are_reported(path):

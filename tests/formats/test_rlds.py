@@ -104,6 +104,14 @@ def test_alignments(tmp_path, alignment, actions, rewards):
     assert ("unknown alignment" in warnings) == (alignment == 1)
 
 
+@pytest.mark.parametrize("alignment", [2, 3, 4])
+def test_a_log_probability_stays_with_its_action(tmp_path, alignment):
+    taken = np.arange(1, 4)
+    record = episode(3, action=taken, action_logp=-1.0 * taken, alignment=np.full(3, alignment))
+    only, _ = read_one(tmp_path, record, declared(alignment=tensor("int32"), action_logp=tensor("float32")))
+    assert only.column("action_logp").tolist() == (-only.actions).tolist()
+
+
 def test_what_is_not_stored_stays_unknown(tmp_path):
     absent = {"reward": None, "is_terminal": None}
     only, warnings = read_one(tmp_path, episode(3, **absent), declared(**absent))

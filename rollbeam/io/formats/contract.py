@@ -4,15 +4,17 @@ Reading has four steps, of which `survey` and `read` run in parallel on any work
 
     listing --parts--> Part --survey--> Survey --plan--> Task --read--> Episodes
 
-Everything that passes between them is pickled, and holds no rows.
+Everything that passes between them is pickled, and holds no rows. Only the members that
+docs/formats/plugins.md lists are public.
 """
 
 import abc
 import collections
+import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +29,17 @@ from rollbeam.io.storage import Entry, Location
 
 class CutShort(DataError):
     """A file that stops in the middle, as one does while it is being written."""
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place` before the message of a DataError."""
+    try:
+        yield
+    except DataError as error:
+        if str(error).startswith(str(place)):
+            raise
+        raise (CutShort if isinstance(error, CutShort) else DataError)(f"{place}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -139,7 +152,6 @@ class Format(abc.ABC):
     give if they are the same for all of the task's parts.
     """
 
-    name: ClassVar[str]
     roots: Sequence[Location] = ()
 
     def __init__(self, options: ReadOptions) -> None:

@@ -1,8 +1,6 @@
 """D4RL's HDF5 files: one array per column, with episodes end to end and flags on their last rows."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,15 +10,16 @@ from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, content_hash, located
+from rollbeam.io.formats.flat_format import FlatFormat, Outline
 from rollbeam.io.formats.hdf5 import Column, Group, open_hdf5, per_row
 from rollbeam.io.formats.info_columns import infos_column
 from rollbeam.io.formats.isolation import isolated
+from rollbeam.io.formats.names import some
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 from rollbeam.io.storage import Location
 
-_SUFFIXES = (".hdf5", ".h5", ".hdf")
 _REQUIRED = ("observations", "actions")
 _NUMBERS = ("rewards", "terminals", "timeouts")
 _STANDARD = (*_REQUIRED, *_NUMBERS, "next_observations")
@@ -28,38 +27,21 @@ _LOG_PROBS = "action_log_probs"
 _LARGEST_TASK_BYTES = 512 << 20
 
 
-class D4rl(Format):
-    """A part is one file. Its survey's detail is the stretches to read and what there is to say of them."""
+class D4rl(FlatFormat):
+    suffixes = (".hdf5", ".h5", ".hdf")
 
-    name = "d4rl"
-
-    def recognises(self, source: Source) -> bool:
-        files = source.ending_in(*_SUFFIXES)
-        if files and flat.holds_only(source, *_SUFFIXES):
-            return True
-        for entry in files[:3]:  # Beside tables, an HDF5 file may well be a model's weights.
-            with contextlib.suppress(DataError):
-                if set(_REQUIRED) <= set(isolated(entry.location, Notes(), _names, entry.location)):
-                    return True
-        return False
+    def holds_episodes(self, location: Location) -> bool:
+        return set(_REQUIRED) <= set(isolated(location, Notes(), _names, location))
 
     def parts(self, source: Source) -> list[Part]:
-        return [Part((entry,)) for entry in flat.files_named(source, *_SUFFIXES)]
+        return [Part((entry,)) for entry in self.files(source)]
 
     def survey(self, part: Part) -> Survey:
         notes = Notes()
         stretches = list(
             isolated(part.location, notes, _stretches, part.location, self.options, flat.TASK_BYTES)
         )
-        return Survey(part, content_hash(part.files), (stretches, notes))
-
-    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
-        for survey in surveys:
-            if not survey.converted:
-                notes.merge(survey.detail[1])
-                for stretch in survey.detail[0]:
-                    detail = (replace(survey, detail=None), stretch)
-                    yield Task((survey.part.key,), stretch.stop - stretch.start, detail, named_ids=False)
+        return Survey(part, content_hash(part.files), Outline(stretches, notes))
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, stretch = task.detail
@@ -67,13 +49,11 @@ class D4rl(Format):
 
     def _read(self, survey: Survey, stretch: flat.Stretch, notes: Notes) -> Iterator[Episodes]:
         location = survey.part.location
-        with flat.located(location), open_hdf5(location) as root:
+        with located(location), open_hdf5(location) as root:
             arrays = _Arrays(root, self.options)
             for pieces in flat.windows(stretch, flat.rows_in(arrays.row_bytes), arrays.find_ends):
                 try:
-                    with flat.located(
-                        f"{location}, rows {pieces.stretch.start} to {pieces.stretch.stop - 1}"
-                    ):
+                    with located(f"{location}, rows {pieces.stretch.start} to {pieces.stretch.stop - 1}"):
                         batch = arrays.batch(survey, pieces, notes)
                 except DataError as error:
                     self.reject(error, notes)
@@ -89,13 +69,18 @@ def _names(location: Location, notes: Notes) -> Iterator[str]:
 def _stretches(
     location: Location, options: ReadOptions, task_bytes: int, notes: Notes
 ) -> Iterator[flat.Stretch]:
-    with flat.located(location), open_hdf5(location) as root:
+    with located(location), open_hdf5(location) as root:
         arrays = _Arrays(root, options)
         if not arrays.rows:
             notes.warn(f"{location} has no rows.")
         if arrays.left_out:
             notes.warn(
                 f"Left out, as not one value per row or under a taken name: {', '.join(arrays.left_out)}."
+            )
+        if "terminals" not in arrays.columns:
+            notes.warn(
+                "A D4RL file has no terminals, so an episode that terminated runs into the next one. "
+                "If the flags are there under another name, rename that array."
             )
         if "timeouts" not in arrays.columns and options.time_limit is None:
             notes.warn(
@@ -122,7 +107,7 @@ class _Arrays:
         if absent := [name for name in _REQUIRED if name not in names]:
             raise DataError(
                 f"there is no {absent[0]} array, so this is not a D4RL file (it has "
-                f"{', '.join(names[:8]) or 'nothing'}). Remove it, or name its format with --from."
+                f"{some(names, 8) or 'nothing'}). Remove it, or name its format with --from."
             )
         self.columns = {name: root.tree(name) for name in _STANDARD if name in names}
         self.rows = self._checked_length()
@@ -191,7 +176,7 @@ class _Arrays:
         if "infos" in extras:
             extras["infos"] = infos_column(extras["infos"], stop - start)
         if isinstance(extras.get("action_logp"), np.ndarray):
-            extras["action_logp"] = flat.as_numbers(extras["action_logp"], _LOG_PROBS)
+            extras["action_logp"] = flat.as_numbers(extras["action_logp"], "action_logp")
         rewards, stored = (self.columns.get(name) for name in ("rewards", "next_observations"))
         successors = map_nest(lambda values: values[following], seen)
         batch = build_episodes(

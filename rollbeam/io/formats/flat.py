@@ -1,6 +1,5 @@
 """What the formats that keep a column per array have in common: cutting rows into episodes and tasks."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,40 +9,16 @@ import numpy as np
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort, Source
-from rollbeam.io.storage import Entry
 
 TASK_BYTES = 48 << 20
 _WINDOW_BYTES = 4 << 20
 # What the id, step and flags of a row will take, however narrow its own columns are.
 _ROW_OVERHEAD = 48
-_NOT_DATA = (".md", ".txt", ".rst", ".yaml", ".yml", ".py")
 
 
 def rows_in(row_bytes: int, size: int = _WINDOW_BYTES) -> int:
     """How many rows to read together."""
     return max(1, size // (row_bytes + _ROW_OVERHEAD))
-
-
-@contextlib.contextmanager
-def located(place: object) -> Iterator[None]:
-    """Put `place` before the message of a DataError."""
-    try:
-        yield
-    except DataError as error:
-        if str(error).startswith(str(place)):
-            raise
-        raise (CutShort if isinstance(error, CutShort) else DataError)(f"{place}: {error}") from error
-
-
-def files_named(source: Source, *suffixes: str) -> list[Entry]:
-    """The files with these endings, or the one that the user named, whatever its name."""
-    return source.ending_in(*suffixes) or [entry for entry in source.files if entry.location == source.root]
-
-
-def holds_only(source: Source, *suffixes: str) -> bool:
-    """Whether no other format could want the source, so that ours should say what is wrong with it."""
-    return len(source.ending_in(*suffixes, *_NOT_DATA)) == len(source.files)
 
 
 def as_numbers(values: Array, name: str) -> Array:

@@ -1,31 +1,25 @@
-"""The metadata files in which a dataset describes its other files, and the path templates inside them."""
+"""The metadata files in which a dataset describes its other files."""
 
 import contextlib
 import json
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
-from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, RollbeamError, describe
-from rollbeam.io.formats.contract import Source, open_source
+from rollbeam.io.formats.contract import Source, located, open_source
 from rollbeam.io.limits import check_size
 from rollbeam.io.storage import Entry, Location
 
 # A list of a million episodes with their task texts is about 150 MB.
 MAX_MANIFEST_BYTES = 256 << 20
-MAX_TEMPLATE_LENGTH = 1024
-_FIELD = re.compile(r"\{(\w+)(?::(?:0(\d))?d)?\}", re.ASCII)
 
 
 @contextlib.contextmanager
 def interpreting(place: object) -> Iterator[None]:
     """Name `place` in errors from the block, and report a missing or mistyped entry as damage."""
     try:
-        yield
-    except DataError as error:
-        raise DataError(f"{place}: {error}") from error
+        with located(place):
+            yield
     except RollbeamError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
@@ -61,53 +55,3 @@ def datasets_in(source: Source, marker: str) -> dict[Location, dict[str, Entry]]
                 folders[folder][entry.location.url[len(folder) + 1 :]] = entry
                 break
     return {Location(folder or "/", source.root.options): files for folder, files in folders.items()}
-
-
-@dataclass(frozen=True)
-class PathTemplate:
-    """A relative path with fields such as `{name}` and `{number:03d}`. Nothing else in it is interpreted.
-
-    What it expands to is only ever looked up in a listing, so it cannot lead outside the source.
-    """
-
-    text: str
-
-    @classmethod
-    def parse(cls, text: str, fields: Collection[str]) -> "PathTemplate":
-        if not isinstance(text, str) or len(text) > MAX_TEMPLATE_LENGTH:
-            raise DataError(
-                f"a path template must be text of at most {MAX_TEMPLATE_LENGTH:,} characters. Correct it."
-            )
-        rest = _FIELD.sub(lambda field: "x" if field[1] in fields else "{", text)
-        if "{" in rest or "}" in rest:
-            raise DataError(
-                f"the path template {text!r} has a field that is not understood. "
-                f"Use only {', '.join(f'{{{name}}}' for name in fields)}, with any width as in :03d."
-            )
-        text = text.replace("\\", "/").removeprefix("./")
-        if text.startswith("/") or "://" in text or ".." in text.split("/"):
-            raise DataError(f"the path template {text!r} leads outside the dataset. Make it a path inside.")
-        return cls(text)
-
-    def expand(self, values: Mapping[str, str | int]) -> str:
-        return _FIELD.sub(lambda field: str(values[field[1]]).zfill(int(field[2] or 0)), self.text)
-
-    def numbers_in(self, name: str) -> dict[str, int] | None:
-        """The fields' values, if `name` fits with a number in each."""
-        pieces = _FIELD.split(self.text)
-        # Possessive, so that a template of many fields cannot make the match slow.
-        match = re.fullmatch("([0-9]{1,18}+)".join(map(re.escape, pieces[::3])), name)
-        return match and dict(zip(pieces[1::3], map(int, match.groups()), strict=True))
-
-
-def free_name(name: str, taken: set[str]) -> str:
-    """A name for an extra column that clashes with none in any letter case. It is added to `taken`."""
-    while not name or name.lower() in taken or name.lower() in (*RESERVED_COLUMNS, "infos"):
-        name = f"source_{name}"
-    taken.add(name.lower())
-    return name
-
-
-def some(names: Sequence[object], shown: int = 3) -> str:
-    more = len(names) - shown
-    return ", ".join(map(str, names[:shown])) + (f" and {more:,} more" if more > 0 else "")

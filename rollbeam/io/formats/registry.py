@@ -22,6 +22,7 @@ _BUILT_IN = {
     "rllib-json": "rollbeam.io.formats.rllib.sample_batches:RllibJson",
     "table": "rollbeam.io.formats.tables.table:Table",
 }
+_MAPPABLE = ("lerobot", "table")
 
 
 @functools.cache
@@ -34,11 +35,21 @@ def _formats() -> dict[str, EntryPoint]:
 
 def check_format_name(name: str | None) -> None:
     if name is not None and name not in _formats():
-        raise UsageError(f"there is no format {name!r}. Choose from {', '.join(_formats())}.")
+        raise UsageError(f"--from: there is no format {name!r}. Choose from {', '.join(_formats())}.")
 
 
 def load_format(name: str, options: ReadOptions) -> Format:
+    """The format that a source is to be read in."""
     check_format_name(name)
+    if options.mapping and name not in _MAPPABLE:
+        raise UsageError(
+            f"--map: the {name} format has fixed names, so nothing would be mapped. "
+            "Leave it out, and convert any tables with a command of their own."
+        )
+    return _loaded(name, options)
+
+
+def _loaded(name: str, options: ReadOptions) -> Format:
     try:
         loaded: Format = _formats()[name].load()(options)
     except Exception as error:
@@ -51,7 +62,7 @@ def load_format(name: str, options: ReadOptions) -> Format:
 
 def detect(source: Source, options: ReadOptions) -> str:
     for name in _formats():
-        if load_format(name, options).recognises(source):
+        if _loaded(name, options).recognises(source):
             return name
     for entry in parquet_files(source)[:1]:
         with open_parquet(entry.location):  # Damage is the likelier cause, so say that.

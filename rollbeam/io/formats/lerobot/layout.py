@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rollbeam.episodes.spaces import DictOf, Space, row_bytes
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.formats.lerobot.columns import Column
-from rollbeam.io.formats.manifests import free_name, some
+from rollbeam.io.formats.names import free_name, some
 from rollbeam.io.formats.options import ReadOptions
 
 DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"

@@ -8,8 +8,10 @@ from typing import Any
 
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import CutShort, Part
-from rollbeam.io.formats.manifests import PathTemplate, interpreting, read_json, read_manifest, some
+from rollbeam.io.formats.manifests import interpreting, read_json, read_manifest
+from rollbeam.io.formats.names import some
 from rollbeam.io.formats.parquet_files import open_parquet
+from rollbeam.io.formats.path_templates import PathTemplate
 from rollbeam.io.limits import MAX_AXES
 from rollbeam.io.storage import Entry, Location
 

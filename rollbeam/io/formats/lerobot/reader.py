@@ -30,8 +30,6 @@ _TASKS_PER_GROUP = 16
 class LeRobot(Format):
     """A part is one data file with its videos, and without the metadata, which changes as episodes come."""
 
-    name = "lerobot"
-
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._tasks: dict[Entry, dict[int, str]] = {}

@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort, Part, Survey, content_hash
+from rollbeam.io.formats.contract import CutShort, Part, Survey, content_hash, located
 from rollbeam.io.formats.lerobot.columns import Column, describe_column
 from rollbeam.io.formats.lerobot.episode_table import EpisodeTable, scan
 from rollbeam.io.formats.lerobot.layout import Layout, lay_out
 from rollbeam.io.formats.lerobot.metadata import Clip, DataFile
 from rollbeam.io.formats.lerobot.rows import RowCursor
 from rollbeam.io.formats.lerobot.video import Video, missing_video
-from rollbeam.io.formats.manifests import some
+from rollbeam.io.formats.names import some
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
@@ -58,7 +58,7 @@ def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> S
     with open_parquet(part.location) as file:
         if file.metadata.num_rows <= 0:
             return Survey(part, digest.hexdigest())
-        try:
+        with located(part.location):
             stored_row_bytes, group_bytes = _stored_sizes(file.metadata)
             columns = _columns(file, data, stored_row_bytes, warnings.append)
             unread = [name for name, each in data.dataset.features.items() if each.dtype == "video"]
@@ -66,8 +66,6 @@ def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> S
                 columns, [name for name in unread if name not in columns], options, warnings.append
             )
             table, used = scan(file, columns, layout, warnings.append)
-        except DataError as error:
-            raise DataError(f"{part.location}: {error}") from error
     if data.number is not None and len(table.numbers) == 1:  # The name, not the column, places the videos.
         problems = dict.fromkeys([data.number], *table.problems.values()) if table.problems else {}
         table = replace(table, numbers=np.array([data.number]), problems=problems)

@@ -11,11 +11,12 @@ from rollbeam.episodes.nests import Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Box, DictOf, Space, Tensor, Text, TupleOf, named_members, row_bytes
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.contract import Notes, located
 from rollbeam.io.formats.hdf5 import Column, Group, open_hdf5, per_row
 from rollbeam.io.formats.info_columns import infos_column
 from rollbeam.io.formats.minari import metadata, steps
 from rollbeam.io.formats.minari.steps import Share
+from rollbeam.io.formats.names import some
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 from rollbeam.io.storage import Location
 
@@ -81,9 +82,9 @@ def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Share]
     """The file's episodes, in order, as tasks of about equal size."""
     beside = location.parent / metadata.FILE_NAME
     document = metadata.read_json(beside)
-    with flat.located(beside):
+    with located(beside):
         declared = None if document is None else metadata.parse_metadata(document)
-    with flat.located(location), open_hdf5(location) as root:
+    with located(location), open_hdf5(location) as root:
         # Up to Minari 0.4, the metadata is in the file.
         declared = declared or metadata.parse_metadata({key: root.attribute(key) for key in metadata.KEYS})
         names = root.names()
@@ -92,7 +93,7 @@ def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Share]
             others = [name for name in names if not _EPISODE.fullmatch(name)]
             if not numbers:
                 raise DataError("there are no episode groups. Name the file's format with --from.")
-            notes.warn(f"{location}: left out, as not episodes: {', '.join(others[:8])}.")
+            notes.warn(f"{location}: left out, as not episodes: {some(others, 8)}.")
         if warning := declared.disagreement(len(numbers)):
             notes.warn(f"{location}: {warning}")
         if not numbers:
@@ -124,7 +125,7 @@ def _sampled(
     costs, problem = {}, None
     for number in numbers[:: 1 + (len(numbers) - 1) // _SAMPLED_EPISODES]:
         try:
-            with flat.located(f"episode {number}"):
+            with located(f"episode {number}"):
                 episode = Episode(root, number, Notes())
                 observations = _fitting(observations, episode.trees["observations"], notes)
                 actions = _fitting(actions, episode.trees["actions"], notes)

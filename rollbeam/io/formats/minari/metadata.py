@@ -11,8 +11,7 @@ import numpy as np
 from rollbeam.episodes import spaces
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, describe
-from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.flat import located
+from rollbeam.io.formats.contract import CutShort, located
 from rollbeam.io.limits import MAX_AXES, MAX_CELL_BYTES, check_nesting, check_size
 from rollbeam.io.storage import Location
 

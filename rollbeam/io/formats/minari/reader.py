@@ -22,6 +22,7 @@ from rollbeam.io.formats.contract import (
     Survey,
     Task,
     content_hash,
+    located,
     open_source,
 )
 from rollbeam.io.formats.folders import partition
@@ -55,8 +56,6 @@ class Minari(Format):
 
     So a dataset of tables that grows has new parts, and its old ones stay as they were.
     """
-
-    name = "minari"
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
@@ -113,7 +112,7 @@ class Minari(Format):
     def _declared(self, folder: Location) -> metadata.Metadata:
         if folder not in self._metadata:
             location = folder / metadata.FILE_NAME
-            with flat.located(location):
+            with located(location):
                 if (document := metadata.read_json(location)) is None:
                     raise DataError(
                         "the file is missing, and only it has the shapes. Restore it from a copy."
@@ -145,7 +144,7 @@ class Minari(Format):
         def windows(root: Group, number: int) -> Iterator[steps.Window]:
             yield from hdf5_storage.Episode(root, number, notes, self._with_infos).windows(share)
 
-        with flat.located(survey.part.location), open_hdf5(survey.part.location) as root:
+        with located(survey.part.location), open_hdf5(survey.part.location) as root:
             for number in share.numbers:
                 yield from self._episode(survey, number, windows(root, number), share.spaces, notes)
 
@@ -163,7 +162,7 @@ class Minari(Format):
     ) -> Iterator[Episodes]:
         made_progress()
         try:
-            with flat.located(f"{survey.part.location}, episode {number}"):
+            with located(f"{survey.part.location}, episode {number}"):
                 for window in windows:
                     yield steps.to_episodes(window, survey.ids([number]), spaces, notes)
         except DataError as error:

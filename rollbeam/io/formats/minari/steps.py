@@ -15,6 +15,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.images import LOSSY, ImageError, decode_images, is_jpeg
+from rollbeam.io.formats.names import some
 
 COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 NO_STEPS = "Some Minari episodes have no steps, and so no rows."
@@ -47,10 +48,10 @@ def check_columns(names: list[str], notes: Notes) -> None:
     if absent := [name for name in COLUMNS if name not in names]:
         raise DataError(f"there are no {absent[0]}. Restore the dataset from a copy.")
     if others := [name for name in names if name not in (*COLUMNS, "infos", "episode_id")]:
-        notes.warn(f"Left out, as no standard part of a Minari episode: {', '.join(others[:8])}.")
+        notes.warn(f"Left out, as no standard part of a Minari episode: {some(others, 8)}.")
 
 
-def is_picture(space: Space | None) -> bool:
+def _is_picture(space: Space) -> bool:
     return isinstance(space, Tensor) and space.dtype == "uint8" and len(space.shape) in (2, 3)
 
 
@@ -99,7 +100,7 @@ def _arranged(stored: Nest, space: Space, name: str, first_t: int, notes: Notes)
     if isinstance(space, Text):
         return array
     # Versions differ on when they use JPEG and on whether they say so, but the stored values tell.
-    if is_picture(space) and (array.dtype == object or _is_encoded(array, space)):
+    if _is_picture(space) and (array.dtype == object or _is_encoded(array, space)):
         return _decoded(array, space, name, first_t, notes)
     is_flat = array.ndim <= 2 and math.prod(array.shape[1:]) == space.size
     return array.reshape(len(array), *space.shape) if is_flat else array

@@ -1,15 +1,15 @@
 """The `npz` format."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
 from rollbeam.episodes.batch import Episodes, build_episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task
+from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, located
+from rollbeam.io.formats.flat_format import FlatFormat, Outline
+from rollbeam.io.formats.names import some
 from rollbeam.io.formats.npz.archive import Member, fingerprint, open_archive
 from rollbeam.io.formats.npz.frames import Frames
 from rollbeam.io.formats.npz.layouts import Layout, ReadRows, layout_of
@@ -19,35 +19,29 @@ from rollbeam.io.storage import Entry, Location
 _EVALUATIONS = {"timesteps", "results", "ep_lengths"}
 
 
-class Npz(Format):
+class Npz(FlatFormat):
     """A part is one archive. Its detail is the source's root, and whether there is no other archive."""
 
-    name = "npz"
+    suffixes = (".npz",)
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._files_below = functools.lru_cache(maxsize=1)(_files_below)
 
-    def recognises(self, source: Source) -> bool:
-        files = source.ending_in(".npz")
-        if files and flat.holds_only(source, ".npz"):
-            return True
-        for entry in files[:3]:  # Stable-Baselines3 leaves evaluations.npz beside its CSV logs.
-            with contextlib.suppress(DataError), open_archive(entry.location) as members:
-                if layout_of(members):
-                    return True
-        return False
+    def holds_episodes(self, location: Location) -> bool:
+        with open_archive(location) as members:
+            return layout_of(members) is not None
 
     def parts(self, source: Source) -> list[Part]:
-        files = flat.files_named(source, ".npz")
+        files = self.files(source)
         return [Part((entry,), (source.root, len(files) == 1)) for entry in files]
 
     def survey(self, part: Part) -> Survey:
         notes, (_, alone) = Notes(), part.detail
-        with flat.located(part.location), open_archive(part.location) as members:
+        with located(part.location), open_archive(part.location) as members:
             if members.keys() >= _EVALUATIONS and not alone:
                 notes.warn(f"{part.location} holds evaluation scores, not episodes, and was passed over.")
-                return Survey(part, fingerprint(members), ([], notes))
+                return Survey(part, fingerprint(members), Outline([], notes))
             layout = _layout(members)
             checked = fingerprint(members)
             for doubt in layout.doubts():
@@ -63,20 +57,12 @@ class Npz(Format):
             if all(member.can_seek for member in layout.per_step):
                 rows = flat.rows_in(self._reader(part, layout, notes)[1], flat.TASK_BYTES)
                 stretches = [pieces.stretch for pieces in flat.windows(stretches[0], rows, layout.find_ends)]
-            return Survey(part, checked, (stretches, notes))
-
-    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
-        for survey in surveys:
-            if not survey.converted:
-                notes.merge(survey.detail[1])
-                for stretch in survey.detail[0]:
-                    detail = (replace(survey, detail=None), stretch)
-                    yield Task((survey.part.key,), stretch.stop - stretch.start, detail, named_ids=False)
+            return Survey(part, checked, Outline(stretches, notes))
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, stretch = task.detail
         location = survey.part.location
-        with flat.located(location), open_archive(location) as members:
+        with located(location), open_archive(location) as members:
             layout = _layout(members)
             read_obs, row_bytes = self._reader(survey.part, layout, notes)
             for pieces in flat.windows(stretch, flat.rows_in(row_bytes), layout.find_ends):
@@ -89,12 +75,12 @@ class Npz(Format):
     def _by_episode(
         self, survey: Survey, layout: Layout, pieces: flat.Pieces, read_obs: ReadRows, notes: Notes
     ) -> Iterator[Episodes]:
-        start = pieces.stretch.start
-        for number, t, length in zip(*(each.tolist() for each in pieces[2:5]), strict=True):
+        start, columns = pieces.stretch.start, (pieces.numbers, pieces.first_t, pieces.lengths)
+        for number, t, length in zip(*(each.tolist() for each in columns), strict=True):
             [piece] = flat.windows(flat.Stretch(start, start + length, number, t), length, layout.find_ends)
             start += length
             try:
-                with flat.located(f"{survey.part.location}, episode {number}"):
+                with located(f"{survey.part.location}, episode {number}"):
                     yield _batch(survey, layout, piece, read_obs)
             except DataError as error:
                 self.reject(error, notes)
@@ -124,7 +110,7 @@ def _layout(members: dict[str, Member]) -> Layout:
             "Record episodes with `rollbeam record` instead."
         )
     raise DataError(
-        f"the arrays ({', '.join(list(members)[:8])}) are neither Stable Baselines' (obs, actions, "
+        f"the arrays ({some(list(members), 8)}) are neither Stable Baselines' (obs, actions, "
         "episode_starts) nor imitation's (obs, acts, indices). Save them under those names."
     )
 
@@ -135,6 +121,9 @@ def _batch(survey: Survey, layout: Layout, pieces: flat.Pieces, read_obs: ReadRo
     rewards: Array | None = None
     if layout.rewards:
         rewards = flat.as_numbers(layout.rewards.read(start, stop), layout.rewards.name)
+    extras = {member.name: member.read(start, stop) for member in layout.extras}
+    if "action_logp" in extras:
+        extras["action_logp"] = flat.as_numbers(extras["action_logp"], "action_logp")
     return build_episodes(
         ids=survey.ids(pieces.numbers),
         first_t=pieces.first_t,
@@ -145,5 +134,5 @@ def _batch(survey: Survey, layout: Layout, pieces: flat.Pieces, read_obs: ReadRo
         rewards=rewards,
         new_obs=new_obs,
         missing={"new_obs": unknown},
-        extras={member.name: member.read(start, stop) for member in layout.extras},
+        extras=extras,
     )

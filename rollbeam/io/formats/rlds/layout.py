@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
-from rollbeam.io.formats.manifests import free_name, some
+from rollbeam.io.formats.names import free_name, some
 from rollbeam.io.formats.rlds.features import Leaf
 
 _STEP_FLAGS = ("is_first", "is_last", "is_terminal", "alignment")

@@ -16,13 +16,15 @@ from rollbeam.io.formats.contract import (
     Source,
     Survey,
     Task,
+    located,
     open_source,
 )
 from rollbeam.io.formats.manifests import datasets_in
 from rollbeam.io.formats.rlds.example import Example
+from rollbeam.io.formats.rlds.final_observations import FinalObservations
 from rollbeam.io.formats.rlds.records import RecordReader
 from rollbeam.io.formats.rlds.shards import FEATURES, INFO, Shard, find_shards, is_shard_name
-from rollbeam.io.formats.rlds.steps import FinalObservations, Piece, Record, batch_of
+from rollbeam.io.formats.rlds.steps import Piece, Record, batch_of
 
 # A task ends at the first of these: bytes as stored, bytes once decoded, and records.
 _TASK_BYTES = 64 << 20
@@ -38,8 +40,6 @@ class _Stretch:
 
 class Rlds(Format):
     """A part is one shard. The metadata is not among its files, as that changes when shards are added."""
-
-    name = "rlds"
 
     def recognises(self, source: Source) -> bool:
         names = [entry.location.name for entry in source.files]
@@ -107,10 +107,8 @@ class Rlds(Format):
         shard: Shard = survey.part.detail
         for pieces in _in_batches(self._pieces(survey, notes)):
             ids = survey.ids([piece.record for piece in pieces])
-            try:
+            with located(f"{survey.part.location}, from record {pieces[0].record}"):
                 batch = batch_of(pieces, ids, shard.layout, shard.split)
-            except DataError as error:
-                raise DataError(f"{survey.part.location}, from record {pieces[0].record}: {error}") from error
             yield batch
 
     def _pieces(self, survey: Survey, notes: Notes) -> Iterator[Piece]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Part
-from rollbeam.io.formats.manifests import PathTemplate, interpreting, read_json, some
+from rollbeam.io.formats.manifests import interpreting, read_json
+from rollbeam.io.formats.names import some
+from rollbeam.io.formats.path_templates import PathTemplate
 from rollbeam.io.formats.rlds.features import parse_features
 from rollbeam.io.formats.rlds.layout import Layout, lay_out
 from rollbeam.io.storage import Entry, Location

@@ -9,6 +9,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
+from rollbeam.io.formats.flat import as_numbers
 from rollbeam.io.formats.rlds.example import Example
 from rollbeam.io.formats.rlds.features import Leaf
 from rollbeam.io.formats.rlds.layout import EARLY_TERMINAL_COLUMN, Layout, nested
@@ -18,6 +19,7 @@ from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 # By RLDS's number for an alignment, how many steps after its observation the action and the reward are.
 _UNKNOWN_ALIGNMENT, _SAR, _ARS, _RSA = 1, 2, 3, 4
 _DELAYS = {_UNKNOWN_ALIGNMENT: (0, 0), _SAR: (0, 0), _ARS: (1, 1), _RSA: (0, 1)}
+_WITH_THE_ACTION = ("action", "action_logp", "action_dist_inputs", "raw_actions")
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Record:
         if kinds[0] == _UNKNOWN_ALIGNMENT:
             warn("steps of unknown alignment were read as an observation, its action and that one's reward.")
         action, reward = _DELAYS[kinds[0]]
-        by_field = {"action": action, "reward": reward, "discount": reward}
+        by_field = dict.fromkeys(_WITH_THE_ACTION, action) | {"reward": reward, "discount": reward}
         return {leaf: by_field.get(leaf.path[0], 0) for leaf in self._values}
 
     def _ending(self, warn: Callable[[str], None]) -> tuple[Ending, Array | None]:
@@ -150,41 +152,14 @@ class Record:
             )
 
 
-class FinalObservations:
-    """Watches for the two ways in which TFDS's D4RL converter makes up a final observation."""
-
-    def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
-        self._leaves = [leaf for leaf in layout.observation if leaf.dtype.startswith("float")]
-        self._warn = warn
-        self._previous: tuple[Array, Array] | None = None
-
-    def check(self, piece: Piece) -> None:
-        ends = [piece.arrays[leaf][-2:] for leaf in self._leaves if piece.arrays[leaf].dtype != object]
-        if piece.ending == Ending.OPEN or not ends:
-            return
-        before, final = np.concatenate([end.reshape(2, end[0].size) for end in ends], axis=1)
-        if np.count_nonzero(before) > 1 and not final.any():
-            self._warn("some final observations are all zeros, and may be made up. They are kept as stored.")
-        # On a grid many episodes do end in one place, but its coordinates are round.
-        elif (
-            self._previous is not None
-            and np.array_equal(final, self._previous[1])
-            and not np.array_equal(before, self._previous[0])
-            and np.count_nonzero(final != np.round(final)) > 1
-        ):
-            self._warn(
-                "different episodes end in the very same observation, which may be made up. "
-                "It is kept as stored."
-            )
-        self._previous = before, final
-
-
 def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: Layout, split: str | None) -> Episodes:
     def joined(leaves: Sequence[Leaf], steps: slice = slice(None)) -> dict[Leaf, Array]:
         return {leaf: np.concatenate([piece.arrays[leaf][steps] for piece in pieces]) for leaf in leaves}
 
     present, lengths = pieces[0].arrays, [piece.rows for piece in pieces]
     extras = {name: joined([leaf])[leaf] for name, leaf in layout.extras.items() if leaf in present}
+    if "action_logp" in extras:
+        extras["action_logp"] = as_numbers(extras["action_logp"], "action_logp")
     if early := [piece.early_terminals for piece in pieces if piece.early_terminals is not None]:
         extras[EARLY_TERMINAL_COLUMN] = np.concatenate(early)
     if split is not None:
