@@ -37,17 +37,18 @@ def clashing(sources: Sequence[CommitLog], destination: CommitLog | None) -> lis
         for ids in episode_starts(source.root, source.state.files):
             hashes.append(hash_ids(ids))
             for other, theirs in taken if shared is None else ():
-                if (
-                    len(theirs)
-                    and (
-                        both := theirs.take(np.searchsorted(theirs, hashes[-1]), mode="clip") == hashes[-1]
-                    ).any()
-                ):
+                if (both := _among(hashes[-1], theirs)).any():
                     shared = other, ids[int(both.argmax())].as_py()
         clashes.append(shared is not None and not _same_start(_episode(source, shared[1]), _episode(*shared)))
         if not clashes[-1]:
             taken.append((source, np.sort(np.concatenate(hashes))))
     return clashes
+
+
+def _among(hashes: Array, ordered: Array) -> Array:
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
 
 
 def _episode(log: CommitLog, eps_id: str) -> Episodes | None:

@@ -108,6 +108,31 @@ def test_selects_the_whole_episodes_that_duckdb_does(datasets, predicate):
         assert sorted(found) == sorted(expected)
 
 
+@pytest.mark.parametrize(
+    ("predicate", "expected"),
+    [
+        ("rate = 0.1", ["e0"]),
+        ("rate <= 0.1", ["e0"]),
+        ("0.1 < rate", ["e1", "e2"]),
+        ("rate >= 0.7 AND rate != 3", ["e1"]),
+        ("rate = 0.10000000149011612", ["e0"]),
+        ("exact = 0.1", ["e0"]),
+        ("exact > 0.1", ["e1", "e2"]),
+        ("user_id = 1234567890123456790", ["e1"]),
+        ("user_id > 1234567890123456789", ["e1", "e2"]),
+        ("user_id < 9999999999999999999", ["e0", "e1", "e2"]),
+    ],
+)
+def test_numbers_are_compared_at_their_columns_precision(tmp_path, predicate, expected):
+    extras = {
+        "rate": np.array([0.1, 0.7, 3], np.float32),
+        "exact": np.array([0.1, 0.1 + 1e-12, 3]),
+        "user_id": 1234567890123456789 + np.arange(3),
+    }
+    write(tmp_path, [episodes([1, 1, 1], extras=extras)], max_rows_per_file=1)
+    assert [each.ids[0] for each in rb.open_dataset(tmp_path, where=predicate).episodes()] == expected
+
+
 def ids(path, where):
     return {episode.ids[0] for episode in rb.open_dataset(path, where=where).episodes()}
 

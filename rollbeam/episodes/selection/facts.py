@@ -31,6 +31,8 @@ def _comparable_type(kind: pa.DataType) -> pa.DataType | None:
         return _comparable_type(kind.value_type)
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return TIME
+    if kind == pa.float32():  # Kept, so that a constant can be rounded as its values were.
+        return kind
     if pa.types.is_floating(kind) or pa.types.is_decimal(kind) or kind == pa.uint64():
         return pa.float64()
     if pa.types.is_integer(kind):

@@ -66,7 +66,9 @@ def parse(text: str, now: datetime.datetime) -> Node:
 
 
 def _constant(value: Any) -> Node:
-    return Node("constant", (value,))
+    """Whole numbers stay exact as far as an int64 column can hold them."""
+    too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
+    return Node("constant", (float(value) if too_large else value,))
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class _Translator:
             case "Literal" if tree.is_string:
                 return _constant(tree.name)
             case "Literal" if re.fullmatch(r"[\d.]+([eE][-+]?\d+)?", tree.name) and tree.name.count(".") < 2:
-                return _constant(int(tree.name) if re.fullmatch(r"\d{1,18}", tree.name) else float(tree.name))
+                return _constant(int(tree.name) if re.fullmatch(r"\d{1,19}", tree.name) else float(tree.name))
             case "Boolean":
                 return _constant(bool(tree.this))
             case "Cast" if tree.this.is_string and tree.to.sql().startswith(("DATE", "TIMESTAMP")):

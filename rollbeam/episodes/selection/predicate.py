@@ -31,6 +31,7 @@ _ORDERINGS = {
     "greater_equal": "less_equal",
 }
 _MIRRORED = _ORDERINGS | {"equal": "equal", "not_equal": "not_equal"}
+_NUMBERS = (pa.int64(), pa.float32(), pa.float64())
 _ENDINGS = ("terminated", "truncated", "unknown", "open")
 
 
@@ -91,7 +92,8 @@ class Where:
             )
         if self.uses_time and "timestamp" not in columns and columns.get("date") != TIME:
             raise UsageError(
-                "--where: start_time needs a timestamp or date column, and this data has neither."
+                "--where: start_time needs a timestamp or date column, and this data has neither. "
+                "Select by another column."
             )
         own = {"eps_id": pa.string(), "length": pa.int64(), "return": pa.float64(), "ended_as": pa.uint8()}
         named = {column_key(name): columns[name] for name in self.columns}
@@ -184,10 +186,13 @@ def _binary(operation: str, left: Any, right: Any, node: Node) -> Any:
 def _suited(value: Any, other: Any, operation: str) -> Any:
     if other.type == TIME and isinstance(value, pa.StringScalar):
         return _scalar(parse_time(value.as_py()))
-    whole_comparison = operation in _MIRRORED and other.type == pa.int64()
-    return (
-        value.cast(pa.float64(), safe=False) if value.type == pa.int64() and not whole_comparison else value
-    )
+    if value.type not in _NUMBERS:
+        return value
+    if operation in _MIRRORED and value.type == other.type:
+        return value
+    if operation in _MIRRORED and other.type == pa.float32() and isinstance(value, pa.Scalar):
+        value = value.cast(pa.float32(), safe=False)  # Or a stored 0.1 would be greater than 0.1.
+    return value.cast(pa.float64(), safe=False)
 
 
 def _shown(node: Node) -> str:
@@ -214,7 +219,7 @@ def _possible(node: Node, statistics: Statistics) -> tuple[bool, bool]:
 
 
 def _possible_comparison(node: Node, statistics: Statistics) -> tuple[bool, bool]:
-    fact, constant = node.arguments
+    fact = node.arguments[0]
     (name,) = fact.arguments
     untracked = name in ("hash", "eps_id") if fact.operation == "derived" else "." in name
     known = (
@@ -223,8 +228,16 @@ def _possible_comparison(node: Node, statistics: Statistics) -> tuple[bool, bool
     if not known:
         return (known is None,) * 2
 
+    ends = ends_of(known)
+    # The log does not say whether floats were stored in 32 bits.
+    widths = [ends, ends.cast(pa.float32(), safe=False)] if ends.type == pa.float64() else [ends]
+    trues, falses = zip(*(_possible_between(each, node) for each in widths), strict=True)
+    return any(trues), any(falses)
+
+
+def _possible_between(ends: pa.Array, node: Node) -> tuple[bool, bool]:
     def at_ends(operation: str) -> list[bool]:
-        return list(_binary(operation, ends_of(known), _scalar(constant.arguments[0]), node).to_pylist())
+        return list(_binary(operation, ends, _scalar(node.arguments[1].arguments[0]), node).to_pylist())
 
     if node.operation in _ORDERINGS:
         answers = at_ends(node.operation)
