@@ -55,7 +55,10 @@ class Game:
         self._in_policy = False
 
     def batches(self, rows: float = math.inf) -> Iterator[Episodes]:
-        """A batch whenever the buffer is full or has `rows` rows. Nothing is played ahead of the caller."""
+        """A batch whenever the buffer is full or has `rows` rows. Nothing is played ahead of the caller.
+
+        Without `rows`, a short episode that is still running waits for the batch in which it ends.
+        """
         with self._located():
             self._stepper.start(self._playing)
         while self._playing.any():
@@ -63,7 +66,7 @@ class Game:
             with self._located():
                 while not self._buffer.full and self._steps < enough and np.count_nonzero(self._playing):
                     self._step()
-                batch = self._buffer.flush()
+                batch = self._buffer.flush(keep_short=rows == math.inf)
             if batch is not None:
                 yield batch
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
-from rollbeam.acting.space_leaves import Leaf, flat, integer_range, leaf_spaces, value_counts
+from rollbeam.acting.space_leaves import Leaf, flat, leaf_spaces, one_hot_codes, value_counts
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, Text, TupleOf
 
@@ -68,15 +68,6 @@ class Feed:
         return np.ascontiguousarray(joined, self.port.dtype).reshape(len(joined), *self.row_shape)
 
 
-def _codes(leaf: Leaf) -> tuple[Array, Array] | None:
-    if not isinstance(leaf, Discrete | MultiDiscrete):
-        return None
-    counts = value_counts(leaf)
-    starts = integer_range(leaf)[0].tolist()
-    values = [np.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
-    return np.repeat(np.arange(len(counts)), counts), np.concatenate(values)
-
-
 def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> Feed | None:
     """How these leaves fill the input, if their shapes allow it. Axes are never reordered."""
     chosen, wanted = [found[position] for position in positions], port.shape[1:]
@@ -100,8 +91,10 @@ def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> Feed |
         sum(value_counts(leaf)) if isinstance(leaf, Discrete | MultiDiscrete) else math.prod(own)
         for leaf, own in zip(chosen, shapes, strict=True)
     ]
-    fits = sum(widths) == long_axes[0]
-    return Feed(port, tuple(positions), tuple(map(_codes, chosen)), row_shape) if fits else None
+    if sum(widths) != long_axes[0]:
+        return None
+    codes = (one_hot_codes(leaf) if isinstance(leaf, Discrete | MultiDiscrete) else None for leaf in chosen)
+    return Feed(port, tuple(positions), tuple(codes), row_shape)
 
 
 def _named(role: str, paths: Sequence[str], prefix: str) -> list[int]:

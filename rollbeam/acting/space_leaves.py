@@ -86,6 +86,13 @@ def value_counts(leaf: Tensor) -> list[int]:
     return [top - bottom + 1 for bottom, top in zip(low.tolist(), high.tolist(), strict=True)]
 
 
+def one_hot_codes(leaf: Tensor) -> tuple[Array, Array]:
+    """For each one-hot column, the element that it looks at and the value that sets it."""
+    counts, starts = value_counts(leaf), integer_range(leaf)[0].tolist()
+    values = [np.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
+    return np.repeat(np.arange(len(counts)), counts), np.concatenate(values)
+
+
 def zeros(space: Space, rows: int) -> Nest:
     parts = (
         np.full(rows, "", object) if isinstance(leaf, Text) else np.zeros((rows, *leaf.shape), leaf.dtype)

@@ -1,6 +1,5 @@
 """Action distributions in torch, laid out as `action_dist_inputs` is (docs/policies.md)."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from rollbeam.acting.bounds import Bounds
+from rollbeam.acting.distributions import LOG_SQRT_2PI
 from rollbeam.acting.space_leaves import flat, integer_range, is_continuous, leaf_spaces, split, value_counts
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import MultiBinary, Space, Text
@@ -18,7 +18,6 @@ from rollbeam.errors import UsageError
 MAX_CHOICES = 100_000
 # Has probability 0 in float32, yet keeps 0 * log(0) and every gradient finite.
 MASKED_LOGIT = -1e9
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class ActionDistribution:
             own = samples[:, factor.elements]
             if factor.kind == "gaussian":
                 mean, log_std = part.chunk(2, dim=1)
-                terms.append(-0.5 * ((own - mean) / log_std.exp()).square() - log_std - _LOG_SQRT_2PI)
+                terms.append(-0.5 * ((own - mean) / log_std.exp()).square() - log_std - LOG_SQRT_2PI)
             else:
                 terms.append(part.gather(2, own.long()[..., None])[..., 0])
         return _total(terms)
@@ -102,7 +101,7 @@ class ActionDistribution:
     def entropy(self) -> Tensor:
         return _total(
             [
-                part.chunk(2, dim=1)[1] + (0.5 + _LOG_SQRT_2PI)
+                part.chunk(2, dim=1)[1] + (0.5 + LOG_SQRT_2PI)
                 if factor.kind == "gaussian"
                 else -(part.exp() * part).sum(dim=2)
                 for factor, part in zip(self._factors, self._parts, strict=True)

@@ -16,6 +16,7 @@ from rollbeam.errors import DataError, RollbeamError, UsageError, describe
 from rollbeam.io.storage import Location
 
 FINAL = "final.onnx"
+# Raise it when the header, or an array's name, shape or meaning, changes, and go on reading the older ones.
 _VERSION = 1
 _POLICY = re.compile(r"step-(\d{10,})\.onnx")
 _RUN = "run.json"
@@ -89,7 +90,10 @@ def load(path: Location) -> Checkpoint:
         zlib.error,
     ) as error:
         raise damaged(path, error) from error
-    raise DataError(f"{state}: it has format {version}, and this release reads {_VERSION}. Upgrade Rollbeam.")
+    raise DataError(
+        f"{state}: it has checkpoint format {version!r}, and this release reads up to {_VERSION}. "
+        "Upgrade Rollbeam to go on training from it."
+    )
 
 
 def damaged(policy: Location, error: Exception) -> DataError:

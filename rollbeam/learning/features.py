@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollbeam.acting.space_leaves import flat, integer_range, leaf_spaces, split, value_counts
+from rollbeam.acting.space_leaves import flat, leaf_spaces, one_hot_codes, split, value_counts
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor
 from rollbeam.errors import UsageError
@@ -49,12 +49,6 @@ class Member:
     def width(self) -> int:
         return sum(value_counts(self.leaf)) if self.is_choice else self.leaf.size
 
-    def codes(self) -> tuple[Array, Array]:
-        """For each one-hot column, the element that it looks at and the value that sets it."""
-        counts, starts = value_counts(self.leaf), integer_range(self.leaf)[0].tolist()
-        values = [np.arange(start, start + count) for start, count in zip(starts, counts, strict=True)]
-        return np.repeat(np.arange(len(counts)), counts), np.concatenate(values)
-
 
 class Inputs(NamedTuple):
     vectors: Array  # [rows, width] float32
@@ -82,7 +76,7 @@ class Features:
                 f"the {role} {space} makes {self.width:,} inputs, and a network takes 1 to "
                 f"{MAX_VECTOR_WIDTH:,}. Encode it in another way."
             )
-        self._codes = {member: member.codes() for member in self.vectors if member.is_choice}
+        self._codes = {member: one_hot_codes(member.leaf) for member in self.vectors if member.is_choice}
 
     @property
     def is_numeric(self) -> Array:

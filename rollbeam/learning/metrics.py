@@ -12,6 +12,7 @@ from rollbeam.io.storage import Location
 
 Metrics: TypeAlias = Mapping[str, float | None]
 
+METRICS_FILE = "metrics.jsonl"
 _COUNTERS = (
     "steps", "episodes", "updates", "non_finite_gradients", "actor_restarts",
     "buffer_added_steps", "buffer_sampled_steps", "buffer_dropped_steps", "buffer_add_seconds",
@@ -30,7 +31,7 @@ class MetricsLog:
     """`metrics.jsonl` in a folder. On local disk it grows line by line; in a store, at each `publish`."""
 
     def __init__(self, folder: Location, resumed_at: int) -> None:
-        self._location = folder / "metrics.jsonl"
+        self._location = folder / METRICS_FILE
         try:
             earlier = self._location.read_bytes().splitlines(keepends=True)
         except FileNotFoundError:

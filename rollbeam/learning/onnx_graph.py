@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
+from rollbeam.acting.space_leaves import one_hot_codes
 from rollbeam.episodes.nests import Array
 from rollbeam.learning.actions import ActionLayout
 from rollbeam.learning.features import Member
@@ -90,7 +91,7 @@ class OnnxGraph:
     def _vector(self, values: str, member: Member) -> str:
         values = self._node("Reshape", values, self._int(-1, member.leaf.size))
         if member.is_choice:
-            elements, codes = member.codes()
+            elements, codes = one_hot_codes(member.leaf)
             picked = self._node("Gather", values, self._int(*elements), axis=1)
             values = self._node("Equal", picked, self._int(*codes))
         return self._node("Cast", values, to=TensorProto.FLOAT)

@@ -27,17 +27,34 @@ def clip_gradients(gradients: list[Tensor], max_norm: float) -> float:
     return norm
 
 
-class Optimiser:
-    """It calls torch's functional Adam, since the class imports torch's compiler, which takes seconds."""
+class Adam:
+    """It calls torch's function, since the class imports torch's compiler, which takes seconds."""
 
+    def __init__(self, parameters: list[Tensor], betas: tuple[float, float], eps: float) -> None:
+        self._betas, self._eps = betas, eps
+        self.means, self.squares = ([torch.zeros_like(each) for each in parameters] for _ in range(2))
+        self.counts = [torch.zeros(()) for _ in parameters]
+
+    @torch.no_grad()
+    def step(self, parameters: list[Tensor], gradients: list[Tensor], lr: float) -> None:
+        adam(
+            *(parameters, gradients, self.means, self.squares, [], self.counts),
+            fused=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=lr,
+            weight_decay=0.0,
+            eps=self._eps,
+            maximize=False,
+        )
+
+
+class Optimiser:
     def __init__(self, parameters: Iterable[Tensor], lr: Schedule, max_norm: float) -> None:
         self.non_finite_gradients = 0
         self._parameters, self._lr, self._max_norm = list(parameters), lr, max_norm
-        self._state = {
-            "mean": [torch.zeros_like(parameter) for parameter in self._parameters],
-            "square": [torch.zeros_like(parameter) for parameter in self._parameters],
-            "count": [torch.zeros(()) for _ in self._parameters],
-        }
+        self._adam = Adam(self._parameters, (0.9, 0.999), 1e-8)
 
     def step(self, loss: Tensor, timestep: float) -> float:
         """Descend on `loss`, and return the gradient's norm. A non-finite one is only counted."""
@@ -47,19 +64,7 @@ class Optimiser:
         if not math.isfinite(norm):
             self.non_finite_gradients += 1
             return norm
-        means, squares, counts = self._state.values()
-        with torch.no_grad():
-            adam(
-                *(self._parameters, gradients, means, squares, [], counts),
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self._lr.at(timestep),
-                weight_decay=0.0,
-                eps=1e-8,
-                maximize=False,
-            )
+        self._adam.step(self._parameters, gradients, self._lr.at(timestep))
         return norm
 
     def arrays(self) -> dict[str, Array]:
@@ -73,8 +78,9 @@ class Optimiser:
         self.non_finite_gradients = int(arrays["non_finite_gradients"])
 
     def _tensors(self) -> dict[str, Tensor]:
+        state = {"mean": self._adam.means, "square": self._adam.squares, "count": self._adam.counts}
         return {
             f"{kind}.{position}": tensor
-            for kind, tensors in self._state.items()
+            for kind, tensors in state.items()
             for position, tensor in enumerate(tensors)
         }

@@ -22,6 +22,7 @@ from rollbeam.learning import checkpoints
 from rollbeam.learning.actor_process import MAX_FRAGMENT_BYTES, ActorPlan
 from rollbeam.learning.checkpoints import Checkpoint, RunState
 from rollbeam.learning.features import Features
+from rollbeam.learning.metrics import METRICS_FILE
 from rollbeam.learning.settings import Settings
 
 MAX_ACTORS, MAX_SLOTS = 256, 4096
@@ -154,10 +155,12 @@ def _starting_point(options: TrainOptions, run: RunState) -> Checkpoint | None:
             f"{options.folder}: it holds a run that does not go on from {named.policy}. "
             "Give a new --checkpoints folder, or leave out --resume."
         )
-    if own is None and (options.folder / checkpoints.FINAL).exists():
-        raise UsageError(
-            f"{options.folder}: training would replace its {checkpoints.FINAL}. Give a new folder."
-        )
+    for name in (checkpoints.FINAL, METRICS_FILE) if own is None else ():
+        # A run that was killed before its first checkpoint leaves an empty log.
+        if any(entry.size for entry in (options.folder / name).files()):
+            raise UsageError(
+                f"{options.folder}: training would replace its {name}. Give a new --checkpoints folder."
+            )
     if own and (own.run.env, own.run.env_kwargs) != (run.env, run.env_kwargs):
         raise UsageError(
             f"{options.folder}: it holds a run on {own.run.env} with the arguments {own.run.env_kwargs}. "

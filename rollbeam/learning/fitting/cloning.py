@@ -16,9 +16,10 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
 from rollbeam.learning.actions import ActionDistribution, ActionLayout
 from rollbeam.learning.features import Features
+from rollbeam.learning.fitting.behaviour_records import BehaviourRecords, behaviour_records
 from rollbeam.learning.fitting.choices import nested, tensors_of
 from rollbeam.learning.fitting.minibatches import batch_rows, minibatches, reproducibly, slices
-from rollbeam.learning.fitting.records import BehaviourRecords, behaviour_records, observations
+from rollbeam.learning.fitting.records import observations
 from rollbeam.learning.fitting.spool import Spool
 from rollbeam.learning.fitting.steps import FOLDS, Steps
 from rollbeam.learning.networks import Encoder, mlp

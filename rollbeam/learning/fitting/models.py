@@ -16,13 +16,14 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Text, same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError, require
+from rollbeam.learning.fitting.behaviour_records import BehaviourRecords
 from rollbeam.learning.fitting.choices import ChoiceForm, reading_of
 from rollbeam.learning.fitting.counted_behaviour import CountedBehaviour
 from rollbeam.learning.fitting.counts import Counts, suits_a_table
 from rollbeam.learning.fitting.options import FitOptions, ModelValues
-from rollbeam.learning.fitting.records import BehaviourRecords, ValueRecords, first_step
 from rollbeam.learning.fitting.steps import Steps, Timeline, in_sequence
 from rollbeam.learning.fitting.tabular import CountedFolds, TabularValues
+from rollbeam.learning.fitting.value_records import ValueRecords, first_step
 
 __all__ = ["FitOptions", "FittedModels", "ModelValues", "fit_models"]
 

@@ -18,9 +18,10 @@ from rollbeam.learning.fitting.clock import Clock
 from rollbeam.learning.fitting.minibatches import batch_rows, minibatches, reproducibly, slices
 from rollbeam.learning.fitting.options import FitOptions, ModelValues
 from rollbeam.learning.fitting.q_network import QNetwork, States
-from rollbeam.learning.fitting.records import ValueRecords, finite_observations, observations
+from rollbeam.learning.fitting.records import finite_observations, observations
 from rollbeam.learning.fitting.soap import Soap
 from rollbeam.learning.fitting.steps import FOLDS, Steps, Timeline, step_keys
+from rollbeam.learning.fitting.value_records import ValueRecords
 from rollbeam.learning.schedules import Schedule
 from rollbeam.learning.target_network import TargetNetwork
 

@@ -7,9 +7,8 @@ import math
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
-from rollbeam.learning.optimiser import clip_gradients
+from rollbeam.learning.optimiser import Adam, clip_gradients
 from rollbeam.learning.schedules import Schedule
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
@@ -50,10 +49,8 @@ class Soap:
     def __init__(self, parameters: list[tuple[Tensor, float]], lr: Schedule, max_norm: float) -> None:
         self._parameters, self._factors = [p for p, _ in parameters], [factor for _, factor in parameters]
         self._lr, self._max_norm, self._taken = lr, max_norm, 0
-        self._means, self._squares, self._moves = (
-            [torch.zeros(p.shape) for p in self._parameters] for _ in range(3)
-        )
-        self._counts = [torch.zeros(()) for _ in self._parameters]
+        self._moves = [torch.zeros(p.shape) for p in self._parameters]
+        self._adam = Adam(self._moves, (_MOMENTUM, _MEMORY), 1e-10)
         self._bases = {
             place: (_Basis(p.shape[0]), _Basis(p.shape[1]))
             for place, p in enumerate(self._parameters)
@@ -70,20 +67,11 @@ class Soap:
                 left.observe(gradient)
                 right.observe(gradient.T)
                 if self._taken % _REFRESH_EVERY == 0:
-                    left.refresh(self._means[place], self._squares[place])
-                    right.refresh(self._means[place].T, self._squares[place].T)
+                    mean, square = self._adam.means[place], self._adam.squares[place]
+                    left.refresh(mean, square)
+                    right.refresh(mean.T, square.T)
                 gradients[place] = left.into(right.into(gradient.T).T).contiguous()
-            adam(
-                *(self._moves, gradients, self._means, self._squares, [], self._counts),
-                fused=True,
-                amsgrad=False,
-                beta1=_MOMENTUM,
-                beta2=_MEMORY,
-                lr=self._lr.at(timestep),
-                weight_decay=0.0,
-                eps=1e-10,
-                maximize=False,
-            )
+            self._adam.step(self._moves, gradients, self._lr.at(timestep))
             for place, (parameter, move) in enumerate(zip(self._parameters, self._moves, strict=True)):
                 sides = self._bases.get(place)
                 turned = move if sides is None else sides[0].out_of(sides[1].out_of(move.T).T)
