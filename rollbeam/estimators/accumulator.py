@@ -15,7 +15,8 @@ from rollbeam.episodes.nests import Array
 from rollbeam.estimators.blocks import Block, blocks
 from rollbeam.estimators.bootstrap import REPLICATES, sample_counts
 from rollbeam.estimators.moments import Extremes, Moments
-from rollbeam.estimators.scaled import ScaledSums, rescaled
+from rollbeam.estimators.scaled import ScaledSums
+from rollbeam.estimators.weighting import Weighting, discounted_returns, summed_over_steps
 
 # Replicates by step take 13 MB an array at this length, and a policy has two or three arrays.
 LONGEST_RESAMPLED_EPISODE = 4096
@@ -101,7 +102,7 @@ def merge_sums(ours: Sequence[PolicySums], theirs: Sequence[PolicySums]) -> list
 
 
 def accumulate(
-    keys: Array,
+    keys: Array | None,
     lengths: Array,
     rewards: Array,
     targets: Sequence[Target],
@@ -110,25 +111,20 @@ def accumulate(
 ) -> list[PolicySums]:
     """The sums of each target over whole episodes that lie end to end.
 
-    `keys`, one uint64 per episode, decide the bootstrap's counts, which all targets share. `clip` is the
-    most that a weight, the product of the ratios so far, counts for.
+    `keys`, one uint64 per episode, decide the bootstrap's counts, which all targets share. With None there
+    are no replicates, so the sums give values but no intervals. `clip` is the most that a weight, the product
+    of the ratios so far, counts for.
     """
     columns = [rewards, *(part for one in targets for part in (one.log_ratios, one.q, one.v))]
-    if keys.shape != lengths.shape or any(c is not None and c.shape != (lengths.sum(),) for c in columns):
+    rows_agree = all(column is None or column.shape == (lengths.sum(),) for column in columns)
+    if not rows_agree or (keys is not None and keys.shape != lengths.shape):
         raise ValueError("expected one key per episode and one value per row.")
     sums: list[PolicySums] = []
     for block in blocks(lengths):
-        counts, block_rewards = sample_counts(keys[block.episodes]), block.matrix(rewards)
-        sums = merge_sums(
-            sums, [_sum_block(block, counts, block_rewards, one, gamma, clip) for one in targets]
-        )
+        counts = np.ones((len(block.episodes), 1)) if keys is None else sample_counts(keys[block.episodes])
+        logged = block.matrix(rewards)
+        sums = merge_sums(sums, [_sum_block(block, counts, logged, one, gamma, clip) for one in targets])
     return sums
-
-
-def log_discounts(gamma: float, steps: int) -> Array:
-    if gamma == 0:
-        return np.where(np.arange(steps) == 0, 0.0, -np.inf)
-    return np.asarray(np.arange(steps) * np.log(gamma))
 
 
 def _samples_by_step(steps: int) -> int:
@@ -140,22 +136,18 @@ def _sum_block(
 ) -> PolicySums:
     steps, episodes = logged.shape
     # Summed within each episode: one running sum over all rows would let a huge ratio blur its neighbours.
-    log_weights, clipped = np.cumsum(block.matrix(target.log_ratios), axis=0), 0
+    log_weights, clipped = block.running_sums(target.log_ratios), 0
     if clip is not None:
         clipped = int((log_weights.max(axis=0) > math.log(clip) + _ROUNDING).sum())
         log_weights = np.minimum(log_weights, math.log(clip))
-    log_discount = log_discounts(gamma, steps)[:, None]
-
-    def discounted(logs: Array, values: Array) -> tuple[Array, Array]:
-        scale, terms = rescaled(np.broadcast_to(logs, values.shape).T, values.T)
-        return scale, terms.sum(axis=1)
-
+    weighting = Weighting(log_weights, gamma, counts[:, : _samples_by_step(steps)])
     rewards = logged
-    log_return, returns = logged_return = discounted(log_discount, logged)
+    log_return, returns = logged_return = discounted_returns(logged, gamma)
     if target.tails is not None:
         rewards = logged.copy()
         rewards[block.running.sum(axis=0) - 1, np.arange(episodes)] += gamma * target.tails[block.episodes]
-        log_return, returns = discounted(log_discount, rewards)
+        log_return, returns = discounted_returns(rewards, gamma)
+    reward_sums, per_decision = weighting.sums(rewards)
     zeros, ones, log_final = np.zeros(episodes), np.ones(episodes), log_weights[-1]
     terms = {
         Total.EPISODES: (zeros, ones),
@@ -163,29 +155,26 @@ def _sum_block(
         Total.BASELINE: (log_return, returns),
         Total.WEIGHT: (log_final, ones),
         Total.WEIGHTED_RETURN: (log_final + log_return, returns),
-        Total.PER_DECISION: discounted(log_weights + log_discount, rewards),
+        Total.PER_DECISION: per_decision,
     }
-    step_counts = counts[:, : _samples_by_step(steps)]
     residual_sums = None
     if target.q is not None and target.v is not None:
         v = block.matrix(target.v)
         residuals = rewards - block.matrix(target.q)
         residuals[:-1] += gamma * v[1:]
-        log_correction, correction = discounted(log_weights + log_discount, residuals)
+        residual_sums, (log_correction, correction) = weighting.sums(residuals)
         terms[Total.MODEL_VALUE] = zeros, v[0]
-        terms[Total.DOUBLY_ROBUST] = discounted(
+        terms[Total.DOUBLY_ROBUST] = summed_over_steps(
             np.stack([zeros, log_correction]), np.stack([v[0], correction])
         )
-        residual_sums = ScaledSums.of(log_weights, residuals, step_counts)
     logs, factors = (np.stack(part) for part in zip(*(terms[row] for row in sorted(terms)), strict=True))
-    scale, weights = rescaled(log_weights, None)
     return PolicySums(
         totals=ScaledSums.of(logs, factors, counts),
-        weights=ScaledSums(scale, weights @ step_counts),
-        squared_weights=ScaledSums(2 * scale, np.einsum("te,te->t", weights, weights)[:, None]),
-        rewards=ScaledSums.of(log_weights, rewards, step_counts),
+        weights=weighting.weights_by_step(),
+        squared_weights=weighting.squares_by_step(),
+        rewards=reward_sums,
         residuals=residual_sums,
-        moments=tuple(map(Moments.of, logs, factors)),
+        moments=Moments.of_rows(logs, factors),
         weighted_moments=tuple(Moments.of(log_return, returns, power * log_final) for power in (2, 3)),
         weighted_returns=Extremes.of(log_final + log_return, returns),
         histogram=np.bincount(

@@ -1,5 +1,6 @@
 """Whole episodes of uneven length, laid out as small dense matrices."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,18 +11,29 @@ from rollbeam.episodes.nests import Array
 # Both keep a block's matrices at a few megabytes. One episode longer than that is a block by itself.
 BLOCK_CELLS = 1 << 18
 BLOCK_EPISODES = 1024
+# From this width, adding whole steps is faster than np.cumsum, which walks down each column.
+_EPISODES_FOR_LOOP = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Episodes of similar length. Matrices are `[steps, episodes]`, with zeros after an episode's end."""
+    """Episodes of similar length, shortest first. Matrices are `[steps, episodes]`, padded with zeros."""
 
     episodes: Array
     rows: Array
     running: Array
 
     def matrix(self, per_row: Array) -> Array:
-        return np.where(self.running, per_row[self.rows], 0.0)
+        values = per_row.take(self.rows).astype(np.float64, copy=False)
+        return values if self.running[-1, 0] else np.where(self.running, values, 0.0)
+
+    def running_sums(self, per_row: Array) -> Array:
+        sums = self.matrix(per_row)
+        if len(self.episodes) < _EPISODES_FOR_LOOP:
+            return np.cumsum(sums, axis=0)
+        for before, step in itertools.pairwise(sums):
+            step += before
+        return sums
 
 
 def blocks(lengths: Array) -> Iterator[Block]:

@@ -11,6 +11,7 @@ from rollbeam.episodes.nests import Array
 REPLICATES = 400
 TAIL = 0.025  # Outside a 95% interval, on each side.
 _DRAWS_PER_WORD = 4
+_CACHED_EPISODES = 128  # Their draws stay in the processor's cache.
 # SplitMix64's increment, so that each key starts that generator's sequence.
 _INCREMENTS = np.arange(1, REPLICATES // _DRAWS_PER_WORD + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
@@ -27,9 +28,12 @@ def sample_counts(keys: Array) -> Array:
 
     Sample 0 is the data itself, so it is all ones. The others are the bootstrap's replicates.
     """
-    draws = mix(keys[:, None] + _INCREMENTS).astype("<u8", copy=False).view("<u2")
-    counts = np.ones((len(keys), 1 + REPLICATES))
-    counts[:, 1:] = _poisson_quantiles().take(draws)
+    counts = np.empty((len(keys), 1 + REPLICATES))
+    counts[:, 0] = 1.0
+    for start in range(0, len(keys), _CACHED_EPISODES):
+        some = slice(start, start + _CACHED_EPISODES)
+        draws = mix(keys[some, None] + _INCREMENTS).astype("<u8", copy=False).view("<u2")
+        counts[some, 1:] = _poisson_quantiles().take(draws, mode="wrap")
     return counts
 
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.accumulator import PolicySums, Total, log_discounts
+from rollbeam.estimators.accumulator import PolicySums, Total
 from rollbeam.estimators.magic import blend
 from rollbeam.estimators.scaled import ScaledSums, relative
+from rollbeam.estimators.weighting import log_discounts
 
 IMPORTANCE_ESTIMATORS = ("is", "pdis", "wis", "wpdis")
 MODEL_ESTIMATORS = ("dm", "dr", "wdr", "magic")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.scaled import relative, rescaled
+from rollbeam.estimators.scaled import rescaled
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,16 @@ class Moments:
         squares = shares * gaps * gaps
         return cls(*map(float, (heaviest + math.log(total), scale, mean, squares.sum(), squares @ gaps)))
 
+    @classmethod
+    def of_rows(cls, logs: Array, factors: Array) -> tuple["Moments", ...]:
+        """What `of` gives for each row, unweighted."""
+        scales, values = rescaled(logs, factors)
+        means = values.mean(axis=1)
+        gaps = values - means[:, None]
+        squares = gaps * gaps
+        rows = np.stack([scales, means, squares.mean(axis=1), (squares * gaps).mean(axis=1)], axis=1)
+        return tuple(cls(math.log(values.shape[1]), *row) for row in rows.tolist())
+
     def merged(self, other: "Moments") -> "Moments":
         if -math.inf in (self.log_weight, other.log_weight):
             return self if other.log_weight == -math.inf else other
@@ -47,7 +57,7 @@ class Moments:
         return Moments(log_weight, scale, p * a.mean + q * b.mean, second, third)
 
     def on_scale(self, scale: float) -> "Moments":
-        unit = float(relative(np.array(self.scale), np.array(scale)))
+        unit = 0.0 if self.scale == -math.inf else math.exp(self.scale - scale)
         return Moments(self.log_weight, scale, self.mean * unit, self.second * unit**2, self.third * unit**3)
 
     def about(self, centre: float) -> tuple[float, float]:
@@ -67,7 +77,10 @@ class Extremes:
     def of(cls, logs: Array, factors: Array) -> "Extremes":
         signs = np.where(np.isneginf(logs), 0.0, np.sign(factors))
         sizes = np.where(signs == 0, 0.0, logs + np.log(np.where(signs == 0, 1.0, np.abs(factors))))
-        first, last = np.lexsort((signs * sizes, signs))[[0, -1]]
+        first, last = (
+            np.where(signs == signs.min(), signs * sizes, np.inf).argmin(),
+            np.where(signs == signs.max(), signs * sizes, -np.inf).argmax(),
+        )
         return cls((float(logs[first]), float(factors[first])), (float(logs[last]), float(factors[last])))
 
     def merged(self, other: "Extremes") -> "Extremes":

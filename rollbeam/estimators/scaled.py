@@ -9,7 +9,7 @@ from rollbeam.episodes.nests import Array
 
 def relative(logs: Array, scale: Array) -> Array:
     """`exp(logs - scale)`, and 0 where both are `-inf`."""
-    return np.asarray(np.exp(logs - np.where(np.isneginf(scale), 0.0, scale)))
+    return np.asarray(np.exp(logs - np.where(scale == -np.inf, 0.0, scale)))
 
 
 def rescaled(log_weights: Array, factors: Array | None) -> tuple[Array, Array]:

@@ -7,11 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbeam.episodes.ids import hash_ids
+from rollbeam.estimators import weighting
 from rollbeam.estimators.accumulator import Target, accumulate
 from rollbeam.estimators.blocks import BLOCK_CELLS, blocks
 from rollbeam.estimators.bootstrap import sample_counts
 from rollbeam.estimators.diagnostics import format_log
 from rollbeam.estimators.estimates import number
+from rollbeam.estimators.formulas import samples_of
 
 
 def test_counts_are_poisson_and_uncorrelated():
@@ -37,6 +39,26 @@ def test_blocks_hold_each_row_once_with_little_padding(lengths):
 def test_only_a_single_episode_makes_a_block_larger_than_the_cap():
     found = list(blocks(np.array([1] * 3000 + [1000] * 600 + [300_000] * 2)))
     assert [block.rows.shape for block in found if block.rows.size > BLOCK_CELLS] == [(300_000, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("spread", "size"), [(0.3, 1.0), (9.0, 1e25), (9.0, 1e-25), (60.0, 1.0), (9.0, 1e-280)]
+)
+def test_shortcuts_give_what_summing_logarithms_does(monkeypatch, spread, size):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(5, 10, 1500)
+    rewards, q, v = size * rng.normal(size=(3, lengths.sum())) * (rng.random((3, lengths.sum())) < 0.5)
+    ratios = np.where(rng.random(len(q)) < 0.02, -np.inf, spread * rng.normal(size=len(q)))
+
+    def estimates(keys):
+        (sums,) = accumulate(keys, lengths, rewards, [Target(ratios, q, v)], 0.9)
+        found = [samples_of(key, sums, 0.9) for key in ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")]
+        return np.array([(np.sign(s.values[0]), s.scale + math.log(abs(s.values[0]))) for s in found])
+
+    without_replicates = estimates(None)
+    monkeypatch.setattr(weighting, "_LEAST_LOG_DISCOUNT", math.inf)
+    monkeypatch.setattr("rollbeam.estimators.blocks._EPISODES_FOR_LOOP", math.inf)
+    assert without_replicates == pytest.approx(estimates(np.arange(1500, dtype=np.uint64)), abs=1e-10)
 
 
 def test_mismatched_arrays_are_refused():
