@@ -21,6 +21,8 @@ from rollbeam.io.formats.tables.numbers import mask_of
 from rollbeam.io.formats.tables.rows import UNSAID, Origin, Reject, has_ended
 from rollbeam.io.formats.tables.steps import Steps
 
+# Times come as microseconds, and are expected to jump. No counter gets as far as 1973.
+_EARLIEST_TIME = 10**14
 _SCOPE = "If each file numbers its own episodes, add --id-scope file; otherwise correct or remove the row."
 _GAPS = (
     "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives the "
@@ -197,7 +199,7 @@ class Assembler:
             if jumps.any() or (t[firsts] > next_t)[int(carried) :].any():
                 self._notes.warn(_GAPS)
         else:
-            if jumps.any():
+            if (jumps & (numbers[1:] < _EARLIEST_TIME)).any():
                 self._notes.warn(_JUMPS)
             bases = np.append(self._held_t, next_t[1:]) if carried else next_t
             t = np.arange(len(steps)) + (bases - firsts)[episode]

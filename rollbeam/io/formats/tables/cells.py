@@ -48,6 +48,15 @@ def spread_out(values: pa.Array, known: Array) -> pa.Array:
     return values if known.all() else values.take(pa.array(np.cumsum(known) - 1, mask=~known))
 
 
+def as_lists(values: Array) -> pa.Array:
+    """One cell for each row of `values`, with a level of lists for each further axis."""
+    column = pa.array(values.reshape(-1))
+    for axis in reversed(range(1, values.ndim)):
+        offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
+        column = pa.LargeListArray.from_arrays(offsets, column)
+    return column
+
+
 def as_text(column: pa.Array) -> pa.Array:
     text = None if pa.types.is_nested(column.type) else try_cast(column, pa.string())
     return as_json(column) if text is None else text

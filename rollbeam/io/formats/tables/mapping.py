@@ -50,7 +50,7 @@ _PREFIXES = {
 }
 _NUMBERED = re.compile(r"(\D+)\d+")
 _INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_0__")
-_SHOWN = 12
+_SHOWN = 30
 
 
 @dataclass(frozen=True)

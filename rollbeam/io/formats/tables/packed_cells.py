@@ -10,7 +10,7 @@ from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Nest
 from rollbeam.io.formats.rllib.columns import CellError, decode_column
 from rollbeam.io.formats.rllib.packed import PATTERN
-from rollbeam.io.formats.tables.cells import spread_out
+from rollbeam.io.formats.tables.cells import as_lists, spread_out
 from rollbeam.io.formats.tables.numbers import mask_of, matching
 from rollbeam.io.formats.tables.rows import Rows
 
@@ -33,13 +33,7 @@ def _as_arrow(values: Nest | pa.Array) -> pa.Array:
     if isinstance(values, dict | tuple):
         members = values if isinstance(values, dict) else dict(enumerate(values))
         return pa.StructArray.from_arrays(list(map(_as_arrow, members.values())), list(map(str, members)))
-    if not isinstance(values, np.ndarray):
-        return values
-    column = pa.array(values.reshape(-1))
-    for axis in range(values.ndim - 1, 0, -1):
-        offsets = np.arange(np.prod(values.shape[:axis]) + 1) * values.shape[axis]
-        column = pa.LargeListArray.from_arrays(offsets, column)
-    return column
+    return as_lists(values) if isinstance(values, np.ndarray) else values
 
 
 def _decoded(field: pa.Field, column: pa.Array, faults: dict[int, str]) -> pa.Array:

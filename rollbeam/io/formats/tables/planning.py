@@ -118,9 +118,9 @@ def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> No
 
 
 def _numbering(scans: Sequence[Scan], history: History, held: Mapping[str, object], notes: Notes) -> Rules:
-    least = min((scan.least_step for scan in scans if scan.least_step is not None), default=0)
     if not scans:
         return Rules("", "t")
+    least = min((scan.least_step for scan in scans if scan.least_step is not None), default=0)
     greatest, rows = max(scan.greatest_step for scan in scans), sum(scan.rows for scan in scans)
     has_several = any(scan.episode_count > 1 for scan in scans)
     numbers = Numbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several)

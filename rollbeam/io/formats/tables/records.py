@@ -19,7 +19,7 @@ from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.tables.cells import spread_out
+from rollbeam.io.formats.tables.cells import as_lists, spread_out
 from rollbeam.io.formats.tables.objects import MAX_COLUMNS, UNTYPED
 from rollbeam.io.formats.tables.times import TIMESTAMP
 
@@ -175,12 +175,7 @@ def _from_numpy(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
         return pa.array(np.array(values).astype(f"{dtype.kind}8[us]")), False
     if dtype.kind not in "biuf" or isinstance(values[0], np.ma.MaskedArray):
         return _column([value.tolist() for value in values], depth + 1)
-    stacked = np.array(values, dtype.newbyteorder("="))
-    column = pa.array(stacked.reshape(-1))
-    for axis in reversed(range(1, stacked.ndim)):
-        offsets = np.arange(np.prod(stacked.shape[:axis]) + 1) * stacked.shape[axis]
-        column = pa.LargeListArray.from_arrays(offsets, column)
-    return column, False
+    return as_lists(np.array(values, dtype.newbyteorder("="))), False
 
 
 def _signature(value: Any, depth: int) -> tuple[object, object]:

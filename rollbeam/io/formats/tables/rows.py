@@ -13,7 +13,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.tables.cells import as_text, read_flags, read_scalars
 from rollbeam.io.formats.tables.mapping import FLAGS, Roles
 from rollbeam.io.formats.tables.numbers import mask_of, only, try_cast
-from rollbeam.io.formats.tables.times import as_times
+from rollbeam.io.formats.tables.times import microseconds
 
 Reject = Callable[[DataError], None]
 # Both of our own flags are null: an end for an unknown reason, if it is the episode's last row.
@@ -177,8 +177,7 @@ def _steps(rows: Rows, roles: Roles, faults: Faults) -> Array:
         faults.add(~known | (steps < 0) | (steps > 2**62), name, f"is not a step number. {remedy}")
         return steps
     if not known.any():
-        times = as_times(rows.column(name))
-        steps, known = times.cast(pa.int64()).fill_null(0).to_numpy(), mask_of(times.is_valid())
+        steps, known = microseconds(rows.column(name))
     faults.add(~known, name, f"is neither a whole number nor a time. {remedy}")
     return steps
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
@@ -12,6 +13,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, same_ids, split_of
+from rollbeam.io.formats.tables.cells import read_scalars
 from rollbeam.io.formats.tables.kinds import Tally
 from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
@@ -19,6 +21,7 @@ from rollbeam.io.formats.tables.objects import MAX_COLUMNS
 from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, has_ended, read_keys
 from rollbeam.io.formats.tables.steps import read_values
 from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
+from rollbeam.io.formats.tables.times import microseconds
 
 TASK_BYTES = 32 << 20
 # Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
@@ -129,6 +132,8 @@ def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
             scan.greatest_step = max(scan.greatest_step, int(keys.steps[placed].max()))
         if keys.ids is not None:
             _follow_ids(scan, keys, placed, block.size)
+            if keys.steps is None and "timestamp" in scan.roles:
+                _check_times(scan, rows, keys.ids)
         scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
     scan.rows += len(rows)
     scan.size += block.size
@@ -154,6 +159,21 @@ def _starts(rows: Rows, keys: Keys, placed: Array, contents: Contents) -> Array:
     faults.add_unread()
     values = read_values(rows, contents.roles, layout, faults)
     return broken_starts(values, faults.mask, layout.spec.observation)
+
+
+def _check_times(scan: Scan, rows: Rows, ids: pa.Array) -> None:
+    """With no step column the order of the rows counts, which is wrong for a log saved newest first."""
+    name = scan.roles.columns["timestamp"][0]
+    values, known = microseconds(rows.column(name))
+    if not known.any():
+        values, known, _ = read_scalars(rows.column(name), "float64", rows.origin.decimal)
+    episodes = ids.dictionary_encode().indices.fill_null(-1).to_numpy()[known]
+    order = np.argsort(episodes, kind="stable")
+    if ((np.diff(episodes[order]) == 0) & (np.diff(values[known][order]) < 0)).any():
+        scan.file.remarks.add(
+            f"Column {name!r} goes back in time within an episode, but steps are taken in the order of the "
+            f"rows. To order them by time, add --map sequence_number={name}."
+        )
 
 
 def _follow_ids(scan: Scan, keys: Keys, placed: Array, size: int) -> None:

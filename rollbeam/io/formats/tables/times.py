@@ -1,15 +1,21 @@
 """ISO 8601 text and Arrow timestamps as instants in UTC."""
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.io.formats.tables.numbers import matching, only, try_cast
+from rollbeam.episodes.nests import Array
+from rollbeam.io.formats.tables.numbers import mask_of, matching, only, try_cast
 
 TIMESTAMP = pa.timestamp("us", "UTC")
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _ISO = rf"^({_DATE})[T ]((?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{{1,6}})?)?)\d{{0,3}} ?"
 _ZONE = r"(Z|[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)"
+
+
+def microseconds(column: pa.Array) -> tuple[Array, Array]:
+    """Each cell's time since 1970, or 0, and whether it is a time."""
+    times = as_times(column)
+    return times.cast(pa.int64()).fill_null(0).to_numpy(), mask_of(times.is_valid())
 
 
 def as_times(column: pa.Array) -> pa.Array:
@@ -27,5 +33,5 @@ def as_times(column: pa.Array) -> pa.Array:
     days = pc.utf8_slice_codeunits(text, 0, 10)
     # The 30th of February comes back as a day in March.
     again = pc.strptime(days, "%Y-%m-%d", "s", error_is_null=True).cast(pa.date32()).cast(pa.string())
-    real = np.asarray(pc.equal(days, again).fill_null(False).to_numpy(zero_copy_only=False))
+    real = mask_of(pc.equal(days, again))
     return only(text, real).cast(TIMESTAMP)
