@@ -83,13 +83,16 @@ class MaskedRandomPolicy(ModelPolicy):
 
 def load_random(name: str, observation_space: Space, action_space: Space, options: PolicyOptions) -> Policy:
     if not all(is_declared(leaf) for _, leaf in leaf_spaces(action_space)):
-        raise PolicyFailure(f"the logs do not say what values the actions can take. {DECLARE_SPACES}")
+        raise PolicyFailure(
+            f"the logs do not say what values the actions can take. {DECLARE_SPACES} "
+            "For a few choices, list them with --action-names A,B,..."
+        )
     masked = options.mask not in (None, "none") or mask_leaves(observation_space, options.mask)
     return (MaskedRandomPolicy if masked else RandomPolicy)(name, observation_space, action_space, options)
 
 
 class TablePolicy(ModelPolicy):
-    """`probs[state][action]`, with one level of states for each leaf of the observation."""
+    """`probs[state][action]`, with one level of states for each leaf of the observation, or none."""
 
     def __init__(
         self, name: str, observation_space: Space, action_space: Space, options: PolicyOptions, data: bytes
@@ -99,13 +102,16 @@ class TablePolicy(ModelPolicy):
         found = enumerate(leaf for _, leaf in leaf_spaces(observation_space))
         self._states = {position: leaf for position, leaf in found if position not in self.mask_leaves}
         counts = self._probs.shape[:-1]
+        if not counts:
+            self._states = {}
         if len(counts) != len(self._states) or not all(
             leaf.n == count if isinstance(leaf, Discrete) else type(leaf) is Tensor and leaf.size == 1
             for leaf, count in zip(self._states.values(), counts, strict=True)
         ):
             raise PolicyFailure(
                 f"the table has {' x '.join(map(str, counts))} states, but the observations are "
-                f"{observation_space}. A table needs Discrete observations and a row for each."
+                f"{observation_space}. A table needs Discrete observations and a row for each. "
+                'For the same probabilities everywhere, write one flat list: {"probs": [0.5, 0.5]}.'
             )
         self.expect_outputs(["probs"])
         self.expect_width(self._probs.shape[-1])
@@ -121,7 +127,8 @@ class TablePolicy(ModelPolicy):
                 wrong |= index % 1 != 0
             message = f"the observation is not one of the table's {count} states. Add a row for it."
             indices.append(screened(index, wrong, 0, message, active).astype(np.intp, copy=False))
-        return {"probs": self._probs[tuple(indices)]}
+        probs = self._probs[tuple(indices)] if indices else np.tile(self._probs, (len(buffer.prev_reward), 1))
+        return {"probs": probs}
 
 
 def _read_table(data: bytes) -> Array:
@@ -130,7 +137,7 @@ def _read_table(data: bytes) -> Array:
         probs = np.array(json.loads(data)["probs"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise PolicyFailure(f"it is not a table of probabilities ({describe(error)}). {form}") from error
-    if probs.ndim < 2 or not probs.size or probs.dtype.kind not in "iuf":
+    if not probs.ndim or not probs.size or probs.dtype.kind not in "iuf":
         raise PolicyFailure(f"probs is not a list of rows of numbers. {form}")
     wrong = ~((probs >= 0).all(axis=-1) & (np.abs(probs.sum(axis=-1) - 1) <= SUM_TOLERANCE))
     if wrong.any():

@@ -19,7 +19,10 @@ from rollbeam.episodes.spaces import Space, TupleOf
 from rollbeam.errors import describe
 
 _MEMORY = ("state", "prev_action", "prev_reward", "prev_outputs")
-_FORM = "Write a function of (observation_space, action_space), or of nothing, that returns the policy."
+_FORM = (
+    "Write a function of (observation_space, action_space), or of nothing, that returns the policy, "
+    "or name the policy itself and call its parameter obs."
+)
 
 
 class FactoryPolicy(ModelPolicy):
@@ -124,6 +127,8 @@ def _build(factory: Callable[..., Any], observation_space: Space, action_space: 
     spaces = {"observation_space": observation_space, "action_space": action_space}
     parameters = _parameters(factory)
     required = _required(parameters)
+    if required[:1] == ["obs"] and set(required[1:]) <= {*_MEMORY, "rng"}:
+        return factory  # It is the policy itself.
     by_name = set(required) <= set(spaces)
     if not by_name and len(required) != 2:
         raise PolicyFailure(f"it takes ({', '.join(required)}), so it is not a factory. {_FORM}")

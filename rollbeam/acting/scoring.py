@@ -118,7 +118,7 @@ class _Replay:
             buffer.prev_reward = rewards[rows]
 
     def _predict(self, rows: Array, buffer: StateBuffer) -> Prediction:
-        obs = map_nest(lambda leaf: leaf[rows], self._obs)
+        obs = map_nest(lambda leaf: leaf.take(rows, axis=0), self._obs)
         with self.placed(PolicyFailure, rows):
             prediction = self._policy.predict(obs, buffer, None, self._rng)
             if prediction.chosen:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rollbeam.io.formats.options import ReadOptions
     from rollbeam.pipelines.running import Job
 
+_COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
 _ESTIMATORS = (
     "Some of is,pdis,wis,wpdis (the default) and dm,dr,wdr,magic (which fit a model), or all or none."
 )
@@ -26,8 +27,11 @@ def evaluate_job(
     *,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
     policies: Annotated[
-        list[str], option("--policy", "SPEC", f"{POLICY_HELP[:-1]}, or column:NAME. Repeat it for several.")
+        list[str], option("--policy", "SPEC", f"{POLICY_HELP} {_COLUMNS} Repeat it for several.")
     ],
+    action_names: Annotated[
+        str | None, option("--action-names", "A,B,...", "The actions, in the order of a policy's outputs.")
+    ] = None,
     gamma: Annotated[float, option("--gamma", "G", "The discount.")] = 1.0,
     estimators: Annotated[str | None, option("--estimators", "LIST", _ESTIMATORS)] = None,
     truncation: Annotated[
@@ -74,22 +78,7 @@ def evaluate_job(
     from rollbeam.report.pages import report_location
 
     storage_options = opt.json_object(storage, "--storage-options")
-    settings = EvaluationOptions.create(
-        policies,
-        gamma=gamma,
-        estimators=estimators,
-        truncation=truncation,
-        clip_weights=clip_weights,
-        return_range=return_range,
-        q_column=q_column or None,
-        v_column=v_column or None,
-        next_v_column=next_v_column or None,
-        fqe=fqe,
-        fqe_updates=fqe_updates,
-        fit_behaviour=fit_behaviour,
-        seed=seed,
-        storage_options=storage_options,
-    )
+    settings = EvaluationOptions.from_arguments(locals())
     reading = replace(reading, columns=(*STEP_COLUMNS, *settings.columns))
     reader = SourceReader(source_roots(data, storage_options), reading)
     now = f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%SZ}"

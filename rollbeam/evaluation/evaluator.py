@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.episodes.batch import Episodes, concat
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import RollbeamError
+from rollbeam.evaluation.action_names import numbered, numbered_spec
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.result import result_of
 from rollbeam.evaluation.scorer import Scorer
@@ -36,7 +38,7 @@ class Evaluator:
 
     def check(self, spec: Spec) -> None:
         """Load the policies now, so that one that does not fit `spec` fails before any work is done."""
-        self._scorer_for(spec)
+        self._scorer_for(numbered_spec(spec, self.options.action_names))
 
     def fit(
         self, batches: Iterable[Episodes], advance: Callable[[float], None] = lambda _: None
@@ -48,7 +50,7 @@ class Evaluator:
 
         def checked() -> Iterator[Episodes]:
             # What would fail the scoring should not wait until the fit is done.
-            for batch in filter(len, batches):
+            for batch in (numbered(each, self.options.action_names) for each in batches if len(each)):
                 self._scorer_for(batch.spec).logged_columns(batch)
                 yield batch
 
@@ -61,7 +63,9 @@ class Evaluator:
             options.fqe_updates,
             options.fit_behaviour,
         )
-        specs = [one.source for one in options.candidates if options.fqe and not isinstance(one.source, str)]
+        specs = [
+            one.source for one in options.candidates if options.fqe and isinstance(one.source, PolicySpec)
+        ]
         return fit_models(checked(), specs, wanted, advance)
 
     def start(self, models: "FittedModels | None" = None) -> Tally:
@@ -74,6 +78,7 @@ class Evaluator:
             DataError: A reward, log-probability or model value is missing or not usable.
         """
         if len(episodes):
+            episodes = numbered(episodes, self.options.action_names)
             scorer = self._scorer_for(episodes.spec)
             self._note_hashes(tally, scorer.hashes)
             self._gather(tally, scorer.score_pieces(episodes, tally.models))

@@ -6,6 +6,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
+from rollbeam.evaluation.candidates import Column
 
 # Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
 LARGEST_MAGNITUDE = 1e80
@@ -13,16 +14,17 @@ LARGEST_MAGNITUDE = 1e80
 
 def rewards_of(episodes: Episodes) -> Array:
     remedy = (
-        "An estimate needs every reward: select only the episodes that have them, or ask for the "
-        "likelihood alone with --estimators none."
+        "An estimate needs every reward. Name a table's column with --map rewards=COLUMN, select only the "
+        "episodes that have them, or ask for the likelihood alone with --estimators none."
     )
     return _checked(episodes, _floats(episodes, "rewards", remedy), "rewards", remedy)
 
 
 def logged_logp(episodes: Episodes) -> Array:
     remedy = (
-        "Log the log-probability that the acting policy gave each action, after exploration and masking, or "
-        "add --fit-behaviour to estimate it by cloning the logged actions."
+        "Log the log-probability that the acting policy gave each action, after exploration and masking. "
+        "Name a table's column of probabilities with --map action_prob=COLUMN, or add --fit-behaviour to "
+        "estimate them by cloning the logged actions."
     )
     return _checked(episodes, _floats(episodes, "action_logp", remedy), "action_logp", remedy)
 
@@ -52,7 +54,7 @@ def truncated_rows(episodes: Episodes) -> Array:
     lasts = episodes.offsets[1:] - 1
     if (unknown := episodes.endings == Ending.UNKNOWN).any():
         raise DataError(
-            f"{_place(episodes, int(lasts[unknown.argmax()]))}: the episode ends for an unknown reason, so "
+            f"{place_of(episodes, int(lasts[unknown.argmax()]))}: the episode ends for an unknown reason, so "
             "whether to bootstrap there is unknown too. Say it with --done-means or --time-limit."
         )
     return np.asarray(lasts[episodes.endings == Ending.TRUNCATED])
@@ -68,9 +70,20 @@ def tails(episodes: Episodes, next_values: Array, what: str) -> Array:
     return _checked(episodes, values, what, remedy)
 
 
-def column_logp(episodes: Episodes, name: str) -> Array:
-    remedy = "Name a column that holds the policy's log-probability of every logged action."
-    return target_logp(episodes, _floats(episodes, name, remedy), name)
+def column_logp(episodes: Episodes, column: Column) -> Array:
+    name, what = column.name, "log-probability" if column.is_log else "probability"
+    remedy = f"Name a column that holds the policy's {what} of every logged action."
+    values = _floats(episodes, name, remedy)
+    if column.is_log:
+        return target_logp(episodes, values, name)
+    if not (possible := (values >= 0) & (values <= 1)).all():
+        row = int(possible.argmin())
+        raise DataError(
+            f"{place_of(episodes, row)}: {name} is {values[row]}, not a probability from 0 to 1. Correct it "
+            f"or, for the logarithm of a probability or density, write column:{name}."
+        )
+    with np.errstate(divide="ignore"):
+        return np.log(values)
 
 
 def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
@@ -82,12 +95,14 @@ def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
 
 def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
     if name not in episodes.columns:
-        raise DataError(f"{_place(episodes, 0)}: there is no column {name!r}. {remedy}")
+        raise DataError(f"{place_of(episodes, 0)}: there is no column {name!r}. {remedy}")
     known, column = episodes.known(name), episodes.steps.column(name)
     if not known.all():
-        raise DataError(f"{_place(episodes, int(known.argmin()))}: {name} is missing. {remedy}")
+        raise DataError(f"{place_of(episodes, int(known.argmin()))}: {name} is missing. {remedy}")
     if not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
-        raise DataError(f"{_place(episodes, 0)}: {name} holds {column.type}, not one number a step. {remedy}")
+        raise DataError(
+            f"{place_of(episodes, 0)}: {name} holds {column.type}, not one number a step. {remedy}"
+        )
     # A copy, since a view could keep alive one buffer that also holds the images.
     return np.array(column.to_numpy(), np.float64)
 
@@ -98,10 +113,10 @@ def _checked(episodes: Episodes, values: Array, what: str, remedy: str) -> Array
         return values
     row = int(usable.argmin())
     limit = f", beyond the limit of {LARGEST_MAGNITUDE:g}" if np.isfinite(values[row]) else ""
-    raise DataError(f"{_place(episodes, row)}: {what} is {values[row]}{limit}. {remedy}")
+    raise DataError(f"{place_of(episodes, row)}: {what} is {values[row]}{limit}. {remedy}")
 
 
-def _place(episodes: Episodes, row: int) -> str:
+def place_of(episodes: Episodes, row: int) -> str:
     piece = int(np.searchsorted(episodes.offsets, row, "right")) - 1
     step = episodes.first_t[piece] + row - episodes.offsets[piece]
     return f"episode {episodes.id_column[piece].as_py()}, step {step}"

@@ -1,35 +1,15 @@
 """What to evaluate and how, checked without reading anything."""
 
 import contextlib
+import inspect
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.errors import UsageError
 from rollbeam.estimators.formulas import ESTIMATORS, IMPORTANCE_ESTIMATORS, MODEL_ESTIMATORS
-from rollbeam.io.storage import Location
-
-Policies: TypeAlias = Any  # One policy spec, a list of them, or a mapping from name to spec.
-ModelColumn: TypeAlias = str | Sequence[str] | Mapping[str, str] | None  # One, or one for each policy.
-
-_COLUMN_PREFIX = "column:"
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A policy to evaluate: one to run, or the name of the column that holds its log-probabilities."""
-
-    name: str
-    source: PolicySpec | str
-    q_column: str | None
-    v_column: str | None
-    next_v_column: str | None
-
-    @property
-    def is_stored(self) -> bool:
-        return isinstance(self.source, PolicySpec) and isinstance(self.source.source, Location)
+from rollbeam.evaluation.candidates import Candidate, Column, ModelColumn, Policies, candidates_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +17,7 @@ class EvaluationOptions:
     """`fqe` is None unless Q functions are to be fitted."""
 
     candidates: tuple[Candidate, ...]
+    action_names: tuple[str, ...]
     gamma: float
     estimators: tuple[str, ...]
     truncation: str
@@ -52,6 +33,7 @@ class EvaluationOptions:
         cls,
         policies: Policies,
         *,
+        action_names: str | Sequence[str] | None = None,
         gamma: float = 1.0,
         estimators: str | Sequence[str] | None = None,
         truncation: str = "end",
@@ -72,26 +54,21 @@ class EvaluationOptions:
             UsageError: An option is out of range, or contradicts another.
         """
         if not _is(gamma, numbers.Real) or not 0 <= gamma <= 1:
-            raise UsageError(f"gamma is {gamma!r}. Give a discount from 0 to 1.")
+            raise UsageError(f"--gamma is {gamma!r}. Give a discount from 0 to 1.")
         if not _is(seed, numbers.Integral):
-            raise UsageError(f"the seed is {seed!r}. Give a whole number.")
+            raise UsageError(f"--seed is {seed!r}. Give a whole number.")
         if truncation not in ("end", "bootstrap"):
-            raise UsageError(f"truncation is {truncation!r}. Choose end or bootstrap.")
+            raise UsageError(f"--truncation is {truncation!r}. Choose end or bootstrap.")
         if clip_weights is not None and not (_is(clip_weights, numbers.Real) and 1 <= clip_weights <= 1e100):
-            raise UsageError(f"weights cannot be clipped at {clip_weights!r}. Give a number from 1 to 1e100.")
+            raise UsageError(f"--clip-weights is {clip_weights!r}. Give a number from 1 to 1e100.")
         if fqe not in (None, "auto", "tabular", "neural"):
-            raise UsageError(f"fqe is {fqe!r}. Choose auto, tabular or neural.")
+            raise UsageError(f"--fqe is {fqe!r}. Choose auto, tabular or neural.")
         if fqe_updates is not None and not (_is(fqe_updates, numbers.Integral) and fqe_updates >= 1):
-            raise UsageError(f"the number of FQE updates is {fqe_updates!r}. Give a whole number, 1 or more.")
+            raise UsageError(f"--fqe-updates is {fqe_updates!r}. Give a whole number, 1 or more.")
         if (q_column is None) != (v_column is None):
-            raise UsageError("the q column and the v column go together. Give both or neither.")
-        sources = _named_sources(policies, storage_options)
-        given = {"q": q_column, "v": v_column, "next v": next_v_column}
-        columns = [_by_policy(column, role, [*sources]) for role, column in given.items()]
-        candidates = tuple(
-            Candidate(name, source, *(column.get(name) for column in columns))
-            for name, source in sources.items()
-        )
+            raise UsageError("--q-column and --v-column go together. Give both or neither.")
+        columns = {"--q-column": q_column, "--v-column": v_column, "--next-v-column": next_v_column}
+        candidates = candidates_of(policies, columns, storage_options)
         chosen = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
         needs_values = any(name in MODEL_ESTIMATORS for name in chosen)
         needs_tails = truncation == "bootstrap" and bool(chosen)
@@ -102,11 +79,13 @@ class EvaluationOptions:
             )
         if not fits and ((needs_values and not q_column) or needs_tails != bool(next_v_column)):
             raise UsageError(
-                "a model in columns needs the q and v columns for dm, dr, wdr and magic, and the next v "
-                "column if and only if truncation is bootstrap. Name those, or none to have a model fitted."
+                "a model in columns needs --q-column and --v-column for dm, dr, wdr and magic, and "
+                "--next-v-column if and only if --truncation is bootstrap. Name those, or none to have a "
+                "model fitted."
             )
         options = cls(
             candidates,
+            _action_names(action_names),
             float(gamma),
             chosen,
             truncation,
@@ -120,18 +99,21 @@ class EvaluationOptions:
         options._check_together()
         return options
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "EvaluationOptions":
+        """From the `locals()` of a function with all of `create`'s parameters, so none is forgotten."""
+        return cls.create(**{name: arguments[name] for name in inspect.signature(cls.create).parameters})
+
     def _check_together(self) -> None:
-        if self.fqe and (logged := [one.name for one in self.candidates if isinstance(one.source, str)]):
+        if self.fqe and (logged := [one.name for one in self.candidates if isinstance(one.source, Column)]):
             raise UsageError(
                 f"policy {logged[0]}: this needs a model's values, and none can be fitted for a policy that "
-                "is only a column. Give the policy itself, or a q column and a v column."
+                "is only a column. Give the policy itself, or --q-column and --v-column."
             )
         if (self.fit_behaviour or self.clip_weights) and not self.uses_weights:
             raise UsageError("no chosen estimator has weights to fit or clip. Add one, or drop that option.")
         if self.return_range and self.truncation == "bootstrap":
-            raise UsageError(
-                "a range of returns says nothing of a model's values. Use it with truncation end."
-            )
+            raise UsageError("--return-range says nothing of a model's values. Use it with --truncation end.")
 
     @property
     def uses_weights(self) -> bool:
@@ -146,7 +128,7 @@ class EvaluationOptions:
         """The step columns that are used if the data has them, besides the four standard ones."""
         names: list[str | None] = ["action_logp", "weights_seq_no", "raw_actions"]
         for one in self.candidates:
-            names.append(one.source if isinstance(one.source, str) else "action_dist_inputs")
+            names.append(one.source.name if isinstance(one.source, Column) else "action_dist_inputs")
             names += [one.q_column, one.v_column, one.next_v_column]
         return tuple(dict.fromkeys(name for name in names if name is not None))
 
@@ -162,56 +144,16 @@ def _range(given: str | Sequence[float] | None) -> tuple[float, float] | None:
         low, high = map(float, given.split(",") if isinstance(given, str) else given)
         if -1e100 < low < high < 1e100:
             return low, high
-    raise UsageError(f"the range of returns is {given!r}. Give the least and the greatest, such as 0,500.")
+    raise UsageError(f"--return-range is {given!r}. Give the least and the greatest, such as 0,500.")
 
 
-def _source(spec: Any, storage_options: Mapping[str, Any] | None) -> PolicySpec | str:
-    if not isinstance(spec, str) or not spec.startswith(_COLUMN_PREFIX):
-        return PolicySpec.parse(spec, storage_options)
-    if spec == _COLUMN_PREFIX:
-        raise UsageError("policy 'column:' names no column. Write it like column:target_logp.")
-    return spec.removeprefix(_COLUMN_PREFIX)
-
-
-def _named_sources(
-    policies: Policies, storage_options: Mapping[str, Any] | None
-) -> dict[str, PolicySpec | str]:
-    if isinstance(policies, Mapping):
-        names, specs = list(policies), list(policies.values())
-        sources = [_source(spec, storage_options) for spec in specs]
-    else:
-        specs = list(policies) if isinstance(policies, list | tuple) else [policies]
-        sources = [_source(spec, storage_options) for spec in specs]
-        short = [source if isinstance(source, str) else source.name for source in sources]
-        # Checkpoints in different folders often share a file name.
-        names = [name if short.count(name) == 1 else str(s) for name, s in zip(short, specs, strict=True)]
-    if not names:
-        raise UsageError("there is no policy to evaluate. Give at least one.")
-    for name in names:
-        if not isinstance(name, str) or not name:
-            raise UsageError(f"{name!r} cannot name a policy. Use text that is not empty.")
-        if names.count(name) > 1:
-            raise UsageError(f"policy {name!r} is given twice. Give each policy once.")
-    return dict(zip(names, sources, strict=True))
-
-
-def _by_policy(column: ModelColumn, role: str, names: list[str]) -> Mapping[str, str]:
-    if column is None:
-        return {}
-    if not isinstance(column, Mapping):
-        listed: list[Any] = list(column) if isinstance(column, list | tuple) else [column]
-        if len(listed) != len(names):
-            raise UsageError(
-                f"a {role} column holds one policy's values, but there are {len(listed)} for {len(names)} "
-                "policies. Give one for each, in the same order."
-            )
-        column = dict(zip(names, listed, strict=True))
-    if set(column) != set(names):
-        raise UsageError(f"{role} columns are given for {list(column)}. Give one for each of {names}.")
-    for name in column.values():
-        if not isinstance(name, str) or not name:
-            raise UsageError(f"the {role} column is {name!r}. Give a column's name.")
-    return column
+def _action_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    names = tuple(map(str.strip, given.split(",")) if isinstance(given, str) else map(str, given))
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise UsageError(f"--action-names is {given!r}. List each action once, such as call,email,wait.")
+    return names
 
 
 def _chosen(estimators: str | Sequence[str] | None, *, has_model: bool) -> tuple[str, ...]:
@@ -223,8 +165,8 @@ def _chosen(estimators: str | Sequence[str] | None, *, has_model: bool) -> tuple
     if names in (("all",), ("none",)):
         return ESTIMATORS if names == ("all",) else ()
     if not names:
-        raise UsageError(f"the list of estimators is empty. {choices}")
+        raise UsageError(f"--estimators is empty. {choices}")
     for name in names:
         if name not in ESTIMATORS:
-            raise UsageError(f"there is no estimator {name!r}. {choices}")
+            raise UsageError(f"--estimators: there is no estimator {name!r}. {choices}")
     return names

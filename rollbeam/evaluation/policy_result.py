@@ -10,6 +10,7 @@ from rollbeam.estimators.diagnostics import ess_by_step, weights_at
 from rollbeam.estimators.estimates import estimate, mean_estimate, number
 from rollbeam.estimators.formulas import total_ratio
 from rollbeam.estimators.support import Support
+from rollbeam.evaluation.candidates import Candidate, Column
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.tally import Likelihood, Tally
 from rollbeam.evaluation.verdicts import Evidence, judge, recommend, weight_warnings
@@ -55,14 +56,25 @@ def policy_result(
     for key in options.estimators:
         entry = estimate(key, sums, options.gamma, _term_range(key, tally, options))
         result["estimates"][key] = entry | {"verdict": judge(key, entry, evidence)}
-    can_fit = not (options.fqe or candidate.q_column or isinstance(candidate.source, str))
+    can_fit = not (options.fqe or candidate.q_column or isinstance(candidate.source, Column))
     result["verdict"] = recommend(result["estimates"], can_fit=can_fit)
     if options.truncation == "bootstrap":
         result["baseline"] = mean_estimate(sums, Total.BASELINE)
     if options.uses_weights:
         result |= _weight_figures(sums, support)
         result["warnings"] += weight_warnings(sums)
+        if _lacks_its_logarithm(candidate, likelihood, support):
+            result["warnings"].append(
+                "Its column is read as logarithms, but looks like probabilities. If it is, write prob: in "
+                "place of column:."
+            )
     return result
+
+
+def _lacks_its_logarithm(candidate: Candidate, likelihood: Likelihood, support: Support) -> bool:
+    """A log-density may be above 0 too, but its ratios then still average 1."""
+    is_log = isinstance(candidate.source, Column) and candidate.source.is_log
+    return is_log and 0 < likelihood.log_sum <= likelihood.steps and support.certain_gap > 0
 
 
 def _term_range(estimator: str, tally: Tally, options: EvaluationOptions) -> float | None:

@@ -25,7 +25,8 @@ def result_of(tally: Tally, options: EvaluationOptions) -> Json:
             raise DataError("there are no episodes to evaluate. Check the source and any selection of rows.")
         raise DataError(
             f"no episode is whole: found {_counts(left_out)}. Include every step of each episode, "
-            "and mark its last one as terminated or truncated."
+            "and mark its last one as terminated or truncated. If a table has no column for that, add "
+            "--done-means terminated to end each episode at its last row."
         )
     repeats = summary.ids.repeats(summary.episodes)
     flaws = list(_flaws(tally, options, left_out, repeats)) if options.estimators else []

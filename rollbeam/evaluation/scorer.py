@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.acting.policy import Policy
+from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.acting.scoring import score_actions
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
@@ -14,6 +15,7 @@ from rollbeam.episodes.spaces import same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation import inputs
+from rollbeam.evaluation.candidates import Column
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.ruled_out import RuledOut
 
@@ -38,12 +40,12 @@ class Scorer:
         sources = [candidate.source for candidate in options.candidates]
         spaces = spec.observation, spec.action
         self.hashes = tuple(
-            None if isinstance(source, str) else source.fingerprint(spaces) for source in sources
+            None if isinstance(source, Column) else source.fingerprint(spaces) for source in sources
         )
         self._policies: dict[int, Policy] = {
             position: source.load(*spaces)
             for position, source in enumerate(sources)
-            if not isinstance(source, str)
+            if isinstance(source, PolicySpec)
         }
         self._recurrent = [position for position, policy in self._policies.items() if policy.is_recurrent]
 
@@ -86,7 +88,7 @@ class Scorer:
 
     def _stored(self, position: int, pieces: Episodes) -> dict[str, Array]:
         candidate, columns = self._options.candidates[position], {}
-        if isinstance(candidate.source, str):
+        if isinstance(candidate.source, Column):
             columns = {
                 "logp": inputs.column_logp(pieces, candidate.source),
                 "ruled_out": np.zeros(pieces.num_steps),

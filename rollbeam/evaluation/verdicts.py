@@ -89,9 +89,8 @@ def weight_warnings(sums: PolicySums) -> list[str]:
     if (step := first_step_without_weight(sums)) is not None:
         return [_no_weight(step)]
     weights = weights_at(sums)
-    return [_low_ess(weights, sums)] * (weights.ess < LOW_ESS - _SLACK) + [
-        _far_mean(weights)
-    ] * weights.mean_is_far_from_one
+    warnings = [_low_ess(weights, sums)] if weights.ess < LOW_ESS - _SLACK else []
+    return [*warnings, _far_mean(weights)] if weights.mean_is_far_from_one else warnings
 
 
 def _refusals(estimator: str, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[str]:

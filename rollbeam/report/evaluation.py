@@ -22,6 +22,8 @@ def render_evaluation(result: Json) -> RenderableType:
         parts += [Text(), *_policy(policy, fitted=result["fitted_behaviour"] is not None)]
     if len(result["policies"]) > 1 and result["ranking"]:
         parts += [Text(), Text("Ranking", style="bold"), _ranking(result["ranking"])]
+        if len(result["ranking"]) > 1:
+            parts.append(Text(_choice(*result["ranking"][:2])))
         if unranked := [_name(one) for one in result["policies"] if not one["verdict"]["estimator"]]:
             parts.append(Text(f"Not ranked, for lack of an answer: {', '.join(unranked)}"))
     return Group(*parts)
@@ -77,8 +79,17 @@ def _ranking(ranking: list[Json]) -> Table:
     return table
 
 
+def _choice(first: Json, second: Json) -> str:
+    better, worse, low = _name(first), _name(second), first["lead"]["low"]
+    if low is None or low <= 0:
+        return f"The data does not show that {better} is better than {worse}."
+    if first["status"] == second["status"] == "usable":
+        return f"{better} is better than {worse}: the 95% interval of its lead is above 0."
+    return f"{better} looks better than {worse}, but that rests on a rough estimate."
+
+
 def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         table.add_column(heading, justify="right" if heading == "Return" else "left", overflow="fold")
     return table

@@ -7,8 +7,9 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.evaluation.candidates import ModelColumn, Policies
 from rollbeam.evaluation.evaluator import Evaluator
-from rollbeam.evaluation.options import EvaluationOptions, ModelColumn, Policies
+from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.tally import Tally
 from rollbeam.transforms.dask_checks import check_before_running
 from rollbeam.transforms.evaluate_windows import EvaluateWindows
@@ -86,8 +87,9 @@ class Evaluate(beam.PTransform):
     To fit a model, one worker also reads all the episodes as a side input.
 
     Args:
-        policies: A policy spec, a list of them, or a mapping from name to spec. `column:NAME` takes the
-            log-probabilities of the logged actions from the data.
+        policies: A policy spec, a list of them, or a mapping from name to spec. `prob:NAME` takes the
+            probabilities of the logged actions from a column, and `column:NAME` their logarithms.
+        action_names: The actions as the logs spell them, in the order of the policies' outputs.
         gamma: The discount, from 0 to 1.
         estimators: Any of `is`, `pdis`, `wis`, `wpdis`, `dm`, `dr`, `wdr` and `magic`, or `all` or `none`.
             The last four fit a model unless columns give one. By default, those that need no fit.
@@ -108,6 +110,7 @@ class Evaluate(beam.PTransform):
         self,
         policies: Policies,
         *,
+        action_names: str | Sequence[str] | None = None,
         gamma: float = 1.0,
         estimators: str | Sequence[str] | None = None,
         truncation: str = "end",
@@ -123,22 +126,7 @@ class Evaluate(beam.PTransform):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._options = EvaluationOptions.create(
-            policies,
-            gamma=gamma,
-            estimators=estimators,
-            truncation=truncation,
-            clip_weights=clip_weights,
-            return_range=return_range,
-            q_column=q_column,
-            v_column=v_column,
-            next_v_column=next_v_column,
-            fqe=fqe,
-            fqe_updates=fqe_updates,
-            fit_behaviour=fit_behaviour,
-            seed=seed,
-            storage_options=storage_options,
-        )
+        self._options = EvaluationOptions.from_arguments(locals())
         self.with_input_types(Episodes).with_output_types(dict[str, Any])
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:

@@ -43,7 +43,7 @@ def fingerprint(spec):
         ("json.py:loads", "Leave out '.py'"),
         ("json:nothing", "has no 'nothing'"),
         ("math:pi", "not a factory"),
-        (lambda obs: obs, r"takes \(obs\)"),
+        (lambda env: env, r"takes \(env\)"),
         (lambda: 1 / 0, "ZeroDivisionError"),
         (lambda: None, "cannot be called"),
         (lambda: lambda obs, state: obs, "initial_state"),

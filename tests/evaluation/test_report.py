@@ -1,6 +1,8 @@
 import io
 
+import numpy as np
 import pyarrow as pa
+import pytest
 from rich.console import Console
 
 from rollbeam.report.evaluation import render_evaluation
@@ -32,3 +34,13 @@ def test_reasons_and_warnings_are_shown_in_full():
     warnings = result["warnings"] + [w for policy in result["policies"] for w in policy["warnings"]]
     assert len(warnings) == 5
     assert all(warning in text for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("episodes", "edge", "sentence"),
+    [(1000, 0.1, "a is better than b"), (60, 0.1, "a looks better"), (1000, 0.0, "does not show that a")],
+)
+def test_the_ranking_says_whether_the_lead_is_clear(episodes, edge, sentence):
+    rewards = np.arange(episodes) % 2
+    batch = logged([1] * episodes, rewards, 0.5 + edge * (2 * rewards - 1))
+    assert sentence in printed(evaluate(batch, {"a": "column:target", "b": "column:action_logp"}))
