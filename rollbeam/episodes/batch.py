@@ -36,7 +36,9 @@ class Ending(enum.IntEnum):
 def spans(starts: Array, lengths: Array) -> Array:
     """The ranges `starts[i] : starts[i] + lengths[i]`, end to end."""
     before = np.cumsum(lengths) - lengths
-    return np.asarray(np.repeat(starts - before, lengths) + np.arange(int(lengths.sum())))
+    positions = np.arange(int(lengths.sum()))
+    positions += np.repeat(starts - before, lengths)
+    return positions
 
 
 def offsets_of(lengths: Array | Sequence[int]) -> Array:
@@ -251,6 +253,8 @@ class Episodes:
             & (self.first_t[1:] == (self.first_t + self.lengths)[:-1])
             & pc.equal(self.id_column[1:], self.id_column[:-1]).to_numpy(zero_copy_only=False)
         )
+        if not continues.any():
+            return self
         firsts = np.flatnonzero(np.concatenate([[True], ~continues]))
         bounds = np.append(firsts, len(self))
         ids, endings = self.id_column.take(firsts), self.endings[bounds[1:] - 1]
@@ -260,23 +264,27 @@ class Episodes:
         pieces = pa.record_batch(
             {"id": self.id_column, "first_t": self.first_t, "length": self.lengths, "ending": self.endings}
         )
-        parts = [self.spec.encoded, _to_stream(pieces, None), _to_stream(self.steps, compression)]
+        parts = [self.spec.encoded, to_stream(pieces), to_stream(self.steps, compression)]
         return bytes(msgpack.packb(parts))
 
     @staticmethod
     def from_bytes(data: bytes) -> "Episodes":
         spec, *streams = msgpack.unpackb(data)
-        pieces, steps = (pa.ipc.open_stream(stream).read_next_batch() for stream in streams)
+        pieces, steps = map(from_stream, streams)
         first_t, lengths, endings = (pieces[name].to_numpy() for name in ("first_t", "length", "ending"))
         return Episodes(decode_spec(spec), pieces["id"], first_t, offsets_of(lengths), endings, steps)
 
 
-def _to_stream(batch: pa.RecordBatch, compression: str | None) -> memoryview:
+def to_stream(batch: pa.RecordBatch, compression: str | None = None) -> memoryview:
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
     with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
     return memoryview(sink.getvalue())
+
+
+def from_stream(data: bytes) -> pa.RecordBatch:
+    return pa.ipc.open_stream(data).read_next_batch()
 
 
 def concat(batches: Sequence[Episodes]) -> Episodes:

@@ -107,7 +107,16 @@ def with_nulls(column: pa.Array, missing: Array) -> pa.Array:
 def is_known(column: pa.Array) -> Array:
     if not column.null_count:
         return np.ones(len(column), bool)
-    return np.asarray(column.is_valid().to_numpy(zero_copy_only=False))
+    return unpacked(column.is_valid())
+
+
+def unpacked(flags: pa.BooleanArray) -> Array:
+    """Flags without nulls as numpy's, which it unpacks many times faster than Arrow does."""
+    if not len(flags):
+        return np.zeros(0, bool)
+    skipped, bit = divmod(flags.offset, 8)
+    packed = np.frombuffer(flags.buffers()[1], np.uint8, offset=skipped)
+    return np.unpackbits(packed, count=bit + len(flags), bitorder="little")[bit:].view(bool)
 
 
 def decode(column: pa.Array, space: Space | None) -> Nest:
@@ -137,6 +146,8 @@ def decode(column: pa.Array, space: Space | None) -> Nest:
 
 
 def _decode_leaf(column: pa.Array, space: Tensor | Text | None) -> Array:
+    if column.type == pa.bool_():
+        return unpacked(column)
     if not isinstance(space, Tensor) or not (space.shape or _is_raw(space)):
         return np.asarray(column.to_numpy(zero_copy_only=False))
     shape = (len(column), *space.shape)
@@ -147,7 +158,7 @@ def _decode_leaf(column: pa.Array, space: Tensor | Text | None) -> Array:
         starts = np.frombuffer(offsets, np.int64, len(column) + 1, column.offset * 8)
         _check_cells(np.diff(starts), space.size * np.dtype(space.dtype).itemsize, space)
         return np.frombuffer(data, space.dtype, len(column) * space.size, int(starts[0])).reshape(shape)
-    _check_cells(pc.list_value_length(column).to_numpy(), space.size, space)
+    _check_cells(np.diff(column.offsets.to_numpy()), space.size, space)
     return np.asarray(column.flatten().to_numpy(zero_copy_only=False)).reshape(shape)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, concat
 from rollbeam.errors import DataError, StorageError, describe
 
-HELD_BYTES = 16 << 20
+# Room for an Atari episode of a thousand steps.
+HELD_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
@@ -66,7 +67,10 @@ class Gatherer:
         """Yield the episodes that `batch` holds whole or completes."""
         whole = batch.whole
         if not whole.all():
-            yield from self._release(self._hold(batch.take(np.flatnonzero(~whole))))
+            # A slice keeps its whole parent in memory, so only a large one may wait without being copied.
+            as_it_is = not whole.any() and batch.nbytes >= BATCH_BYTES // 2
+            waiting = batch if as_it_is else batch.take(np.flatnonzero(~whole))
+            yield from self._release(self._hold(waiting))
             if self._held > self._limit:
                 self._spill_all()
         if whole.any():
@@ -113,7 +117,7 @@ class Gatherer:
             too_large = cut and sum(piece.nbytes for piece in episode.pieces) > BATCH_BYTES
             steps_left = episode.steps
             for number, piece in enumerate(episode.pieces):
-                if size >= BATCH_BYTES and (too_large or not number):
+                if run and size + piece.nbytes > BATCH_BYTES and (too_large or not number):
                     yield run, steps_left if number else 0
                     run, size = [], 0
                 run.append(piece)

@@ -63,9 +63,18 @@ class _Column:
 
     def take(self, rows: Array) -> Nest:
         """A copy of the rows at `time * slots + slot`."""
-        return map_nest(
-            lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:]).take(rows, 0), self.values
-        )
+        return map_nest(lambda leaf: _flat(leaf).take(rows, 0), self.values)
+
+    def keep(self, rows: Array, start: int, stop: int) -> None:
+        """Begin again with the times `start:stop`, of which only `rows` matter."""
+        for leaf in leaves(self.values):
+            _flat(leaf)[rows - start * leaf.shape[1]] = _flat(leaf).take(rows, 0)
+        self.given[: stop - start] = self.given[start:stop].copy()
+        self.given[stop - start :] = False
+
+
+def _flat(leaf: Array) -> Array:
+    return leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:])
 
 
 def _grown(array: Array, capacity: int) -> Array:
@@ -92,7 +101,8 @@ class StepBuffer:
         self._valid = np.zeros((1, slots), bool)
         self._endings = np.zeros((1, slots), np.uint8)
         self._columns: dict[str, _Column] = {}
-        self._time = self._bytes = 0
+        self._time = self._bytes = self._step_bytes = 0
+        self._kept = 0  # The first times, whose rows stayed at the last flush.
 
     @property
     def full(self) -> bool:
@@ -117,7 +127,7 @@ class StepBuffer:
             added += self._columns[name].put(time, values)
         endings = (terminated.view(np.uint8) + 2 * truncated.view(np.uint8)) * valid
         self._valid[time], self._endings[time] = valid, endings
-        self._time, self._bytes = time + 1, self._bytes + added
+        self._time, self._bytes, self._step_bytes = time + 1, self._bytes + added, added
         self.t += valid
         if np.count_nonzero(endings):
             ended = endings != 0
@@ -125,23 +135,42 @@ class StepBuffer:
             self._episode += ended
 
     def _grow(self) -> None:
-        fitting = -(-self._max_bytes * self._time // self._bytes)
+        fitting = self._time - (self._bytes - self._max_bytes) // self._step_bytes
         capacity = max(_FIRST_CAPACITY, 2 * self._time)
         if fitting > self._time:
-            capacity = min(capacity, fitting)
+            capacity = min(capacity, fitting + self._kept // 4)
         self._valid, self._endings = _grown(self._valid, capacity), _grown(self._endings, capacity)
         for column in self._columns.values():
             column.grow(capacity)
 
-    def flush(self) -> Episodes | None:
-        """Everything added since the last flush, by slot and then by time. None if there is no valid row."""
-        slot, time = np.nonzero(np.ascontiguousarray(self._valid[: self._time].T))
+    def flush(self, *, keep_short: bool = False) -> Episodes | None:
+        """The rows held, by slot and then by time. None if there is no valid row.
+
+        With `keep_short`, the running episodes that began after the last flush stay for the next one, unless
+        they are most of the rows. Short episodes then come out whole, and nobody has to join their pieces.
+        """
+        stop = self._time
+        valid = self._valid[:stop]
+        staying = self._short_and_running(valid) if keep_short else np.zeros_like(valid)
+        slot, time = np.nonzero(np.ascontiguousarray((valid & ~staying).T))
         batch = self._pieces(slot, time) if len(slot) else None
-        self._time = self._bytes = 0
-        self._t_at_flush, self._episode_at_flush = self.t.copy(), self._episode.copy()
+
+        rows = np.flatnonzero(staying)
+        start = int(rows[0]) // self._slots if len(rows) else stop
+        self._time = self._kept = stop - start
+        self._bytes = self._bytes * len(rows) // max(1, len(rows) + len(slot))
+        self._valid[: self._kept], self._endings[: self._kept] = staying[start:], 0
+        self._t_at_flush = np.where(staying.any(axis=0), 0, self.t)
+        self._episode_at_flush = self._episode.copy()
         for column in self._columns.values():
-            column.given[:] = False
+            column.keep(rows, start, stop)
         return batch
+
+    def _short_and_running(self, valid: Array) -> Array:
+        ends_later = np.logical_or.accumulate(self._endings[: len(valid)][::-1] != 0)[::-1]
+        running = valid & ~ends_later
+        running &= running[self._kept :].sum(axis=0, dtype=np.int32) == self.t
+        return np.asarray(running & (2 * np.count_nonzero(running) <= np.count_nonzero(valid)))
 
     def _pieces(self, slot: Array, time: Array) -> Episodes:
         rows = time * self._slots + slot

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.episodes.columns import arrow_type, is_known
+from rollbeam.episodes.columns import arrow_type, is_known, unpacked
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import PIECE_COLUMNS, RESERVED_COLUMNS, STEP_COLUMNS, Spec, decode_spec
@@ -16,21 +16,40 @@ SPEC_KEY = b"rollbeam.spec"
 
 def to_transitions(episodes: Episodes) -> pa.RecordBatch:
     """One row per step, with the dataset's columns. The schema's metadata carries the spaces."""
+    return _rows(episodes, episodes.id_column.take(_piece_of_row(episodes)))
+
+
+def to_coded_transitions(episodes: Episodes) -> pa.RecordBatch:
+    """The same with `eps_id` dictionary-encoded, which saves copying each id for every step."""
+    ids = pa.DictionaryArray.from_arrays(_piece_of_row(episodes), episodes.id_column, safe=False)
+    return _rows(episodes, ids)
+
+
+def _piece_of_row(episodes: Episodes) -> Array:
+    return np.repeat(np.arange(len(episodes), dtype=np.int32), episodes.lengths)
+
+
+def _rows(episodes: Episodes, ids: pa.Array) -> pa.RecordBatch:
     endings = np.zeros(episodes.num_steps, np.uint8)
     endings[episodes.offsets[1:] - 1] = episodes.endings
     unknown = endings == Ending.UNKNOWN if (episodes.endings == Ending.UNKNOWN).any() else None
     steps = dict(zip(episodes.columns, episodes.steps.columns, strict=True))
     columns = {
-        "eps_id": episodes.id_column.take(
-            np.repeat(np.arange(len(episodes), dtype=np.int32), episodes.lengths)
-        ),
+        "eps_id": ids,
         "t": episodes.t,
         **{name: steps.pop(name) for name in STEP_COLUMNS},
-        "terminateds": pa.array(endings & np.uint8(Ending.TERMINATED) != 0, mask=unknown),
-        "truncateds": pa.array(endings & np.uint8(Ending.TRUNCATED) != 0, mask=unknown),
+        "terminateds": _flags(endings & np.uint8(Ending.TERMINATED), unknown),
+        "truncateds": _flags(endings & np.uint8(Ending.TRUNCATED), unknown),
         **steps,
     }
     return pa.record_batch(columns, metadata={SPEC_KEY: episodes.spec.encoded})
+
+
+def _flags(values: Array, unknown: Array | None) -> pa.Array:
+    """Numpy packs bits many times faster than Arrow does."""
+    known = None if unknown is None else pa.py_buffer(np.packbits(~unknown, bitorder="little"))
+    bits = pa.py_buffer(np.packbits(values, bitorder="little"))
+    return pa.Array.from_buffers(pa.bool_(), len(values), [known, bits])
 
 
 def transitions_schema(schema: RowSchema) -> pa.Schema:
@@ -51,19 +70,22 @@ def from_transitions(rows: pa.RecordBatch, spec: Spec | None = None) -> Episodes
     endings = row_endings(rows.column("terminateds"), rows.column("truncateds"))
     starts_piece = np.ones(len(rows), bool)
     starts_piece[1:] = (endings[:-1] != Ending.OPEN) | (t[1:] != t[:-1] + 1)
-    if len(rows) > 1:
-        starts_piece[1:] |= pc.not_equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False)
+    if coded := pa.types.is_dictionary(ids.type):  # As Parquet's reader gives them, each id once.
+        starts_piece[1:] |= np.diff(ids.indices.to_numpy()) != 0
+    elif len(rows) > 1:
+        starts_piece[1:] |= unpacked(pc.not_equal(ids[1:], ids[:-1]))
     starts = np.flatnonzero(starts_piece)
     offsets = np.append(starts, len(rows))
     steps = rows.select([name for name in rows.schema.names if name not in PIECE_COLUMNS])
     steps = steps.replace_schema_metadata(None)
-    return Episodes(spec, ids.take(starts), t[starts], offsets, endings[offsets[1:] - 1], steps)
+    piece_ids = ids.take(starts).dictionary_decode() if coded else ids.take(starts)
+    return Episodes(spec, piece_ids, t[starts], offsets, endings[offsets[1:] - 1], steps)
 
 
 def row_endings(terminateds: pa.Array, truncateds: pa.Array) -> Array:
     """The `Ending` that each row's two flags stand for."""
     terminated, truncated = (
-        flags.fill_null(False).to_numpy(zero_copy_only=False).view(np.uint8)
+        unpacked(flags.fill_null(False) if flags.null_count else flags).view(np.uint8)
         for flags in (terminateds, truncateds)
     )
     endings: Array = terminated + 2 * truncated

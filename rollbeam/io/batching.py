@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import decode
@@ -50,42 +49,49 @@ def shuffled_episodes(batches: Iterable[Episodes], rng: np.random.Generator) -> 
 
 
 def numpy_batches(parts: Iterable[pa.RecordBatch], spec: Spec, size: int) -> Iterator[dict[str, Nest]]:
-    carried: list[pa.RecordBatch] = []
-    carried_rows = 0
+    """Each batch is a writable copy, so that keeping it does not keep its whole row group."""
+    carried: list[dict[str, Nest]] = []
+    wanted = size
     for rows in parts:
+        columns, start = _decoded(rows, spec), 0
         if carried:
-            carried.append(rows.slice(0, size - carried_rows))
-            rows = rows.slice(len(carried[-1]))
-            carried_rows += len(carried[-1])
-            if carried_rows < size:
+            start = min(wanted, len(rows))
+            carried.append(_rows(columns, 0, start))
+            wanted -= start
+            if wanted:
                 continue
-            yield from _sliced(pa.concat_batches(carried), spec, size)
-        even = len(rows) - len(rows) % size
-        yield from _sliced(rows.slice(0, even), spec, size)
-        carried, carried_rows = ([rows.slice(even)] if even < len(rows) else []), len(rows) - even
+            yield map_nest(_joined, *carried)
+        even = len(rows) - (len(rows) - start) % size
+        if all(type(column) is np.ndarray for column in columns.values()):
+            for first in range(start, even, size):
+                yield {name: column[first : first + size].copy() for name, column in columns.items()}
+        else:
+            for first in range(start, even, size):
+                yield map_nest(_joined, _rows(columns, first, first + size))
+        carried = [_rows(columns, even, len(rows))] if even < len(rows) else []
+        wanted = size - (len(rows) - even)
     if carried:
-        yield from _sliced(pa.concat_batches(carried), spec, size)
+        yield map_nest(_joined, *carried)
 
 
-def _sliced(rows: pa.RecordBatch, spec: Spec, size: int) -> Iterator[dict[str, Nest]]:
-    if not len(rows):
-        return
-    columns = {
-        name: _ids(rows[name]) if name == "eps_id" else decode(rows[name], spec.space(name))
-        for name in rows.schema.names
+def _decoded(rows: pa.RecordBatch, spec: Spec) -> dict[str, Nest]:
+    return {
+        name: _ids(column) if name == "eps_id" else decode(column, spec.space(name))
+        for name, column in zip(rows.schema.names, rows.columns, strict=True)
     }
-    for start in range(0, len(rows), size):
-        yield map_nest(lambda leaf, start=start: _own(leaf[start : start + size]), columns)
 
 
-def _ids(column: pa.Array) -> Array:
-    """One Python string per run of equal ids, not per row."""
-    runs = pc.run_end_encode(column)
-    return np.repeat(runs.values.to_numpy(zero_copy_only=False), np.diff(runs.run_ends.to_numpy(), prepend=0))
+def _ids(column: pa.DictionaryArray) -> Array:
+    """One Python string per episode, not per row."""
+    return np.asarray(column.dictionary.to_numpy(zero_copy_only=False).take(column.indices.to_numpy()))
 
 
-def _own(values: Array) -> Array:
-    """A writable copy, so that a kept batch does not keep its whole row group."""
-    if isinstance(values, np.ma.MaskedArray) and not values.mask.any():
-        return np.array(values.data)
-    return values.copy()
+def _rows(columns: dict[str, Nest], start: int, stop: int) -> Nest:
+    return map_nest(lambda leaf: leaf[start:stop], columns)
+
+
+def _joined(*parts: Array) -> Array:
+    values = np.concatenate([np.ma.getdata(part) for part in parts])
+    if not any(map(np.ma.is_masked, parts)):
+        return values
+    return np.ma.MaskedArray(values, np.concatenate([np.ma.getmaskarray(part) for part in parts]))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -13,7 +13,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.selection.predicate import Where
-from rollbeam.episodes.transitions import to_transitions, transitions_schema
+from rollbeam.episodes.transitions import to_coded_transitions, to_transitions, transitions_schema
 from rollbeam.errors import UsageError
 from rollbeam.io.batching import numpy_batches, shuffled_episodes, shuffled_rows
 from rollbeam.io.committed import open_log
@@ -99,7 +99,7 @@ class Dataset:
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise UsageError(f"batch_size is {batch_size!r}. Give a whole number of at least 1.")
         names, rng = self._checked(columns), _generator(shuffle, seed, shard)
-        rows = self._rows(names, _checked_shard(shard), rng)
+        rows = _rows(self._batches(names, _checked_shard(shard), rng), to_coded_transitions, names)
         if self._schema is None:
             return iter(())
         return numpy_batches(shuffled_rows(rows, rng) if rng else rows, self._schema.spec, batch_size)
@@ -110,7 +110,8 @@ class Dataset:
         fields = pa.schema([]) if self._schema is None else transitions_schema(self._schema)
         if names is not None:
             fields = pa.schema(map(fields.field, names), fields.metadata)
-        return pa.RecordBatchReader.from_batches(fields, self._rows(names, _checked_shard(shard), None))
+        rows = _rows(self._batches(names, _checked_shard(shard)), to_transitions, names)
+        return pa.RecordBatchReader.from_batches(fields, rows)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         """Lets DuckDB, Polars and pyarrow take the dataset itself."""
@@ -128,10 +129,6 @@ class Dataset:
             raise UsageError(f"{self._root}: {absent}. Choose from {', '.join(known)}.")
         return names
 
-    def _rows(self, names: list[str] | None, shard: tuple[int, int], rng: Any) -> Iterator[pa.RecordBatch]:
-        for batch in self._batches(names, shard, rng):
-            yield to_transitions(batch) if names is None else to_transitions(batch).select(names)
-
     def _batches(
         self,
         columns: Collection[str] | None,
@@ -146,6 +143,13 @@ class Dataset:
                 yield batch
         if batch is None and self._where is not None and (shard[1] == 1 or not self._files):
             warnings.warn(f"{self._root}: {self._where.none_selected}", stacklevel=1)
+
+
+def _rows(
+    batches: Iterator[Episodes], flatten: Callable[[Episodes], pa.RecordBatch], names: list[str] | None
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield flatten(batch) if names is None else flatten(batch).select(names)
 
 
 def _checked_shard(shard: Shard) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """One file of the dataset: column encodings, the footer, and the compact layout."""
 
+import base64
 import collections
 import contextlib
 import functools
@@ -16,7 +17,7 @@ from rollbeam.episodes.columns import is_known, same_bytes, with_nulls
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import PIECE_COLUMNS, Spec
-from rollbeam.episodes.transitions import from_transitions, to_transitions
+from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe
 from rollbeam.io.write_options import Codec, WriteOptions
 
@@ -41,17 +42,24 @@ class Encoder:
         self._compact = options.layout == "compact"
         footer = {"format_version": FORMAT_VERSION, "layout": options.layout, **sample.spec.to_json()}
         fields = to_transitions(sample.slice_rows(0, 1)).schema
-        self._schema = fields.with_metadata({FOOTER_KEY: json.dumps(footer)})
+        stored = fields.with_metadata({FOOTER_KEY: json.dumps(footer)})
+        # The ids go in dictionary-encoded, but readers are to find plain strings, so we store the schema.
+        self._footer = {**stored.metadata, b"ARROW:schema": base64.b64encode(stored.serialize())}
+        self._schema = to_coded_transitions(sample.slice_rows(0, 1)).schema
         columns = [(field, leaf) for field in fields for leaf in _leaf_columns(field)]
         self._settings = _settings(columns, options)
         self.group_footer_bytes = len(columns) * _FOOTER_BYTES_PER_CHUNK
         self.footer_bytes = self.file_size(None)
 
     def open(self, sink: Any) -> pq.ParquetWriter:
-        return pq.ParquetWriter(sink, self._schema, write_page_checksum=True, **self._settings)
+        writer = pq.ParquetWriter(
+            sink, self._schema, write_page_checksum=True, store_schema=False, **self._settings
+        )
+        writer.add_key_value_metadata(self._footer)
+        return writer
 
     def write(self, writer: pq.ParquetWriter, batch: Episodes) -> None:
-        rows = to_transitions(_without_repeats(batch) if self._compact else batch)
+        rows = to_coded_transitions(_without_repeats(batch) if self._compact else batch)
         writer.write_batch(rows, row_group_size=len(rows))
 
     def file_size(self, batch: Episodes | None) -> int:
@@ -155,7 +163,7 @@ class DataFile:
     def __init__(self, opened: IO[bytes], place: object) -> None:
         self._place = place
         with reading(place):
-            self._file = pq.ParquetFile(opened, page_checksum_verification=True)
+            self._file = pq.ParquetFile(opened, page_checksum_verification=True, read_dictionary=["eps_id"])
             footer = json.loads(self._file.metadata.metadata[FOOTER_KEY])
             check_version(footer["format_version"], place)
             self._compact = footer["layout"] == "compact"

@@ -24,7 +24,7 @@ def columns_of(numbers):
     }
 
 
-@settings(max_examples=40)
+@settings(max_examples=80)
 @given(st.integers(0, 2**32), st.integers(1, 5), st.integers(1, 60), st.sampled_from([1, 700, 5000, 10**6]))
 def test_rows_match_a_list_kept_one_step_at_a_time(seed, slots, steps, max_bytes):
     rng = np.random.default_rng(seed)
@@ -54,11 +54,22 @@ def test_rows_match_a_list_kept_one_step_at_a_time(seed, slots, steps, max_bytes
         buffer.add({**columns_of(numbers), **extra}, terminated, truncated, ~invalid)
         numbers[:] = -1
         if buffer.full:
-            batches.append(buffer.flush())
+            batches.append(buffer.flush(keep_short=rng.random() < 0.8))
     batches.append(buffer.flush())
     rows = [{"score": None, **row} for batch in batches if batch for row in to_transitions(batch).to_pylist()]
     assert sorted(rows, key=lambda row: row["actions"]) == expected
     assert buffer.flush() is None
+
+
+def test_a_short_running_episode_waits_for_its_end_but_only_through_one_flush():
+    buffer, no = StepBuffer(SPEC, 2, ""), np.zeros(2, bool)
+    pieces = []
+    for ends in ([[True, False], [True, False]], [[True, False]], [[False, True]]):
+        for terminated in ends:
+            buffer.add(columns_of(np.arange(2)), np.array(terminated), no, ~no)
+        batch = buffer.flush(keep_short=True)
+        pieces.append(list(zip(batch.ids, batch.first_t.tolist(), batch.lengths.tolist(), strict=True)))
+    assert pieces == [[("0-0", 0, 1), ("0-1", 0, 1)], [("0-2", 0, 1), ("1-0", 0, 3)], [("1-0", 3, 1)]]
 
 
 def test_text_counts_towards_the_size():
