@@ -15,7 +15,7 @@ from rollbeam.io.formats.rllib.rows import RllibRows
 from rollbeam.io.listing import list_source
 from rollbeam.io.storage import Location
 from tests.formats.test_rllib_rows import RECORDED, joined, rows
-from tests.support.rllib_files import mutated, pack, pickled_column, write_rows
+from tests.support.rllib_files import chunk_state, mutated, pack, pickled_column, write_chunks, write_rows
 from tests.support.sources import read_source
 
 PLAIN = {"eps_id": [1, 1], "obs": [[0.5], [1.5]], "actions": [0, 1]}
@@ -167,3 +167,21 @@ def test_mutated_files_give_rows_or_a_clear_error(tmp_path):
             assert path.name in str(error)
             outcomes.add("error")
     assert {True, "error"} <= outcomes
+
+
+@pytest.mark.parametrize(("row_folder", "episode_folder"), [("a", "b"), ("b", "a")])
+def test_rows_beside_episodes_are_given_as_two_sources(cli, tmp_path, row_folder, episode_folder):
+    write_rows(tmp_path / "in" / row_folder, 0, 1, rows("r", 0, 3, True))
+    write_chunks(tmp_path / "in" / episode_folder, 1, [chunk_state("e", 0, 4, ends=True)])
+    with pytest.raises(DataError, match="name each folder as a source of its own"):
+        read_source(tmp_path / "in")
+    sources = tmp_path / "in" / "a", tmp_path / "in" / "b"
+    assert cli("convert", *sources, tmp_path / "out", "--json").json["steps"] == 7
+
+
+def test_old_json_beside_rows_is_not_passed_over_in_silence(tmp_path):
+    write_rows(tmp_path, 0, 1, rows("r", 0, 3, True))
+    (tmp_path / "output-2024-01-31_05-00-00_worker-1_0.json").write_text('{"type": "SampleBatch"}\n')
+    with pytest.raises(DataError, match=r"worker-1_0\.json: it is RLlib's JSON"):
+        read_source(tmp_path)
+    assert len(read_source(tmp_path, format="rllib-rows").rows) == 3

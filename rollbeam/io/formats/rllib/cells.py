@@ -5,7 +5,7 @@ everywhere else are read by slicing.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
 from rollbeam.io.formats.rllib import packed
+from rollbeam.io.formats.rllib.packed_batches import decompress_all, offsets_and_bytes
 from rollbeam.io.formats.rllib.pickles import Stored, locate_arrays
 
 # Pickles are handled this many bytes at a time, which fits a processor's cache.
@@ -50,18 +51,18 @@ def stack_cells(cells: pa.LargeBinaryArray, *, are_packed: bool) -> Nest:
     """The values of one or more cells, stacked along a new first axis."""
     with at_row(0):
         first = packed.decompress(cells[0].as_py()) if are_packed else cells[0].as_py()
-        stack = _Stack(locate_arrays(first), len(cells))
-    room = 2 * len(first)
+        stack = _Stack(first, len(cells))
+    room = min(2 * len(first), limits.MAX_DECOMPRESSED_BYTES)
     rows_per_block = max(1, _BLOCK_BYTES // len(first))
     for start in range(0, len(cells), rows_per_block):
-        block = cells[start : start + rows_per_block].to_numpy(zero_copy_only=False).tolist()
-        pickles = packed.decompress_small(block, room) if are_packed else block
+        block = cells[start : start + rows_per_block]
+        pickles = decompress_all(block, room) if are_packed else block
         if pickles is not None:
             stack.add(pickles, start)
             continue
-        for row, cell in enumerate(block, start):
+        for row, cell in enumerate(block.to_pylist(), start):
             with at_row(row):
-                stack.add([packed.decompress(cell)], row)
+                stack.add(pa.array([packed.decompress(cell)], pa.large_binary()), row)
     with at_row(0):
         return stack.nest()
 
@@ -69,48 +70,61 @@ def stack_cells(cells: pa.LargeBinaryArray, *, are_packed: bool) -> Nest:
 class _Stack:
     """One array per leaf of the first value, filled in block by block."""
 
-    def __init__(self, first: Any, rows: int) -> None:
-        self._form = _form(first)
-        self._first = first
+    def __init__(self, first: bytes, rows: int) -> None:
+        self._first = locate_arrays(first)
+        self._form = _form(self._first)
         self._pickled_bytes = 0
-        values = [_as_array(leaf) for leaf in _leaves(first)]
+        # The pickle that was parsed last, and its leaves.
+        self._model, self._leaves = np.frombuffer(first, np.uint8), list(_leaves(self._first))
+        values = [_as_array(leaf) for leaf in self._leaves]
         check_batch_size(rows * sum(value.nbytes for value in values))
         self._arrays = [np.zeros((rows, *value.shape), value.dtype.newbyteorder("=")) for value in values]
 
-    def add(self, pickles: Sequence[bytes], start: int) -> None:
-        lengths = np.fromiter(map(len, pickles), np.int64, len(pickles))
-        self._pickled_bytes += int(lengths.sum())
+    def add(self, pickles: pa.LargeBinaryArray, start: int) -> None:
+        offsets, content = offsets_and_bytes(pickles)
+        self._pickled_bytes += len(content)
         with at_row(start):
             check_batch_size(self._pickled_bytes)
-        waiting = np.ones(len(pickles), bool)
+        lengths, waiting = np.diff(offsets), np.ones(len(pickles), bool)
         for _ in range(_COMPARISONS_PER_BLOCK):
             row = int(waiting.argmax())
-            candidates = np.flatnonzero(waiting & (lengths == lengths[row]))
-            chosen = (
-                pickles if len(candidates) == len(pickles) else [pickles[at] for at in candidates.tolist()]
-            )
+            rows = np.flatnonzero(waiting & (lengths == lengths[row]))
+            chosen = content if len(rows) == len(pickles) else offsets_and_bytes(pickles.take(rows))[1]
             with at_row(start + row):
-                waiting[self._add_alike(chosen, start + candidates) - start] = False
+                added = self._add_alike(chosen.reshape(len(rows), lengths[row]), start + rows)
+            waiting[added - start] = False
             if not waiting.any():
                 return
         for row in np.flatnonzero(waiting).tolist():
             with at_row(start + row):
-                self._add_alike([pickles[row]], np.array([start + row]))
+                self._add_alike(content[np.newaxis, offsets[row] : offsets[row + 1]], np.array([start + row]))
 
-    def _add_alike(self, pickles: Sequence[bytes], rows: Array) -> Array:
-        """Add the first of these equally long pickles and all that share its layout. Returns their rows."""
-        value = locate_arrays(pickles[0])
-        if _form(value) != self._form:
-            raise DataError(f"this value's keys or members differ from the first row's. {_SAME_FORM}")
-        leaves = list(_leaves(value, like=self._first))
-        matrix = np.frombuffer(b"".join(pickles), np.uint8).reshape(len(pickles), -1)
-        if len(pickles) > 1:
-            alike = _same_layout(matrix, leaves)
-            if not alike.all():
-                matrix, rows = matrix[alike], rows[alike]
-        for position, leaf in enumerate(leaves):
-            self._put(position, rows, _as_array(leaf), leaf.read(matrix) if leaf.span else None)
+    def _add_alike(self, pickles: Array, rows: Array) -> Array:
+        """Add the first pickle of a byte matrix, and all that share its layout. Returns their rows."""
+        if not self._like_model(pickles[:1])[0]:
+            value = locate_arrays(pickles[0].tobytes())
+            if _form(value) != self._form:
+                raise DataError(f"this value's keys or members differ from the first row's. {_SAME_FORM}")
+            self._model, self._leaves = pickles[0], list(_leaves(value, like=self._first))
+        if len(pickles) > 1 and not (alike := self._like_model(pickles)).all():
+            pickles, rows = pickles[alike], rows[alike]
+        for position, leaf in enumerate(self._leaves):
+            self._put(position, rows, _as_array(leaf), leaf.read(pickles) if leaf.span else None)
         return rows
+
+    def _like_model(self, pickles: Array) -> Array:
+        """Per row of a byte matrix, whether it equals the model outside the spans of the model's leaves."""
+        if pickles.shape[1] != len(self._model):
+            return np.zeros(len(pickles), bool)
+        alike = np.ones(len(pickles), bool)
+        spans = sorted((span.start, span.stop) for leaf in self._leaves if (span := leaf.span))
+        start = 0
+        for stop, next_start in [*spans, (len(self._model), 0)]:
+            unequal = pickles[:, start:stop] != self._model[start:stop]
+            if unequal.any():
+                alike &= ~unequal.any(axis=1)
+            start = next_start
+        return alike
 
     def _put(self, position: int, rows: Array, example: Array, values: Array | None) -> None:
         array = self._arrays[position]
@@ -130,19 +144,6 @@ class _Stack:
 
     def nest(self) -> Nest:
         return _rebuild(self._first, iter(self._arrays))
-
-
-def _same_layout(pickles: Array, leaves: list[Stored]) -> Array:
-    """Per row of a byte matrix, whether it equals the first row outside the spans of that row's leaves."""
-    differs = np.zeros(len(pickles), bool)
-    spans = sorted((span.start, span.stop) for leaf in leaves if (span := leaf.span))
-    start = 0
-    for stop, next_start in [*spans, (pickles.shape[1], 0)]:
-        unequal = pickles[:, start:stop] != pickles[0, start:stop]
-        if unequal.any():
-            differs |= unequal.any(axis=1)
-        start = next_start
-    return ~differs
 
 
 def _form(value: Any) -> Any:

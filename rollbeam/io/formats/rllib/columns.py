@@ -15,7 +15,15 @@ from rollbeam.io.formats.rllib import packed
 from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size, stack_cells
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
 
-__all__ = ["CellError", "decode_column", "decoded_row_bytes", "is_pickled", "python_values", "without_nulls"]
+__all__ = [
+    "CellError",
+    "decode_column",
+    "decoded_row_bytes",
+    "is_number",
+    "is_pickled",
+    "python_values",
+    "without_nulls",
+]
 
 _PICKLED = "ray.data.arrow_pickled_object"
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
@@ -51,6 +59,10 @@ def decoded_row_bytes(field: pa.Field, column: pa.Array) -> int:
     """About how many bytes each row takes once decoded, judged by the first."""
     first = decode_column(field, column[:1])
     return sum(int(leaf.nbytes) for leaf in leaves(first)) if len(column) else 0
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def is_pickled(field: pa.Field, column: pa.Array) -> bool:
@@ -149,10 +161,7 @@ def _decode_cells(column: pa.Array, *, are_packed: bool) -> Nest:
 
 
 def _numbers(column: pa.Array) -> Array:
-    kind = column.type
-    if column.null_count or not (
-        pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    ):
+    if column.null_count or not is_number(column.type):
         raise _NotANest
     return np.asarray(column.to_numpy(zero_copy_only=False))
 

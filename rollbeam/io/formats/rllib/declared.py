@@ -27,7 +27,7 @@ from rollbeam.episodes.spaces import (
 )
 from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
-from rollbeam.io.formats.rllib.pickles import checked_shape
+from rollbeam.io.formats.rllib.pickles import RESTORE, checked_shape
 from rollbeam.io.formats.rllib.values import decoded
 
 # The bounds of one observation. A 4K colour frame of float32 has 100 MB.
@@ -45,9 +45,7 @@ def declared_space(stored: Any) -> Space | None:
     except DataError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, SyntaxError, TokenError, zlib.error) as error:
-        raise DataError(
-            f"the declared space is damaged ({describe(error)[:200]}). Restore the file, or record it again."
-        ) from error
+        raise DataError(f"the declared space is damaged ({describe(error)[:200]}). {RESTORE}") from error
 
 
 def _space(stored: Any) -> Space | None:

@@ -10,12 +10,12 @@ from rollbeam.episodes.batch import Ending, Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
-from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet
 from rollbeam.io.formats.rllib.chunks import Header, decode_chunks, read_header, unpack
 from rollbeam.io.formats.rllib.losses import Flushed, next_steps, report_abandoned, report_gaps
 from rollbeam.io.formats.rllib.recorder import (
+    ONE_FORMAT,
     RecordedFormat,
     by_write,
     named_fingerprint,
@@ -23,7 +23,7 @@ from rollbeam.io.formats.rllib.recorder import (
 )
 from rollbeam.io.formats.rllib.salvage import malformed, salvaged
 from rollbeam.io.formats.rllib.steps import Numbered, to_episodes
-from rollbeam.io.formats.rllib.stretches import TASK_FILES, Extent, Stretch, row_batches
+from rollbeam.io.formats.rllib.stretches import Extent, Stretch, in_tasks, row_batches
 from rollbeam.io.storage import Location
 
 _COLUMN = "item"
@@ -77,7 +77,7 @@ class RllibEpisodes(RecordedFormat):
             if extent.rows and not _has_cells(file.schema_arrow):
                 raise DataError(
                     f"{part.location}: there is no binary column {_COLUMN!r}, so this is not one of RLlib's "
-                    "episode files. Move it out of the source."
+                    f"episode files. {ONE_FORMAT}"
                 )
         for row, cell in _cells(Stretch(part.location, 0, extent.rows)):
             try:
@@ -104,23 +104,9 @@ class RllibEpisodes(RecordedFormat):
             ),
             notes,
         )
-        held: list[tuple[Location, _Chunks]] = []
-        held_bytes = 0
-        for survey in (survey for survey in surveys if not survey.converted):
-            if held and partition(held[0][0]) != partition(survey.part.location):
-                yield _task(held)
-                held, held_bytes = [], 0
-            chunks = kept[survey.part.key]
-            for start, stop, size in survey.detail.extent.cut(0, _TASK_BYTES):
-                chosen = np.arange(*np.searchsorted(chunks.numbers["row"], [start, stop]))
-                if chosen.size:
-                    held.append((survey.part.location, chunks.take(chosen)))
-                    held_bytes += size
-                if held and (held_bytes >= _TASK_BYTES // 2 or len(held) >= TASK_FILES):
-                    yield _task(held)
-                    held, held_bytes = [], 0
-        if held:
-            yield _task(held)
+        new = (survey for survey in surveys if not survey.converted)
+        pieces = (piece for survey in new for piece in _cut(survey, kept[survey.part.key]))
+        yield from map(_task, in_tasks(pieces, _TASK_BYTES))
 
     def _sift(self, surveys: Sequence[Survey], history: History, notes: Notes) -> list[_Chunks]:
         """For each file, the chunks that have steps and repeat no other."""
@@ -215,6 +201,14 @@ def _cells(stretch: Stretch) -> Iterator[tuple[int, bytes]]:
     with open_parquet(stretch.location) as file:
         for row, batch in row_batches(file, stretch, Extent.of(file).large_cells_per_batch):
             yield from enumerate(batch[_COLUMN].to_pylist(), row)
+
+
+def _cut(survey: Survey, chunks: _Chunks) -> Iterator[tuple[Location, int, tuple[Location, _Chunks]]]:
+    location = survey.part.location
+    for start, stop, size in survey.detail.extent.cut(0, _TASK_BYTES):
+        chosen = np.arange(*np.searchsorted(chunks.numbers["row"], [start, stop]))
+        if chosen.size:
+            yield location, size, (location, chunks.take(chosen))
 
 
 def _task(held: list[tuple[Location, _Chunks]]) -> Task:

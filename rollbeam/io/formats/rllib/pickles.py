@@ -24,6 +24,7 @@ _BYTES_PER_BYTE = 256
 _ALLOWANCE = 4096
 
 _PLAIN_DTYPE = re.compile(r"b1|[iu][1248]|f(2|4|8|16)|U\d{1,8}")
+RESTORE = "Restore the file, or record it again."
 _RECORD_PLAIN_VALUES = "Record numeric arrays, or dicts and tuples of them."
 
 
@@ -78,7 +79,7 @@ def _view(raw: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _damaged(cause: str) -> DataError:
-    return DataError(f"the pickle is damaged: {cause}. Restore the file, or record it again.")
+    return DataError(f"the pickle is damaged: {cause}. {RESTORE}")
 
 
 @dataclass(slots=True)

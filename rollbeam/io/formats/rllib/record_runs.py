@@ -12,11 +12,9 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.rllib.records import Record, listed, stacked
-from rollbeam.io.formats.rllib.row_columns import in_column
-from rollbeam.io.formats.rllib.steps import FLAGS, endings_of
+from rollbeam.io.formats.rllib.steps import FLAGS, LAST_STEP, endings_of, in_column
 
 _DEFAULT_MODULES = (None, "default_policy")
-_LAST_STEP = 1 << 48
 
 
 class RecordRuns(NamedTuple):
@@ -111,6 +109,6 @@ def _logged_t(records: Sequence[Record], rows: int) -> Array:
         with in_column("t"):
             values, known = stacked(records, "t")
         if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iuf":
-            usable = (values >= 0) & (values < _LAST_STEP) & (values == np.floor(values))
+            usable = (values >= 0) & (values < LAST_STEP) & (values == np.floor(values))
             t[slice(None) if known is None else known] = np.where(usable, values.astype(np.float64), -1)
     return t

@@ -14,9 +14,10 @@ from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, space
 from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Notes
+from rollbeam.io.formats.rllib.columns import is_number
 from rollbeam.io.formats.rllib.records import Record, listed, stacked
-from rollbeam.io.formats.rllib.row_columns import in_column, info_text
-from rollbeam.io.formats.rllib.steps import FLAGS, Columns, form_of
+from rollbeam.io.formats.rllib.row_columns import info_text
+from rollbeam.io.formats.rllib.steps import FLAGS, Columns, form_of, in_column
 from rollbeam.io.formats.rllib.values import Irregular
 
 # Real numbers, even in a file in which they all look like integers.
@@ -115,8 +116,7 @@ def _stored_space(schema: RowSchema | None, name: str) -> Space | None:
     kind = schema.fields.field(name).type
     if name in schema.spec.spaces or kind == pa.string():
         return schema.spec.spaces.get(name, Text())
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    return Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number else None
+    return Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number(kind) else None
 
 
 def _widest(spaces: Sequence[Space], floats: bool) -> Space:

@@ -9,6 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Format, Notes, Part, Source, Survey, content_hash
 from rollbeam.io.formats.parquet_files import parquet_files
 from rollbeam.io.storage import Location
@@ -17,6 +18,10 @@ _BLOCK_FILE = re.compile(r"(.+_[0-9a-f]{32})_(\d{6,})-\d+\.parquet")
 _FOLDER = re.compile(r"run-(\d+)-(\d+)")
 # Several runs of the recorder can share folders, so a write's forerunner may be a few writes back.
 _NEIGHBOURS = 4
+
+# The old API stack's, which writes JSON instead.
+JSON_FILE = re.compile(r"output-.*_(worker-\d+)_\d+\.json.*")
+ONE_FORMAT = "A source holds one format: name each folder as a source of its own, or move this file out."
 
 
 def write_name(part: Part) -> str:
@@ -57,6 +62,9 @@ class RecordedFormat(Format):
     """A part is one file. Its detail counts the blocks that are missing just before it."""
 
     def parts(self, source: Source) -> list[Part]:
+        for entry in source.files if self.options.format is None else ():
+            if JSON_FILE.fullmatch(entry.location.name):
+                raise DataError(f"{entry.location}: it is RLlib's JSON, among Parquet files. {ONE_FORMAT}")
         parts = []
         listed = (Part((entry,)) for entry in parquet_files(source))
         for _, folder in itertools.groupby(listed, lambda part: part.location.parent):

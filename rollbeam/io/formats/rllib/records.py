@@ -16,7 +16,7 @@ from rollbeam.io.formats.rllib.documents import Unparsed
 from rollbeam.io.formats.rllib.steps import FLAGS, concat_nests, take
 from rollbeam.io.formats.rllib.values import Irregular, stack
 
-BATCH_TYPES = ("SampleBatch", "MultiAgentBatch")
+_BATCH_TYPES = ("SampleBatch", "MultiAgentBatch")
 _ONE_NUMBER_A_STEP = ("rewards", *FLAGS, "eps_id", "t")
 # One of these tells a line that is one of RLlib's steps from a row of any other table.
 _OWN_COLUMNS = {"agent_index", "unroll_id", "prev_actions", "prev_rewards"}
@@ -35,7 +35,7 @@ class Record(NamedTuple):
 def is_record(document: Any) -> bool:
     """Whether a line is meant as steps, sound or not."""
     return isinstance(document, dict) and (
-        document.get("type") in BATCH_TYPES or {"obs", "actions"} <= document.keys()
+        document.get("type") in _BATCH_TYPES or {"obs", "actions"} <= document.keys()
     )
 
 
@@ -43,7 +43,7 @@ def is_rllibs(document: Any) -> bool:
     """Whether a line could not be a row of a plain table just as well."""
     if not is_record(document):
         return False
-    if document.get("type") in BATCH_TYPES or packed.is_packed(document["obs"]):
+    if document.get("type") in _BATCH_TYPES or packed.is_packed(document["obs"]):
         return True
     is_recorders = "weights_seq_no" in document and "t" not in document
     return "eps_id" in document and (is_recorders or bool(_OWN_COLUMNS & document.keys()))

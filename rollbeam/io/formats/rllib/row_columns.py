@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,14 @@ from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
 from rollbeam.io.formats.rllib import packed
-from rollbeam.io.formats.rllib.columns import decode_column, is_pickled, python_values, without_nulls
-from rollbeam.io.formats.rllib.steps import FLAGS, Columns, take
-
-
-@contextlib.contextmanager
-def in_column(name: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"column {name!r}: {error}") from error
+from rollbeam.io.formats.rllib.columns import (
+    decode_column,
+    is_number,
+    is_pickled,
+    python_values,
+    without_nulls,
+)
+from rollbeam.io.formats.rllib.steps import FLAGS, Columns, in_column, take
 
 
 def decode_rows(batch: pa.RecordBatch) -> Columns:
@@ -37,7 +34,7 @@ def decode_rows(batch: pa.RecordBatch) -> Columns:
         name = field.name
         if name in ("eps_id", "t", *FLAGS, *columns.values):
             continue
-        if column.null_count == len(column) and not _is_number(field.type):
+        if column.null_count == len(column) and not is_number(field.type):
             continue  # Its decoded type cannot be known.
         with in_column(name):
             if name == "infos":
@@ -52,10 +49,6 @@ def decode_rows(batch: pa.RecordBatch) -> Columns:
                 column.validate(full=True)
                 columns.put(name, column)
     return columns
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind))
 
 
 def _put_both_observations(batch: pa.RecordBatch, columns: Columns) -> None:

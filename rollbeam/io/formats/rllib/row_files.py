@@ -15,8 +15,9 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import decoded_row_bytes
+from rollbeam.io.formats.rllib.recorder import ONE_FORMAT
 from rollbeam.io.formats.rllib.steps import FLAGS, endings_of
-from rollbeam.io.formats.rllib.stretches import Extent, Stretch, row_batches
+from rollbeam.io.formats.rllib.stretches import Extent, Stretch, first_rows, row_batches
 from rollbeam.io.storage import Location
 
 _REQUIRED = ("eps_id", "obs", "actions")
@@ -63,6 +64,8 @@ def survey_rows(location: Location, *, skips: bool) -> RowFile:
         if not extent.rows:
             return RowFile(Runs.concat([]), extent)
         if fault := schema_fault(file.schema_arrow):
+            if file.schema_arrow.names == ["item"]:
+                raise DataError(f"{location}: it holds RLlib's episodes, not its rows. {ONE_FORMAT}")
             raise DataError(
                 f"{location}: {fault}, so this is not one of RLlib's row files. "
                 "Move it out of the source, or try --from table."
@@ -135,7 +138,7 @@ def _joined(parts: list[Rows]) -> Rows:
 def _read_stretch(stretch: Stretch, schema: pa.Schema | None, most: int) -> Iterator[tuple[Rows, int]]:
     with open_parquet(stretch.location) as file:
         if schema is None or not file.schema_arrow.equals(schema, check_metadata=True):
-            first = next(iter(file.iter_batches(_SAMPLED_ROWS, use_threads=False)), None)
+            first = first_rows(file, _SAMPLED_ROWS)
             most = max(1, BATCH_BYTES // _row_bytes(first)) if first else 1
         for row, batch in row_batches(file, stretch, most):
             yield Rows(batch, [Stretch(stretch.location, row, row + len(batch))]), most

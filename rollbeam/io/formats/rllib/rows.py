@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,6 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
-from rollbeam.io.formats.folders import partition
 from rollbeam.io.formats.numbering import Runs, StepCounter
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
 from rollbeam.io.formats.rllib.columns import is_pickled
@@ -27,11 +25,11 @@ from rollbeam.io.formats.rllib.row_columns import decode_rows
 from rollbeam.io.formats.rllib.row_files import Rows, read_stretches, schema_fault, survey_rows
 from rollbeam.io.formats.rllib.salvage import salvaged
 from rollbeam.io.formats.rllib.steps import FLAGS, Numbered, to_episodes
-from rollbeam.io.formats.rllib.stretches import TASK_FILES, Stretch, first_rows
+from rollbeam.io.formats.rllib.stretches import Stretch, first_rows, in_tasks
 from rollbeam.io.formats.rllib.writes import RepeatFinder, group_writes
 from rollbeam.io.storage import Location
 
-_TASK_BYTES = 16 << 20
+_TASK_BYTES = 32 << 20
 # Names that RLlib never gives these columns. A file that has one is a plain table.
 _STEP_NAMES = {"t", "step", "steps", "timestep", "time_step", "step_id", "step_idx", "step_index"}
 _OTHER_NAMES = {
@@ -39,25 +37,6 @@ _OTHER_NAMES = {
     ("new_obs",): {"next_obs", "next_observation", "next_observations", "next_state", "obs_next"},
     FLAGS: {"done", "terminal", "terminals", "terminated", "truncated", "is_terminal", "is_last"},
 }
-
-
-@dataclass
-class _Reading:
-    """A task's rows, with the numbered runs that they form."""
-
-    stretches: list[Stretch] = field(default_factory=list)
-    runs: list[Runs] = field(default_factory=list)
-    first_t: list[Array] = field(default_factory=list)
-    size: int = 0
-
-    def task(self) -> Task:
-        keys = tuple(dict.fromkeys(stretch.location.url for stretch in self.stretches))
-        runs = Runs(
-            pa.concat_arrays([runs.ids for runs in self.runs]),
-            np.concatenate([runs.lengths for runs in self.runs]),
-            np.concatenate([runs.endings for runs in self.runs]),
-        )
-        return Task(keys, runs.rows, (self.stretches, Numbered(runs, np.concatenate(self.first_t))))
 
 
 class RllibRows(RecordedFormat):
@@ -93,25 +72,18 @@ class RllibRows(RecordedFormat):
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         report_missing_blocks(surveys, notes)
         counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
-        reading = _Reading()
-        for survey, skipped in _new_rows(surveys, notes):
-            if reading.stretches and partition(reading.stretches[0].location) != partition(
-                survey.part.location
-            ):
-                yield reading.task()
-                reading = _Reading()
-            for start, stop, size in survey.detail.extent.cut(skipped, _TASK_BYTES):
-                runs = survey.detail.runs.slice_rows(start, stop)
-                reading.stretches.append(Stretch(survey.part.location, start, stop))
-                reading.runs.append(runs)
-                reading.first_t.append(counter.number(runs, survey.part.location, start))
-                reading.size += size
-                if reading.size >= _TASK_BYTES // 2 or len(reading.stretches) >= TASK_FILES:
-                    yield reading.task()
-                    reading = _Reading()
+
+        def numbered() -> Iterator[tuple[Location, int, tuple[Stretch, Numbered]]]:
+            for survey, skipped in _new_rows(surveys, notes):
+                location = survey.part.location
+                for start, stop, size in survey.detail.extent.cut(skipped, _TASK_BYTES):
+                    runs = survey.detail.runs.slice_rows(start, stop)
+                    first_t = counter.number(runs, location, start)
+                    yield location, size, (Stretch(location, start, stop), Numbered(runs, first_t))
+
+        tasks = list(map(_task, in_tasks(numbered(), _TASK_BYTES)))
         counter.check_ids()
-        if reading.stretches:
-            yield reading.task()
+        yield from tasks
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         stretches, numbered = task.detail
@@ -135,6 +107,20 @@ class RllibRows(RecordedFormat):
             self.reject(DataError(f"{rows.place(row)}: {cause}"), notes)
 
         return salvaged(len(rows.batch), decode, reject)
+
+
+def _task(held: list[tuple[Stretch, Numbered]]) -> Task:
+    stretches, parts = zip(*held, strict=True)
+    # Not `Runs.concat`, which would merge runs that each have a first step.
+    runs = Runs(
+        pa.concat_arrays([part.runs.ids for part in parts]),
+        np.concatenate([part.runs.lengths for part in parts]),
+        np.concatenate([part.runs.endings for part in parts]),
+    )
+    keys = tuple(dict.fromkeys(stretch.location.url for stretch in stretches))
+    return Task(
+        keys, runs.rows, (stretches, Numbered(runs, np.concatenate([part.first_t for part in parts])))
+    )
 
 
 def _is_episode_per_row(first: pa.RecordBatch) -> bool:

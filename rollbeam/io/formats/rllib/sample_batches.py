@@ -26,6 +26,7 @@ from rollbeam.io.formats.rllib.record_files import RecordFile, Surveyed, indexed
 from rollbeam.io.formats.rllib.record_numbering import LEFT_OUT, Numbering, Numbers, episode_ids
 from rollbeam.io.formats.rllib.record_runs import RecordRuns
 from rollbeam.io.formats.rllib.record_types import SeenTypes, record_columns, typed_columns
+from rollbeam.io.formats.rllib.recorder import JSON_FILE
 from rollbeam.io.formats.rllib.records import Record, is_record, is_rllibs, listed
 from rollbeam.io.formats.rllib.salvage import malformed, sound_spans
 from rollbeam.io.formats.rllib.steps import Columns, Numbered, to_episodes
@@ -34,7 +35,6 @@ from rollbeam.io.formats.rllib.stretches import TASK_FILES
 _TASK_BYTES = 32 << 20
 # Detection looks past this many sidecars.
 _FILES_TRIED = 8
-_WORKERS_FILE = re.compile(r"output-.*_(worker-\d+)_\d+\.json.*")
 
 
 class _Reading(NamedTuple):
@@ -54,13 +54,13 @@ class RllibJson(Format):
         if schema is not None:
             return _holds_batches(schema)
         files = [part.location for part in self.parts(source) if not is_parquet(part.location)]
-        for location in sorted(files, key=lambda file: not _WORKERS_FILE.match(file.name))[:_FILES_TRIED]:
+        for location in sorted(files, key=lambda file: not JSON_FILE.match(file.name))[:_FILES_TRIED]:
             try:
                 for start in starts(location)[:_FILES_TRIED]:
                     if (verdict := self._is_ours(start)) is not None:
                         return verdict
             except DataError:
-                if _WORKERS_FILE.match(location.name):
+                if JSON_FILE.match(location.name):
                     return True
         return False
 
@@ -82,7 +82,7 @@ class RllibJson(Format):
         """A worker's file before a new one, whose last steps the new one may repeat."""
         latest: dict[str, int] = {}
         for index, part in enumerate(parts):
-            if _WORKERS_FILE.match(part.location.name):
+            if JSON_FILE.match(part.location.name):
                 if is_new[index] and _stream(part) in latest:
                     yield latest[_stream(part)]
                 latest[_stream(part)] = index
@@ -228,7 +228,7 @@ def _holds_batches(schema: pa.Schema) -> bool:
 
 
 def _stream(part: Part) -> str:
-    match = _WORKERS_FILE.match(part.location.name)
+    match = JSON_FILE.match(part.location.name)
     return f"{part.location.parent}/{match[1] if match else part.location.name.partition('_')[0]}"
 
 

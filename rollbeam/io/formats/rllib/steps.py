@@ -1,7 +1,8 @@
 """From decoded columns to Episodes, in the same way for all of RLlib's formats."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,8 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.numbering import Runs
 
 FLAGS = ("terminateds", "truncateds", "dones")
+# No episode gets this far, and sums of such step numbers still fit int64.
+LAST_STEP = 1 << 48
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,14 @@ class Columns:
             values = take(values, np.maximum(np.cumsum(known) - 1, 0))
             self.missing[name] = ~known
         self.values[name] = values
+
+
+@contextlib.contextmanager
+def in_column(name: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"column {name!r}: {error}") from error
 
 
 def take(nest: Nest, rows: Array | slice | int) -> Nest:

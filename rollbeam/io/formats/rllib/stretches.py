@@ -1,7 +1,7 @@
 """Reading ranges of rows from Parquet files, and dividing files into such ranges."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,10 @@ import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES, offsets_of
 from rollbeam.errors import DataError
+from rollbeam.io.formats.folders import partition
 from rollbeam.io.storage import Location
+
+_T = TypeVar("_T")
 
 TASK_FILES = 500
 # A row group is read from its start by each task that shares it.
@@ -41,7 +44,8 @@ class Extent(NamedTuple):
 
     def cut(self, first: int, task_bytes: int) -> Iterator[tuple[int, int, int]]:
         """The start, stop and bytes of each stretch from row `first` on."""
-        step = max(1, self.rows * task_bytes // max(1, self.size), self.group_rows // _TASKS_PER_GROUP)
+        count = max(1, -(-self.size // task_bytes))
+        step = max(1, -(-self.rows // count), self.group_rows // _TASKS_PER_GROUP)
         for start in range(first, self.rows, step):
             stop = min(self.rows, start + step)
             yield start, stop, self.size * (stop - start) // self.rows
@@ -49,6 +53,21 @@ class Extent(NamedTuple):
     @property
     def large_cells_per_batch(self) -> int:
         return min(max(1, BATCH_BYTES * self.rows // max(1, self.size)), _MOST_LARGE_CELLS)
+
+
+def in_tasks(items: Iterable[tuple[Location, int, _T]], task_bytes: int) -> Iterator[list[_T]]:
+    """Items, each with its file and its bytes, in groups that are worth a task and stay in one partition."""
+    held: list[_T] = []
+    held_bytes, held_partition = 0, None
+    for location, size, item in items:
+        is_full = held_bytes >= task_bytes // 2 or len(held) >= TASK_FILES
+        if held and (is_full or partition(location) != held_partition):
+            yield held
+            held, held_bytes = [], 0
+        held.append(item)
+        held_bytes, held_partition = held_bytes + size, partition(location)
+    if held:
+        yield held
 
 
 def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[tuple[int, pa.RecordBatch]]:
@@ -69,6 +88,6 @@ def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[t
     raise DataError(f"{location}: the file is damaged, or changed while it was being read. Run again.")
 
 
-def first_rows(file: pq.ParquetFile) -> pa.RecordBatch | None:
-    """The file's first row as a batch, if it has one."""
-    return next(iter(file.iter_batches(1, use_threads=False)), None)
+def first_rows(file: pq.ParquetFile, count: int = 1) -> pa.RecordBatch | None:
+    """None if the file has no rows."""
+    return next(iter(file.iter_batches(count, use_threads=False)), None)

@@ -17,7 +17,7 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, TupleOf
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.rllib.pickles import checked_shape
+from rollbeam.io.formats.rllib.pickles import RESTORE, checked_shape
 from rollbeam.io.formats.rllib.steps import concat_nests
 
 _NUMBERS = {bool, int, float}
@@ -137,7 +137,7 @@ def _arrays(maps: Sequence[Any]) -> Array:
     dtype = np.dtype(types[0])
     shape = checked_shape(distinct.pop(), dtype.itemsize)
     if set(map(type, contents)) != {bytes} or set(map(len, contents)) != {dtype.itemsize * math.prod(shape)}:
-        raise DataError(f"an array of {dtype} with shape {shape} has the wrong size. Restore the file.")
+        raise DataError(f"an array of {dtype} with shape {shape} has the wrong size. {RESTORE}")
     raw = np.frombuffer(b"".join(contents), np.uint8)
     if dtype.kind == "U":
         str(raw.data, "utf-32-be" if types[0][0] == ">" else "utf-32-le")  # numpy does not check.
