@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.spaces import make_box
@@ -350,9 +351,36 @@ class TestActionScale:
         assert summary["rllib"]["environment"] == {"normalize_actions": False, "clip_actions": True}
 
 
-def test_a_dataset_of_mixed_scales_is_refused(cli, export, tmp_path):
-    cli("record", "Pendulum-v1", tmp_path / "mixed", "--episodes", 1)
-    imported = episodes([2], width=3, actions=np.zeros((2, 1), np.float32), actions_as_logged=True)
-    write(tmp_path / "mixed", [imported])
-    result, _ = export(tmp_path / "mixed", "rllib-rows")
-    assert result.status == 1 and "mixes recorded actions" in result.err
+def record_live(path, env_id, **env_kwargs):
+    with rb.RecordEpisodes(gym.make(env_id, **env_kwargs), path) as env:
+        env.reset(seed=0)
+        while not any(env.step(env.action_space.sample())[2:4]):
+            pass
+
+
+@pytest.mark.parametrize("other", ["record", "live", "copied", "earlier"])
+def test_a_dataset_of_mixed_scales_is_refused(cli, export, tmp_path, other):
+    mixed, actions = tmp_path / "mixed", np.zeros((2, 1), np.float32)
+    if other == "record":
+        cli("record", "Pendulum-v1", mixed, "--episodes", 1)
+    elif other == "earlier":
+        write(mixed, [episodes([2], "other", width=3, actions=actions)])
+    write(mixed, [episodes([2], width=3, actions=actions, actions_as_logged=True)])
+    if other in ("live", "copied"):
+        record_live(mixed, "Pendulum-v1", max_episode_steps=2)
+    if other == "copied":
+        assert cli("convert", mixed, tmp_path / "copy").status == 0
+        mixed = tmp_path / "copy"
+    result, _ = export(mixed, "rllib-rows")
+    assert result.status == 1 and "mixes actions" in result.err
+
+
+def test_minari_names_the_environment_only_if_its_arguments_are_known(cli, export, tmp_path):
+    cli("record", "FrozenLake-v1", tmp_path / "plain", "--episodes", 1)
+    record_live(tmp_path / "live", "FrozenLake-v1", is_slippery=False)
+    plain, live = (
+        json.loads((export(tmp_path / name, "minari")[1] / "data" / "metadata.json").read_text())
+        for name in ("plain", "live")
+    )
+    assert json.loads(plain["env_spec"])["id"] == "FrozenLake-v1"
+    assert "env_spec" not in live

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.gather import gathered
+from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.committed import open_committed
@@ -45,6 +46,28 @@ class Rows:
                         batch = batch.filter(batch.whole | ~listed)
                     if len(batch):
                         yield batch
+
+    def contents(self, schema: RowSchema, *, whole_only: bool) -> Contents:
+        optional = [name for name in schema.fields.names if name not in STEP_COLUMNS]
+        gaps: set[str] = set()
+        for batch in self.batches(optional, whole_only=whole_only) if optional else ():
+            gaps.update(name for name in optional if lacks_value(batch.steps[name]).any())
+        origins = [json.loads(origin) for origin in self.state.origins]
+        # Files written after the first imported rows take over their mark, so there the origins must tell.
+        received = not schema.spec.actions_as_logged or _has_recording(origins) or self._has_unmarked_file()
+        return Contents(schema, gaps, origins, received)
+
+    def _has_unmarked_file(self) -> bool:
+        for file in self.state.files:
+            with open_committed(self.root, file) as data:
+                if not data.schema.spec.actions_as_logged:
+                    return True
+        return False
+
+
+def _has_recording(origins: Iterable[Json]) -> bool:
+    """Every recorder names its environment. A conversion lists the origins of the datasets that it read."""
+    return any("env" in origin or _has_recording(origin.get("from", ())) for origin in origins)
 
 
 @dataclass(frozen=True)
@@ -106,11 +129,7 @@ def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable
         raise DataError(f"{options.destination}: there are no rows to export. Check the source.")
     kind.check_spec(state.schema.spec)
     whole_only = not kind.holds_open_episodes
-    optional = [name for name in state.schema.fields.names if name not in STEP_COLUMNS]
-    gaps: set[str] = set()
-    for batch in rows.batches(optional, whole_only=whole_only) if optional else ():
-        gaps.update(name for name in optional if lacks_value(batch.steps[name]).any())
-    contents = Contents(state.schema, gaps, [json.loads(origin) for origin in state.origins])
+    contents = rows.contents(state.schema, whole_only=whole_only)
     with contextlib.closing(kind(options, contents, outlet)) as exporter:
         ended = 0
         for batch in _with_every_new_obs(gathered(rows.batches(None, whole_only=whole_only), cut=True)):

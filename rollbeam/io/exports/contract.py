@@ -24,11 +24,13 @@ class Contents:
     """What is known of all the rows before the first is written.
 
     `gaps` names the optional columns that lack a value somewhere; `origins` says what wrote the rows.
+    `has_received_actions` says that some rows are known to hold what the environment received.
     """
 
     schema: RowSchema
     gaps: Collection[str]
     origins: Sequence[Json]
+    has_received_actions: bool
 
 
 class Exporter(abc.ABC):

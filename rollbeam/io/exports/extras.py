@@ -30,7 +30,7 @@ def choose_extras(
     for field in schema.fields:
         if field.name in STEP_COLUMNS:
             continue
-        space = schema.spec.space(field.name) or _plain_space(field.type)
+        space = schema.spec.space(field.name) or plain_space(field.type)
         if field.name in exporter.contents.gaps:
             dropped.append(f"{field.name} (unknown on some steps)")
         elif space is None or not fits(field.name, space):
@@ -52,7 +52,8 @@ def choose_extras(
     return kept
 
 
-def _plain_space(kind: pa.DataType) -> Space | None:
+def plain_space(kind: pa.DataType) -> Space | None:
+    """The space of a column of plain text or numbers."""
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return Text()
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):

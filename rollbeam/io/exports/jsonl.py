@@ -18,7 +18,7 @@ from rollbeam.episodes.spec import Spec
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError
 from rollbeam.io.exports.contract import Contents, Exporter
-from rollbeam.io.exports.extras import leaf_spaces
+from rollbeam.io.exports.extras import leaf_spaces, plain_space
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.exports.rotation import LineFiles
@@ -44,7 +44,8 @@ class JsonLines(Exporter):
             for leaf in leaf_spaces(space):
                 if isinstance(leaf, Tensor) and np.dtype(leaf.dtype).itemsize > 8:
                     raise UsageError(
-                        f"{name} holds {leaf.dtype}, which JSON readers would round. Export to minari."
+                        f"{name} holds {leaf.dtype}, which JSON readers would round. "
+                        "Export to minari instead."
                     )
 
     @classmethod
@@ -87,9 +88,7 @@ class JsonLines(Exporter):
             if isinstance(space, DictOf):
                 return _objects([key for key, _ in members], cells)
             return _joined("[", pc.binary_join_element_wise(*cells, pa.scalar(",", _TEXT)), "]")
-        if isinstance(space, Tensor) or any(
-            test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-        ):
+        if isinstance(space, Tensor) or isinstance(plain_space(kind), Tensor):
             return self._arrays(decode(column, space))
         if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
             column = column.cast(pa.string())

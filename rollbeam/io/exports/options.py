@@ -67,4 +67,4 @@ def check_packing(format_name: str, pack: Sequence[str]) -> None:
         raise UsageError(f"--pack applies to rllib-rows, not to {format_name}. Leave it out.")
     for name in pack:
         if name in (*PIECE_COLUMNS, "rewards", "infos", "agent_id", "module_id"):
-            raise UsageError(f"RLlib never unpacks {name!r}. Pack obs, actions or a model output.")
+            raise UsageError(f"--pack {name}: RLlib never unpacks it. Pack obs, actions or a model output.")

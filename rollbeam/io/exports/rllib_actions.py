@@ -28,10 +28,11 @@ class ModuleColumns:
         self._stretched: list[Box] = []
         self.extras: dict[str, Extra] = choose_extras(exporter)
         if spec.actions_as_logged and has_floats(spec.action):
-            if any(origin.get("command") == "record" for origin in exporter.contents.origins):
+            if exporter.contents.has_received_actions:
                 raise DataError(
-                    "the dataset mixes recorded actions, on the environment's scale, with imported ones on "
-                    "the scale of RLlib's module. Export each kind from a dataset of its own."
+                    f"{exporter.options.destination}: the source mixes actions on the environment's scale "
+                    "with imported ones on the scale of RLlib's module. Export each kind from a dataset of "
+                    "its own."
                 )
             exporter.warn(
                 "The actions are as they were logged, so they are taken to be on the module's scale "

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import pickle
 
 import lz4.frame
@@ -118,6 +119,6 @@ def _packed_cell(values: Nest, row: int) -> bytes:
 
 
 def _lists(values: Array) -> pa.Array:
-    offsets = np.arange(len(values) + 1) * int(np.prod(values.shape[1:]))
+    offsets = np.arange(len(values) + 1) * math.prod(values.shape[1:])
     kind = pa.LargeListArray if values.ndim > 2 else pa.ListArray
     return kind.from_arrays(offsets, pa.array(values.reshape(-1)))
