@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollbeam.errors import UsageError, describe
-from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.recording.rllib_callback import RecorderHooks
 from rollbeam.recording.rllib_runner import Settings
 
@@ -51,7 +51,7 @@ def rllib_recorder(
             "Install it: pip install 'ray[rllib]'."
         ) from error
     options = files | {
-        "max_file_seconds": max_file_seconds,
+        "max_file_seconds": checked_seconds(max_file_seconds, "max_file_seconds"),
         "storage_options": storage_options,
         "spool": spool and _anchored(spool),
     }

@@ -5,7 +5,7 @@ import pickle
 from typing import Any
 
 from rollbeam.acting.bounds import Bounds, Route
-from rollbeam.acting.foreign.rllib_connectors import Connectors, read_connectors, saved_state
+from rollbeam.acting.foreign.rllib_connectors import WRITE_A_FACTORY, Connectors, read_connectors, saved_state
 from rollbeam.acting.foreign.rllib_files import CONSTRUCTOR, RllibFiles
 from rollbeam.acting.foreign.torch_runtime import gaussian_parameters, import_torch, inference, unpickling
 from rollbeam.acting.foreign.trained import Trained, check_actions, check_observations, require_library
@@ -14,8 +14,6 @@ from rollbeam.acting.space_leaves import is_continuous, leaf_spaces
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.nests import Nest, map_nest
 from rollbeam.episodes.spaces import Space, Tensor
-
-_WRITE_A_FACTORY = "Give package.module:factory for a function that calls the RLModule."
 
 
 def load_rllib(saved: RllibFiles, observations: Space, actions: Space, bounds: Route | None) -> Trained:
@@ -73,7 +71,7 @@ def _route(module: Any, normalizes: bool | None, stated: Route | None) -> Route 
     if normalizes and all(closed):
         return Route.SQUASH if squashes else Route.RESCALE
     if squashes or (normalizes and any(closed)):
-        raise PolicyFailure(f"RLlib does not scale all of its actions to their bounds. {_WRITE_A_FACTORY}")
+        raise PolicyFailure(f"RLlib does not scale all of its actions to their bounds. {WRITE_A_FACTORY}")
     return Route.CLIP
 
 
@@ -96,7 +94,7 @@ def _forward(module: Any, connectors: Connectors, obs: Nest, state: Nest | None)
         else:
             given = module.forward_exploration(convert_to_torch_tensor(inputs), t=0)
             if "actions" in given or "action_dist_inputs" not in given:
-                raise PolicyFailure(f"the RLModule picks its own actions. {_WRITE_A_FACTORY}")
+                raise PolicyFailure(f"the RLModule picks its own actions. {WRITE_A_FACTORY}")
             distribution = module.get_exploration_action_dist_cls().from_logits(
                 given["action_dist_inputs"][now]
             )
@@ -122,4 +120,4 @@ def _parameters(distribution: Any, nested: bool = False) -> Nest:
     squashed = logp is known.TorchSquashedGaussian.logp and (distribution.low, distribution.high) == (-1, 1)
     if logp is known.TorchDiagGaussian.logp or (squashed and not nested):
         return gaussian_parameters(distribution._dist)
-    raise PolicyFailure(f"Rollbeam does not know its {type(distribution).__name__}. {_WRITE_A_FACTORY}")
+    raise PolicyFailure(f"Rollbeam does not know its {type(distribution).__name__}. {WRITE_A_FACTORY}")

@@ -26,7 +26,7 @@ _PLUMBING = {
     "UnBatchToIndividualItems",
 }
 _APPLIED = {TO_MODULE: ("FlattenObservations", "MeanStdFilter"), TO_ENV: ("NormalizeAndClipActions",)}
-_WRITE_A_FACTORY = "Give package.module:factory for a function that does the same and calls the RLModule."
+WRITE_A_FACTORY = "Give package.module:factory for a function that runs the RLModule as RLlib does."
 
 
 @dataclass
@@ -56,7 +56,7 @@ def read_connectors(saved: RllibFiles) -> Connectors:
     connectors = Connectors(normalizes, observations if to_module else None)
     for kind, arguments, keywords in to_module:
         if keywords.get("multi_agent"):
-            raise PolicyFailure(f"its {kind.__name__} connector is for several agents. {_WRITE_A_FACTORY}")
+            raise PolicyFailure(f"its {kind.__name__} connector is for several agents. {WRITE_A_FACTORY}")
         connector = kind(*arguments, **keywords)
         connector.input_action_space, connector.input_observation_space = actions, observations
         observations = connector.observation_space
@@ -72,7 +72,7 @@ def _from_config(config: dict[str, Any]) -> Connectors:
     """An offline algorithm without an environment saves no connectors."""
     for pipeline in (TO_MODULE, TO_ENV):
         if config.get(f"_{pipeline}") is not None:
-            raise PolicyFailure(f"its config has a {pipeline} that was not saved with it. {_WRITE_A_FACTORY}")
+            raise PolicyFailure(f"its config has a {pipeline} that was not saved with it. {WRITE_A_FACTORY}")
     return Connectors(bool(config["normalize_actions"]))
 
 
@@ -87,7 +87,7 @@ def _pipeline(saved: RllibFiles, name: str) -> tuple[Any, list[Any]]:
             continue
         # Two connectors of one class are saved to the same folder, so one's state is lost.
         if not built_in or kind.__name__ not in _APPLIED[name] or any(kind is each[0] for each in applied):
-            raise PolicyFailure(f"Rollbeam cannot apply its {kind.__name__} connector. {_WRITE_A_FACTORY}")
+            raise PolicyFailure(f"Rollbeam cannot apply its {kind.__name__} connector. {WRITE_A_FACTORY}")
         applied.append(connector)
     return spaces, applied
 
