@@ -11,7 +11,7 @@ TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: demo test test-tools lint check test-peers test-faults test-scale test-templates bench-train bench-evaluate bench-scale
+.PHONY: demo test test-tools lint check test-peers test-faults test-scale test-templates bench bench-train bench-evaluate bench-scale
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -42,6 +42,10 @@ test-scale: $(VENV)/.dev
 test-templates: $(VENV)/.dev .tools/emulators/.installed .venv-templates/.created .tools/terraform/.installed
 	$(BIN)/python -m tests.templates.image
 
+# BENCH takes parts and options, such as BENCH='write --task pong --only rollbeam,floor'.
+bench: $(VENV)/.simulators .venv-peers/.installed .venv-d3rlpy/.scope-rl .tools/minari/.installed
+	$(BIN)/python -m benchmarks.peers $(BENCH)
+
 bench-train: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python -m benchmarks.learning.run
 
@@ -50,8 +54,7 @@ bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.installed
 		OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation.$$part || exit 1; \
 	done
 
-bench-scale: $(VENV)/.dev .tools/emulators/.installed
-	$(call INSTALL,$(VENV)) -c constraints.txt ale-py
+bench-scale: $(VENV)/.simulators .tools/emulators/.installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.scale
 
 $(BIN)/python:
@@ -66,6 +69,10 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(call INSTALL,$(VENV)) -c constraints.txt -e '.[dev]'
 	touch $@ $(VENV)/.demo
 
+$(VENV)/.simulators: $(VENV)/.dev
+	$(call INSTALL,$(VENV)) -c constraints.txt ale-py imageio mujoco opencv-python-headless
+	touch $@
+
 .venv-peers/.installed: tests/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(call INSTALL,.venv-peers) -r tests/peers/requirements.txt
@@ -74,6 +81,15 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 .venv-d3rlpy/.installed: tests/peers/requirements-d3rlpy.txt
 	$(PYTHON) -m venv .venv-d3rlpy
 	$(call INSTALL,.venv-d3rlpy) -r tests/peers/requirements-d3rlpy.txt
+	touch $@
+
+.venv-d3rlpy/.scope-rl: tests/peers/requirements-scope-rl.txt .venv-d3rlpy/.installed
+	$(call INSTALL,.venv-d3rlpy) -r $<
+	touch $@
+
+.tools/minari/.installed: tests/peers/requirements-minari.txt | $(BIN)/python
+	rm -rf .tools/minari
+	$(call INSTALL,$(VENV)) --no-deps --target .tools/minari -r $<
 	touch $@
 
 # Empty: the tests fill it by the Dockerfile's own steps.

@@ -5,6 +5,7 @@ The factories also serve the command line: `rollbeam record benchmarks.peers.tas
 """
 
 import itertools
+import random
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import numpy as np
 
 CACHE = Path(__file__).resolve().parents[2] / "build" / "benchmarks" / "episodes"
 SEED = 0
+Rows = dict[str, np.ndarray]
 
 
 def cartpole() -> gym.Env:
@@ -38,6 +40,8 @@ def pong() -> gym.Env:
 
 
 FACTORIES = {"cartpole": cartpole, "halfcheetah": halfcheetah, "pong": pong}
+# As the command line takes them. Only an id gives CartPole's own vector implementation.
+ENVS = {"cartpole": "CartPole-v1", "halfcheetah": "HalfCheetah-v5", "pong": f"{__name__}:pong"}
 TITLES = {"cartpole": "CartPole", "halfcheetah": "HalfCheetah", "pong": "Pong"}
 CACHED_STEPS = {"cartpole": 2_000_000, "halfcheetah": 400_000, "pong": 30_000}
 
@@ -98,18 +102,23 @@ class Source:
         edges = np.unique([*starts, len(self)])
         return [self.episodes(start, stop) for start, stop in itertools.pairwise(edges)]
 
-    def rows(self) -> dict[str, np.ndarray]:
-        """One row a step. `episode` counts from 0."""
-        episode = np.repeat(np.arange(len(self)), self.lengths)
-        position = np.arange(self.steps)
+    def ids(self) -> list[str]:
+        """As long and as random as RLlib's own, and the same for any prefix."""
+        digits = random.Random(SEED)
+        return [f"{digits.getrandbits(128):032x}" for _ in range(len(self))]
+
+    def rows(self, position: np.ndarray | None = None) -> Rows:
+        """The steps at these positions, or all. `episode` counts from 0."""
+        position = np.arange(self.steps) if position is None else position
+        episode = np.searchsorted(self.offsets, position, side="right") - 1
         t = position - self.offsets[episode]
         last = t == self.lengths[episode] - 1
         return {
             "episode": episode,
             "t": t,
             "obs": self.observations[position + episode],
-            "actions": np.array(self.actions),
-            "rewards": np.array(self.rewards),
+            "actions": self.actions[position],
+            "rewards": self.rewards[position],
             "new_obs": self.observations[position + episode + 1],
             "terminateds": last & self.terminated[episode],
             "truncateds": last & self.truncated[episode],

@@ -36,11 +36,11 @@ def open_peer(peer_command):
     # Not tmp_path: Ray's socket paths must stay under about 100 characters.
     with tempfile.TemporaryDirectory(prefix="peer", ignore_cleanup_errors=True) as folder:
         home = Path(folder)
-        environment = _isolated_environment(home)
+        environment = isolated_environment(home)
 
         def run(script, *arguments, timeout=600):
             command = [*peer_command, SCRIPTS / script, *map(str, arguments)]
-            status, output, errors = _run_as_group(command, environment, home, timeout)
+            status, output, errors = run_as_group(command, environment, home, timeout)
             answers = [line for line in output.splitlines() if line.startswith('{"')]
             if status != 0 or not answers:
                 outcome = f"ran past {timeout} s" if status is None else f"gave no answer (status {status})"
@@ -50,7 +50,7 @@ def open_peer(peer_command):
         yield run
 
 
-def _isolated_environment(home):
+def isolated_environment(home):
     # Without this file Ray asks cloud metadata addresses, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     inherited = {
@@ -67,7 +67,7 @@ def _isolated_environment(home):
     }
 
 
-def _run_as_group(command, environment, home, timeout):
+def run_as_group(command, environment, home, timeout):
     # Files rather than pipes, which a server left behind by the script would hold open.
     with open(home / "stdout", "w") as output, open(home / "stderr", "w") as errors:
         process = subprocess.Popen(

@@ -1,0 +1,106 @@
+"""Starts contenders in turn, each in a process of its own, and keeps their figures."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.checks import MismatchError
+from benchmarks.peers.meter import Sample
+from benchmarks.peers.results import Results
+from tests.support.peers import REPOSITORY, isolated_environment, loopback_only, run_as_group
+
+PEER_FILES = REPOSITORY / "build" / "benchmarks" / "peer-files"
+_ENVIRONMENTS = {"rllib": REPOSITORY / ".venv-peers", "scope_rl": REPOSITORY / ".venv-d3rlpy"}
+_MINARI = REPOSITORY / ".tools" / "minari"
+_TIMEOUT_SECONDS = 900
+
+
+class ContenderError(Exception):
+    """A contender's process failed, or its output did not pass the check."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`run` gives samples by name. A name is `side`, or that and a variant after a slash."""
+
+    side: str
+    run: Callable[[], dict[str, Sample]]
+
+
+@dataclass
+class Harness:
+    results: Results
+    scratch: Path
+    quick: bool
+    repeats: int
+    only: Sequence[str]
+    failures: list[str] = field(default_factory=list)
+
+    def compare(self, part: str, case: str, contenders: Sequence[Contender], repeats: int = 0) -> None:
+        """Replaces the stored figures of the sides that run. A side that fails is left with none."""
+        chosen = [each for each in contenders if not self.only or each.side in self.only]
+        if not chosen:
+            return
+        started, failed, samples = time.monotonic(), set(), {}
+        for _ in range(repeats or self.repeats):
+            for contender in (each for each in chosen if each.side not in failed):
+                try:
+                    for name, sample in contender.run().items():
+                        samples.setdefault(name, []).append(sample)
+                except (ContenderError, MismatchError) as error:
+                    failed.add(contender.side)
+                    self.failures.append(f"{part}, {case}, {contender.side}")
+                    print(f"{self.failures[-1]} failed: {error}", file=sys.stderr, flush=True)
+        passed = {name: found for name, found in samples.items() if name.partition("/")[0] not in failed}
+        self.results.replace(part, case, {each.side for each in chosen}, passed)
+        print(f"{part}, {case}: took {time.monotonic() - started:.0f} s", flush=True)
+
+    def job(self, side: str, job: str, **arguments: Any) -> dict[str, Sample]:
+        """Runs a function of a module in `sides`, cut off from the network."""
+        python = _ENVIRONMENTS[side] / "bin" / "python" if side in _ENVIRONMENTS else Path(sys.executable)
+        if not (needed := _MINARI if side == "minari" else python).exists():
+            raise ContenderError(f"there is no {needed}. `make bench` installs it.")
+        paths = os.pathsep.join(map(str, [REPOSITORY, *[_MINARI] * (side == "minari")]))
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            meter = [python, "-m", "benchmarks.peers.meter", side, job, folder, json.dumps(arguments)]
+            return _answer([*loopback_only(), *meter], PYTHONPATH=paths)["samples"]
+
+    def files(self, side: str, task: str, sizes: Sequence[int], **form: str) -> list[str]:
+        """Datasets of that side's own writing. A peer's are kept for later runs, and ours never are."""
+        parent = self.scratch if side == "ours" else PEER_FILES
+        folders = [parent / "-".join([side, task, *form.values(), str(steps)]) for steps in sizes]
+        if missing := {path: steps for path, steps in zip(folders, sizes, strict=True) if not path.exists()}:
+            unfinished = {str(self.scratch / f"{path.name}.new"): steps for path, steps in missing.items()}
+            self.job(side, "make_files", task=task, folders=unfinished, **form)
+            parent.mkdir(exist_ok=True)
+            for made, path in zip(unfinished, missing, strict=True):
+                shutil.move(made, path)
+        return list(map(str, folders))
+
+
+def time_command(*command: object) -> tuple[Sample, str]:
+    """A whole command's figures and what it printed. It chooses its own threads, as it would for a user."""
+    sample = _answer(
+        [sys.executable, "-m", "benchmarks.peers.usage", *map(str, command)], OMP_NUM_THREADS=None
+    )
+    return sample, sample.pop("output")
+
+
+def _answer(command: Sequence[object], **changes: str | None) -> dict[str, Any]:
+    # Not in the scratch folder: Ray's socket paths must stay under about 100 characters.
+    with tempfile.TemporaryDirectory(prefix="peer", ignore_cleanup_errors=True) as home:
+        environment = isolated_environment(Path(home)) | {"PYTHONDONTWRITEBYTECODE": None} | changes
+        kept = {name: value for name, value in environment.items() if value is not None}
+        status, output, errors = run_as_group(command, kept, Path(home), _TIMEOUT_SECONDS)
+    answers = [line for line in output.splitlines() if line.startswith('{"')]
+    if status != 0 or not answers:
+        outcome = f"ran past {_TIMEOUT_SECONDS} s" if status is None else f"ended with status {status}"
+        raise ContenderError(f"it {outcome}:\n{errors[-3000:]}")
+    return json.loads(answers[-1])
