@@ -24,7 +24,7 @@ from rollbeam.cli.main import run
 from rollbeam.io.commit import Committer, new_commit, publish
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.log import STAGING, CommitLog
+from rollbeam.io.log import DATA, STAGING, CommitLog
 from rollbeam.io.records import LogState
 from rollbeam.io.sources import SourceReader
 from rollbeam.io.storage import Location
@@ -137,20 +137,26 @@ def single_worker(folder):
             f"{len(pickle.dumps(work[0])):,} bytes a work item"
         )
     with running_store("s3") as store:
-        for count in (20, 80):
-            root, files = store.location(str(count)), _like(real.files[0], count)
+        # The emulator serves one request at a time, so only a long delay shows what waiting alone costs.
+        for count, delay in ((80, 0), (80, ROUND_TRIP_SECONDS), (320, ROUND_TRIP_SECONDS), (320, 1)):
+            root, files = store.location(f"{count}-{delay}"), _like(real.files[0], count)
             store.proxy.reset()
             for file in files:
                 (root / STAGING / file.staged).write_bytes(b"rows")
             log = CommitLog(root)
             log.append(new_commit("benchmark", files=files))
             store.proxy.reset()
-            store.proxy.fault = lambda *_: time.sleep(ROUND_TRIP_SECONDS)
-            started = time.monotonic()
-            publish(log)
+            store.proxy.fault = lambda *_, delay=delay: time.sleep(delay)
+            started, seconds = time.monotonic(), []
+            with cpu_seconds(seconds):
+                publish(log)
+            elapsed, requests = time.monotonic() - started, len(store.proxy.requests)
+            store.proxy.reset()
+            if len((root / DATA).files()) != count or (root / STAGING).files():
+                raise SystemExit(f"{root}: not every file was published.")
             print(
-                f"publish {count} files, with {ROUND_TRIP_SECONDS} s added to each request: "
-                f"{time.monotonic() - started:.1f} s, {len(store.proxy.requests)} requests"
+                f"publish {count} files, with {delay} s added to each request: "
+                f"{elapsed:.1f} s, {requests} requests, {seconds[0]:.2f} CPU s with the proxy's"
             )
 
 

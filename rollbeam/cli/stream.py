@@ -24,7 +24,9 @@ def stream_job(
     episode_timeout: Annotated[
         str, option("--episode-timeout", "AGE", "How long to wait for an episode's next step.")
     ] = "10m",
-    max_file_age: Annotated[str, option("--max-file-age", "AGE", "Start a new file after this time.")] = "5m",
+    max_file_seconds: Annotated[
+        float, option("--max-file-seconds", "N", "Start a new file after this many seconds.")
+    ] = 300,
     policies: Annotated[
         list[str] | None, option("--policy", "SPEC", f"To evaluate in each window: {POLICY_HELP}")
     ] = None,
@@ -47,7 +49,7 @@ def stream_job(
         Location.of(dead_letters, storage_options),
         spaces=spaces,
         episode_timeout=opt.seconds(episode_timeout),
-        max_file_seconds=opt.seconds(max_file_age),
+        max_file_seconds=max_file_seconds,
         policies=tuple(policies or ()),
         gamma=gamma,
         window_seconds=opt.seconds(window),

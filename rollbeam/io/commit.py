@@ -1,6 +1,7 @@
 """Committing receipts to the log and publishing their files."""
 
 import datetime
+import functools
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from rollbeam.io.id_index import check_new_ids
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import DATA, STAGING, CommitLog
 from rollbeam.io.records import ENDED, Commit, FileRecord, Json, LogState
+from rollbeam.io.storage import Location
 from rollbeam.io.writer import Receipt
 
 
@@ -66,9 +68,9 @@ class Committer:
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""
         self._log.refresh()
-        for file in receipt.files:
-            if file.staged not in self._log.index.by_staged:
-                (self._log.root / STAGING / file.staged).delete()
+        root, committed = self._log.root, self._log.index.by_staged
+        unwanted = [root / STAGING / file.staged for file in receipt.files if file.staged not in committed]
+        root.for_each(Location.delete, unwanted)
 
     def commit_all(self, receipts: Sequence[Receipt]) -> Outcome:
         """Like `commit`, for rows that cannot be made again: all of them land, or none and it raises."""
@@ -194,15 +196,18 @@ def _warnings(receipt: Receipt, log: CommitLog) -> list[str]:
 
 
 def publish(log: CommitLog) -> None:
-    """Move every committed file that is still staged into `data/`, whoever committed it."""
+    """Move every committed file that is still staged into `data/`, whoever committed it.
+
+    Each move stands alone, so any of them may be left for the next writer, in any order.
+    """
     committed = log.index.by_staged
     names = {entry.location.name for entry in (log.root / STAGING).files()}
-    for file in sorted((committed[name] for name in names if name in committed), key=lambda file: file.name):
-        _publish_file(log, file)
+    files = sorted((committed[name] for name in names if name in committed), key=lambda file: file.name)
+    log.root.for_each(functools.partial(_publish_file, log.root), files)
 
 
-def _publish_file(log: CommitLog, file: FileRecord) -> None:
-    staged, target = log.root / STAGING / file.staged, log.root / DATA / file.name
+def _publish_file(root: Location, file: FileRecord) -> None:
+    staged, target = root / STAGING / file.staged, root / DATA / file.name
     try:
         staged.move_to(target)
     except FileNotFoundError as error:

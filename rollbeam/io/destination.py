@@ -6,9 +6,11 @@ import os
 import uuid
 
 from rollbeam.errors import StorageError, UsageError
+from rollbeam.io.commit import publish
 from rollbeam.io.log import COMMITS, STAGING, CommitLog
 from rollbeam.io.skipped import SKIPPED
 from rollbeam.io.storage import Location
+from rollbeam.io.stores.contract import Outage
 
 _logger = logging.getLogger(__name__)
 
@@ -18,6 +20,7 @@ def open_destination(root: Location) -> CommitLog:
 
     Raises:
         UsageError: `root` holds something else, or cannot be written.
+        StorageError: The store is down, which is no fault of the caller's.
     """
     try:
         if root.size() is not None:
@@ -32,9 +35,18 @@ def open_destination(root: Location) -> CommitLog:
                     f"{root} holds {others[0]!r} and is not a dataset. Choose a new or empty folder."
                 )
         _probe(root)
+    except Outage:
+        raise
     except StorageError as error:
         raise UsageError(str(error)) from error
     log.renew_checkpoint()
+    return log
+
+
+def resume_destination(root: Location) -> CommitLog:
+    """Open the destination, and finish the moves that an earlier run left undone."""
+    log = open_destination(root)
+    publish(log)
     return log
 
 
@@ -47,6 +59,8 @@ def _probe(root: Location) -> None:
     try:
         probe.create(b"probe")
         overwrites = probe.create(b"again")
+    except Outage as error:
+        raise Outage(str(error).replace(probe.url, root.url)) from None
     except (StorageError, FileNotFoundError) as error:
         if reason := getattr(error.__cause__ or error, "strerror", None):
             raise UsageError(f"{root}: cannot write there ({reason}). Choose another destination.") from error

@@ -33,11 +33,10 @@ def _is_visible(entry: Entry, root: Location) -> bool:
 def list_source(root: Location, destination: Location | None = None) -> Source:
     if (root / COMMITS).exists():  # The log lists a dataset's files.
         return Source(root, [])
-    inside = f"{destination}/"
     files = [
         entry
         for entry in root.files()
-        if _is_visible(entry, root) and not entry.location.url.startswith(inside)
+        if _is_visible(entry, root) and not (destination and entry.location.is_within(destination))
     ]
     return Source(
         root, sorted(files, key=lambda entry: list(map(natural_key, entry.location.url.split("/"))))

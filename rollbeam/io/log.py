@@ -9,10 +9,9 @@ import zlib
 import pyarrow as pa
 
 from rollbeam.errors import DataError, StorageError, describe
-from rollbeam.io.parquet import check_version
-from rollbeam.io.records import Commit, FileRecord, LogState
+from rollbeam.io.records import Commit, FileRecord, LogState, OtherVersion, check_stored_version
 from rollbeam.io.storage import Location
-from rollbeam.io.stores.threads import LateExecutor
+from rollbeam.io.stores.threads import map_at_once
 
 DATA, COMMITS, STAGING = "data", "_commits", "_staging"
 CHECKPOINT_EVERY = 20
@@ -21,6 +20,7 @@ _FAR_BEHIND = 2 * CHECKPOINT_EVERY
 _READS_AT_ONCE = 16
 _COMMIT_NAME = re.compile(r"\d{20}\.json")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError, OSError, pa.ArrowException)
+_RESTORE = "Restore it from a copy, or convert the dataset's data/ folder into a new dataset."
 _logger = logging.getLogger(__name__)
 
 
@@ -57,10 +57,8 @@ class CommitLog:
             last = self.state.version + 2
             self.refresh()
         if self.state.version < last:
-            raise DataError(
-                f"{self.path(self.state.version + 1)}: this commit is missing, but later ones exist. "
-                "Restore it from a copy, or convert the dataset's data/ folder into a new dataset."
-            )
+            missing = self.path(self.state.version + 1)
+            raise DataError(f"{missing}: this commit is missing, but later ones exist. {_RESTORE}")
 
     @property
     def index(self) -> FileIndex:
@@ -77,15 +75,12 @@ class CommitLog:
             return None
         try:
             document = json.loads(data)
-            check_version(document["format_version"], path)
+            check_stored_version(document, path)
             return Commit.from_json(document)
-        except DataError:
+        except OtherVersion:
             raise
         except _MALFORMED as error:
-            raise DataError(
-                f"{path}: this commit is damaged ({describe(error)}). "
-                "Restore it from a copy, or convert the dataset's data/ folder into a new dataset."
-            ) from error
+            raise DataError(f"{path}: this commit is damaged ({describe(error)}). {_RESTORE}") from error
 
     def refresh(self) -> None:
         start = self.state.version
@@ -97,13 +92,12 @@ class CommitLog:
 
     def _catch_up(self) -> None:
         """Read to the end, many commits at a time, since each costs a round trip."""
-        with LateExecutor(_READS_AT_ONCE) as pool:
-            while True:
-                first = self.state.version + 1
-                for commit in pool.map(self.read, range(first, first + _READS_AT_ONCE)):
-                    if commit is None:
-                        return
-                    self.state.apply(commit)
+        while True:
+            first = self.state.version + 1
+            for commit in map_at_once(self.read, range(first, first + _READS_AT_ONCE)):
+                if commit is None:
+                    return
+                self.state.apply(commit)
 
     def renew_checkpoint(self) -> None:
         """Save the state if the checkpoint is absent or old. Only writers call this."""
@@ -133,9 +127,11 @@ class CommitLog:
 
     def _read_checkpoint(self) -> LogState | None:
         try:
-            state = LogState.from_json(json.loads(gzip.decompress(self._checkpoint.read_bytes())))
+            document = json.loads(gzip.decompress(self._checkpoint.read_bytes()))
+            check_stored_version(document, self._checkpoint)
+            state = LogState.from_json(document)
         except (*_MALFORMED, EOFError, zlib.error):
-            return None  # Absent or damaged: the commits say the same, more slowly.
+            return None  # Absent, damaged or of another version: the commits say the same, more slowly.
         last = self.read(state.version)
         return state if last is not None and last.id == state.last_commit else None
 

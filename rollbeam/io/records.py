@@ -1,9 +1,10 @@
 """What the commit log stores: commits, and the state that they add up to."""
 
 import base64
+import datetime
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import pyarrow as pa
@@ -11,11 +12,39 @@ import pyarrow as pa
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.selection.statistics import Statistics
 from rollbeam.episodes.spec import Spec
+from rollbeam.errors import DataError
 from rollbeam.io.ledger import Fragment, Totals
-from rollbeam.io.parquet import FORMAT_VERSION
+from rollbeam.io.parquet import FORMAT_VERSION, check_version
 
 Json = dict[str, Any]
 ENDED = -1  # In the place of a next `t`.
+_LAST_SECOND = 253_402_300_799  # Of the year 9999.
+
+
+class OtherVersion(DataError):
+    """Stored data that is not damaged, but in a format that this release does not know."""
+
+
+def check_stored_version(document: Json, place: object) -> None:
+    if type(version := document["format_version"]) is not int or version < 1:
+        raise ValueError(f"format_version is {version!r:.40}")
+    try:
+        check_version(version, place)
+    except DataError as error:
+        raise OtherVersion(str(error)) from None
+
+
+def compact_time(seconds: float) -> str:
+    """For file names that sort by time."""
+    moment = datetime.datetime.fromtimestamp(min(max(seconds, 0), _LAST_SECOND), datetime.UTC)
+    return moment.strftime("%Y%m%dT%H%M%SZ")
+
+
+def json_lines(documents: Iterable[Json]) -> bytes:
+    """Each line carries the format version, since such files get joined and cut up."""
+    return "".join(
+        json.dumps({"format_version": FORMAT_VERSION} | each) + "\n" for each in documents
+    ).encode()
 
 
 def later_next_t(held: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
@@ -51,8 +80,7 @@ class FileRecord:
         for name in (document["name"], document["staged"]):
             if "/" in name or "\\" in name or name.startswith("."):
                 raise ValueError(f"the file name {name!r} leads outside the dataset")
-        fields: Json = document | {"totals": Totals.from_json(document["totals"])}
-        return cls(**fields)
+        return cls(**_known_keys(cls, document) | _totals_from_json(document))
 
 
 @dataclass(frozen=True)
@@ -78,7 +106,7 @@ class Commit:
 
     @classmethod
     def from_json(cls, document: Json) -> "Commit":
-        return cls(**_shared_from_json(document))
+        return cls(**_shared_from_json(_known_keys(cls, document)))
 
 
 @dataclass
@@ -130,29 +158,41 @@ class LogState:
     @classmethod
     def from_json(cls, document: Json) -> "LogState":
         sets: Json = {"work": set(document["work"]), "condemned": set(document["condemned"])}
-        return cls(**_shared_from_json(document) | sets)
+        return cls(**_shared_from_json(_known_keys(cls, document)) | sets)
+
+
+def schema_to_json(schema: RowSchema) -> Json:
+    return {"arrow": base64.b64encode(schema.fields.serialize()).decode(), **schema.spec.to_json()}
+
+
+def schema_from_json(document: Json) -> RowSchema:
+    arrow = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(document["arrow"])))
+    return RowSchema(arrow, Spec.from_json(document))
+
+
+def _known_keys(record: Any, document: Json) -> Json:
+    """Every field of the dataclass must be there. A later release may add keys that we can do without."""
+    return {each.name: document[each.name] for each in fields(record)}
+
+
+def _totals_from_json(document: Json) -> Json:
+    return {"totals": Totals.from_json(_known_keys(Totals, document["totals"]))}
 
 
 def _shared_to_json(record: Commit | LogState) -> Json:
-    schema = None
-    if record.schema is not None:
-        arrow = base64.b64encode(record.schema.fields.serialize()).decode()
-        schema = {"arrow": arrow, **record.schema.spec.to_json()}
     return {
         "files": [file.to_json() for file in record.files],
         "totals": record.totals.to_json(),
-        "schema": schema,
+        "schema": None if record.schema is None else schema_to_json(record.schema),
     }
 
 
 def _shared_from_json(document: Json) -> Json:
-    fields = {name: value for name, value in document.items() if name != "format_version"}
-    if schema := fields["schema"]:
-        arrow = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(schema["arrow"])))
-        fields["schema"] = RowSchema(arrow, Spec.from_json(schema))
-    fields["files"] = [FileRecord.from_json(file) for file in fields["files"]]
-    fields["partial"] = {
-        eps_id: [Fragment(*piece) for piece in pieces] for eps_id, pieces in fields["partial"].items()
+    partial = document["partial"].items()
+    return {
+        **document,
+        **_totals_from_json(document),
+        "schema": schema_from_json(document["schema"]) if document["schema"] else None,
+        "files": [FileRecord.from_json(file) for file in document["files"]],
+        "partial": {eps_id: [Fragment(*piece) for piece in pieces] for eps_id, pieces in partial},
     }
-    fields["totals"] = Totals.from_json(fields["totals"])
-    return fields

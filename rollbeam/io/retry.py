@@ -26,8 +26,12 @@ _jitter = random.SystemRandom()
 
 
 def retries_so_far() -> int:
-    """How many storage calls the calling thread has made again."""
+    """How many storage calls the calling thread has made again, with those made for it by other threads."""
     return int(getattr(_thread, "retries", 0))
+
+
+def count_retries(count: int) -> None:
+    _thread.retries = retries_so_far() + count
 
 
 def retrying(call: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
@@ -45,4 +49,4 @@ def retrying(call: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
                 raise
         time.sleep(pause)
         delay *= 2
-        _thread.retries = retries_so_far() + 1
+        count_retries(1)

@@ -1,10 +1,10 @@
 """The list, kept beside a dataset, of what `--on-error skip` left out."""
 
-import datetime
-import json
+import time
 import uuid
 from collections.abc import Sequence
 
+from rollbeam.io.records import compact_time, json_lines
 from rollbeam.io.storage import Location
 
 SKIPPED = "_skipped"
@@ -14,13 +14,10 @@ class SkippedList:
     """One run's list, as JSON Lines."""
 
     def __init__(self, root: Location) -> None:
-        started = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%SZ")
-        self.location = root / SKIPPED / f"{started}-{uuid.uuid4().hex[:8]}.jsonl"
+        self.location = root / SKIPPED / f"{compact_time(time.time())}-{uuid.uuid4().hex[:8]}.jsonl"
         self._saved: list[str] = []
 
     def save(self, problems: Sequence[str]) -> None:
         if list(problems) != self._saved:
-            self.location.write_bytes(
-                "".join(json.dumps({"problem": text}) + "\n" for text in problems).encode()
-            )
+            self.location.write_bytes(json_lines({"problem": text} for text in problems))
             self._saved = list(problems)

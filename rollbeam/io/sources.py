@@ -133,20 +133,31 @@ class SourceReader:
     def _parts(self, known: Mapping[str, Json]) -> dict[str, list[Part]]:
         by_format: dict[str, dict[str, Part]] = {}
         for root in self.roots:
-            source = list_source(root, self.destination)
-            if not source.files and not (root / COMMITS).exists():
-                if any(key.startswith(f"{root}/") for key in known):
-                    continue  # Converted logs were cleared away, and no new ones have come.
-                if not root.exists():
-                    raise UsageError(f"{root}: there is no such file or folder. Check the path.")
-            name = self.options.format or _known_format(source, known) or detect(source, self.options)
-            parts = self._format(name).parts(source)
-            if not parts and not (name == "transitions" and not source.files):
-                raise DataError(
-                    f"{root}: no files in the {name} format were found. Check the path and --from."
-                )
-            by_format.setdefault(name, {}).update((part.key, part) for part in parts)
+            if found := self._parts_under(root, known):
+                by_format.setdefault(found[0], {}).update((part.key, part) for part in found[1])
         return {name: list(by_key.values()) for name, by_key in by_format.items()}
+
+    def _parts_under(self, root: Location, known: Mapping[str, Json]) -> tuple[str, list[Part]] | None:
+        """The format and its parts. None for a scheduled source that is waiting for its next log."""
+        source = list_source(root, self.destination)
+        earlier = next((each["format"] for key, each in known.items() if key.startswith(f"{root}/")), None)
+        is_dataset = not source.files and (root / COMMITS).exists()
+        if not is_dataset and not any(entry.size for entry in source.files):
+            # In a cloud store, a folder goes with its last file. On a disk, it may not be mounted.
+            if not source.files and not (earlier and not root.is_local) and not root.exists():
+                raise UsageError(f"{root}: there is no such file or folder. Check the path.")
+            if earlier or self.min_age:
+                return None
+        try:
+            name = self.options.format or _known_format(source, known) or detect(source, self.options)
+        except DataError:
+            if earlier is None:
+                raise
+            name = earlier  # The converted logs were cleared away, and what is left tells no format.
+        parts = self._format(name).parts(source)
+        if not (parts or earlier or (is_dataset and name == "transitions")):
+            raise DataError(f"{root}: no files in the {name} format were found. Check the path and --from.")
+        return name, parts
 
     def survey(self, found: Found) -> Found:
         if found.busy:

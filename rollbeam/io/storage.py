@@ -3,18 +3,20 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, TypeVar
 
 from rollbeam.errors import UsageError
 from rollbeam.io.stores.connections import client_for
 from rollbeam.io.stores.contract import Store
 from rollbeam.io.stores.local import LocalStore
+from rollbeam.io.stores.threads import CALLS_AT_ONCE, map_at_once
 from rollbeam.io.stores.urls import CLOUDS, address_of, checked_url
 
 PathLike: TypeAlias = str | os.PathLike[str]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
+T = TypeVar("T")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 
@@ -74,6 +76,14 @@ class Location:
     @property
     def is_local(self) -> bool:
         return "://" not in self.url
+
+    def is_within(self, folder: "Location") -> bool:
+        """Whether this is `folder`, or lies below it."""
+        return f"{self.url}/".startswith(f"{folder.url.rstrip('/')}/")
+
+    def for_each(self, call: Callable[[T], object], items: Sequence[T]) -> None:
+        """Make storage calls here: in order on a disk, and many at once where each costs a round trip."""
+        map_at_once(call, items, 1 if self.is_local else CALLS_AT_ONCE)
 
     @property
     def _store(self) -> Store:

@@ -15,11 +15,12 @@ from rollbeam.errors import DataError
 from rollbeam.io.committed import find_committed, open_committed, open_log
 from rollbeam.io.log import DATA, CommitLog
 from rollbeam.io.parquet import DataFile
-from rollbeam.io.records import FileRecord, LogState
+from rollbeam.io.records import FileRecord, LogState, OtherVersion
 from rollbeam.io.storage import Location
 
 # The rest are counted, since one repeated run makes a problem of every episode.
 MOST_EPISODES_NAMED = 100
+_REWRITE = "Write the rows to a new dataset, each once and with its own episode's id."
 _PIECES_IN_MEMORY = 500_000
 _PIECE = np.dtype(
     [("id", "u8", 2), ("first_t", "i8"), ("next_t", "i8"), ("ended", "?"), ("file", "i4"), ("group", "i4")]
@@ -41,6 +42,8 @@ def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, to
     try:
         open_log(root)
         verdict = Verdict(CommitLog(root, use_checkpoint=False).state)
+    except OtherVersion:
+        raise
     except DataError as error:
         return Verdict(problems=[str(error)])
     files = verdict.state.files
@@ -63,7 +66,7 @@ def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, to
             else:
                 file = files[piece["file"]]
                 verdict.problems.append(
-                    f"{root / DATA / file.name}: episode {_id_of(root, file, piece)} {fault}."
+                    f"{root / DATA / file.name}: episode {_id_of(root, file, piece)} {fault}"
                 )
     return verdict
 
@@ -81,10 +84,11 @@ def _check_file(
             checksum.update(block)
         if opened.tell() != file.bytes:
             raise DataError(
-                f"{published}: has {opened.tell()} bytes, but the log says {file.bytes}. Restore it."
+                f"{published}: has {opened.tell()} bytes, but the log says {file.bytes}. "
+                "Restore it from a copy."
             )
         if checksum.hexdigest() != file.sha256:
-            raise DataError(f"{published}: its checksum differs from the log's. Restore it.")
+            raise DataError(f"{published}: its checksum differs from the log's. Restore it from a copy.")
         data = DataFile(opened, published)
         if (rows := data.metadata.num_rows) != file.totals.steps:
             raise DataError(
@@ -123,7 +127,7 @@ def _id_hashes(batch: Episodes) -> Array:
 
 
 def _faults(pieces: Array) -> Iterator[tuple[np.void, str]]:
-    """The first fault of each episode that has one."""
+    """The first fault of each episode that has one, with its remedy."""
     pieces = pieces[np.lexsort((pieces["file"], pieces["first_t"], *pieces["id"].T))]
     follows = np.zeros(len(pieces), bool)
     follows[1:] = (pieces["id"][1:] == pieces["id"][:-1]).all(axis=1)
@@ -133,11 +137,12 @@ def _faults(pieces: Array) -> Iterator[tuple[np.void, str]]:
     for row in wrong[firsts].tolist():
         first_t, due = pieces["first_t"][row], expected[row]
         if first_t < due:
-            yield pieces[row], f"repeats step {first_t}"
+            yield pieces[row], f"repeats step {first_t}. {_REWRITE}"
         elif follows[row] and pieces["ended"][row - 1]:
-            yield pieces[row], f"goes on after its end at step {due - 1}"
+            yield pieces[row], f"goes on after its end at step {due - 1}. {_REWRITE}"
         else:
-            yield pieces[row], f"lacks steps {due} to {first_t - 1}"
+            steps = f"step {due}" if due == first_t - 1 else f"steps {due} to {first_t - 1}"
+            yield pieces[row], f"lacks {steps}. Convert a new file that holds the missing rows."
 
 
 def _id_of(root: Location, file: FileRecord, piece: np.void) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.commit import Committer, Outcome, publish
+from rollbeam.io.commit import Committer, Outcome
 from rollbeam.io.commit_once import as_one, commit_once
-from rollbeam.io.destination import open_destination
+from rollbeam.io.destination import resume_destination
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.log import COMMITS, CommitLog
 from rollbeam.io.records import Json, later_next_t
@@ -55,13 +55,13 @@ class ConvertJob:
 
     def __post_init__(self) -> None:
         for root in self.reader.roots:
-            if f"{root}/".startswith(f"{self.destination}/"):
+            if root.is_within(self.destination):
                 raise UsageError(
-                    f"{root} is both a source and the destination, or inside it. Choose a new one."
+                    f"{root} is both a source and the destination, or inside it. Choose another destination."
                 )
 
     def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
-        log, outcome, notes = self._open(), Outcome(), Notes()
+        log, outcome, notes = resume_destination(self.destination), Outcome(), Notes()
         skipped = SkippedList(self.destination)
         growing: set[str] = set()
         while True:  # Planned again when another run gets there first, or a file changes under us.
@@ -118,11 +118,6 @@ class ConvertJob:
             | "Commit" >> beam.Map(functools.partial(ConvertJob._commit, self, run, skipped))
         )
 
-    def _open(self) -> CommitLog:
-        log = open_destination(self.destination)
-        publish(log)
-        return log
-
     def _committer(self, log: CommitLog, planned_at: int | None) -> Committer:
         origin: Json = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
         if where := self.reader.options.where:
@@ -141,10 +136,8 @@ class ConvertJob:
         from rollbeam.transforms.planning import check_all_ticked_off
 
         log, receipt = CommitLog(self.destination), as_one(receipts)
-        committer, skipped = (
-            self._committer(log, receipt.planned_at),
-            skipped or SkippedList(self.destination),
-        )
+        committer = self._committer(log, receipt.planned_at)
+        skipped = skipped or SkippedList(self.destination)
         if run in log.state.work:  # The sources may have changed since, which no longer matters.
             outcome = commit_once(committer, log, receipt, run)
         else:

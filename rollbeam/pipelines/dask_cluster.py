@@ -14,8 +14,11 @@ def run_on_dask(job: Any, parse_options: Callable[[], Any]) -> Json:
     """A job with a `conclude` method is given the graph's result here, where nothing is ever run twice."""
     distributed = require("distributed", extra="dask", purpose="--runner=DaskRunner")
     beam = import_beam()
+    from rollbeam.transforms.dask_checks import RUNNER_MODULE
+    from rollbeam.transforms.spread import DASK_PARTITIONS
+
     # Beam knows neither this runner's name nor, until it is imported, its options.
-    module = importlib.import_module("apache_beam.runners.dask.dask_runner")
+    module = importlib.import_module(RUNNER_MODULE)
     options = parse_options()
     given = options.view_as(module.DaskOptions)
     if not (given.address or given.scheduler_file):  # Dask would start a cluster with a public dashboard.
@@ -26,8 +29,6 @@ def run_on_dask(job: Any, parse_options: Callable[[], Any]) -> Json:
     if given.npartitions is not None and given.npartitions < 1:
         raise UsageError(f"--dask_npartitions is {given.npartitions}. Give 1 or more.")
     if given.npartitions is None:  # Which also stops Beam's warning about its default, once for each Create.
-        from rollbeam.transforms.spread import DASK_PARTITIONS
-
         given.npartitions = None if given.partition_size else DASK_PARTITIONS
     pipeline = beam.Pipeline(runner=module.DaskRunner(), options=options)
     job.graph(pipeline)

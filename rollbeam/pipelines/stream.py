@@ -7,7 +7,7 @@ from typing import Any
 
 from rollbeam.errors import UsageError
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.io.events.dead_letters import compact_time
+from rollbeam.io.records import compact_time
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.pipelines.needs import SpacesOf
@@ -66,7 +66,7 @@ class StreamJob:
             raise UsageError("policies and a folder for their results go together. Give both or neither.")
         if self.results is None:
             return None
-        if f"{self.results.url}/".startswith(f"{self.destination.url}/"):
+        if self.results.is_within(self.destination):
             raise UsageError(f"{self.results}: the results would lie in the dataset. Put them beside it.")
         if checked_seconds(self.window_seconds, "the window") % 1:
             raise UsageError(f"the window is {self.window_seconds:g} seconds. Give whole seconds.")

@@ -172,7 +172,7 @@ class AssembleEvents(beam.PTransform):
         tags: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
-        if like is not None and f"{dead_letters.url}/".startswith(f"{like.url}/"):
+        if like is not None and dead_letters.is_within(like):
             raise UsageError(f"{dead_letters}: this would lie in the dataset. Put dead letters beside it.")
         self._folder, self._timeout = dead_letters, checked_seconds(episode_timeout, "episode_timeout")
         self._reader = EventReader(dead_letters / f"_columns/{uuid.uuid4().hex}.json", declared, like, tags)

@@ -11,8 +11,7 @@ import apache_beam as beam
 
 from rollbeam.errors import RollbeamError
 from rollbeam.io.choosing import choose, outline
-from rollbeam.io.commit import publish
-from rollbeam.io.destination import open_destination
+from rollbeam.io.destination import resume_destination
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import LogState
@@ -61,16 +60,10 @@ class _Steps:
         return self.fixed or (LogState() if self.dataset is None else CommitLog(self.dataset).state)
 
 
-def _opened(dataset: Location) -> LogState:
-    log = open_destination(dataset)
-    publish(log)
-    return log.state
-
-
 def _discover(steps: _Steps) -> Any:
     if steps.dataset is None or steps.fixed is not None:
         return steps.reader.discover(steps.state())
-    return steps.reader.discover(_opened(steps.dataset))
+    return steps.reader.discover(resume_destination(steps.dataset).state)
 
 
 def _survey(reader: SourceReader, found: Any) -> Any:
@@ -101,7 +94,7 @@ def plan_reading(begin: Any, reader: SourceReader, dataset: Location | None = No
     steps = _Steps(reader, dataset)
     if dataset is not None and on_dask(getattr(begin, "pipeline", begin)):
         # Planning needs no list of files, which would be the bulk of the graph.
-        steps = replace(steps, fixed=replace(_opened(dataset), files=[]))
+        steps = replace(steps, fixed=replace(resume_destination(dataset).state, files=[]))
     work = (
         begin
         | "List" >> Begin(functools.partial(_discover, steps))

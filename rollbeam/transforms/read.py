@@ -32,21 +32,7 @@ def _read(work: Any, reader: SourceReader) -> Iterator[Episodes]:
     _log(notes)
 
 
-class ReadSources(beam.PTransform):
-    """The pipeline in, `Episodes` out. Only names and counts are shuffled, never rows."""
-
-    _yaml_requires_inputs = False  # How Beam YAML tells a source.
-
-    def __init__(self, reader: SourceReader) -> None:
-        super().__init__()
-        self._reader = reader
-        self.with_input_types(beam.pvalue.PBegin).with_output_types(Episodes)
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return plan_reading(begin, self._reader) | "Read" >> beam.FlatMap(_read, self._reader)
-
-
-class ReadEpisodes(ReadSources):
+class ReadEpisodes(beam.PTransform):
     """Reads a dataset, or logs in any format that `rollbeam convert` reads.
 
     Input: the pipeline. Output: `Episodes`. An episode that spans files or batches comes as pieces, in no
@@ -62,6 +48,8 @@ class ReadEpisodes(ReadSources):
         mapping: By our column name, where a table keeps it: a name, a list or a glob.
         storage_options: For fsspec.
     """
+
+    _yaml_requires_inputs = False  # How Beam YAML tells a source.
 
     def __init__(
         self,
@@ -81,6 +69,7 @@ class ReadEpisodes(ReadSources):
         encoding: str | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
+        super().__init__()
         options = ReadOptions(
             format=format,
             where=None if where is None else Where.parse(where),
@@ -95,4 +84,8 @@ class ReadEpisodes(ReadSources):
             decimal=decimal,
             encoding=encoding,
         )
-        super().__init__(SourceReader(source_roots(source, storage_options), options))
+        self._reader = SourceReader(source_roots(source, storage_options), options)
+        self.with_input_types(beam.pvalue.PBegin).with_output_types(Episodes)
+
+    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
+        return plan_reading(begin, self._reader) | "Read" >> beam.FlatMap(_read, self._reader)

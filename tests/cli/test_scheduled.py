@@ -160,6 +160,42 @@ def test_converted_logs_may_be_cleared_away(convert, logs):
     assert convert().json["terminated"] == 1
 
 
+@pytest.mark.parametrize("options", [[], ["--from", "table"]])
+@pytest.mark.parametrize(("name", "text"), [("2.csv", ""), ("README.txt", "The agent's logs.")])
+def test_a_cleared_folder_may_hold_an_empty_log_or_other_files(convert, logs, options, name, text):
+    (logs / "1.csv").write_text(HEADER + lines("a", 0, 2))
+    convert()
+    (logs / "1.csv").unlink()
+    (logs / name).write_text(text)
+    assert convert(*options).json["steps"] == 0
+    (logs / "2.csv").write_text(HEADER + lines("a", 2, 3, True))
+    assert convert(*options).json["terminated"] == 1
+
+
+def test_a_schedule_may_begin_before_the_first_log(convert, logs, tmp_path):
+    assert convert("--min-age", "1h").json["steps"] == 0 and convert().status == 1
+    (logs / "1.csv").touch()
+    assert convert("--min-age", "1h").json["steps"] == 0 and not (tmp_path / "data").exists()
+
+
+def test_a_source_folder_that_has_gone_fails_the_run(convert, logs):
+    (logs / "1.csv").write_text(HEADER + lines("a", 0, 2))
+    convert()
+    shutil.rmtree(logs)
+    result = convert("--min-age", "1h")
+    assert result.status == 2 and "no such file or folder" in result.err
+
+
+def test_a_skipped_row_is_made_good_by_a_new_file(cli, convert, logs, tmp_path):
+    rows = [json.dumps({"episode": "a", "t": t, "obs": t, "action": 0, "done": t == 3}) for t in range(4)]
+    (logs / "1.jsonl").write_text(f"{rows[0]}\n{rows[1]}\n{{garbled\n{rows[3]}\n")
+    assert convert("--on-error", "skip").json["skipped"] == 1
+    assert "episode a lacks step 2. Convert a new file" in cli("verify", tmp_path / "data").out
+    (logs / "mended.jsonl").write_text(f"{rows[2]}\n")
+    assert convert().json["steps"] == 1 and cli("verify", tmp_path / "data").status == 0
+    assert stored_rows(tmp_path / "data")["obs"].to_pylist() == [0, 1, 2, 3]
+
+
 def test_min_age(convert, logs):
     for name in "ab":
         (logs / f"{name}.csv").write_text(HEADER + lines(name, 0, 2, True))
@@ -194,6 +230,7 @@ def test_a_damaged_file_fails_the_run_or_is_skipped_listed_and_taken_once_mended
     assert convert("--on-error", "skip").json["skipped"] == 0
     (listed,) = (tmp_path / "data" / "_skipped").iterdir()
     assert "0.parquet" in json.loads(listed.read_text())["problem"] and str(listed) in summary["warnings"][-1]
+    assert json.loads(listed.read_text())["format_version"] == 1
     (logs / "0.parquet").write_bytes(parquet("a"))
     assert convert().json["steps"] == 1
 

@@ -98,6 +98,17 @@ def test_clean_takes_only_what_is_old_and_unreferenced(cli, tmp_path, monkeypatc
     assert len(stored_rows(tmp_path)) == 6 and problems(cli, tmp_path) == []
 
 
+@pytest.mark.parametrize("is_dataset", [False, True])
+def test_clean_leaves_another_tools_staging_files(cli, tmp_path, is_dataset):
+    if is_dataset:
+        write(tmp_path, [episodes([2])])
+    (tmp_path / "_staging").mkdir(exist_ok=True)
+    (tmp_path / "_staging" / "upload.csv").write_text("theirs")
+    before = sorted(tmp_path.rglob("*"))
+    assert cli("clean", tmp_path, "--older-than", "0").status == (0 if is_dataset else 2)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_rows_that_cannot_be_made_again_fail_loudly_after_a_clean(cli, tmp_path):
     receipt = stage(tmp_path, [episodes([3])])
     assert cli("clean", tmp_path, "--older-than", "0s", "--json").json["removed"] == 1

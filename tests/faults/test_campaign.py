@@ -81,14 +81,19 @@ def outage(job, store, rng):
 
 
 def kill_at_request(job, store, rng):
-    """Between the requests of one storage call too, such as the copy and delete of a move."""
-    writes, target, takes_effect = itertools.count(), rng.randrange(18), rng.random() < 0.5
+    """Between the requests of one storage call too, such as the copy and delete of a move.
+
+    The moves under way beside it each take effect or not, so any subset of a commit may be published.
+    """
+    writes, target = itertools.count(), rng.randrange(18)
 
     def fault(method, path):
-        if method in ("GET", "HEAD") or next(writes) != target:
+        if method in ("GET", "HEAD") or (number := next(writes)) < target:
             return None
-        running.process.kill()
-        return "lost_reply" if takes_effect else 500
+        if number == target:
+            time.sleep(0.05)  # The other moves arrive meanwhile.
+            running.process.kill()
+        return rng.choice(["lost_reply", 500])
 
     running = start(job, store)
     store.proxy.fault = fault

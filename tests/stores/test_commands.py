@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 
 import apache_beam as beam
 import numpy as np
@@ -95,6 +96,29 @@ def test_transforms(store, tmp_path):
         result | beam.Map(lambda found: (tmp_path / "result").write_text(str(found["policies"][0]["ess"])))
     assert plain_rows(store, "first") == plain_rows(store, "second") == stored_rows(tmp_path / "local")
     assert float((tmp_path / "result").read_text()) == pytest.approx(30)
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_a_schedule_outlasts_an_emptied_folder_and_tells_an_outage_from_bad_usage(cli, store, quick_retries):
+    job = ["convert", f"{store.url}/logs", f"{store.url}/out", "--json", *store.arguments]
+    store.location("logs/1.csv").write_bytes(b"obs,action,reward\n1,0,1\n")
+    assert cli(*job).json["steps"] == 1
+    store.location("logs/1.csv").delete()
+    assert cli(*job).json["steps"] == 0
+    for failing in ("HEAD", "PUT"):
+        store.proxy.fault = lambda method, _, failing=failing: 503 if method == failing else None
+        result = cli(*job)
+        assert result.status == 1 and result.err.startswith(f"Error: {store.url}/out: cannot ")
+
+
+@pytest.mark.parametrize("store", ["s3"], indirect=True)
+def test_absent_credentials_name_the_variables(cli, store, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    # Clients are kept by their options, so no other test may have these.
+    options = json.dumps({"endpoint_url": store.options["endpoint_url"], "anon": False})
+    assert "Set AWS_ACCESS_KEY_ID" in cli("verify", store.url, "--storage-options", options).err
 
 
 def test_a_missing_bucket_is_not_an_empty_dataset(cli, cloud_store):

@@ -1,13 +1,10 @@
 """Deciding a stream's columns once, for all its workers."""
 
-import base64
 import collections
 import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import pyarrow as pa
 
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import same_values
@@ -15,6 +12,7 @@ from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.events.columns import EventColumns, Step, suggested_schema
 from rollbeam.io.log import CommitLog
+from rollbeam.io.records import check_stored_version, json_lines, schema_from_json, schema_to_json
 from rollbeam.io.storage import Location
 
 
@@ -50,8 +48,8 @@ class EventReader:
                 return None
             self.record.create(_encoded(schema))
         saved = json.loads(self.record.read_bytes())
-        fields = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(saved["arrow"])))
-        return EventColumns(RowSchema(fields, Spec.from_json(saved)), self.tags)
+        check_stored_version(saved, self.record)
+        return EventColumns(schema_from_json(saved), self.tags)
 
     def _of_dataset(self) -> RowSchema | None:
         schema = None if self.like is None else CommitLog(self.like).state.schema
@@ -82,5 +80,4 @@ class EventReader:
 
 
 def _encoded(schema: RowSchema) -> bytes:
-    arrow = base64.b64encode(schema.fields.serialize()).decode()
-    return json.dumps({"columns": schema.fields.names, "arrow": arrow, **schema.spec.to_json()}).encode()
+    return json_lines([{"columns": schema.fields.names, **schema_to_json(schema)}])

@@ -13,6 +13,8 @@ from rollbeam.episodes.infos import encode_info
 from rollbeam.errors import DataError, describe
 from rollbeam.io.limits import MAX_AXES
 
+# What an event without `format_version` has. It is apart from the dataset's, since producers upgrade last.
+_EVENT_VERSION = 1
 MAX_EVENT_BYTES = 10_000_000  # As for a Pub/Sub message.
 _MAX_ID_BYTES = 1024
 _MAX_T = 2**53
@@ -95,6 +97,12 @@ def parse(event: bytes) -> tuple[str, int, dict[str, Any]]:
         ) from error
     if not isinstance(fields, dict) or not all(isinstance(name, str) for name in fields):
         raise DataError("the event is not a map from column names to values. Send one step in each event.")
+    version = fields.pop("format_version", None)
+    if version is not None and not (_is_whole(version) and version == _EVENT_VERSION):
+        raise DataError(
+            f"the event's format_version is {shown(version)}, and this Rollbeam reads version "
+            f"{_EVENT_VERSION}. Upgrade Rollbeam, and send the event again."
+        )
     eps_id, t = _identified(fields)
     del fields["eps_id"], fields["t"]
     return eps_id, t, fields

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
     MISSING = enum.auto()
     EXISTS = enum.auto()
     DENIED = enum.auto()
+    NO_CREDENTIALS = enum.auto()
     TRANSIENT = enum.auto()
     UNREACHABLE = enum.auto()
     LASTING = enum.auto()

@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 from rollbeam.errors import StorageError
 from rollbeam.io import retry
 from rollbeam.io.stores.client import Client, Failure, Kind, Page
-from rollbeam.io.stores.contract import Listed
+from rollbeam.io.stores.contract import Listed, Outage
 from rollbeam.io.stores.ranges import RangeReader
 from rollbeam.io.stores.urls import address_of
 
@@ -23,6 +23,7 @@ _SLOWEST_BYTES_PER_SECOND = 50_000
 _REMEDIES = {
     Kind.MISSING: "Check the bucket's name, or create it first.",
     Kind.DENIED: "Check the credentials and their permissions.",
+    Kind.NO_CREDENTIALS: "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE.",
     Kind.TRANSIENT: "Run it again once the store is healthy.",
     Kind.UNREACHABLE: "Check the endpoint and the network.",
 }
@@ -196,7 +197,8 @@ def _told(action: str, url: str) -> Iterator[None]:
         cause = "the bucket does not exist" if failure.kind is Kind.MISSING else str(failure).rstrip(".")
         tries = f", after {failure.attempts} attempts" if failure.attempts > 1 else ""
         remedy = _REMEDIES.get(failure.kind, "Check the URL and the storage options.")
-        raise StorageError(f"{url}: cannot {action} ({cause}{tries}). {remedy}") from None
+        error = Outage if failure.kind is Kind.TRANSIENT else StorageError
+        raise error(f"{url}: cannot {action} ({cause}{tries}). {remedy}") from None
 
 
 @contextlib.contextmanager

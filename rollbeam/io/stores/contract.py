@@ -2,6 +2,12 @@
 
 from typing import IO, NamedTuple, Protocol
 
+from rollbeam.errors import StorageError
+
+
+class Outage(StorageError):
+    """The store kept failing in a way that passes, so the same call may work later."""
+
 
 class Listed(NamedTuple):
     path: str

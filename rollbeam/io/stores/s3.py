@@ -9,6 +9,7 @@ from rollbeam.errors import describe
 from rollbeam.io import retry
 from rollbeam.io.stores.client import Client, Failure, Kind, Page, http_failure, range_header
 from rollbeam.io.stores.contract import Listed
+from rollbeam.io.stores.threads import CALLS_AT_ONCE
 
 LARGEST_SINGLE_COPY = 5 * 2**30
 # These come with a 4xx status, or in the body of a 200 reply to a copy.
@@ -34,6 +35,7 @@ class S3Client(Client):
             "retries": {"total_max_attempts": 1},
             "connect_timeout": retry.CONNECT_TIMEOUT_SECONDS,
             "read_timeout": retry.TIMEOUT_SECONDS,
+            "max_pool_connections": CALLS_AT_ONCE,
             **(options.get("config_kwargs") or {}),
         }
         self.filesystem = _FileSystem(**options | {"config_kwargs": config})
@@ -85,7 +87,7 @@ class S3Client(Client):
             detail = message if code in ("", str(status)) else f"{code}: {message}"
             return http_failure(status, detail, Kind.TRANSIENT if code in _TRANSIENT_CODES else None)
         if isinstance(error, _NO_CREDENTIALS):
-            return Failure(Kind.DENIED, describe(error))
+            return Failure(Kind.NO_CREDENTIALS, describe(error))
         if isinstance(
             error, botocore.exceptions.IncompleteReadError | botocore.exceptions.FlexibleChecksumError
         ):
