@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks.peers import commands, jobs, report, tasks
@@ -61,10 +62,12 @@ def main() -> int:
         harness = Harness(results, Path(scratch), options.quick, repeats, options.only)
         for part in ran:
             run, cases = PARTS[part]
-            for case in (case for case in cases if not options.task or case in options.task):
-                if case in tasks.TITLES:
-                    tasks.load(case)  # Made here, since the peers' environments lack the simulators.
-                run(harness, case)
+            if chosen := [case for case in cases if not options.task or case in options.task]:
+                for task in tasks.TITLES.keys() & chosen:
+                    tasks.load(task)  # Made here, since the peers' environments lack the simulators.
+                started = time.monotonic()
+                run(harness, chosen)
+                print(f"{part} took {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
     report.show(results, ran or list(PARTS))
     if harness.failures:
         print(f"Failed: {'; '.join(harness.failures)}.", file=sys.stderr)

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.peers.checks import check_close, check_equal
-from benchmarks.peers.harness import Contender, Harness, time_command
+from benchmarks.peers.harness import Contender, Found, Harness, time_command
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.parquet_rows import digest, parquet_files, row_groups
 from benchmarks.peers.tasks import ENVS, SEED
@@ -43,15 +43,15 @@ def _stored_steps(dataset: Path) -> int:
     return sum(pq.read_metadata(path).num_rows for path in parquet_files(dataset))
 
 
-def _contender(harness: Harness, name: str, run: Callable[[Path], Sample]) -> Contender:
-    def in_new_folder() -> dict[str, Sample]:
+def _contender(harness: Harness, case: str, name: str, run: Callable[[Path], Sample]) -> Contender:
+    def in_new_folder() -> Found:
         with tempfile.TemporaryDirectory(dir=harness.scratch) as folder:
-            return {f"rollbeam/{name}": run(Path(folder, "output"))}
+            return {case: {f"rollbeam/{name}": run(Path(folder, "output"))}}
 
-    return Contender("rollbeam", in_new_folder)
+    return Contender("rollbeam", (case,), in_new_folder)
 
 
-def workers(harness: Harness, case: str) -> None:
+def workers(harness: Harness, _: Sequence[str]) -> None:
     digests = []
 
     def run(count: int, output: Path) -> Sample:
@@ -61,8 +61,10 @@ def workers(harness: Harness, case: str) -> None:
         check_equal("the digest of the rows", digests[-1], digests[0])
         return sample | {"rows": result["steps"]}
 
-    contenders = [_contender(harness, name, partial(run, count)) for count, name in ((1, "one"), (2, "two"))]
-    harness.compare("workers", case, contenders)
+    counts = {"one": 1, "two": 2}
+    harness.compare(
+        "workers", [_contender(harness, "record", name, partial(run, counts[name])) for name in counts]
+    )
 
 
 @functools.cache
@@ -151,18 +153,20 @@ class _Growth:
         shutil.copytree(self._dataset, output)
         (staging := output / "_staging").mkdir(exist_ok=True)
         for index in range(self._size(_LEFTOVER_FILES)):
-            (staging / f"{index:032x}").write_bytes(b"left by a writer that died")
+            (staging / f"{index:032x}.staged").write_bytes(b"left by a writer that died")
         sample, _ = _rollbeam("clean", output, "--older-than", "0s")
         check_equal("files left in staging", len(list(staging.glob("*"))), 0)
         self._check_copy(output)
         return self._with_rows(sample)
 
 
-def growth(harness: Harness, command: str) -> None:
+def growth(harness: Harness, commands: Sequence[str]) -> None:
     contenders = [
-        _contender(harness, f"{scale}x", getattr(_Growth(harness, scale), command)) for scale in (1, 10)
+        _contender(harness, command, f"{scale}x", getattr(_Growth(harness, scale), command))
+        for command in commands
+        for scale in (1, 10)
     ]
-    harness.compare("growth", command, contenders)
+    harness.compare("growth", contenders)
 
 
 def _erase_pages(path: Path) -> None:
@@ -186,7 +190,7 @@ def _inspect_without_pages(dataset: Path, copy: Path) -> Sample:
     return sample | {"beam_modules": done.stderr.count("apache_beam"), "needs_pages": int(not same)}
 
 
-def startup(harness: Harness, case: str) -> None:
+def startup(harness: Harness, cases: Sequence[str]) -> None:
     def help_text(_: Path) -> Sample:
         sample, printed = time_command(*ROLLBEAM, "--help")
         check_equal("whether the help names `record`", "record" in printed, True)
@@ -195,9 +199,11 @@ def startup(harness: Harness, case: str) -> None:
     def inspect(copy: Path) -> Sample:
         return _inspect_without_pages(_recording(harness.scratch, _GROWTH_STEPS[harness.quick]), copy)
 
-    if case == "inspect":
-        harness.compare("startup", case, [_contender(harness, "inspect", inspect)])
-        return
-    python = Contender("floor", lambda: {"floor": time_command(sys.executable, "-c", "pass")[0]})
-    contenders = [_contender(harness, "--help", help_text), python]
-    harness.compare("startup", case, contenders, _STARTUP_REPEATS * harness.repeats)
+    def bare() -> Found:
+        return {"help": {"floor": time_command(sys.executable, "-c", "pass")[0]}}
+
+    if "help" in cases:
+        contenders = [_contender(harness, "help", "--help", help_text), Contender("floor", ("help",), bare)]
+        harness.compare("startup", contenders, _STARTUP_REPEATS * harness.repeats)
+    if "inspect" in cases:
+        harness.compare("startup", [_contender(harness, "inspect", "inspect", inspect)])

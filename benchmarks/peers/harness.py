@@ -20,6 +20,7 @@ PEER_FILES = REPOSITORY / "build" / "benchmarks" / "peer-files"
 _ENVIRONMENTS = {"rllib": REPOSITORY / ".venv-peers", "scope_rl": REPOSITORY / ".venv-d3rlpy"}
 _MINARI = REPOSITORY / ".tools" / "minari"
 _TIMEOUT_SECONDS = 900
+Found = dict[str, dict[str, Sample]]
 
 
 class ContenderError(Exception):
@@ -28,10 +29,11 @@ class ContenderError(Exception):
 
 @dataclass(frozen=True)
 class Contender:
-    """`run` gives samples by name. A name is `side`, or that and a variant after a slash."""
+    """`run` gives samples by case and name. A name is `side`, or that and a variant after a slash."""
 
     side: str
-    run: Callable[[], dict[str, Sample]]
+    cases: tuple[str, ...]
+    run: Callable[[], Found]
 
 
 @dataclass
@@ -43,34 +45,41 @@ class Harness:
     only: Sequence[str]
     failures: list[str] = field(default_factory=list)
 
-    def compare(self, part: str, case: str, contenders: Sequence[Contender], repeats: int = 0) -> None:
-        """Replaces the stored figures of the sides that run. A side that fails is left with none."""
+    def compare(self, part: str, contenders: Sequence[Contender], repeats: int = 0) -> None:
+        """Replaces the stored figures of the sides that run. Where a side fails, it is left with none."""
         chosen = [each for each in contenders if not self.only or each.side in self.only]
-        if not chosen:
-            return
-        started, failed, samples = time.monotonic(), set(), {}
+        failed, samples = set(), {(case, each.side): {} for each in chosen for case in each.cases}
         for _ in range(repeats or self.repeats):
-            for contender in (each for each in chosen if each.side not in failed):
-                try:
-                    for name, sample in contender.run().items():
-                        samples.setdefault(name, []).append(sample)
-                except (ContenderError, MismatchError) as error:
-                    failed.add(contender.side)
-                    self.failures.append(f"{part}, {case}, {contender.side}")
-                    print(f"{self.failures[-1]} failed: {error}", file=sys.stderr, flush=True)
-        passed = {name: found for name, found in samples.items() if name.partition("/")[0] not in failed}
-        self.results.replace(part, case, {each.side for each in chosen}, passed)
-        print(f"{part}, {case}: took {time.monotonic() - started:.0f} s", flush=True)
+            for contender in chosen:
+                if failed.isdisjoint(places := [(case, contender.side) for case in contender.cases]):
+                    found = self._attempt(part, contender)
+                    failed.update(() if found else places)
+                    for case, named in found.items():
+                        for name, sample in named.items():
+                            samples[case, contender.side].setdefault(name, []).append(sample)
+        for (case, side), named in samples.items():
+            self.results.replace(part, case, side, {} if (case, side) in failed else named)
 
-    def job(self, side: str, job: str, **arguments: Any) -> dict[str, Sample]:
+    def _attempt(self, part: str, contender: Contender) -> Found:
+        started, place = time.monotonic(), f"{part}, {contender.side}, {' '.join(contender.cases)}"
+        try:
+            found = contender.run()
+        except (ContenderError, MismatchError) as error:
+            self.failures.append(place)
+            print(f"{place} failed: {error}", file=sys.stderr, flush=True)
+            return {}
+        print(f"{place}: {time.monotonic() - started:.1f} s with its checks", file=sys.stderr, flush=True)
+        return found
+
+    def job(self, side: str, job: str, cases: dict[str, dict[str, Any]]) -> Found:
         """Runs a function of a module in `sides`, cut off from the network."""
         python = _ENVIRONMENTS[side] / "bin" / "python" if side in _ENVIRONMENTS else Path(sys.executable)
         if not (needed := _MINARI if side == "minari" else python).exists():
             raise ContenderError(f"there is no {needed}. `make bench` installs it.")
         paths = os.pathsep.join(map(str, [REPOSITORY, *[_MINARI] * (side == "minari")]))
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            meter = [python, "-m", "benchmarks.peers.meter", side, job, folder, json.dumps(arguments)]
-            return _answer([*loopback_only(), *meter], PYTHONPATH=paths)["samples"]
+            meter = [python, "-m", "benchmarks.peers.meter", side, job, folder, json.dumps(cases)]
+            return _answer([*loopback_only(), *meter], PYTHONPATH=paths)
 
     def files(self, side: str, task: str, sizes: Sequence[int], **form: str) -> list[str]:
         """Datasets of that side's own writing. A peer's are kept for later runs, and ours never are."""
@@ -78,7 +87,7 @@ class Harness:
         folders = [parent / "-".join([side, task, *form.values(), str(steps)]) for steps in sizes]
         if missing := {path: steps for path, steps in zip(folders, sizes, strict=True) if not path.exists()}:
             unfinished = {str(self.scratch / f"{path.name}.new"): steps for path, steps in missing.items()}
-            self.job(side, "make_files", task=task, folders=unfinished, **form)
+            self.job(side, "make_files", {task: {"task": task, "folders": unfinished, **form}})
             parent.mkdir(exist_ok=True)
             for made, path in zip(unfinished, missing, strict=True):
                 shutil.move(made, path)

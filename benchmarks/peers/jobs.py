@@ -1,11 +1,11 @@
 """The parts that time a job inside a process: who runs, and on how many steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.peers.harness import Contender, Harness
-from benchmarks.peers.meter import Sample
+from benchmarks.peers.harness import Contender, Found, Harness
 from benchmarks.peers.tasks import TITLES
 
 # Steps of CartPole, HalfCheetah and Pong. Slow contenders take a prefix of the same episodes.
@@ -19,6 +19,8 @@ _STEPS = {
     "live": (200_000, 50_000, 5_000),
     "live, minari": (5_000, 15_000, 2_000),
     "packed": (400_000, 200_000, 15_000),
+    "packed, rllib": (20_000, 20_000, 4_000),
+    "read, rllib": (200_000, 100_000, 4_000),
     "bytes": (20_000, 20_000, 4_000),
     "quick": (2_000, 3_000, 1_500),
 }
@@ -30,94 +32,105 @@ def _steps(harness: Harness, size: str, task: str) -> int:
     return _STEPS["quick" if harness.quick else size][list(TITLES).index(task)]
 
 
-def _rllib_form(task: str) -> str:
-    """Compressing observations slows vectors down, and speeds images up."""
-    return "packed" if task == "pong" else "rows"
+@dataclass(frozen=True)
+class _Entry:
+    """A module of `sides`, a key of `_STEPS`, and for Minari its storage."""
+
+    module: str
+    size: str
+    storage: str | None = None
+
+    def form(self, task: str) -> dict[str, str]:
+        if self.module != "rllib":
+            return {"storage": self.storage} if self.storage else {}
+        # Compressing observations slows vectors down, and speeds images up.
+        return {"form": "packed" if task == "pong" else "rows"}
 
 
-def _contender(
-    harness: Harness,
-    module: str,
-    job: str,
-    task: str,
-    size: str,
-    inputs: Callable[[int], dict[str, Any]] = lambda _: {},
-    **arguments: str,
-) -> Contender:
-    """`inputs` gives more arguments from the number of steps. It makes files, so it waits for the run."""
-    steps = _steps(harness, size, task)
-
-    def run() -> dict[str, Sample]:
-        return harness.job(module, job, task=task, steps=steps, **inputs(steps), **arguments)
-
-    return Contender(_SIDES.get(module, module), run)
+Arguments = Callable[[_Entry, str, int], dict[str, Any]]
 
 
-def _files(harness: Harness, module: str, task: str, **form: str) -> Callable[[int], dict[str, Any]]:
-    return lambda steps: {"folders": harness.files(module, task, (1, steps), **form)}
+def _contenders(
+    harness: Harness, job: str, tasks: Sequence[str], entries: Sequence[_Entry], more: Arguments
+) -> list[Contender]:
+    """`more` gives arguments besides the task and its steps. It may write files, so it waits for the run."""
 
+    def run(entry: _Entry, cases: tuple[str, ...]) -> Found:
+        sizes = {task: _steps(harness, entry.size, task) for task in cases}
+        arguments = {
+            task: {"task": task, "steps": steps, **more(entry, task, steps)} for task, steps in sizes.items()
+        }
+        return harness.job(entry.module, job, arguments)
 
-def write(harness: Harness, task: str) -> None:
-    contender, ours = partial(_contender, harness), _files(harness, "ours", task)
-    contenders = [
-        contender("ours", "write", task, "all"),
-        contender("floor", "write", task, "all", lambda steps: {"like": ours(steps)["folders"][1]}),
-        contender("rllib", "write", task, "rllib", form=_rllib_form(task)),
-        *(contender("minari", "write", task, f"minari/{name}", storage=name) for name in _MINARI_STORAGES),
-        contender("beam", "write", task, "beam"),
+    turns = [(entry, (task,)) for task in tasks for entry in entries if entry.module != "rllib"]
+    # Ray takes so long to start that one process serves all the tasks.
+    turns += [(entry, tuple(tasks)) for entry in entries if entry.module == "rllib"]
+    return [
+        Contender(_SIDES.get(entry.module, entry.module), cases, partial(run, entry, cases))
+        for entry, cases in turns
     ]
-    harness.compare("write", task, contenders)
 
 
-def record(harness: Harness, task: str) -> None:
-    contenders = [_contender(harness, module, "record", task, "record") for module in ("ours", "floor")]
-    harness.compare("record", task, contenders)
+def _form(entry: _Entry, task: str, _: int) -> dict[str, Any]:
+    return entry.form(task)
 
 
-def live(harness: Harness, task: str) -> None:
-    contender = partial(_contender, harness)
-    contenders = [
-        *(contender(module, "live", task, "live") for module in ("ours", "floor")),
-        *(contender("minari", "live", task, "live, minari", storage=name) for name in _MINARI_STORAGES),
+def _minari(size: str = "") -> list[_Entry]:
+    return [_Entry("minari", size or f"minari/{storage}", storage) for storage in _MINARI_STORAGES]
+
+
+def write(harness: Harness, tasks: Sequence[str]) -> None:
+    def more(entry: _Entry, task: str, steps: int) -> dict[str, Any]:
+        if entry.module == "floor":
+            return {"like": harness.files("ours", task, (1, steps))[1]}
+        return entry.form(task)
+
+    entries = [
+        _Entry("ours", "all"),
+        _Entry("floor", "all"),
+        *_minari(),
+        _Entry("beam", "beam"),
+        _Entry("rllib", "rllib"),
     ]
-    harness.compare("live", task, contenders)
+    harness.compare("write", _contenders(harness, "write", tasks, entries, more))
 
 
-def read(harness: Harness, task: str) -> None:
-    contender, files, form = partial(_contender, harness), partial(_files, harness), _rllib_form(task)
+def record(harness: Harness, tasks: Sequence[str]) -> None:
+    entries = [_Entry("ours", "record"), _Entry("floor", "record")]
+    harness.compare("record", _contenders(harness, "record", tasks, entries, _form))
+
+
+def live(harness: Harness, tasks: Sequence[str]) -> None:
+    entries = [_Entry("ours", "live"), _Entry("floor", "live"), *_minari("live, minari")]
+    harness.compare("live", _contenders(harness, "live", tasks, entries, _form))
+
+
+def read(harness: Harness, tasks: Sequence[str]) -> None:
+    def more(entry: _Entry, task: str, steps: int) -> dict[str, Any]:
+        writer, form = "ours" if entry.module == "floor" else entry.module, entry.form(task)
+        return {"folders": harness.files(writer, task, (1, steps), **form), **form}
+
+    entries = [_Entry("ours", "all"), _Entry("floor", "all"), *_minari(), _Entry("rllib", "read, rllib")]
+    harness.compare("read", _contenders(harness, "read", tasks, entries, more))
+
+
+def packed(harness: Harness, tasks: Sequence[str]) -> None:
+    def more(_: _Entry, task: str, steps: int) -> dict[str, Any]:
+        return {"folders": harness.files("rllib", task, (1, steps), form="packed")}
+
+    entries = [_Entry("ours", "packed"), _Entry("rllib", "packed, rllib")]
+    harness.compare("packed", _contenders(harness, "packed", tasks, entries, more))
+
+
+def weigh(harness: Harness, tasks: Sequence[str]) -> None:
+    entries = [_Entry(module, "bytes") for module in ("ours", "minari", "rllib")]
+    harness.compare("bytes", _contenders(harness, "weigh", tasks, entries, lambda *_: {}), repeats=1)
+
+
+def estimators(harness: Harness, cases: Sequence[str]) -> None:
+    arguments = {case: {"episodes": 200 if harness.quick else 10_000} for case in cases}
     contenders = [
-        *(contender(module, "read", task, "all", files("ours", task)) for module in ("ours", "floor")),
-        contender("rllib", "read", task, "packed", files("rllib", task, form=form), form=form),
-        *(
-            contender(
-                "minari", "read", task, f"minari/{name}", files("minari", task, storage=name), storage=name
-            )
-            for name in _MINARI_STORAGES
-        ),
-    ]
-    harness.compare("read", task, contenders)
-
-
-def packed(harness: Harness, task: str) -> None:
-    files = _files(harness, "rllib", task, form="packed")
-    contenders = [
-        _contender(harness, "ours", "packed", task, "packed", files),
-        _contender(harness, "rllib", "packed", task, "rllib", files),
-    ]
-    harness.compare("packed", task, contenders)
-
-
-def weigh(harness: Harness, task: str) -> None:
-    contenders = [
-        _contender(harness, module, "weigh", task, "bytes") for module in ("ours", "rllib", "minari")
-    ]
-    harness.compare("bytes", task, contenders, repeats=1)
-
-
-def estimators(harness: Harness, case: str) -> None:
-    episodes = 200 if harness.quick else 10_000
-    contenders = [
-        Contender(side, partial(harness.job, module, "estimators", episodes=episodes))
+        Contender(side, tuple(cases), partial(harness.job, module, "estimators", arguments))
         for module, side in _SIDES.items()
     ]
-    harness.compare("estimators", case, contenders)
+    harness.compare("estimators", contenders)

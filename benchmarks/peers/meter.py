@@ -1,4 +1,4 @@
-"""Times a contender inside its own process: `python -m benchmarks.peers.meter SIDE JOB FOLDER ARGUMENTS`."""
+"""Times a contender inside its own process: `python -m benchmarks.peers.meter SIDE JOB FOLDER CASES`."""
 
 import contextlib
 import gc
@@ -22,14 +22,15 @@ class Meter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.samples: dict[str, Sample] = {}
-        self._startup = 0.0
+        self._startup, self._warm = 0.0, False
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
-        """Counts as start-up. Time outside this and `measure`, such as loading the input, counts nowhere."""
+        """Counts as start-up, until the first job is timed. Loading the input counts nowhere."""
         started = time.perf_counter()
         yield
-        self._startup += time.perf_counter() - started
+        if not self._warm:
+            self._startup += time.perf_counter() - started
 
     def measure(
         self,
@@ -49,6 +50,7 @@ class Meter:
         smallest, whole = inputs
         with self.starting():
             job(smallest, self.new_path())
+        self._warm = True
         fixed = _timed(job, smallest, self.new_path()) if pipeline else None
         sample = _timed(job, whole, output := self.new_path())
         if check:
@@ -94,12 +96,15 @@ def _timed(job: Callable[[Input, Path], int], given: Input, output: Path) -> Sam
     }
 
 
-def main(side: str, job: str, folder: str, arguments: str) -> None:
-    meter = Meter(Path(folder))
+def main(side: str, job: str, folder: str, cases: str) -> None:
+    """`cases` is JSON: the job's arguments for each case."""
+    meter, found = Meter(Path(folder)), {}
     with meter.starting():
         module = importlib.import_module(f"benchmarks.peers.sides.{side}")
-    getattr(module, job)(meter, **json.loads(arguments))
-    print(json.dumps({"samples": meter.samples}), flush=True)
+    for case, arguments in json.loads(cases).items():
+        meter.samples = found[case] = {}
+        getattr(module, job)(meter, **arguments)
+    print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":

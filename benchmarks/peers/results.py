@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +18,9 @@ class Results:
         path = self.folder / f"{part}.json"
         return json.loads(path.read_text()) if path.exists() else {}
 
-    def replace(self, part: str, case: str, sides: Collection[str], samples: Case) -> None:
+    def replace(self, part: str, case: str, side: str, samples: Case) -> None:
         cases = self.of(part)
-        kept = {name: old for name, old in cases.get(case, {}).items() if name.partition("/")[0] not in sides}
+        kept = {name: old for name, old in cases.get(case, {}).items() if name.partition("/")[0] != side}
         cases[case] = kept | samples
         (self.folder / f"{part}.json").write_text(json.dumps(cases, indent=1))
 

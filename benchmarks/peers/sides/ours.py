@@ -17,7 +17,7 @@ from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, stored_rows
 from benchmarks.peers.replay import check_replay
 from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load, spaces
-from benchmarks.peers.workloads import BATCH_ROWS, EPISODE_STEPS, count, loop, sources
+from benchmarks.peers.workloads import BATCH_ROWS, EPISODE_STEPS, GAMMA, count, loop, sources
 
 BATCH_BYTES = 4 << 20
 
@@ -164,21 +164,39 @@ def _logged(steps: Rows) -> list["rb.Episodes"]:
 
 def estimators(meter: Meter, episodes: int) -> None:
     with meter.starting():
+        from rollbeam.estimators.accumulator import Target, accumulate
+        from rollbeam.estimators.formulas import samples_of
         from rollbeam.evaluation.evaluator import evaluate_episodes
         from rollbeam.evaluation.options import EvaluationOptions
 
-    steps = workloads.decisions(episodes)
-    expected, found = workloads.textbook_estimates(steps), {}
+    inputs = workloads.decisions(20), workloads.decisions(episodes)
+    expected, found = workloads.textbook_estimates(inputs[1]), {}
 
-    def job(batches: list[rb.Episodes], _: Path) -> int:
+    def points(steps: Rows, _: Path) -> int:
+        """From the very arrays that SCOPE-RL is given."""
+        rows, target, q = len(steps["actions"]), steps["target"], steps["q"]
+        taken = np.arange(rows) * q.shape[1] + steps["actions"]
+        policy = Target(
+            np.log(target.take(taken) / steps["logged"]), q.take(taken), np.einsum("ij,ij->i", target, q)
+        )
+        lengths = np.full(rows // EPISODE_STEPS, EPISODE_STEPS)
+        (sums,) = accumulate(None, lengths, steps["rewards"], [policy], GAMMA)
+        for name in expected:
+            samples = samples_of(name, sums, GAMMA)
+            found[name] = np.exp(samples.scale) * samples.values[0]
+        return rows
+
+    def with_intervals(batches: list[rb.Episodes], _: Path) -> int:
         options = EvaluationOptions.create(
-            "column:target_logp", gamma=workloads.GAMMA, estimators=[*expected], q_column="q", v_column="v"
+            "column:target_logp", gamma=GAMMA, estimators=[*expected], q_column="q", v_column="v"
         )
         result = evaluate_episodes(batches, options)
         found.update({name: each["value"] for name, each in result["policies"][0]["estimates"].items()})
         return result["steps"]
 
-    inputs = _logged(workloads.decisions(20)), _logged(steps)
-    meter.measure(
-        "rollbeam", job, inputs, lambda _: check_close(found, expected, workloads.ESTIMATE_TOLERANCE)
-    )
+    def check(_: Path) -> None:
+        check_close(found, expected, workloads.ESTIMATE_TOLERANCE)
+        found.clear()
+
+    meter.measure("rollbeam", points, inputs, check)
+    meter.measure("rollbeam/with intervals", with_intervals, tuple(map(_logged, inputs)), check)

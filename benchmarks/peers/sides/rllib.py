@@ -1,6 +1,5 @@
 """RLlib's own recorder and reader. The recorder is handed finished episodes in place of sampling them."""
 
-import contextlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -32,26 +31,21 @@ PACKED_COLUMNS = ["obs", "new_obs"]
 SAMPLE_STEPS = 1000
 
 
-@contextlib.contextmanager
-def _ray(meter: Meter) -> Iterator[None]:
-    with meter.starting():
-        ray.init(
-            address="local",
-            num_cpus=2,
-            object_store_memory=2 << 30,
-            include_dashboard=False,
-            _node_ip_address="127.0.0.1",
-            # Otherwise it ends idle workers, and pays for new ones in the timed job.
-            _system_config={"kill_idle_workers_interval_ms": 0},
-        )
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = False
-        # Its rows have no step number, so only their order can be checked.
-        context.execution_options.preserve_order = True
-    try:
-        yield
-    finally:
-        ray.shutdown()
+# Starting with the import makes it part of the start-up. Ray ends its processes when this one exits.
+ray.init(
+    address="local",
+    num_cpus=2,
+    object_store_memory=2 << 30,
+    include_dashboard=False,
+    _node_ip_address="127.0.0.1",
+    # Otherwise it ends idle workers, and pays for new ones in the timed job.
+    _system_config={"kill_idle_workers_interval_ms": 0},
+)
+_CONTEXT = ray.data.DataContext.get_current()
+_CONTEXT.enable_progress_bars = False
+_CONTEXT.read_op_min_num_blocks = 1  # By default it cuts every write into 200 blocks.
+_CONTEXT.use_datasource_v2 = False  # That starts eight processes for every read.
+_CONTEXT.execution_options.preserve_order = True  # Its rows have no step number, only their order.
 
 
 def _samples(source: Source) -> Samples:
@@ -102,7 +96,7 @@ def _write(task: str, form: str, samples: Samples, output: Path, codec: str = "s
 
 def _open(folder: Path | str, batch_size: int) -> tuple[AlgorithmConfig, Iterator[Rows]]:
     # The recorder leaves a limit of one core behind, at which reading stalls.
-    ray.data.DataContext.get_current().execution_options.resource_limits = ExecutionResources.for_limits()
+    _CONTEXT.execution_options.resource_limits = ExecutionResources.for_limits()
     config = AlgorithmConfig().offline_data(input_=list(map(str, parquet_files(Path(folder)))))
     return config, OfflineData(config).data.iter_batches(batch_size=batch_size)
 
@@ -130,10 +124,9 @@ def _rows_of(episode: SingleAgentEpisode) -> Rows:
     )
 
 
-def make_files(meter: Meter, task: str, folders: dict[str, int], form: str) -> None:
-    with _ray(meter):
-        for folder, steps in folders.items():
-            _write(task, form, _samples(load(task, steps)), Path(folder))
+def make_files(_: Meter, task: str, folders: dict[str, int], form: str) -> None:
+    for folder, steps in folders.items():
+        _write(task, form, _samples(load(task, steps)), Path(folder))
 
 
 def write(meter: Meter, task: str, steps: int, form: str) -> None:
@@ -142,20 +135,18 @@ def write(meter: Meter, task: str, steps: int, form: str) -> None:
     def check(each: str, output: Path) -> None:
         check_rows(_read(each, output), large)
 
-    with _ray(meter):
-        inputs = _samples(small), _samples(large)
-        for name, each in {"rllib": form, "rllib/episodes": "episodes"}.items():
-            meter.measure(name, partial(_write, task, each), inputs, partial(check, each), pipeline=True)
+    inputs = _samples(small), _samples(large)
+    for name, each in {"rllib": form, "rllib/episodes": "episodes"}.items():
+        meter.measure(name, partial(_write, task, each), inputs, partial(check, each), pipeline=True)
 
 
 def weigh(meter: Meter, task: str, steps: int) -> None:
     source = load(task, steps)
-    with _ray(meter):
-        for form in ("rows", "packed", "episodes"):
-            for codec in ("snappy", "zstd"):
-                _write(task, form, _samples(source), output := meter.new_path(), codec)
-                check_rows(_read(form, output), source)
-                meter.weigh(f"rllib/{form}, {codec}", output, source.steps)
+    for form in ("rows", "packed", "episodes"):
+        for codec in ("snappy", "zstd"):
+            _write(task, form, _samples(source), output := meter.new_path(), codec)
+            check_rows(_read(form, output), source)
+            meter.weigh(f"rllib/{form}, {codec}", output, source.steps)
 
 
 def _measure_read(meter: Meter, name: str, form: str, folders: list[str], source: Source) -> None:
@@ -169,8 +160,7 @@ def _measure_read(meter: Meter, name: str, form: str, folders: list[str], source
 
 
 def read(meter: Meter, task: str, steps: int, folders: list[str], form: str) -> None:
-    with _ray(meter):
-        _measure_read(meter, "rllib", form, folders, load(task, steps))
+    _measure_read(meter, "rllib", form, folders, load(task, steps))
 
 
 def packed(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
@@ -188,6 +178,5 @@ def packed(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
         kept.clear()
         check_rows([{name: np.concatenate([step[name] for step in steps]) for name in VALUES}], source)
 
-    with _ray(meter):
-        meter.measure("rllib", job, tuple(folders), check, pipeline=True)
-        _measure_read(meter, "rllib/unpacking only", "packed", folders, source)
+    meter.measure("rllib", job, tuple(folders), check, pipeline=True)
+    _measure_read(meter, "rllib/unpacking only", "packed", folders, source)
