@@ -6,7 +6,7 @@ later step's denominator (Thomas and Brunskill 2016).
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -108,12 +108,14 @@ def accumulate(
     targets: Sequence[Target],
     gamma: float,
     clip: float | None = None,
+    estimators: Collection[str] = ("wpdis", "wdr"),
 ) -> list[PolicySums]:
     """The sums of each target over whole episodes that lie end to end.
 
     `keys`, one uint64 per episode, decide the bootstrap's counts, which all targets share. With None there
     are no replicates, so the sums give values but no intervals. `clip` is the most that a weight, the product
-    of the ratios so far, counts for.
+    of the ratios so far, counts for. Replicates by step, which are most of the work, are kept only if one of
+    the `estimators` needs them.
     """
     columns = [rewards, *(part for one in targets for part in (one.log_ratios, one.q, one.v))]
     rows_agree = all(column is None or column.shape == (lengths.sum(),) for column in columns)
@@ -123,7 +125,8 @@ def accumulate(
     for block in blocks(lengths):
         counts = np.ones((len(block.episodes), 1)) if keys is None else sample_counts(keys[block.episodes])
         logged = block.matrix(rewards)
-        sums = merge_sums(sums, [_sum_block(block, counts, logged, one, gamma, clip) for one in targets])
+        found = [_sum_block(block, counts, logged, one, gamma, clip, estimators) for one in targets]
+        sums = merge_sums(sums, found)
     return sums
 
 
@@ -132,7 +135,13 @@ def _samples_by_step(steps: int) -> int:
 
 
 def _sum_block(
-    block: Block, counts: Array, logged: Array, target: Target, gamma: float, clip: float | None
+    block: Block,
+    counts: Array,
+    logged: Array,
+    target: Target,
+    gamma: float,
+    clip: float | None,
+    estimators: Collection[str],
 ) -> PolicySums:
     steps, episodes = logged.shape
     # Summed within each episode: one running sum over all rows would let a huge ratio blur its neighbours.
@@ -140,14 +149,18 @@ def _sum_block(
     if clip is not None:
         clipped = int((log_weights.max(axis=0) > math.log(clip) + _ROUNDING).sum())
         log_weights = np.minimum(log_weights, math.log(clip))
-    weighting = Weighting(log_weights, gamma, counts[:, : _samples_by_step(steps)])
+    weighting = Weighting(log_weights, gamma)
+
+    def counts_for(*users: str) -> Array:
+        return counts[:, : _samples_by_step(steps) if set(users) & set(estimators) else 1]
+
     rewards = logged
     log_return, returns = logged_return = discounted_returns(logged, gamma)
     if target.tails is not None:
         rewards = logged.copy()
         rewards[block.running.sum(axis=0) - 1, np.arange(episodes)] += gamma * target.tails[block.episodes]
         log_return, returns = discounted_returns(rewards, gamma)
-    reward_sums, per_decision = weighting.sums(rewards)
+    reward_sums, per_decision = weighting.sums(rewards, counts_for("wpdis"))
     zeros, ones, log_final = np.zeros(episodes), np.ones(episodes), log_weights[-1]
     terms = {
         Total.EPISODES: (zeros, ones),
@@ -162,7 +175,7 @@ def _sum_block(
         v = block.matrix(target.v)
         residuals = rewards - block.matrix(target.q)
         residuals[:-1] += gamma * v[1:]
-        residual_sums, (log_correction, correction) = weighting.sums(residuals)
+        residual_sums, (log_correction, correction) = weighting.sums(residuals, counts_for("wdr", "magic"))
         terms[Total.MODEL_VALUE] = zeros, v[0]
         terms[Total.DOUBLY_ROBUST] = summed_over_steps(
             np.stack([zeros, log_correction]), np.stack([v[0], correction])
@@ -170,7 +183,7 @@ def _sum_block(
     logs, factors = (np.stack(part) for part in zip(*(terms[row] for row in sorted(terms)), strict=True))
     return PolicySums(
         totals=ScaledSums.of(logs, factors, counts),
-        weights=weighting.weights_by_step(),
+        weights=weighting.weights_by_step(counts_for("wpdis", "wdr", "magic")),
         squared_weights=weighting.squares_by_step(),
         rewards=reward_sums,
         residuals=residual_sums,

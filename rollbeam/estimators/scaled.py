@@ -9,7 +9,8 @@ from rollbeam.episodes.nests import Array
 
 def relative(logs: Array, scale: Array) -> Array:
     """`exp(logs - scale)`, and 0 where both are `-inf`."""
-    return np.asarray(np.exp(logs - np.where(scale == -np.inf, 0.0, scale)))
+    gaps = np.asarray(logs - np.where(scale == -np.inf, 0.0, scale))
+    return np.asarray(np.exp(gaps, out=gaps))
 
 
 def rescaled(log_weights: Array, factors: Array | None) -> tuple[Array, Array]:

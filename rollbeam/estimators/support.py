@@ -25,7 +25,8 @@ class Support:
 
     @classmethod
     def of(cls, log_ratios: Array, ruled_out: Array) -> "Support":
-        gaps = np.expm1(np.minimum(log_ratios, _LARGEST_LOG_RATIO))
+        gaps = np.minimum(log_ratios, _LARGEST_LOG_RATIO)
+        np.expm1(gaps, out=gaps)
         return cls(len(gaps), float(gaps.sum()), float(gaps @ gaps), float(ruled_out.sum()))
 
     def __add__(self, other: "Support") -> "Support":

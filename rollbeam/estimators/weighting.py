@@ -30,10 +30,10 @@ def discounted_returns(rewards: Array, gamma: float) -> tuple[Array, Array]:
 
 
 class Weighting:
-    """`log_weights` is `[steps, episodes]`, and `counts` says how often each episode is in each sample."""
+    """`log_weights` is `[steps, episodes]`. `counts` says how often each episode is in each sample."""
 
-    def __init__(self, log_weights: Array, gamma: float, counts: Array) -> None:
-        self._logs, self._counts = log_weights, counts
+    def __init__(self, log_weights: Array, gamma: float) -> None:
+        self._logs = log_weights
         self._log_discount = log_discounts(gamma, len(log_weights))
         self._scale, self._weights = rescaled(log_weights, None)
         self._is_moderate = (
@@ -42,19 +42,19 @@ class Weighting:
             and not ((log_weights < -_LARGEST_LOG_WEIGHT) & (log_weights > -np.inf)).any()
         )
 
-    def weights_by_step(self) -> ScaledSums:
-        return ScaledSums(self._scale, self._weights @ self._counts)
+    def weights_by_step(self, counts: Array) -> ScaledSums:
+        return ScaledSums(self._scale, self._weights @ counts)
 
     def squares_by_step(self) -> ScaledSums:
         return ScaledSums(2 * self._scale, np.einsum("te,te->t", self._weights, self._weights)[:, None])
 
-    def sums(self, values: Array) -> tuple[ScaledSums, tuple[Array, Array]]:
+    def sums(self, values: Array, counts: Array) -> tuple[ScaledSums, tuple[Array, Array]]:
         """Of the weighted values: by step and undiscounted, and by episode and discounted."""
         if not (self._is_moderate and _is_moderate(values)):
             by_episode = summed_over_steps(self._logs + self._log_discount[:, None], values)
-            return ScaledSums.of(self._logs, values, self._counts), by_episode
+            return ScaledSums.of(self._logs, values, counts), by_episode
         terms = self._weights * values
-        by_step = ScaledSums(np.where(terms.any(axis=1), self._scale, -np.inf), terms @ self._counts)
+        by_step = ScaledSums(np.where(terms.any(axis=1), self._scale, -np.inf), terms @ counts)
         return by_step, (np.zeros(terms.shape[1]), np.exp(self._scale + self._log_discount) @ terms)
 
 

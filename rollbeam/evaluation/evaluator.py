@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rollbeam.learning.fitting.models import FittedModels
 
 # Enough for full blocks of each length; a few megabytes for each policy.
-_BUFFERED_STEPS = 1 << 18
+_BUFFERED_STEPS = 1 << 17
 _BUFFERED_BATCHES = 2048
 
 

@@ -88,6 +88,8 @@ def column_logp(episodes: Episodes, column: Column) -> Array:
 
 def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
     """`values`, with the lowest as `-inf`: masks often stand in for it with the lowest float."""
+    if _all_usable(values):
+        return values
     impossible = values < -LARGEST_MAGNITUDE
     remedy = "Correct the policy's output there; -inf marks an action that it never takes."
     return np.where(impossible, -np.inf, _checked(episodes, np.where(impossible, 0.0, values), what, remedy))
@@ -107,11 +109,16 @@ def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
     return np.array(column.to_numpy(), np.float64)
 
 
+def _all_usable(values: Array) -> bool:
+    return bool(
+        values.min(initial=0.0) >= -LARGEST_MAGNITUDE and values.max(initial=0.0) <= LARGEST_MAGNITUDE
+    )
+
+
 def _checked(episodes: Episodes, values: Array, what: str, remedy: str) -> Array:
-    usable = np.abs(values) <= LARGEST_MAGNITUDE
-    if usable.all():
+    if _all_usable(values):
         return values
-    row = int(usable.argmin())
+    row = int((np.abs(values) <= LARGEST_MAGNITUDE).argmin())
     limit = f", beyond the limit of {LARGEST_MAGNITUDE:g}" if np.isfinite(values[row]) else ""
     raise DataError(f"{place_of(episodes, row)}: {what} is {values[row]}{limit}. {remedy}")
 

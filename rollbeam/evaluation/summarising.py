@@ -19,10 +19,10 @@ def summarise(scored: Episodes, options: EvaluationOptions) -> Summary:
     targets = [_target(scored, position, options) for position in positions] if options.estimators else []
     if targets and options.return_range:
         _check_range(scored, options.gamma, *options.return_range)
+    settings = options.gamma, options.clip_weights, options.estimators
+    sums = accumulate(keys, scored.lengths, rewards, targets, *settings) if targets else []
     return Summary(
-        sums=accumulate(keys, scored.lengths, rewards, targets, options.gamma, options.clip_weights)
-        if targets
-        else [],
+        sums=sums,
         supports=[Support.of(t.log_ratios, scored.column(f"ruled_out/{n}")) for n, t in enumerate(targets)],
         likelihoods=[Likelihood.of(scored.column(f"logp/{position}")) for position in positions],
         overall=Groups.of(np.zeros(len(scored)), returns, scored.lengths),

@@ -1,6 +1,7 @@
 """The state of an evaluation under way."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -31,6 +32,8 @@ class Likelihood:
     @classmethod
     def of(cls, logp: Array) -> "Likelihood":
         """NaN marks a step that was not scored."""
+        if math.isfinite(log_sum := float(logp.sum())):
+            return cls(len(logp), 0, log_sum)
         return cls(
             int((logp == logp).sum()), int(np.isneginf(logp).sum()), float(logp[np.isfinite(logp)].sum())
         )

@@ -152,3 +152,17 @@ def test_a_very_long_episode_costs_only_the_stepwise_intervals():
     at_the_limit = evaluate(logged([4096] + [2] * 20, 1, 0.5))
     stepwise = at_the_limit["policies"][0]["estimates"]["wpdis"]
     assert numbers(stepwise) == pytest.approx(numbers(at_the_limit["behaviour"]))
+
+
+@pytest.mark.parametrize("key", ["is", "pdis", "wis", "wpdis", "dm", "dr", "wdr", "magic"])
+def test_an_estimator_gives_the_same_alone_as_beside_the_others(key):
+    rng = np.random.default_rng(0)
+    episodes = random_episodes(rng, rng.integers(1, 9, 60))
+    alone, beside = (
+        evaluate(episodes, estimators=chosen, **MODEL)["policies"][0]["estimates"][key]
+        for chosen in (key, "all")
+    )
+    assert alone["low"] is not None
+    assert [*numbers(alone), *numbers(alone["gain"])] == pytest.approx(
+        [*numbers(beside), *numbers(beside["gain"])]
+    )
