@@ -51,6 +51,7 @@ class Game:
         self._env_name, self._env_kwargs = name_of(env.source), env_kwargs
         self._stepper, self._actor, self._buffer, self._quota = stepper, actor, buffer, quota
         self._playing: Array = quota.first()
+        self._playing_count = int(np.count_nonzero(self._playing))
         self._steps = 0
         self._in_policy = False
 
@@ -61,10 +62,10 @@ class Game:
         """
         with self._located():
             self._stepper.start(self._playing)
-        while self._playing.any():
+        while self._playing_count:
             enough = self._steps + rows
             with self._located():
-                while not self._buffer.full and self._steps < enough and np.count_nonzero(self._playing):
+                while not self._buffer.full and self._steps < enough and self._playing_count:
                     self._step()
                 batch = self._buffer.flush(keep_short=rows == math.inf)
             if batch is not None:
@@ -73,7 +74,7 @@ class Game:
     def _step(self) -> None:
         stepper, actor = self._stepper, self._actor
         active = stepper.ready(self._playing)
-        count = int(np.count_nonzero(active))
+        count = self._playing_count if active is self._playing else int(np.count_nonzero(active))
         if not count:
             stepper.step(None, active)
             return
@@ -96,17 +97,19 @@ class Game:
         }
         if step.infos is not None:
             columns["infos"] = step.infos
-        ended = (step.terminated | step.truncated) & active
-        self._buffer.add(columns, step.terminated, step.truncated, active)
-        # The policy also ran for the slots that are being reset, and must not remember that.
-        actor.observe(step.rewards, ended | ~active)
+        self._buffer.add(columns, step.endings, active)
+        ended = None if step.endings is None else step.endings != 0
+        if actor.policy.is_recurrent:
+            # The policy also ran for the slots that are being reset, and must not remember that.
+            actor.observe(step.rewards, ~active if ended is None else ended | ~active)
         self._in_policy = False
         self._steps += count
 
-        if np.count_nonzero(ended):
+        if ended is not None:
             running = self._playing & ~ended
             starting = self._quota.next(ended, running, self._buffer.t, self._steps)
             self._playing = running | starting
+            self._playing_count = int(np.count_nonzero(self._playing))
             stepper.start(starting)
 
     @contextlib.contextmanager

@@ -52,7 +52,7 @@ class StepBudget:
         self._budget, self._horizon, self._finished = budget, horizon, 0
         count = 1 if late_start and horizon is None else max(1, budget // (horizon or ASSUMED_HORIZON))
         self._first = np.arange(slots) < count
-        self._waiting = ~self._first & late_start
+        self._waiting, self._none = ~self._first & late_start, np.zeros(slots, bool)
 
     def first(self) -> Array:
         return self._first.copy()
@@ -61,6 +61,9 @@ class StepBudget:
         self._finished += int(np.count_nonzero(ended))
         # Unfinished steps count too: the episodes that finish first are the short ones.
         mean = min(steps / self._finished, self._horizon or math.inf)
+        if self._budget - steps > mean * (len(ended) + 1):  # Even with an episode to come in every slot.
+            starting, self._waiting = ended | self._waiting, self._none
+            return np.asarray(starting)
         if self._horizon is None:
             to_come = mean * int(np.count_nonzero(running))
         else:
@@ -68,7 +71,7 @@ class StepBudget:
         wanted = max(0, math.ceil((self._budget - steps - to_come) / mean))
         starting = np.zeros(len(ended), bool)
         starting[np.concatenate([np.flatnonzero(ended), np.flatnonzero(self._waiting)])[:wanted]] = True
-        self._waiting &= ~starting
+        self._waiting = self._waiting & ~starting
         return starting
 
 

@@ -1,5 +1,6 @@
 """One way to step a list of plain environments and a vector environment in any autoreset mode."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,10 +12,10 @@ from rollbeam.acting.environments import autoreset_mode
 from rollbeam.episodes.env_values import (
     Fitter,
     Misfit,
-    batch_flags,
+    batch_endings,
     batch_rewards,
     final_step,
-    one_flag,
+    one_ending,
     one_reward,
     zeros,
 )
@@ -25,12 +26,14 @@ from rollbeam.episodes.spec import Spec
 
 
 class Step(NamedTuple):
-    """A row per slot, good until the stepper is next called. `new_obs` is never a reset's observation."""
+    """A row per slot, good until the stepper is next called. `new_obs` is never a reset's observation.
+
+    `endings` has each active slot's `Ending`, and is None if no episode ended.
+    """
 
     new_obs: Nest
     rewards: Array
-    terminated: Array
-    truncated: Array
+    endings: Array | None
     infos: Array | None
 
 
@@ -48,7 +51,7 @@ class Stepper(Protocol):
         """A copy of what each slot sees."""
 
     def step(self, actions: Nest, active: Array) -> Step:
-        """Step the active slots. `actions` may be None if there are none."""
+        """Step the active slots. `actions` may be None if there are none. `active` is never written to."""
 
     def close(self) -> None: ...
 
@@ -83,6 +86,9 @@ class PlainStepper:
         self._put = Fitter(spec.observation, "the observation").put
         self._obs = zeros(spec.observation, slots)
         self._action_of = _row_getter(spec.action)
+        self._rewards = np.zeros(slots)
+        self._active: Array | None = None
+        self._active_slots: list[int] = []
 
     def start(self, slots: Array) -> None:
         for slot in slots.nonzero()[0].tolist():
@@ -101,23 +107,24 @@ class PlainStepper:
         return copied(self._obs)
 
     def step(self, actions: Nest, active: Array) -> Step:
-        count = len(active)
-        rewards, terminated, truncated = np.zeros(count), np.zeros(count, bool), np.zeros(count, bool)
-        infos = np.full(count, "", object) if self._infos else None
+        # Beside a simulator, each call here runs from a cold cache, so the usual case makes few.
+        if active is not self._active:
+            self._active, self._active_slots = active, active.nonzero()[0].tolist()
+        rewards, endings = self._rewards, None
+        infos = np.full(len(active), "", object) if self._infos else None
         envs, put, rows, action_of = self._envs, self._put, self._obs, self._action_of
         actions = copied(actions)  # An environment may change its action in place.
-        for slot in active.nonzero()[0].tolist():
+        for slot in self._active_slots:
             self.slot = slot
             obs, reward, ended, cut, info = _step_result(envs[slot].step(action_of(actions, slot)))
             put(rows, slot, obs)
             rewards[slot] = one_reward(reward, slot)
-            if ended is not False:
-                terminated[slot] = one_flag(ended, "terminated", slot)
-            if cut is not False:
-                truncated[slot] = one_flag(cut, "truncated", slot)
+            if (ended is not False or cut is not False) and (ending := one_ending(ended, cut, slot)):
+                endings = np.zeros(len(active), np.uint8) if endings is None else endings
+                endings[slot] = ending
             if infos is not None:
                 infos[slot] = encode_info(info)
-        return Step(rows, rewards, terminated, truncated, infos)
+        return Step(rows, rewards, endings, infos)
 
     def close(self) -> None:
         if self._envs:
@@ -137,8 +144,8 @@ def _row_getter(space: Space) -> Callable[[Nest, int], Any]:
         if isinstance(space, DictOf):
             return lambda rows, slot: {key: get(rows[key], slot) for key, get in getters.items()}
         return lambda rows, slot: tuple(get(rows[key], slot) for key, get in getters.items())
-    if isinstance(space, Discrete | Text):
-        return lambda rows, slot: rows[slot]
+    if isinstance(space, Discrete | Text) or space.shape:
+        return operator.getitem
     return lambda rows, slot: rows[slot, ...]
 
 
@@ -178,9 +185,9 @@ class VectorStepper:
         result = self._env.step(map_nest(sent, self._idle if actions is None else actions, self._idle))
         obs, rewards, terminated, truncated, infos = _step_result(result)
         new_obs = self._obs = self._fitter.batch(obs, self._slots)
-        terminated = batch_flags(terminated, "terminated", self._slots)
-        truncated = batch_flags(truncated, "truncated", self._slots)
-        self._ended = terminated | truncated
+        endings = batch_endings(terminated, truncated, self._slots)
+        self._ended = endings != 0
+        endings *= active
         finals = {}
         if self._mode is AutoresetMode.SAME_STEP and (ended := self._ended & active).any():
             new_obs = copied(new_obs)
@@ -188,7 +195,7 @@ class VectorStepper:
                 finals[slot] = final_step(infos, slot, self._slots)
                 self._fitter.put(new_obs, slot, finals[slot]["final_obs"])
         texts = self._encoded(infos, finals, active) if self._infos else None
-        return Step(new_obs, batch_rewards(rewards, active), terminated, truncated, texts)
+        return Step(new_obs, batch_rewards(rewards, active), endings if endings.any() else None, texts)
 
     def _encoded(self, infos: Any, finals: Mapping[int, Mapping[str, Any]], active: Array) -> Array:
         texts = np.full(self._slots, "{}", object)

@@ -123,7 +123,7 @@ class Episodes:
 
     @property
     def lengths(self) -> Array:
-        return np.diff(self.offsets)
+        return np.asarray(self.offsets[1:] - self.offsets[:-1])
 
     @property
     def t(self) -> Array:
@@ -132,17 +132,17 @@ class Episodes:
     @property
     def terminated(self) -> Array:
         """Per piece. False also when the episode is open or the reason for its end is unknown."""
-        return np.asarray(self.endings & Ending.TERMINATED != 0)
+        return np.asarray(self.endings & np.uint8(Ending.TERMINATED) != 0)
 
     @property
     def truncated(self) -> Array:
         """Per piece. False also when the episode is open or the reason for its end is unknown."""
-        return np.asarray(self.endings & Ending.TRUNCATED != 0)
+        return np.asarray(self.endings & np.uint8(Ending.TRUNCATED) != 0)
 
     @property
     def whole(self) -> Array:
         """Per piece, whether it runs from step 0 to the episode's end."""
-        return np.asarray((self.first_t == 0) & (self.endings != Ending.OPEN))
+        return np.asarray((self.first_t == 0) & (self.endings != Ending.OPEN.value))
 
     @property
     def obs(self) -> Nest:
@@ -182,6 +182,8 @@ class Episodes:
         return int(self.steps.nbytes + self.id_column.nbytes + 17 * len(self))
 
     def conformed(self, schema: RowSchema) -> "Episodes":
+        if self.spec == schema.spec and self.steps.schema == schema.fields:
+            return self
         return replace(self, spec=schema.spec, steps=schema.conform(self.steps))
 
     def with_column(self, name: str, column: pa.Array, space: Space | None = None) -> "Episodes":
@@ -195,6 +197,8 @@ class Episodes:
 
     def slice(self, start: int, stop: int) -> "Episodes":
         """Pieces `start:stop`, sharing memory."""
+        if (start, stop) == (0, len(self)):
+            return self
         offsets = self.offsets[start : stop + 1]
         return Episodes(
             self.spec,
@@ -207,6 +211,8 @@ class Episodes:
 
     def slice_rows(self, start: int, stop: int) -> "Episodes":
         """Rows `start:stop`, sharing memory. A piece that loses its last row becomes open."""
+        if (start, stop) == (0, self.num_steps):
+            return self
         first = int(np.searchsorted(self.offsets, start, "right")) - 1
         last = int(np.searchsorted(self.offsets, stop, "left"))
         first_t, endings = self.first_t[first:last].copy(), self.endings[first:last].copy()

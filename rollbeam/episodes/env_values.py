@@ -11,6 +11,8 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError
 
+_REALS, _FLAGS = (float, int, np.floating), (bool, np.bool_)
+
 
 class Misfit(DataError):
     """A value that its space cannot hold. The caller adds the episode and step of `slot`."""
@@ -89,7 +91,7 @@ class Fitter:
     def _put_numbers(self, rows: Array, slot: int, value: Any) -> None:
         space: Any = self._space
         if type(value) is np.ndarray or isinstance(value, np.generic):
-            exact = value.dtype == rows.dtype and value.shape == space.shape
+            exact = value.shape == space.shape and (value.dtype is rows.dtype or value.dtype == rows.dtype)
         else:
             exact = type(value) is int and not space.shape and space.dtype == "int64" and abs(value) < 2**63
         rows[slot] = value if exact else self._converted(value, space, space.shape, slot)
@@ -129,15 +131,19 @@ class Fitter:
 
 def one_reward(value: Any, slot: int) -> float:
     """A plain environment's reward. An array of one number counts as that number."""
-    if not isinstance(value, float | int | np.floating):
-        value = _numbers(value, 1, "reward", slot).item()
-    if value != value:
+    reward = float(value if isinstance(value, _REALS) else _numbers(value, 1, "reward", slot).item())
+    if reward != reward:
         raise _bad_reward(slot)
-    return float(value)
+    return reward
 
 
-def one_flag(value: Any, name: str, slot: int) -> bool:
-    return bool(value if isinstance(value, bool | np.bool_) else _flags(value, 1, name, slot).item())
+def one_ending(terminated: Any, truncated: Any, slot: int) -> int:
+    """The `Ending` that a plain environment's flags stand for."""
+    return _flag(terminated, "terminated", slot) + 2 * _flag(truncated, "truncated", slot)
+
+
+def _flag(value: Any, name: str, slot: int) -> bool:
+    return bool(value if isinstance(value, _FLAGS) else _flags(value, 1, name, slot).item())
 
 
 def batch_rewards(values: Any, active: Array) -> Array:
@@ -165,8 +171,10 @@ def final_step(infos: Any, slot: int, slots: int) -> Mapping[str, Any]:
     return final
 
 
-def batch_flags(values: Any, name: str, slots: int) -> Array:
-    return _flags(values, slots, name, None)
+def batch_endings(terminated: Any, truncated: Any, slots: int) -> Array:
+    """The `Ending` of each slot of a vector environment."""
+    ended, cut = _flags(terminated, slots, "terminated", None), _flags(truncated, slots, "truncated", None)
+    return np.asarray(ended.view(np.uint8) + 2 * cut.view(np.uint8))
 
 
 def _flags(values: Any, count: int, name: str, slot: int | None) -> Array:

@@ -31,10 +31,15 @@ class _Column:
         self.values: Nest = map_nest(allocate, example)
         self.given = np.zeros(capacity, bool)
         self.step_bytes = sum(leaf[0].nbytes for leaf in leaves(self.values))
+        numbers = isinstance(example, np.ndarray) and self.values.dtype.kind != "O"
+        self._usual = (self.values.shape[1:], example.dtype) if numbers else None
 
     def put(self, time: int, values: Nest) -> int:
         """Copy one step in. Returns the bytes that it takes."""
         self.given[time] = True
+        if type(values) is np.ndarray and (values.shape, values.dtype) == self._usual:
+            self.values[time] = values
+            return self.step_bytes
         return self.step_bytes + self._put(self.values, time, values)
 
     def _put(self, held: Nest, time: int, values: Nest) -> int:
@@ -112,10 +117,11 @@ class StepBuffer:
         """The id of the episode that the slot's next step belongs to."""
         return f"{self._id_prefix}{slot}-{self._episode[slot]}"
 
-    def add(self, columns: Mapping[str, Nest], terminated: Array, truncated: Array, valid: Array) -> None:
+    def add(self, columns: Mapping[str, Nest], endings: Array | None, valid: Array) -> None:
         """Copy in one step. Every array has a row per slot, and slots where `valid` is false are ignored.
 
         `columns` has `obs`, `actions`, `rewards` and `new_obs`. Any other is null at the steps that lack it.
+        `endings` has the `Ending` of each valid slot and 0 for the others, or is None if no episode ended.
         """
         time = self._time
         if time == len(self._valid):
@@ -125,14 +131,14 @@ class StepBuffer:
             if name not in self._columns:
                 self._columns[name] = _Column(name, values, len(self._valid), self._slots)
             added += self._columns[name].put(time, values)
-        endings = (terminated.view(np.uint8) + 2 * truncated.view(np.uint8)) * valid
-        self._valid[time], self._endings[time] = valid, endings
+        self._valid[time] = valid
         self._time, self._bytes, self._step_bytes = time + 1, self._bytes + added, added
         self.t += valid
-        if np.count_nonzero(endings):
-            ended = endings != 0
+        if endings is not None:
+            self._endings[time] = endings
+            ended = (endings != 0).nonzero()[0]
             self.t[ended] = 0
-            self._episode += ended
+            self._episode[ended] += 1
 
     def _grow(self) -> None:
         fitting = self._time - (self._bytes - self._max_bytes) // self._step_bytes
@@ -159,7 +165,7 @@ class StepBuffer:
         start = int(rows[0]) // self._slots if len(rows) else stop
         self._time = self._kept = stop - start
         self._bytes = self._bytes * len(rows) // max(1, len(rows) + len(slot))
-        self._valid[: self._kept], self._endings[: self._kept] = staying[start:], 0
+        self._valid[: self._kept], self._endings[:stop] = staying[start:], 0
         self._t_at_flush = np.where(staying.any(axis=0), 0, self.t)
         self._episode_at_flush = self._episode.copy()
         for column in self._columns.values():
@@ -167,8 +173,8 @@ class StepBuffer:
         return batch
 
     def _short_and_running(self, valid: Array) -> Array:
-        ends_later = np.logical_or.accumulate(self._endings[: len(valid)][::-1] != 0)[::-1]
-        running = valid & ~ends_later
+        times = np.arange(1, len(valid) + 1, dtype=np.int32)[:, None]
+        running = valid & (times > (times * (self._endings[: len(valid)] != 0)).max(axis=0, initial=0))
         running &= running[self._kept :].sum(axis=0, dtype=np.int32) == self.t
         return np.asarray(running & (2 * np.count_nonzero(running) <= np.count_nonzero(valid)))
 

@@ -69,9 +69,9 @@ def from_transitions(rows: pa.RecordBatch, spec: Spec | None = None) -> Episodes
     ids, t = rows.column("eps_id"), rows.column("t").to_numpy()
     endings = row_endings(rows.column("terminateds"), rows.column("truncateds"))
     starts_piece = np.ones(len(rows), bool)
-    starts_piece[1:] = (endings[:-1] != Ending.OPEN) | (t[1:] != t[:-1] + 1)
+    starts_piece[1:] = (endings[:-1] != Ending.OPEN.value) | (t[1:] - t[:-1] != 1)
     if coded := pa.types.is_dictionary(ids.type):  # As Parquet's reader gives them, each id once.
-        starts_piece[1:] |= np.diff(ids.indices.to_numpy()) != 0
+        starts_piece[1:] |= (codes := ids.indices.to_numpy())[1:] != codes[:-1]
     elif len(rows) > 1:
         starts_piece[1:] |= unpacked(pc.not_equal(ids[1:], ids[:-1]))
     starts = np.flatnonzero(starts_piece)

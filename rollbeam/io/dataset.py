@@ -15,7 +15,7 @@ from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.selection.predicate import Where
 from rollbeam.episodes.transitions import to_coded_transitions, to_transitions, transitions_schema
 from rollbeam.errors import UsageError
-from rollbeam.io.batching import numpy_batches, shuffled_episodes, shuffled_rows
+from rollbeam.io.batching import numpy_batches, shuffled_episodes
 from rollbeam.io.committed import open_log
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import CommitLog
@@ -102,7 +102,7 @@ class Dataset:
         rows = _rows(self._batches(names, _checked_shard(shard), rng), to_coded_transitions, names)
         if self._schema is None:
             return iter(())
-        return numpy_batches(shuffled_rows(rows, rng) if rng else rows, self._schema.spec, batch_size)
+        return numpy_batches(rows, self._schema.spec, batch_size, rng)
 
     def to_arrow(self, *, columns: Sequence[str] | None = None, shard: Shard = None) -> pa.RecordBatchReader:
         """The rows as one Arrow stream, with `new_obs` restored and the same columns throughout."""

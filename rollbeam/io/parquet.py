@@ -114,6 +114,9 @@ def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) ->
         "column_encoding": encodings,
         "use_dictionary": dictionary,
         "write_statistics": statistics,
+        # Above pyarrow's defaults, which cost time and bytes when rows are small.
+        "write_batch_size": 1 << 14,
+        "max_rows_per_page": 1 << 20,
     }
 
 

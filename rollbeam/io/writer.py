@@ -1,25 +1,20 @@
 """Staging: turning batches into finished files under `_staging/`, and a receipt for them."""
 
 import contextlib
-import hashlib
-import os
-import tempfile
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.selection.statistics import Statistics, merged, statistics_of
-from rollbeam.errors import DataError, StorageError, describe
+from rollbeam.errors import DataError, StorageError
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.ledger import Ledger
 from rollbeam.io.log import STAGING
+from rollbeam.io.open_file import OpenFile
 from rollbeam.io.parquet import Encoder, with_next_observations
 from rollbeam.io.records import FileRecord, Json, later_next_t
 from rollbeam.io.storage import Location
@@ -60,74 +55,6 @@ class Receipt:
         self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
 
 
-class _OpenFile:
-    """A Parquet file on local disk that no reader can see yet."""
-
-    def __init__(self, target: Location, encoder: Encoder) -> None:
-        self.target, self.encoder = target, encoder
-        folder = target.parent.url if target.is_local else tempfile.gettempdir()
-        self.path = os.path.join(folder, f"{target.name}.partial")
-        self.totals = Totals()
-        self.first_id: str | None = None
-        self.groups = self.partial_pieces = 0
-        self.statistics: Statistics = {}
-        with self._writing():
-            os.makedirs(folder, exist_ok=True)
-            self._sink = pa.OSFile(self.path, "wb")
-            self._writer = encoder.open(self._sink)
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"{self.path}: cannot write ({describe(error)}). Check the free space and permissions there."
-            ) from error
-
-    @property
-    def size(self) -> int:
-        """At least what the file would take if closed now."""
-        return (
-            int(self._sink.tell()) + self.encoder.footer_bytes + self.groups * self.encoder.group_footer_bytes
-        )
-
-    def write(self, batch: Episodes, totals: Totals) -> None:
-        with self._writing():
-            self.encoder.write(self._writer, batch)
-        self.groups += 1
-        self.partial_pieces += len(batch) - totals.episodes
-        self.statistics = merged(self.statistics, statistics_of(batch))
-        self.totals += totals
-        smallest = pc.min(batch.id_column.filter(pa.array(batch.first_t == 0))).as_py()
-        self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
-
-    def finish(self) -> FileRecord:
-        with self._writing():
-            self._writer.close()
-            self._sink.close()
-            with open(self.path, "rb") as file:
-                checksum, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
-        self.target.upload(self.path)
-        return FileRecord(
-            self.target.name,
-            size,
-            checksum,
-            self.totals,
-            self.first_id,
-            self.groups,
-            self.partial_pieces,
-            self.statistics,
-        )
-
-    def discard(self) -> None:
-        for step in (self._writer.close, self._sink.close, lambda: os.unlink(self.path)):
-            with contextlib.suppress(
-                OSError, pa.ArrowException
-            ):  # The failure that led here is the one to tell.
-                step()
-
-
 class StagingWriter:
     """Writes batches to rotated files. Nothing is visible in the dataset until the receipt is committed.
 
@@ -144,7 +71,7 @@ class StagingWriter:
         self._pending: list[Episodes] = []
         self._pending_bytes = 0
         self._encoder: Encoder | None = None
-        self._file: _OpenFile | None = None
+        self._file: OpenFile | None = None
         self._stored_bytes_per_row = 0.0
 
     @property
@@ -245,7 +172,7 @@ class StagingWriter:
         if count or self._file is None:
             count = max(count, 1)
             batch = rows.slice_rows(start, start + count)
-            self._file = self._file or _OpenFile(self._root / STAGING / f"{uuid.uuid4().hex}.staged", encoder)
+            self._file = self._file or OpenFile(self._root / STAGING / f"{uuid.uuid4().hex}.staged", encoder)
             before = self._file.size
             self._file.write(batch, self.receipt.ledger.add(batch))
             self._stored_bytes_per_row = (self._file.size - before - encoder.group_footer_bytes) / count

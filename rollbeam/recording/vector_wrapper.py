@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rollbeam.acting.environments import autoreset_mode
-from rollbeam.episodes.env_values import batch_flags, batch_rewards, final_step
+from rollbeam.episodes.env_values import batch_endings, batch_rewards, final_step
 from rollbeam.episodes.infos import encode_info, slot_info
 from rollbeam.episodes.nests import Array, map_nest
 from rollbeam.errors import DataError, UsageError
@@ -122,9 +122,9 @@ class RecordVectorEpisodes(VectorWrapper):
         try:
             new_obs = seen = recorder.freeze_obs(obs)
             rewards = batch_rewards(as_array(rewards, "the reward"), playing)
-            terminated = batch_flags(as_array(terminated, "terminated"), "terminated", self._slots)
-            truncated = batch_flags(as_array(truncated, "truncated"), "truncated", self._slots)
-            ended = terminated | truncated
+            flags = as_array(terminated, "terminated"), as_array(truncated, "truncated")
+            endings = batch_endings(*flags, self._slots)
+            ended = endings != 0
             finals = {}
             if self._mode is AutoresetMode.SAME_STEP and ended.any():
                 finals = {
@@ -141,7 +141,6 @@ class RecordVectorEpisodes(VectorWrapper):
         if count := int(np.count_nonzero(playing)):
             if others:
                 recorder.charge(others)
-            endings = terminated.view(np.uint8) + 2 * truncated.view(np.uint8)
             tape.rows += count
             tape.steps.append((self._episode, t, endings, rewards, self._seen, chosen, new_obs, others))
             tape.room -= recorder.step_bytes

@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from rollbeam.episodes.env_values import one_flag, one_reward
+from rollbeam.episodes.env_values import one_ending, one_reward
 from rollbeam.episodes.infos import encode_info
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.storage import PathLike, StorageOptions
@@ -106,7 +106,7 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
                 reward = one_reward(reward, 0)
             ending = 0
             if terminated is not False or truncated is not False:
-                ending = one_flag(terminated, "terminated", 0) + 2 * one_flag(truncated, "truncated", 0)
+                ending = one_ending(terminated, truncated, 0)
         except DataError as error:
             raise self._placed(error, t) from None
         if self._infos:

@@ -51,7 +51,8 @@ def test_rows_match_a_list_kept_one_step_at_a_time(seed, slots, steps, max_bytes
                 }
             )
             places[slot] = (episode + 1, 0) if terminated[slot] or truncated[slot] else (episode, t + 1)
-        buffer.add({**columns_of(numbers), **extra}, terminated, truncated, ~invalid)
+        endings = ((terminated + 2 * truncated) * ~invalid).astype(np.uint8)
+        buffer.add({**columns_of(numbers), **extra}, endings if endings.any() else None, ~invalid)
         numbers[:] = -1
         if buffer.full:
             batches.append(buffer.flush(keep_short=rng.random() < 0.8))
@@ -66,7 +67,7 @@ def test_a_short_running_episode_waits_for_its_end_but_only_through_one_flush():
     pieces = []
     for ends in ([[True, False], [True, False]], [[True, False]], [[False, True]]):
         for terminated in ends:
-            buffer.add(columns_of(np.arange(2)), np.array(terminated), no, ~no)
+            buffer.add(columns_of(np.arange(2)), np.array(terminated, np.uint8), ~no)
         batch = buffer.flush(keep_short=True)
         pieces.append(list(zip(batch.ids, batch.first_t.tolist(), batch.lengths.tolist(), strict=True)))
     assert pieces == [[("0-0", 0, 1), ("0-1", 0, 1)], [("0-2", 0, 1), ("1-0", 0, 3)], [("1-0", 3, 1)]]
@@ -76,7 +77,7 @@ def test_text_counts_towards_the_size():
     buffer, no = StepBuffer(SPEC, 1, "", max_bytes=10_000), np.zeros(1, bool)
     states = []
     for _ in range(3):
-        buffer.add({**columns_of(np.arange(1)), "infos": np.array(["x" * 4000], object)}, no, no, ~no)
+        buffer.add({**columns_of(np.arange(1)), "infos": np.array(["x" * 4000], object)}, None, ~no)
         states.append(buffer.full)
     assert states == [False, False, True]
 
@@ -84,7 +85,7 @@ def test_text_counts_towards_the_size():
 @pytest.mark.parametrize("changed", [np.zeros(2), np.zeros((2, 1), np.int64), np.zeros(1, np.int64)])
 def test_a_column_that_changes_type_is_refused_and_earlier_steps_are_kept(changed):
     buffer, no = StepBuffer(SPEC, 2, ""), np.zeros(2, bool)
-    buffer.add({**columns_of(np.arange(2)), "score": np.array([5, 6])}, no, no, ~no)
+    buffer.add({**columns_of(np.arange(2)), "score": np.array([5, 6])}, None, ~no)
     with pytest.raises(DataError, match="score: expected a row of int64 for each slot"):
-        buffer.add({**columns_of(np.arange(2)), "score": changed}, no, no, ~no)
+        buffer.add({**columns_of(np.arange(2)), "score": changed}, None, ~no)
     assert buffer.flush().column("score").tolist() == [5, 6]

@@ -1,5 +1,9 @@
+import errno
+import hashlib
 import json
+import os
 import pickle
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +14,10 @@ import rollbeam as rb
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.spaces import Discrete
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.write_options import parse_size
+from rollbeam.io.parquet import DataFile, Encoder
+from rollbeam.io.write_options import WriteOptions, parse_size
 from tests.support.cli import data_files, stored_rows
-from tests.support.datasets import episodes, write
+from tests.support.datasets import commit, episodes, stage, write
 
 
 def rows_per_file(folder):
@@ -158,3 +163,35 @@ def test_a_step_given_twice_is_refused(tmp_path):
     batch = episodes([5])
     with pytest.raises(DataError, match="episode e0: step 2 comes twice"):
         write(tmp_path, [batch.slice_rows(0, 3), batch.slice_rows(2, 5)])
+
+
+def test_a_file_that_is_checksummed_as_it_grows_has_the_checksum_of_the_whole(tmp_path):
+    receipt = stage(tmp_path, noise([40] * 10, 30_000).split())
+    commit(tmp_path, receipt)
+    (file,), (path,) = receipt.files, data_files(tmp_path)
+    assert file.row_groups > 2
+    assert (file.bytes, file.sha256) == (path.stat().st_size, hashlib.sha256(path.read_bytes()).hexdigest())
+
+
+def test_a_sync_that_fails_in_the_background_fails_the_write(tmp_path, monkeypatch):
+    real = os.fsync
+
+    def failing_off_the_main_thread(descriptor):
+        if threading.current_thread() is not threading.main_thread():
+            raise OSError(errno.EIO, "Input/output error")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", failing_off_the_main_thread)
+    with pytest.raises(rb.RollbeamError, match=r"cannot write .*Input/output error"):
+        write(tmp_path, noise([40] * 10, 30_000).split())
+    assert not data_files(tmp_path)
+
+
+def test_ids_are_plain_strings_to_other_readers_even_if_one_comes_twice_in_a_group(tmp_path):
+    apart = episodes([2, 1, 2], ids=["a", "b", "a"], first_t=[0, 0, 5], endings=[0, 1, 0])
+    encoder, path = Encoder(apart, WriteOptions()), tmp_path / "rows.parquet"
+    with encoder.open(path) as writer:
+        encoder.write(writer, apart)
+    assert pq.read_table(path)["eps_id"].combine_chunks() == pa.array(["a", "a", "b", "a", "a"])
+    with open(path, "rb") as file:
+        assert rb.to_transitions(DataFile(file, path).read(0)) == rb.to_transitions(apart)
