@@ -98,7 +98,7 @@ def _declared_sizes(offsets: Array, frames: Array, room: int) -> Array | None:
     """The size of each frame's content, if every cell is exactly one frame of at most `room` bytes."""
     starts, end_marks = offsets[:-1], offsets[1:] - 4
     word_at = np.ndarray(len(frames) - 3, "<u4", frames, strides=(1,))
-    sizes = word_at[starts + _SIZE_AT].astype(np.int64)
+    sizes: Array = word_at[starts + _SIZE_AT].astype(np.int64)
     usual = (word_at[starts] == _MAGIC) & (frames[starts + _FLAGS_AT] | _INDEPENDENT_BLOCKS == _FLAGS)
     usual &= (sizes > 0) & (sizes <= room) & (word_at[starts + _SIZE_AT + 4] == 0) & (word_at[end_marks] == 0)
     if not usual.all():
