@@ -10,18 +10,18 @@ from benchmarks.peers.tasks import TITLES
 
 # Steps of CartPole, HalfCheetah and Pong. Slow contenders take a prefix of the same episodes.
 _STEPS = {
-    "all": (2_000_000, 400_000, 20_000),
-    "rllib": (40_000, 25_000, 4_000),
-    "beam": (100_000, 50_000, 8_000),
-    "minari/hdf5": (20_000, 200_000, 8_000),
-    "minari/arrow": (4_000, 50_000, 8_000),  # Its cost grows with the square of the number of episodes.
-    "record": (6_000_000, 72_000, 6_000),
-    "live": (200_000, 50_000, 5_000),
-    "live, minari": (5_000, 15_000, 2_000),
+    "all": (2_000_000, 400_000, 15_000),
+    "rllib": (25_000, 15_000, 3_000),
+    "beam": (50_000, 30_000, 4_000),
+    "minari/hdf5": (10_000, 200_000, 8_000),
+    "minari/arrow": (2_000, 50_000, 8_000),  # Its cost grows with the square of the number of episodes.
+    "record": (4_000_000, 48_000, 6_000),
+    "live": (150_000, 25_000, 3_500),
+    "live, minari": (2_000, 6_000, 1_500),
     "packed": (400_000, 200_000, 15_000),
     "packed, rllib": (20_000, 20_000, 4_000),
     "read, rllib": (200_000, 100_000, 4_000),
-    "bytes": (20_000, 20_000, 4_000),
+    "bytes": (8_000, 20_000, 4_000),
     "quick": (2_000, 3_000, 1_500),
 }
 _MINARI_STORAGES = ("hdf5", "arrow")  # Its third, Parquet, is the second with encoding added.

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from benchmarks.peers.checks import VALUES, check_rows
 from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, parquet_files, row_groups, table_of, values_of
-from benchmarks.peers.tasks import FACTORIES, SEED, Rows, load
+from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load
 from benchmarks.peers.workloads import BATCH_ROWS, count, loop, sources
 
 VECTOR_SLOTS = 1024
@@ -80,12 +80,28 @@ def live(meter: Meter, task: str, steps: int) -> None:
 
 
 def record(meter: Meter, task: str, steps: int) -> None:
-    if task != "cartpole":
-        live(meter, task, steps)
-        return
+    (_step_vector if task == "cartpole" else _step_plain)(meter, task, steps)
+
+
+def _step_plain(meter: Meter, task: str, steps: int) -> None:
+    """The actions were drawn beforehand: `action_space.sample()` would slow the floor down."""
+    with meter.starting():
+        env = FACTORIES[task]()
+
+    def job(source: Source, _: Path) -> int:
+        for index, episode in enumerate(source):
+            env.reset(seed=None if index else SEED)
+            for action in episode.actions:
+                env.step(action)
+        return source.steps
+
+    meter.measure("floor", job, sources(task, steps), None)
+
+
+def _step_vector(meter: Meter, task: str, steps: int) -> None:
     with meter.starting():
         env, random = (
-            gym.make_vec("CartPole-v1", VECTOR_SLOTS, "vector_entry_point"),
+            gym.make_vec(ENVS[task], VECTOR_SLOTS, "vector_entry_point"),
             np.random.default_rng(SEED),
         )
 
