@@ -11,7 +11,7 @@ from benchmarks.peers.tasks import TITLES
 # Steps of CartPole, HalfCheetah and Pong. Slow contenders take a prefix of the same episodes.
 _STEPS = {
     "all": (2_000_000, 400_000, 15_000),
-    "rllib": (25_000, 15_000, 3_000),
+    "rllib": (80_000, 40_000, 4_000),
     "beam": (50_000, 30_000, 4_000),
     "minari/hdf5": (10_000, 200_000, 8_000),
     "minari/arrow": (2_000, 50_000, 8_000),  # Its cost grows with the square of the number of episodes.
