@@ -24,8 +24,8 @@ ROLLBEAM = (sys.executable, "-m", "rollbeam")
 GROWING = ("record", "convert", "evaluate", "train", "inspect", "verify", "clean")
 # The full size and the quick one.
 _MINUTE_STEPS = (750_000, 16_000)
-_GROWTH_STEPS = (1_500_000, 5_000)
-_TRAINING_STEPS = (16_000, 1_000)
+_GROWTH_STEPS = (1_000_000, 5_000)
+_TRAINING_STEPS = (10_000, 1_000)
 _LEFTOVER_FILES = (500, 10)
 _STARTUP_REPEATS = 3  # Times the usual number, as these are short.
 

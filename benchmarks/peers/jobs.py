@@ -24,7 +24,6 @@ _STEPS = {
     "bytes": (8_000, 20_000, 4_000),
     "quick": (2_000, 3_000, 1_500),
 }
-_MINARI_STORAGES = ("hdf5", "arrow")  # Its third, Parquet, is the second with encoding added.
 _SIDES = {"ours": "rollbeam", "scope_rl": "scope-rl"}
 
 
@@ -75,10 +74,6 @@ def _form(entry: _Entry, task: str, _: int) -> dict[str, Any]:
     return entry.form(task)
 
 
-def _minari(size: str = "") -> list[_Entry]:
-    return [_Entry("minari", size or f"minari/{storage}", storage) for storage in _MINARI_STORAGES]
-
-
 def write(harness: Harness, tasks: Sequence[str]) -> None:
     def more(entry: _Entry, task: str, steps: int) -> dict[str, Any]:
         if entry.module == "floor":
@@ -88,7 +83,7 @@ def write(harness: Harness, tasks: Sequence[str]) -> None:
     entries = [
         _Entry("ours", "all"),
         _Entry("floor", "all"),
-        *_minari(),
+        _Entry("minari", "minari/hdf5", "hdf5"),
         _Entry("beam", "beam"),
         _Entry("rllib", "rllib"),
     ]
@@ -101,7 +96,7 @@ def record(harness: Harness, tasks: Sequence[str]) -> None:
 
 
 def live(harness: Harness, tasks: Sequence[str]) -> None:
-    entries = [_Entry("ours", "live"), _Entry("floor", "live"), *_minari("live, minari")]
+    entries = [_Entry("ours", "live"), _Entry("floor", "live"), _Entry("minari", "live, minari", "hdf5")]
     harness.compare("live", _contenders(harness, "live", tasks, entries, _form))
 
 
@@ -110,7 +105,8 @@ def read(harness: Harness, tasks: Sequence[str]) -> None:
         writer, form = "ours" if entry.module == "floor" else entry.module, entry.form(task)
         return {"folders": harness.files(writer, task, (1, steps), **form), **form}
 
-    entries = [_Entry("ours", "all"), _Entry("floor", "all"), *_minari(), _Entry("rllib", "read, rllib")]
+    minari = [_Entry("minari", f"minari/{storage}", storage) for storage in ("hdf5", "arrow")]
+    entries = [_Entry("ours", "all"), _Entry("floor", "all"), *minari, _Entry("rllib", "read, rllib")]
     harness.compare("read", _contenders(harness, "read", tasks, entries, more))
 
 
