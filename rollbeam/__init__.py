@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollbeam.episodes.batch import Episodes
+    from rollbeam.episodes.infos import decode_info
     from rollbeam.episodes.transitions import to_transitions
     from rollbeam.errors import RollbeamError
     from rollbeam.io.dataset import open_dataset
@@ -35,6 +36,7 @@ __all__ = [
     "ToTransitions",
     "WriteEpisodes",
     "WriteTransitions",
+    "decode_info",
     "encode_step",
     "open_dataset",
     "rllib_recorder",
@@ -53,6 +55,7 @@ _MODULES = {
     "ToTransitions": "transforms.write",
     "WriteEpisodes": "transforms.export",
     "WriteTransitions": "transforms.write",
+    "decode_info": "episodes.infos",
     "encode_step": "io.events.wire",
     "open_dataset": "io.dataset",
     "rllib_recorder": "recording.rllib",

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
@@ -15,12 +16,30 @@ from rollbeam.cli.upkeep import clean, verify
 from rollbeam.errors import RollbeamError, UsageError, describe
 
 app = typer.Typer(
-    help="Record, convert and evaluate reinforcement-learning episodes.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"rollbeam {importlib.metadata.version('rollbeam')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Record, convert and evaluate reinforcement-learning episodes."""
+
 
 for _command in (record, convert, evaluate, train, inspect, verify, clean):
     app.command()(_command)

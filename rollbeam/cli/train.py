@@ -84,7 +84,7 @@ def train(
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
 ) -> None:
-    """Train a policy with IMPACT, keeping its checkpoints and its steps.
+    """Train a policy with IMPACT, and record it if asked.
 
     Run again with the same folder, it goes on from the newest checkpoint there.
     """

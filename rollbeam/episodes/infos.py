@@ -18,7 +18,7 @@ def encode_info(info: Any) -> str:
 
 
 def decode_info(text: str) -> Any:
-    """The inverse of `encode_info`. It builds only plain values and arrays, and runs nothing."""
+    """The info in a cell of the `infos` column. It builds plain values and arrays, and runs no code."""
     try:
         return json.loads(text, object_hook=_untagged)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:

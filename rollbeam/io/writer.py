@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +56,19 @@ class Receipt:
         self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
 
 
+def check_tags(batch: Episodes, tags: Mapping[str, str]) -> None:
+    for key in tags:
+        if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
+            raise DataError(f"tag {key!r} would replace a column of the rows. Give it another name.")
+
+
+def tagged(batch: Episodes, tags: Mapping[str, str]) -> Episodes:
+    check_tags(batch, tags)
+    for key, value in tags.items():
+        batch = batch.with_column(key, pa.repeat(value, batch.num_steps))
+    return batch
+
+
 class StagingWriter:
     """Writes batches to rotated files. Nothing is visible in the dataset until the receipt is committed.
 
@@ -83,7 +97,7 @@ class StagingWriter:
     def write(self, batch: Episodes) -> None:
         if not len(batch):
             return
-        batch = self._tagged(batch)
+        batch = tagged(batch, self._options.tags)
         self._admit(batch.schema)
         for ready in self._gatherer.add(batch):
             self._queue(ready)
@@ -106,13 +120,6 @@ class StagingWriter:
         with contextlib.suppress(StorageError):  # What stays is unreferenced, and `clean` takes it.
             while self.receipt.files:
                 (self._root / STAGING / self.receipt.files.pop().staged).delete()
-
-    def _tagged(self, batch: Episodes) -> Episodes:
-        for key, value in self._options.tags.items():
-            if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
-                raise DataError(f"tag {key!r} would replace a column of the rows. Give it another name.")
-            batch = batch.with_column(key, pa.repeat(value, batch.num_steps))
-        return batch
 
     def _admit(self, schema: RowSchema) -> None:
         try:

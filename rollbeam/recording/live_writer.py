@@ -1,21 +1,18 @@
 """Writing episodes to a dataset from inside a running loop."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, Self
-
-import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.infos import to_json_value
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError
 from rollbeam.io.destination import open_destination
 from rollbeam.io.parquet import Encoder
 from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.write_options import WriteOptions, checked_seconds
+from rollbeam.io.writer import check_tags, tagged
 from rollbeam.recording.background import Background, RecordingStats, Settings
 from rollbeam.recording.delivery import publish_abandoned
 from rollbeam.recording.spool import check_writable, spool_home
@@ -52,10 +49,8 @@ class LiveWriter:
             layout=layout,
             tags=tags,
         )
-        seconds: Any = max_file_seconds
-        if not isinstance(seconds, Real) or math.isnan(seconds) or seconds <= 0:
-            raise UsageError(f"max_file_seconds is {seconds!r}. Give a positive number of seconds.")
-        self._open(Location.of(path, storage_options), origin, options, float(seconds), spool_home(spool))
+        seconds = checked_seconds(max_file_seconds, "max_file_seconds")
+        self._open(Location.of(path, storage_options), origin, options, seconds, spool_home(spool))
 
     @classmethod
     def at(cls, root: Location, origin: Mapping[str, Any], options: WriteOptions) -> Self:
@@ -98,9 +93,7 @@ class LiveWriter:
 
     def admit(self, batch: Episodes) -> None:
         """Refuse rows that the dataset could not take, while the caller is still there to be told."""
-        for key in self._settings.options.tags:
-            if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
-                raise DataError(f"tag {key!r} would replace a column of the rows. Give it another name.")
+        check_tags(batch, self.tags)
         try:
             schema = (self.background.schema or batch.schema.select(())).widened(batch.schema)
             schema.conform(batch.steps)
@@ -112,9 +105,7 @@ class LiveWriter:
         """Refuse a `compress` that names a column which neither the admitted rows nor the dataset have."""
         if not self._codecs_checked:
             row = batch.slice_rows(0, 1).conformed(self.background.schema or batch.schema)
-            for key, value in self._settings.options.tags.items():
-                row = row.with_column(key, pa.array([value]))
-            Encoder(row, self._settings.options)
+            Encoder(tagged(row, self.tags), self._settings.options)
             self._codecs_checked = True
 
     def write(self, episodes: Episodes) -> None:

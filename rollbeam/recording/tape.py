@@ -1,7 +1,7 @@
-"""Steps as a loop leaves them, one tuple each, and their assembly into pieces of episodes."""
+"""Steps as a loop leaves them, and their assembly into pieces of episodes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,25 +14,22 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.recording import background
 from rollbeam.recording.snapshots import thaw
 
-Step: TypeAlias = tuple[Any, Any, Any, Any, Any, Any, Any, dict[str, Any] | None]
-"""Episode number, t, ending, reward; the frozen obs, action and new_obs; and the other frozen columns.
-
-The first four are numbers for a plain environment, and arrays by slot for a vector one, where a negative
-`t` marks a slot that has no row.
-"""
-
-# What a step's tuple and its members take besides their data.
+_FIELDS = 8
+# What a step's members take besides their data.
 STEP_OVERHEAD = 400
 
 
 class Tape:
-    """The loop appends to `steps` and the spooling thread takes from its front, so neither needs a lock.
+    """The loop extends `steps` and the spooling thread takes from its front, so neither needs a lock.
 
-    A step carries its own episode and `t`: one append records it whole, wherever Ctrl-C may strike.
+    A step is eight members: episode number, t, ending, reward; the frozen obs, action and new_obs; and a dict
+    of other frozen columns, or None. The first four are numbers for a plain environment, and arrays by slot
+    for a vector one, where a negative `t` marks a slot that has no row. One `extend` records a step whole,
+    wherever Ctrl-C may strike. The list is flat, as a tuple kept for each step would cost as much again.
     """
 
     def __init__(self, spaces: dict[str, Space], slots: int, id_prefix: str) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Any] = []
         self.rows = 0
         self.room = background.BUFFER_BYTES
         """The bytes that the loop may still add before it has to wait."""
@@ -49,14 +46,14 @@ class Tape:
         used, self.room = background.BUFFER_BYTES - self.room, background.BUFFER_BYTES
         steps = self.steps[:]
         del self.steps[: len(steps)]
-        count = max(1, len(steps) * BATCH_BYTES // max(used, BATCH_BYTES))
+        count = _FIELDS * max(1, len(steps) // _FIELDS * BATCH_BYTES // max(used, BATCH_BYTES))
         while steps:
             block, steps[:count] = steps[:count], []
             if (batch := self._assemble(block)) is not None:
                 yield batch
 
-    def _assemble(self, steps: Sequence[Step]) -> Episodes | None:
-        *numbers, obs, actions, new_obs, others = zip(*steps, strict=True)
+    def _assemble(self, steps: Sequence[Any]) -> Episodes | None:
+        *numbers, obs, actions, new_obs, others = (steps[field::_FIELDS] for field in range(_FIELDS))
         episode, t, endings, rewards = (
             np.array(values, dtype).reshape(-1)
             for values, dtype in zip(numbers, (np.int64, np.int64, np.uint8, np.float64), strict=True)
@@ -73,7 +70,7 @@ class Tape:
 
         def column(name: str, frozen: Sequence[Any]) -> Nest:
             values = thaw(self._spaces[name], frozen, self._slots)
-            in_order = self._slots == 1 and len(rows) == len(steps)
+            in_order = self._slots == 1 and len(rows) == len(others)
             return values if in_order else map_nest(lambda leaf: leaf.take(rows, 0), values)
 
         return build_episodes(

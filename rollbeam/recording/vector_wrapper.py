@@ -142,7 +142,7 @@ class RecordVectorEpisodes(VectorWrapper):
             if others:
                 recorder.charge(others)
             tape.rows += count
-            tape.steps.append((self._episode, t, endings, rewards, self._seen, chosen, new_obs, others))
+            tape.steps.extend((self._episode, t, endings, rewards, self._seen, chosen, new_obs, others))
             tape.room -= recorder.step_bytes
         self._advance(t, ended, seen, everyone=count == self._slots)
         return result

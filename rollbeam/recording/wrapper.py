@@ -114,7 +114,7 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
         if others:
             recorder.charge(others)
         tape.rows += 1
-        tape.steps.append((self._episode, t, ending, reward, seen, chosen, new_obs, others))
+        tape.steps.extend((self._episode, t, ending, reward, seen, chosen, new_obs, others))
         tape.room -= recorder.step_bytes
         self._t = t + 1
         if not ending:

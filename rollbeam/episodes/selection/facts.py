@@ -13,7 +13,7 @@ TIME = pa.timestamp("us", "UTC")
 TIME_COLUMNS = ("timestamp", "date", "hour")
 # Part of the promise that a split never changes.
 _HASH_SEED = 0x5917
-_ENDINGS = pa.array(["open", "terminated", "truncated", "terminated", "unknown"])
+_ENDINGS = ("open", "terminated", "truncated", "terminated", "unknown")
 _OWN = ("eps_id", "first_t", "length", "return", "ended_as", "start_time")
 
 
@@ -128,7 +128,7 @@ def derived(facts: pa.Table, name: str) -> pa.Array:
         return pa.array(bits * 2.0**-53)
     endings = facts["ended_as"].to_numpy()
     if name == "ending":
-        return _ENDINGS.take(endings)
+        return pa.array(_ENDINGS).take(endings)
     if name in ("terminated", "truncated"):
         return pa.array(endings & np.uint8(Ending[name.upper()]) != 0, mask=endings == Ending.UNKNOWN)
     return _comparable(facts[name].combine_chunks())
