@@ -1,4 +1,4 @@
-"""Usage: rllib_bc.py DATASET. Trains RLlib's BC on it, and prints CartPole returns before and after."""
+"""Usage: rllib_bc.py DATASET. Runs the docs' BC example on it, and prints returns before and after."""
 
 import json
 import sys
@@ -7,10 +7,9 @@ import gymnasium as gym
 import numpy as np
 import ray
 import torch
-from ray.rllib.algorithms.bc import BCConfig
 
-UPDATES = 150
-BATCH_ROWS = 256
+from tests.docs.not_run import peer_example
+
 EPISODES = 20
 
 
@@ -45,15 +44,10 @@ def main(dataset):
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
     )
-    env = gym.make("CartPole-v1")
-    config = (
-        BCConfig()
-        .environment(observation_space=env.observation_space, action_space=env.action_space)
-        .offline_data(input_=[dataset], dataset_num_iters_per_learner=UPDATES)
-        .training(train_batch_size_per_learner=BATCH_ROWS, lr=0.003)
-        .debugging(seed=0)
-    )
-    algorithm = config.build_algo()
+    *building, training = peer_example("bc").replace("/data/cartpole", dataset).splitlines()
+    names = {}
+    exec("\n".join(building), names)
+    algorithm = names["algo"]
     module = algorithm.learner_group._learner.module["default_policy"]
     random = np.random.default_rng(0)
     answer = {
@@ -61,7 +55,7 @@ def main(dataset):
         "random": mean_return(lambda _: int(random.integers(2))),
         "untrained": mean_return(sampler(module)),
     }
-    algorithm.train()
+    exec(training, names)
     answer["trained"] = mean_return(sampler(module))
     algorithm.stop()
     ray.shutdown()

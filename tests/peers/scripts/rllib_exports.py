@@ -18,7 +18,8 @@ from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.offline.offline_data import OfflineData
 from ray.rllib.offline.offline_prelearner import OfflinePreLearner
-from ray.rllib.utils.replay_buffers.episode_replay_buffer import EpisodeReplayBuffer
+
+from tests.docs.not_run import peer_example
 
 
 def configured(config, name, settings, updates=1):
@@ -52,21 +53,12 @@ def decode_rows(settings):
     return [(step.id_, *step.get_observations(), step.get_actions(0), step.get_rewards(0)) for step in steps]
 
 
-class WholeEpisodes(EpisodeReplayBuffer):
-    """As in docs/exporting.md."""
-
-    def add(self, episodes):
-        self.latest = list(episodes)
-
-    def sample(self, **_):
-        return self.latest
-
-
 def value_targets(settings):
     """The targets that MARWIL's learner receives while it trains, and those with RLlib's own buffer."""
     config = configured(MARWILConfig(), "CartPole-v1", settings).training(gamma=0.9)
     single_steps = pre_learner(config)(all_rows(config))["default_policy/value_targets"]
-    algorithm = config.offline_data(prelearner_buffer_class=WholeEpisodes).build_algo()
+    exec(peer_example("marwil_buffer"), {"__name__": "__main__", "config": config})
+    algorithm = config.build_algo()
     loss = algorithm.train()["learners"]["default_policy"]["total_loss"]
     batch = algorithm.offline_data.data.take_batch(1_000_000)
     algorithm.stop()
