@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from rollbeam.estimators.formulas import ESTIMATORS
+from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS, recommend
 from tests.evaluation.cases import MODEL, evaluate
+from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
 KEYS = [key for key in ESTIMATORS if key != "dm"]
+COLUMNS = ["recommended", "its gain", *KEYS]
 
 
 def varied(rng):
@@ -35,45 +38,105 @@ SETTINGS = [
     ("ModelWin, a far policy", functools.partial(win, 0.33, 1500), 1, False),
     ("Rare clicks", functools.partial(clicks, 5000), 1, False),
 ]
+# Episodes and gamma for random CartPole logs. Each dataset serves all strengths of leaning.
+CARTPOLE = [(300, 1.0), (1000, 1.0), (4000, 1.0), (1000, 0.99), (1000, 0.9)]
+STRENGTHS = [0.25, 0.5, 1.0, 1.5]
+CARTPOLE_MULTIPLE = 0.6
+TRUTH_ROUNDS, TRUTH_EPISODES = 200, 10_000
 
 
-def outcomes(rng, problem, fitted, folder):
+def outcomes(policy, truth, logged_truth):
     """For each estimator, the recommended one and its gain: whether it is usable, and whether it covers."""
-    mdp, logger, target, count = problem(rng)
-    q, truth = mdp.solve(target)
-    episodes = mdp.play(rng, count, logger, target, q * rng.normal(1, 0.2, q.shape[1:]))
-    if fitted:
-        result = evaluate(episodes, save_policy(folder / "p.json", target), gamma=mdp.gamma, estimators="all")
-    else:
-        result = evaluate(episodes, gamma=mdp.gamma, **MODEL)
-    estimates, best = (result["policies"][0][key] for key in ("estimates", "verdict"))
-    cases = [(key, estimates[key], estimates[key]["verdict"], truth) for key in KEYS]
+    estimates, best = policy["estimates"], policy["verdict"]
+    cases = [(key, estimates[key], estimates[key]["verdict"], truth) for key in KEYS if key in estimates]
     if best["estimator"]:
         entry = estimates[best["estimator"]]
         cases += [
             ("recommended", entry, best, truth),
-            ("its gain", entry["gain"], best, truth - mdp.solve(logger)[1]),
+            ("its gain", entry["gain"], best, truth - logged_truth),
         ]
     for key, entry, verdict, wanted in cases:
         covers = entry["low"] is not None and entry["low"] - 1e-9 <= wanted <= entry["high"] + 1e-9
         yield key, verdict["status"] == "usable", covers
 
 
-def main(amount=500, seed=0):
-    columns = ["recommended", "its gain", *KEYS]
-    print("Setting", "Datasets", *columns, "Not usable", sep=" | ")
-    for name, problem, multiple, fitted in SETTINGS:
-        rng, usable, others = np.random.default_rng(seed), collections.defaultdict(list), []
+def without_unseen_weights(policy):
+    """The verdicts as they would be without that rule."""
+    usable = {"verdict": {"status": "usable"}}
+    estimates = {
+        key: entry | usable if entry["verdict"]["reason"] == UNSEEN_WEIGHTS else entry
+        for key, entry in policy["estimates"].items()
+    }
+    return {"estimates": estimates, "verdict": recommend(estimates, can_fit=False)}
+
+
+def solved_case(seed, setting, number):
+    """A policy's result, its true return and the logger's. Each dataset has its own random stream."""
+    rng, (_, problem, _, fitted) = np.random.default_rng([seed, 0, setting, number]), SETTINGS[setting]
+    mdp, logger, target, count = problem(rng)
+    q, truth = mdp.solve(target)
+    episodes = mdp.play(rng, count, logger, target, q * rng.normal(1, 0.2, q.shape[1:]))
+    if fitted:
         with tempfile.TemporaryDirectory() as folder:
-            for _ in range(multiple * amount):
-                for key, is_usable, covers in outcomes(rng, problem, fitted, Path(folder)):
-                    if is_usable or key in KEYS:
-                        (usable[key] if is_usable else others).append(covers)
-        cells = (
-            f"{np.mean(hits):.1%} of {len(hits)}" if hits else "none"
-            for hits in [*(usable[c] for c in columns), others]
-        )
-        print(name, multiple * amount, *cells, sep=" | ", flush=True)
+            table = save_policy(Path(folder) / "p.json", target)
+            result = evaluate(episodes, table, gamma=mdp.gamma, estimators="all")
+    else:
+        result = evaluate(episodes, gamma=mdp.gamma, **MODEL)
+    return result["policies"][0], truth, mdp.solve(logger)[1]
+
+
+@functools.cache
+def played_lengths(seed, strength):
+    rng = np.random.default_rng([seed, 1, round(100 * strength)])
+    return np.concatenate([play(rng, TRUTH_EPISODES, strength)[0] for _ in range(TRUTH_ROUNDS)])
+
+
+@functools.cache
+def played_return(seed, strength, gamma):
+    return mean_return(played_lengths(seed, strength), gamma)
+
+
+def cartpole_cases(seed, setting, number):
+    """One for each strength."""
+    rng, (count, gamma) = np.random.default_rng([seed, 2, setting, number]), CARTPOLE[setting]
+    policies = evaluate(*random_logs(rng, count, STRENGTHS), gamma=gamma)["policies"]
+    return [
+        (policy, played_return(seed, strength, gamma), played_return(seed, 0.0, gamma))
+        for policy, strength in zip(policies, STRENGTHS, strict=True)
+    ]
+
+
+def share(hits):
+    return f"{np.mean(hits):.1%} of {len(hits)}" if hits else "none"
+
+
+def print_row(name, cases):
+    usable, others, unguarded = collections.defaultdict(list), [], []
+    for policy, *truths in cases:
+        for key, is_usable, covers in outcomes(policy, *truths):
+            if is_usable or key in KEYS:
+                (usable[key] if is_usable else others).append(covers)
+        unguarded += [
+            covers
+            for key, is_usable, covers in outcomes(without_unseen_weights(policy), *truths)
+            if is_usable and key == "recommended"
+        ]
+    cells = map(share, [*(usable[column] for column in COLUMNS), others, unguarded])
+    print(name, len(cases), *cells, sep=" | ", flush=True)
+
+
+def main(amount=500, seed=20261230):
+    print("Setting", "Datasets", *COLUMNS, "Not usable", "Without the rule on unseen weights", sep=" | ")
+    for setting, (name, _, multiple, _) in enumerate(SETTINGS):
+        print_row(name, [solved_case(seed, setting, number) for number in range(multiple * amount)])
+    pooled = []
+    for setting, (count, gamma) in enumerate(CARTPOLE):
+        datasets = [cartpole_cases(seed, setting, n) for n in range(round(CARTPOLE_MULTIPLE * amount))]
+        for strength, cases in zip(STRENGTHS, zip(*datasets, strict=True), strict=True):
+            name = f"CartPole, {count} episodes, gamma {gamma:g}, lean {strength:g}"
+            print_row(f"{name} (return {cases[0][1]:.3g})", cases)
+            pooled += cases
+    print_row("CartPole, all of these", pooled)
 
 
 if __name__ == "__main__":

@@ -17,14 +17,20 @@ from rollbeam.estimators.diagnostics import (
 )
 from rollbeam.estimators.formulas import MODEL_ESTIMATORS
 from rollbeam.estimators.support import Support
+from rollbeam.estimators.unseen import shift_from_unseen_weights
 
 USABLE, ROUGH, UNUSABLE = "usable", "rough", "unusable"
+UNSEEN_WEIGHTS = (
+    "It depends on rare episodes with large weights, and the logs may hold too few of them, so the "
+    "truth may lie outside the interval. Log more episodes, or use a logging policy closer to this one."
+)
 
 LOW_ESS, HOPELESS_ESS = 100, 20
 _HOPELESS_LOG_MEAN = math.log(2)
 _HOPELESS_MISSING = 0.1
 _MODEL_HOPELESS_MISSING = 0.5
 _LARGEST_SKEWNESS = 0.25
+_LARGEST_SHIFT = 0.5  # Standard errors.
 _LONGER_EPISODES = 100
 _SLACK = 0.05  # An ESS of 100 may be computed as 99.99999.
 # Least error first.
@@ -137,12 +143,16 @@ def _doubts(estimator: str, entry: Mapping[str, Any], evidence: Evidence) -> Ite
         yield "The model values what follows each truncation, and the interval leaves out its error."
     if entry["low"] is None:
         yield entry["reason"]
+        return
     # A model's residuals can look even while the few episodes that correct it are still to come.
     skews = [skewness(key, sums) for key in (estimator, *(["wis"] * (estimator in MODEL_ESTIMATORS)))]
     if None in skews:
         yield "Every episode gave the same result, so a rare other one may not have been seen yet."
     if any(abs(skew or 0.0) > _LARGEST_SKEWNESS for skew in skews):
         yield "A few episodes, with rare rewards or large weights, make most of its variance. Log more."
+    # Last, so the coverage benchmark can tell which estimates this rule alone makes rough.
+    if shift_from_unseen_weights(estimator, sums, evidence.gamma) > _LARGEST_SHIFT:
+        yield UNSEEN_WEIGHTS
 
 
 def _no_weight(step: int | None) -> str:

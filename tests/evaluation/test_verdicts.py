@@ -1,5 +1,6 @@
 """Each way in which a number can mislead must cost it the verdict `usable`."""
 
+import collections
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 from rollbeam.episodes.batch import Ending, concat
 from rollbeam.episodes.columns import encode
 from rollbeam.episodes.spaces import Tensor
+from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS
 from tests.evaluation.cases import MODEL, cut_up, evaluate, logged, stay_or_leave
+from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
 HALF = np.full((3, 2), 0.5)
@@ -124,3 +127,16 @@ def test_usable_intervals_cover_the_truth_of_random_problems():
             covered.append(entry["low"] <= mdp.solve(target)[1] <= entry["high"])
     assert len(covered) > 20
     assert np.mean(covered) > 0.85
+
+
+def test_logs_that_lack_the_long_episodes_seldom_give_a_usable_wrong_interval():
+    rng = np.random.default_rng(0)
+    truth = mean_return(play(rng, 20_000, 1.0)[0], gamma=1)
+    wrong = collections.Counter()
+    for _ in range(60):
+        (policy,) = evaluate(*random_logs(rng, 300, [1.0]), gamma=1)["policies"]
+        for entry in policy["estimates"].values():
+            if not entry["low"] <= truth <= entry["high"]:
+                wrong[entry["verdict"]["status"], entry["verdict"]["reason"]] += 1
+    assert wrong["rough", UNSEEN_WEIGHTS] >= 3
+    assert sum(count for (status, _), count in wrong.items() if status == "usable") <= 1
