@@ -131,6 +131,17 @@ def named_members(space: DictOf | TupleOf) -> tuple[tuple[str, Space], ...]:
     return tuple((str(position), member) for position, member in enumerate(space.members))
 
 
+def leaf_spaces(space: Space, path: str = "") -> list[tuple[str, Tensor | Text]]:
+    """Each leaf with its dotted path. The path of a space that is not nested is empty."""
+    if not isinstance(space, DictOf | TupleOf):
+        return [(path, space)]
+    return [
+        leaf
+        for name, member in named_members(space)
+        for leaf in leaf_spaces(member, f"{path}.{name}" if path else name)
+    ]
+
+
 def space_of(values: Nest) -> Space:
     """The undeclared space of a batch: dtypes and shapes only, never bounds guessed from the values."""
     if isinstance(values, dict):

@@ -375,6 +375,16 @@ def test_a_dataset_of_mixed_scales_is_refused(cli, export, tmp_path, other):
     assert result.status == 1 and "mixes actions" in result.err
 
 
+@pytest.mark.parametrize(("later", "refused"), [("jsonl", True), ("rllib-episodes", False)])
+def test_rows_converted_in_after_rllibs_are_told_apart_by_their_format(cli, export, tmp_path, later, refused):
+    mixed, actions = tmp_path / "mixed", np.zeros((2, 1), np.float32)
+    for to in ("rllib-rows", later):
+        _, logs = export([episodes([2], to, actions=actions)], to)
+        assert cli("convert", logs, mixed).status == 0
+    result, _ = export(mixed, "rllib-rows")
+    assert (result.status, "mixes actions" in result.err) == (int(refused), refused)
+
+
 def test_minari_names_the_environment_only_if_its_arguments_are_known(cli, export, tmp_path):
     cli("record", "FrozenLake-v1", tmp_path / "plain", "--episodes", 1)
     record_live(tmp_path / "live", "FrozenLake-v1", is_slippery=False)

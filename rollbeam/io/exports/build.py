@@ -53,8 +53,13 @@ class Rows:
         for batch in self.batches(optional, whole_only=whole_only) if optional else ():
             gaps.update(name for name in optional if lacks_value(batch.steps[name]).any())
         origins = [json.loads(origin) for origin in self.state.origins]
-        # Files written after the first imported rows take over their mark, so there the origins must tell.
-        received = not schema.spec.actions_as_logged or _has_recording(origins) or self._has_unmarked_file()
+        # Files written after the first imported rows take over their mark, so there the log must tell.
+        received = (
+            not schema.spec.actions_as_logged
+            or _has_recording(origins)
+            or _has_other_format(self.state.sources.values())
+            or self._has_unmarked_file()
+        )
         return Contents(schema, gaps, origins, received)
 
     def _has_unmarked_file(self) -> bool:
@@ -68,6 +73,14 @@ class Rows:
 def _has_recording(origins: Iterable[Json]) -> bool:
     """Every recorder names its environment. A conversion lists the origins of the datasets that it read."""
     return any("env" in origin or _has_recording(origin.get("from", ())) for origin in origins)
+
+
+def _has_other_format(sources: Iterable[Json]) -> bool:
+    """Whether marked rows lie beside those of a format that never marks any. A dataset may be either kind."""
+    formats = {source["format"] for source in sources if source.get("fingerprint")}  # Not the skipped ones.
+    return len(formats) > 1 and any(
+        name != "transitions" and not name.startswith("rllib-") for name in formats
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The optional columns, for formats that hold arrays without gaps."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import decode
 from rollbeam.episodes.nests import Nest
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
+from rollbeam.episodes.spaces import Space, Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.io.exports.contract import Exporter
 
@@ -61,13 +61,7 @@ def plain_space(kind: pa.DataType) -> Space | None:
     return None
 
 
-def leaf_spaces(space: Space) -> Iterator[Tensor | Text]:
-    if isinstance(space, DictOf | TupleOf):
-        for _, member in named_members(space):
-            yield from leaf_spaces(member)
-    else:
-        yield space
-
-
 def has_floats(space: Space) -> bool:
-    return any(isinstance(leaf, Tensor) and np.dtype(leaf.dtype).kind == "f" for leaf in leaf_spaces(space))
+    return any(
+        isinstance(leaf, Tensor) and np.dtype(leaf.dtype).kind == "f" for _, leaf in leaf_spaces(space)
+    )

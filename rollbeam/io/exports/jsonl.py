@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import decode, is_known
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
+from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, leaf_spaces, named_members
 from rollbeam.episodes.spec import Spec
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError
 from rollbeam.io.exports.contract import Contents, Exporter
-from rollbeam.io.exports.extras import leaf_spaces, plain_space
+from rollbeam.io.exports.extras import plain_space
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.exports.rotation import LineFiles
@@ -41,7 +41,7 @@ class JsonLines(Exporter):
     @classmethod
     def check_spec(cls, spec: Spec) -> None:
         for name, space in spec.spaces.items():
-            for leaf in leaf_spaces(space):
+            for _, leaf in leaf_spaces(space):
                 if isinstance(leaf, Tensor) and np.dtype(leaf.dtype).itemsize > 8:
                     raise UsageError(
                         f"{name} holds {leaf.dtype}, which JSON readers would round. "

@@ -12,11 +12,10 @@ import numpy as np
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Nest
-from rollbeam.episodes.spaces import Tensor, Text
+from rollbeam.episodes.spaces import Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
 from rollbeam.io.exports.contract import Contents
-from rollbeam.io.exports.extras import leaf_spaces
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns, unusable_name
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
@@ -81,7 +80,7 @@ class Minari(SequenceExporter):
             self.warn(
                 f"Minari loads {dataset_id!r}, but lists and describes only datasets named like name-v0."
             )
-        leaves = [*leaf_spaces(spec.observation), *leaf_spaces(spec.action)]
+        leaves = [leaf for space in (spec.observation, spec.action) for _, leaf in leaf_spaces(space)]
         if any(type(leaf) is Tensor or leaf == Text() for leaf in leaves):
             self.warn(
                 "Minari needs spaces, which the source does not declare, so they span each type's whole "

@@ -11,10 +11,10 @@ import numpy as np
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Tensor, TupleOf
+from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Tensor, TupleOf, leaf_spaces
 from rollbeam.errors import DataError
 from rollbeam.io.exports.contract import Exporter
-from rollbeam.io.exports.extras import Extra, choose_extras, has_floats, leaf_spaces
+from rollbeam.io.exports.extras import Extra, choose_extras, has_floats
 from rollbeam.io.records import Json
 
 
@@ -23,7 +23,7 @@ class ModuleColumns:
 
     def __init__(self, exporter: Exporter) -> None:
         self._exporter, spec = exporter, exporter.contents.schema.spec
-        self._space, leaves = spec.action, list(leaf_spaces(spec.action))
+        self._space, leaves = spec.action, [leaf for _, leaf in leaf_spaces(spec.action)]
         self._environment: Json = {}
         self._stretched: list[Box] = []
         self.extras: dict[str, Extra] = choose_extras(exporter)

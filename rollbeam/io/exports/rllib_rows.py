@@ -20,6 +20,7 @@ from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.exports.rllib_actions import ModuleColumns
 from rollbeam.io.exports.rotation import ParquetFiles
+from rollbeam.io.formats.rllib.columns import EXPORTED_MARK
 from rollbeam.io.records import Json
 
 # Parquet takes tens of bytes of memory for each element of a list.
@@ -61,7 +62,8 @@ class RllibRows(Exporter):
         if not known.all():
             new_obs = new_obs.take(pa.array(np.cumsum(known) - 1, mask=~known))
         columns = [
-            *((flat.field(name), flat[name]) for name in ("eps_id", "t")),
+            (flat.field("eps_id"), flat["eps_id"]),
+            (flat.field("t").with_metadata(EXPORTED_MARK), flat["t"]),
             self._encoded("obs", batch.obs, len(flat)),
             self._encoded("actions", arrays.pop("actions"), len(flat)),
             (flat.field("rewards"), flat["rewards"]),

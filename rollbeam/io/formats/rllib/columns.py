@@ -16,6 +16,7 @@ from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size,
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
 
 __all__ = [
+    "EXPORTED_MARK",
     "CellError",
     "decode_column",
     "decoded_row_bytes",
@@ -25,6 +26,8 @@ __all__ = [
     "without_nulls",
 ]
 
+# On the `t` of exported rows. As a plain table, their rescaled actions would pass for the environment's.
+EXPORTED_MARK = {b"rollbeam.export": b"rllib-rows"}
 _PICKLED = "ray.data.arrow_pickled_object"
 _RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _VARIABLE_TENSOR = "ray.data.arrow_variable_shaped_tensor"

@@ -13,7 +13,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.numbering import Runs, StepCounter
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
-from rollbeam.io.formats.rllib.columns import is_pickled
+from rollbeam.io.formats.rllib.columns import EXPORTED_MARK, is_pickled
 from rollbeam.io.formats.rllib.losses import Flushed, report_abandoned
 from rollbeam.io.formats.rllib.recorder import (
     RecordedFormat,
@@ -54,8 +54,10 @@ class RllibRows(RecordedFormat):
         if is_pickled(first.schema.field("obs"), first["obs"]):
             return True  # No other format could decode it.
         names = {name.lower() for name in first.schema.names}
-        if "t" in names or self.options.mapping:
+        if self.options.mapping:
             return False
+        if "t" in names:
+            return any(field.metadata == EXPORTED_MARK for field in first.schema)
         if worker_and_counter(location):
             return True
         renamed = any(
