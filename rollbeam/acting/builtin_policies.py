@@ -12,11 +12,11 @@ from rollbeam.acting.model_policy import ModelPolicy, mask_leaves
 from rollbeam.acting.policy import Policy, Prediction
 from rollbeam.acting.policy_failure import PolicyFailure, screened
 from rollbeam.acting.policy_options import PolicyOptions
-from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared, leaf_spaces, split, value_counts
+from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared, split, value_counts
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.acting.uniform import RandomIntegers, RandomReals, RandomText, uniform_over
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor
+from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, leaf_spaces
 from rollbeam.errors import describe
 
 NO_BEST_ACTION = "random has no best action, so it cannot be deterministic. Give a model, or let it sample."

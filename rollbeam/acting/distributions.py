@@ -1,5 +1,6 @@
 """Distributions over one leaf of the action space, for a batch of rows. Arithmetic is in float64."""
 
+import functools
 import math
 from typing import NamedTuple, Protocol
 
@@ -15,6 +16,9 @@ from rollbeam.errors import UsageError
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # Beyond six deviations lies 1e-9 of a Gaussian, less than the rounding of a float32 logit.
 _NEGLIGIBLE_BEYOND = 6.0
+# NumPy adds fewer numbers than this from left to right, so adding columns gives the same bits.
+_PAIRWISE_WIDTH = 8
+_ROWS_PER_COLUMN = 16  # With fewer, the calls cost more than they save.
 
 
 class Draw(NamedTuple):
@@ -34,8 +38,16 @@ class Distribution(Protocol):
 
 
 def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+    shifted = logits - _over_last_axis(np.maximum, logits)
+    return np.asarray(shifted - np.log(_over_last_axis(np.add, np.exp(shifted))))
+
+
+def _over_last_axis(operation: np.ufunc, values: Array) -> Array:
+    """NumPy reduces row by row, which is slow for many short ones."""
+    width = values.shape[-1]
+    if width >= _PAIRWISE_WIDTH or len(values) < _ROWS_PER_COLUMN * width:
+        return np.asarray(operation.reduce(values, axis=-1, keepdims=True))
+    return functools.reduce(operation, (values[..., column, None] for column in range(width)))
 
 
 def _outside(leaf: Tensor) -> str:

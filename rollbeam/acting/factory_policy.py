@@ -11,11 +11,11 @@ from rollbeam.acting.foreign.torch_runtime import is_module, seeded
 from rollbeam.acting.model_policy import ModelPolicy
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.acting.policy_options import PolicyOptions
-from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared, leaf_spaces
+from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Array, Nest, map_nest
-from rollbeam.episodes.spaces import Space, TupleOf
+from rollbeam.episodes.spaces import Space, TupleOf, leaf_spaces
 from rollbeam.errors import describe
 
 _MEMORY = ("state", "prev_action", "prev_reward", "prev_outputs")

@@ -13,11 +13,10 @@ from rollbeam.acting.space_leaves import (
     integer_range,
     is_continuous,
     is_declared,
-    leaf_spaces,
     value_counts,
 )
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Discrete, MultiBinary, Space, Tensor, Text
+from rollbeam.episodes.spaces import Discrete, MultiBinary, Space, Tensor, Text, leaf_spaces
 
 # Admits float16 outputs and tables rounded to three places. What passes is normalised.
 SUM_TOLERANCE = 2e-3
@@ -119,7 +118,10 @@ def _is_gaussian(leaf: Leaf, kind: str) -> bool:
 
 def _head(leaf: Leaf, kind: str, options: PolicyOptions) -> _CategoricalHead | _BernoulliHead | _GaussianHead:
     if isinstance(leaf, Text):
-        raise PolicyFailure(f"{kind} cannot describe the actions of {leaf}. Return actions.")
+        raise PolicyFailure(
+            f"{kind} cannot describe the actions of {leaf}. To evaluate on logs of named actions, list them "
+            "in the policy's order with --action-names A,B,... Otherwise have the policy return actions."
+        )
     if not is_declared(leaf) and not _is_gaussian(leaf, kind):
         raise PolicyFailure(
             f"the logs do not say what values the actions, {leaf}, can take. {DECLARE_SPACES}"

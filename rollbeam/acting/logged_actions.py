@@ -5,11 +5,11 @@ import numpy as np
 from rollbeam.acting.bounds import Bounds, Logged, Route
 from rollbeam.acting.policy import Policy
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
-from rollbeam.acting.space_leaves import DECLARE_SPACES, flat, is_continuous, is_declared, leaf_spaces, split
+from rollbeam.acting.space_leaves import DECLARE_SPACES, flat, is_continuous, is_declared, split
 from rollbeam.acting.uniform import uniform_over
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Tensor
+from rollbeam.episodes.spaces import Tensor, leaf_spaces
 
 
 def logged_actions(policy: Policy, episodes: Episodes) -> list[Logged]:

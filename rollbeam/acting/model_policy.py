@@ -10,10 +10,10 @@ from rollbeam.acting.heads import ChosenHead, Heads
 from rollbeam.acting.policy import Policy, Prediction
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
 from rollbeam.acting.policy_options import OUTPUT_KINDS, PolicyOptions
-from rollbeam.acting.space_leaves import flat, is_continuous, leaf_spaces, split
+from rollbeam.acting.space_leaves import flat, is_continuous, split
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf
+from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, leaf_spaces
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import describe
 

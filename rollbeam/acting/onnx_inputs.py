@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
-from rollbeam.acting.space_leaves import Leaf, flat, leaf_spaces, one_hot_codes, value_counts
+from rollbeam.acting.space_leaves import Leaf, flat, one_hot_codes, value_counts
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, Text, TupleOf
+from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, Text, TupleOf, leaf_spaces
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "object"}
 

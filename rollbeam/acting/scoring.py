@@ -10,11 +10,11 @@ from rollbeam.acting.bounds import Logged
 from rollbeam.acting.logged_actions import logged_actions
 from rollbeam.acting.policy import Policy, Prediction
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
-from rollbeam.acting.space_leaves import assemble, leaf_spaces, split
+from rollbeam.acting.space_leaves import assemble, split
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest, map_nest
-from rollbeam.episodes.spaces import Space, Tensor, row_bytes
+from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces, row_bytes
 from rollbeam.errors import DataError, RollbeamError, UsageError
 
 # A network's activations are many times its input, so both are kept small.

@@ -16,23 +16,12 @@ from rollbeam.episodes.spaces import (
     Tensor,
     Text,
     TupleOf,
-    named_members,
+    leaf_spaces,
 )
 
 Leaf: TypeAlias = Tensor | Text
 
 DECLARE_SPACES = "Name the environment with --spaces ENV."
-
-
-def leaf_spaces(space: Space, path: str = "") -> list[tuple[str, Leaf]]:
-    """Each leaf with its dotted path. The path of a space that is not nested is empty."""
-    if not isinstance(space, DictOf | TupleOf):
-        return [(path, space)]
-    return [
-        leaf
-        for name, member in named_members(space)
-        for leaf in leaf_spaces(member, f"{path}.{name}" if path else name)
-    ]
 
 
 def split(values: Nest, space: Space) -> list[Any]:

@@ -1,6 +1,6 @@
 """The `evaluate` command."""
 
-import datetime
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,6 +72,7 @@ def evaluate_job(
     from rollbeam.episodes.spec import STEP_COLUMNS
     from rollbeam.evaluation.options import EvaluationOptions
     from rollbeam.io.listing import source_roots
+    from rollbeam.io.records import compact_time
     from rollbeam.io.sources import SourceReader
     from rollbeam.io.storage import Location
     from rollbeam.pipelines.evaluate import EvaluateJob
@@ -81,7 +82,7 @@ def evaluate_job(
     settings = EvaluationOptions.from_arguments(locals())
     reading = replace(reading, columns=(*STEP_COLUMNS, *settings.columns))
     reader = SourceReader(source_roots(data, storage_options), reading)
-    now = f"{datetime.datetime.now(datetime.UTC):%Y%m%dT%H%M%SZ}"
+    now = compact_time(time.time())
     saved = None if output is None else Location.of(output.replace("{time}", now), storage_options)
     page = None if report is None else report_location(report.replace("{time}", now), storage_options)
     return EvaluateJob(reader, settings, saved, page)

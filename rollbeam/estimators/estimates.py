@@ -14,6 +14,7 @@ from rollbeam.estimators.formulas import MEAN_OF, Samples, partial_returns, samp
 from rollbeam.estimators.magic import blend
 
 FEWEST_EPISODES_FOR_INTERVAL = 10
+TOO_FEW_EPISODES = f"An interval needs {FEWEST_EPISODES_FOR_INTERVAL} episodes or more."
 _LOG_SMALLEST, _LOG_LARGEST = math.log(sys.float_info.min), math.log(sys.float_info.max)
 
 
@@ -91,7 +92,7 @@ def with_interval(samples: Samples, episodes: int) -> dict[str, Any]:
     if entry["value"] is None:
         return entry | {"reason": "The value is outside float64's range."}
     if episodes < FEWEST_EPISODES_FOR_INTERVAL:
-        return entry | {"reason": f"An interval needs {FEWEST_EPISODES_FOR_INTERVAL} episodes or more."}
+        return entry | {"reason": TOO_FEW_EPISODES}
     replicates = samples.values[1:]
     if not len(replicates):
         return entry | {"reason": f"No interval: an episode has over {LONGEST_RESAMPLED_EPISODE:,} steps."}

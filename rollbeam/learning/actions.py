@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from rollbeam.acting.bounds import Bounds
 from rollbeam.acting.distributions import LOG_SQRT_2PI
-from rollbeam.acting.space_leaves import flat, integer_range, is_continuous, leaf_spaces, split, value_counts
+from rollbeam.acting.space_leaves import flat, integer_range, is_continuous, split, value_counts
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import MultiBinary, Space, Text
+from rollbeam.episodes.spaces import MultiBinary, Space, Text, leaf_spaces
 from rollbeam.errors import UsageError
 
 MAX_CHOICES = 100_000

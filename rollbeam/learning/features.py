@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollbeam.acting.space_leaves import flat, leaf_spaces, one_hot_codes, split, value_counts
+from rollbeam.acting.space_leaves import flat, one_hot_codes, split, value_counts
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor
+from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, leaf_spaces
 from rollbeam.errors import UsageError
 
 MAX_VECTOR_WIDTH = 100_000

@@ -12,11 +12,12 @@ import numpy as np
 import pyarrow as pa
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from rollbeam.acting.space_leaves import is_continuous, leaf_spaces
+from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.batch import Episodes, build_episodes, offsets_of, spans
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.infos import encode_info, slot_info
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
+from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, UsageError
 

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollbeam.estimators.diagnostics import format_log
+from rollbeam.estimators.estimates import TOO_FEW_EPISODES
 
 Json = Mapping[str, Any]
 
@@ -124,5 +125,6 @@ def _number(entry: Json, digits: int = 5) -> str:
 
 def _interval(estimate: Json) -> str:
     if estimate["low"] is None:
-        return str(estimate["reason"])
+        # A warning at the top says when the episodes are too few.
+        return "none" if estimate["reason"] == TOO_FEW_EPISODES else str(estimate["reason"])
     return f"{estimate['low']:.5g} to {estimate['high']:.5g}"

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 from rollbeam.acting.actor import PolicyFailure
+from rollbeam.acting.distributions import log_softmax
 from rollbeam.acting.scoring import score_actions
 from rollbeam.episodes.nests import leaves, map_nest
 from tests.support.policies import act, actor_of, constant, load, logs
@@ -167,3 +168,12 @@ def test_a_bad_row_fails_only_if_its_slot_is_active(space, name, good, bad, mess
         act(policy, slots=3)
     assert failure.value.slot == 1
     assert all(map(space.contains, act(policy, slots=3, active=np.array([True, False, True])).actions))
+
+
+@pytest.mark.parametrize("width", range(1, 11))
+def test_a_rows_log_probabilities_do_not_depend_on_the_size_of_its_batch(width):
+    logits = np.random.default_rng(width).normal(0, 5, (300, width))
+    logits[::7, 1::2] = -np.inf
+    together = log_softmax(logits)
+    assert together.tobytes() == np.concatenate([log_softmax(row[None]) for row in logits]).tobytes()
+    np.testing.assert_allclose(together, special.log_softmax(logits, axis=1), atol=1e-12)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rollbeam.episodes.batch import concat
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, RollbeamError, UsageError
 from rollbeam.evaluation.options import EvaluationOptions
 from tests.evaluation.cases import anonymous, close_to, evaluate, logged, stay_or_leave
 from tests.support.sources import read_source
@@ -80,6 +80,17 @@ def test_a_model_is_fitted_over_named_actions(tmp_path):
     (tmp_path / "call.json").write_text('{"probs": [0, 1, 0]}')
     result = evaluate(batches, tmp_path / "call.json", action_names=OFFERS, estimators="dm")
     assert result["policies"][0]["estimates"]["dm"]["value"] == pytest.approx(0.4, abs=0.04)
+
+
+def test_text_that_a_policy_or_a_network_cannot_take_is_named_with_the_remedy(tmp_path):
+    batches = concat(read_source(write_log(tmp_path / "log.csv", 100, 1), mapping=MAPPING).episodes)
+    with pytest.raises(RollbeamError, match="list them in the policy's order with --action-names"):
+        evaluate(batches, {"a": tailored})
+    with pytest.raises(UsageError, match=r"obs\.device holds text.* leave it out of --map obs="):
+        evaluate(batches, {"a": tailored}, action_names=OFFERS, estimators="dm", fqe="neural")
+    numeric = concat(read_source(tmp_path / "log.csv", mapping=MAPPING | {"obs": "age"}).episodes)
+    with pytest.raises(UsageError, match=r"actions holds text.* --action-names"):
+        evaluate(numeric, "prob:p_fixed", fit_behaviour=True)
 
 
 def test_names_are_refused_if_repeated_or_beside_a_declared_space():

@@ -36,6 +36,13 @@ def test_reasons_and_warnings_are_shown_in_full():
     assert all(warning in text for warning in warnings)
 
 
+def test_too_few_episodes_for_an_interval_is_said_once():
+    text = printed(evaluate(logged([2] * 9, 1, 0.5)))
+    assert text.count("too few episodes for an interval") == 1
+    assert "An interval needs" not in text
+    assert "WPDIS 2 none unusable" in text
+
+
 @pytest.mark.parametrize(
     ("episodes", "edge", "sentence"),
     [(1000, 0.1, "a is better than b"), (60, 0.1, "a looks better"), (1000, 0.0, "does not show that a")],

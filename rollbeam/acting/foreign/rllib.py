@@ -10,10 +10,10 @@ from rollbeam.acting.foreign.rllib_files import CONSTRUCTOR, RllibFiles
 from rollbeam.acting.foreign.torch_runtime import gaussian_parameters, import_torch, inference, unpickling
 from rollbeam.acting.foreign.trained import Trained, check_actions, check_observations, require_library
 from rollbeam.acting.policy_failure import PolicyFailure
-from rollbeam.acting.space_leaves import is_continuous, leaf_spaces
+from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.nests import Nest, map_nest
-from rollbeam.episodes.spaces import Space, Tensor
+from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 
 
 def load_rllib(saved: RllibFiles, observations: Space, actions: Space, bounds: Route | None) -> Trained:

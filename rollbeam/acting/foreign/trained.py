@@ -8,9 +8,9 @@ import numpy as np
 
 from rollbeam.acting.bounds import Route
 from rollbeam.acting.policy_failure import PolicyFailure
-from rollbeam.acting.space_leaves import Leaf, integer_range, is_continuous, is_declared, leaf_spaces
+from rollbeam.acting.space_leaves import Leaf, integer_range, is_continuous, is_declared
 from rollbeam.episodes.gym_spaces import from_gymnasium
-from rollbeam.episodes.spaces import Box, Discrete, MultiDiscrete, Space, Tensor
+from rollbeam.episodes.spaces import Box, Discrete, MultiDiscrete, Space, Tensor, leaf_spaces
 from rollbeam.errors import describe
 
 _SAME_ENVIRONMENT = "Use the environment that it was trained on, with the same wrappers."

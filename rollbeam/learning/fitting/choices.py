@@ -11,18 +11,10 @@ from rollbeam.acting.logged_actions import logged_actions
 from rollbeam.acting.policy import Policy, Prediction
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.acting.scoring import predictions
-from rollbeam.acting.space_leaves import (
-    assemble,
-    flat,
-    integer_range,
-    is_continuous,
-    is_declared,
-    leaf_spaces,
-    split,
-)
+from rollbeam.acting.space_leaves import assemble, flat, integer_range, is_continuous, is_declared, split
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest, leaves
-from rollbeam.episodes.spaces import Space, Tensor
+from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.errors import DataError
 from rollbeam.learning.fitting.counts import declared_size
 from rollbeam.learning.fitting.keyed_random import KeyedRandom

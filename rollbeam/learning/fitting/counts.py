@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from rollbeam.acting.space_leaves import flat, is_continuous, is_declared, leaf_spaces, split, value_counts
+from rollbeam.acting.space_leaves import flat, is_continuous, is_declared, split, value_counts
 from rollbeam.episodes.ids import mix
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import Space, Tensor
+from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
 from rollbeam.learning.fitting.steps import Steps

@@ -10,10 +10,10 @@ import numpy as np
 
 from rollbeam.acting.policy import Policy
 from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.space_leaves import is_continuous, leaf_spaces
+from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Text, same_values
+from rollbeam.episodes.spaces import Text, leaf_spaces, same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError, require
 from rollbeam.learning.fitting.behaviour_records import BehaviourRecords

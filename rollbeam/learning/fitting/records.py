@@ -7,8 +7,9 @@ import numpy as np
 from rollbeam.acting.space_leaves import assemble, flat, split
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.spaces import Space
+from rollbeam.episodes.spaces import Space, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
+from rollbeam.errors import UsageError
 from rollbeam.learning.features import Features
 from rollbeam.learning.fitting.choices import tensors_of
 from rollbeam.learning.fitting.ranges import Ranges
@@ -36,10 +37,21 @@ def finite_observations(episodes: Episodes, space: Space) -> list[Array]:
     return found
 
 
+def _refuse_text(spec: Spec) -> None:
+    for column, remedy in (
+        ("obs", "Encode it as numbers, or leave it out of --map obs=."),
+        ("actions", "List the actions with --action-names A,B,..."),
+    ):
+        for path, leaf in leaf_spaces(spec.spaces[column], column):
+            if isinstance(leaf, Text):
+                raise UsageError(f"{path} holds text, which a network cannot take. {remedy}")
+
+
 class Records:
     """A spool for each fold."""
 
     def __init__(self, spec: Spec, fields: list[tuple[Any, ...]]) -> None:
+        _refuse_text(spec)
         Features(spec.observation)  # These refuse what no network takes, before the logs are read.
         Features(spec.action, "action")
         self.spec, self.dtype = spec, np.dtype(fields, align=True)

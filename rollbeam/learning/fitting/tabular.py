@@ -7,9 +7,10 @@ import numpy as np
 
 from rollbeam.acting.policy import Policy
 from rollbeam.acting.scoring import score_actions
-from rollbeam.acting.space_leaves import assemble, leaf_spaces
+from rollbeam.acting.space_leaves import assemble
 from rollbeam.episodes.batch import Ending, build_episodes, offsets_of, spans
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.errors import UsageError
 from rollbeam.learning.fitting.checks import FoldFit, value_report
 from rollbeam.learning.fitting.counts import USE_A_NETWORK, Counts, codes_of, combined, places_in
