@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -10,7 +9,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 _HELD: list[Sequence[object]] = []
 
 
-def _held(index: int) -> Sequence[Any]:
+def _held(index):  # Not annotated, since Beam would take that over the type that `fed` is given.
     return _HELD[index]
 
 
@@ -18,5 +17,7 @@ def _held(index: int) -> Sequence[Any]:
 def fed(groups: Sequence[Sequence[object]]) -> Iterator[beam.PCollection]:
     """Gives the elements of all groups, and runs the pipeline at the end of the block."""
     _HELD[:] = groups
+    # Without its type, Beam would pickle an element to measure it.
+    elements = beam.FlatMap(_held).with_output_types(type(groups[0][0]))
     with beam.Pipeline(runner="FnApiRunner", options=PipelineOptions([])) as pipeline:
-        yield pipeline | beam.Create(range(len(groups)), reshuffle=False) | beam.FlatMap(_held)
+        yield pipeline | beam.Create(range(len(groups)), reshuffle=False) | elements

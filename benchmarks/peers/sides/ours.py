@@ -19,7 +19,7 @@ from benchmarks.peers.replay import check_replay
 from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load, spaces
 from benchmarks.peers.workloads import BATCH_ROWS, EPISODE_STEPS, GAMMA, count, loop, sources
 
-BATCH_BYTES = 4 << 20
+BATCH_BYTES = 8 << 20
 
 
 def _batches(task: str, source: Source) -> list["rb.Episodes"]:
