@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.selection.facts import comparable_columns
@@ -42,8 +43,9 @@ def choose(outlines: Sequence[Outline], reader: SourceReader, state: LogState, n
     if columns := {name: kind for each in ordered for name, kind in each.columns.items()}:
         # A column that this hour's files lack may be in the dataset.
         where.check((comparable_columns(state.schema.fields) if state.schema else {}) | columns)
-    # An episode that an earlier run began to convert is finished, whatever its later steps are like.
-    chosen = {*where.choose([facts for each in ordered for facts in each.pieces]), *state.open}
+    selected = where.choose([facts for each in ordered for facts in each.pieces])
+    # An earlier run's verdict on an episode stands, whatever its other steps are like.
+    chosen = (set(selected) - state.passed_over.keys()) | state.partial.keys()
     work, reached = [], dict[str, int]()
     for each in ordered:
         seen = _next_steps(each.pieces)
@@ -54,7 +56,17 @@ def choose(outlines: Sequence[Outline], reader: SourceReader, state: LogState, n
         notes.warn(
             "Some episodes are still open, so --where judged them by their steps so far, once and for all."
         )
+    if reader.destination and reached.keys() - chosen - state.passed_over.keys() - _begun(ordered):
+        notes.warn(
+            "Some episodes lack their beginning, so --where left them out. If it comes in a later file, "
+            "convert all files into a new dataset."
+        )
     return work
+
+
+def _begun(outlines: Sequence[Outline]) -> set[str]:
+    firsts = (facts.filter(pc.field("first_t") == 0) for each in outlines for facts in each.pieces)
+    return {eps_id for facts in firsts for eps_id in facts["eps_id"].to_pylist()}
 
 
 def _next_steps(pieces: Sequence[pa.Table]) -> dict[str, int]:

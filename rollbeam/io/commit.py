@@ -126,7 +126,7 @@ class Committer:
             self._seen += 1
             commit = self._log.read(self._seen)
             if commit is not None and commit.writer != self._writer:
-                self._touched.update(commit.partial, commit.completed, commit.passed_over)
+                self._touched.update(commit.partial, commit.completed, commit.passed_over, commit.last_rows)
 
     def _commit_of(self, receipt: Receipt, totals: Totals, joined: Ledger) -> Commit:
         state = self._log.state
@@ -151,6 +151,11 @@ class Committer:
                 eps_id: next_t
                 for eps_id, next_t in receipt.passed_over.items()
                 if next_t != ENDED or eps_id in state.passed_over
+            },
+            last_rows={
+                eps_id: row
+                for eps_id, row in receipt.notes.last_rows.items()
+                if eps_id in joined.fragments or row.next_t is not None
             },
             partial=joined.fragments,
             completed=sorted(

@@ -56,7 +56,8 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
 def _clash(root: Location, eps_id: str, fault: str) -> DataError:
     return DataError(
         f"{root}: with the new files, episode {eps_id} {fault}. If each file numbers its own episodes, add "
-        "--id-scope file; otherwise take the repeated rows out of the source."
+        "--id-scope file; otherwise take the repeated rows out of the source. If they are late rows with no "
+        "step numbers, convert all files into a new dataset."
     )
 
 

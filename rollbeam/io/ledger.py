@@ -69,6 +69,17 @@ class Fragment(NamedTuple):
     tail: str | None = None
 
 
+class LastRow(NamedTuple):
+    """Where an open episode stopped in a source whose rows are counted, and its sequence number there.
+
+    `next_t` is given if that row was skipped, as the episode's fragments then stop short of it.
+    """
+
+    source: str
+    number: int | None
+    next_t: int | None
+
+
 @dataclass
 class Ledger:
     """A mergeable account of rows. `totals.episodes` leaves out the episodes still in `fragments`.

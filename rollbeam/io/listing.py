@@ -24,6 +24,11 @@ def natural_key(text: str) -> list[str | int]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(_NUMBER.split(text))]
 
 
+def path_order(url: str) -> list[list[str | int]]:
+    """The order in which a source's files are read."""
+    return list(map(natural_key, url.split("/")))
+
+
 def _is_visible(entry: Entry, root: Location) -> bool:
     """Writers keep unfinished files under names that readers are meant to pass over."""
     names = entry.location.url[len(root.url) :].split("/")
@@ -38,6 +43,4 @@ def list_source(root: Location, destination: Location | None = None) -> Source:
         for entry in root.files()
         if _is_visible(entry, root) and not (destination and entry.location.is_within(destination))
     ]
-    return Source(
-        root, sorted(files, key=lambda entry: list(map(natural_key, entry.location.url.split("/"))))
-    )
+    return Source(root, sorted(files, key=lambda entry: path_order(entry.location.url)))

@@ -13,11 +13,12 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.selection.statistics import Statistics
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError
-from rollbeam.io.ledger import Fragment, Totals
+from rollbeam.io.ledger import Fragment, LastRow, Totals
 from rollbeam.io.parquet import FORMAT_VERSION, check_version
 
 Json = dict[str, Any]
 ENDED = -1  # In the place of a next `t`.
+_OPTIONAL_KEYS: Json = {"last_rows": {}}
 _LAST_SECOND = 253_402_300_799  # Of the year 9999.
 
 
@@ -100,13 +101,14 @@ class Commit:
     completed: list[str] = field(default_factory=list)
     passed_over: dict[str, int] = field(default_factory=dict)
     condemned: list[str] = field(default_factory=list)
+    last_rows: dict[str, LastRow] = field(default_factory=dict)
 
     def to_json(self) -> Json:
         return {"format_version": FORMAT_VERSION} | vars(self) | _shared_to_json(self)
 
     @classmethod
     def from_json(cls, document: Json) -> "Commit":
-        return cls(**_shared_from_json(_known_keys(cls, document)))
+        return cls(**_shared_from_json(_known_keys(cls, _OPTIONAL_KEYS | document)))
 
 
 @dataclass
@@ -124,6 +126,7 @@ class LogState:
     passed_over: dict[str, int] = field(default_factory=dict)  # Open episodes that --where did not select.
     condemned: set[str] = field(default_factory=set)
     origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
+    last_rows: dict[str, LastRow] = field(default_factory=dict)
 
     @property
     def open(self) -> dict[str, int]:
@@ -145,6 +148,10 @@ class LogState:
             self.passed_over[eps_id] = next_t
             if next_t == ENDED:
                 del self.passed_over[eps_id]
+        self.last_rows.update(commit.last_rows)
+        ended = (eps_id for eps_id, pieces in commit.partial.items() if pieces[-1].ended)
+        for eps_id in (*ended, *commit.completed, *commit.passed_over) if self.last_rows else ():
+            self.last_rows.pop(eps_id, None)
         self.condemned.update(commit.condemned)
         if commit.files:
             key = json.dumps(commit.origin, sort_keys=True)
@@ -158,7 +165,7 @@ class LogState:
     @classmethod
     def from_json(cls, document: Json) -> "LogState":
         sets: Json = {"work": set(document["work"]), "condemned": set(document["condemned"])}
-        return cls(**_shared_from_json(_known_keys(cls, document)) | sets)
+        return cls(**_shared_from_json(_known_keys(cls, _OPTIONAL_KEYS | document)) | sets)
 
 
 def schema_to_json(schema: RowSchema) -> Json:
@@ -195,4 +202,5 @@ def _shared_from_json(document: Json) -> Json:
         "schema": schema_from_json(document["schema"]) if document["schema"] else None,
         "files": [FileRecord.from_json(file) for file in document["files"]],
         "partial": {eps_id: [Fragment(*piece) for piece in pieces] for eps_id, pieces in partial},
+        "last_rows": {eps_id: LastRow(*row) for eps_id, row in document["last_rows"].items()},
     }

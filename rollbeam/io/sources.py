@@ -11,14 +11,13 @@ from rollbeam.io import busy
 from rollbeam.io.formats.contract import CutShort, Format, History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.endings import explain_endings
 from rollbeam.io.formats.folders import folder_values, with_folder_columns
+from rollbeam.io.formats.names import some
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.registry import check_format_name, detect, load_format
 from rollbeam.io.listing import list_source
 from rollbeam.io.log import COMMITS
 from rollbeam.io.records import Json, LogState
 from rollbeam.io.storage import Location
-
-_NAMED_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -178,31 +177,35 @@ class SourceReader:
         by_format: dict[str, list[Found]] = {}
         for found in sorted(surveyed, key=lambda found: found.position):
             by_format.setdefault(found.format, []).append(found)
-        memos = {key: record.get("memo", "") for key, record in state.sources.items()}
-        history, work = History(state.passed_over | state.open, state.schema, memos, self.destination), []
+        work = []
         for name, parts in by_format.items():
             usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._selection, notes)
-            tasks = list(self._format(name).plan(usable, history, notes))
+            tasks = list(self._format(name).plan(usable, self._history(name, state), notes))
             work += _with_sources(
                 name, tasks, records, {each.part.key for each in usable if not each.converted}
             )
         return work
 
+    def _history(self, name: str, state: LogState) -> History:
+        memos = {key: each.get("memo", "") for key, each in state.sources.items() if each["format"] == name}
+        next_t = state.passed_over | state.open
+        return History(next_t, state.schema, memos, self.destination, state.partial, state.last_rows)
+
     def _ready(self, name: str, parts: list[Found], state: LogState, notes: Notes) -> list[Found]:
-        ready, writing, left = [], list[Part](), []
+        ready, left = [], list[Part]()
         for found in parts:
             is_new = found.part.key not in state.sources
-            if found.busy:
-                writing.append(found.part)
             if found.busy or (
-                is_new and any(self._format(name).waits_for(found.part, part) for part in writing)
+                is_new and any(self._format(name).waits_for(found.part, each) for each in left)
             ):
-                left.append(found.part.key)
+                left.append(found.part)
             else:
                 ready.append(found)
         notes.counts["waiting_sources"] += len(left)
         if left:
-            notes.warn(f"Still being written, and left for the next run: {_some(left)}.")
+            notes.warn(
+                f"Still being written, and left for the next run: {some([each.key for each in left])}."
+            )
         return ready
 
     def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
@@ -221,7 +224,7 @@ class SourceReader:
                 batch = with_folder_columns(explain_endings(batch, self.options), shared)
                 batch = batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
             except DataError as error:
-                raise DataError(f"{_some(work.task.parts)}: {error}") from error
+                raise DataError(f"{some(work.task.parts)}: {error}") from error
             yield batch
 
     def _batches(self, source_format: Format, task: Task, notes: Notes) -> Iterator[Episodes]:
@@ -234,7 +237,7 @@ class SourceReader:
             if self.options.on_error == "fail":
                 raise
             rest = f"what follows the first {steps} steps of" if steps else "all of"
-            notes.skipped.append(f"{error} Left out {rest} this stretch of {', '.join(task.parts)}.")
+            notes.skip(f"{error} Left out {rest} this stretch of {', '.join(task.parts)}.")
 
 
 def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
@@ -263,7 +266,8 @@ def _sort_out(
             record["where"] = selection
         if (record := known | record) != known:
             records[key] = record
-            notes.skipped += [found.problem] if found.problem else []
+            if found.problem:
+                notes.skip(found.problem)
         if found.survey is not None:
             converted, repeated = (found.survey.fingerprint in held for held in (state.work, seen))
             if not known and (converted or repeated):
@@ -274,17 +278,12 @@ def _sort_out(
     notes.counts["changed_sources"] += len(changed)
     if changed:
         notes.warn(
-            f"Changed after being converted, and not read again: {_some(changed)}. "
+            f"Changed after being converted, and not read again: {some(changed)}. "
             "Put new rows in new files, or convert into a new dataset."
         )
     if copies:
-        notes.warn(f"The same data as another source file, and not read twice: {_some(copies)}.")
+        notes.warn(f"The same data as another source file, and not read twice: {some(copies)}.")
     return usable, records
-
-
-def _some(keys: Sequence[str]) -> str:
-    more = len(keys) - _NAMED_EXAMPLES
-    return ", ".join(keys[:_NAMED_EXAMPLES]) + (f" and {more} more" if more > 0 else "")
 
 
 def _with_sources(name: str, tasks: list[Task], records: dict[str, Json], new: set[str]) -> list[Work]:

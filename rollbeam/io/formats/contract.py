@@ -12,6 +12,7 @@ import abc
 import collections
 import contextlib
 import hashlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -24,7 +25,10 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError
 from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.ledger import Fragment, LastRow
 from rollbeam.io.storage import Entry, Location
+
+_ADVICE_TO_SKIP = re.compile(r", or [a-z ]+ with --on-error skip")
 
 
 class CutShort(DataError):
@@ -97,13 +101,16 @@ class Survey:
 class History:
     """What the destination holds: the next `t` of each open episode, and the columns' types.
 
-    `memos` has, by the key of each converted part, its task's `memo`.
+    `memos` has, by the key of each part converted in this format, its task's `memo`. `partial` has the
+    steps held of each episode that is not whole, and `last_rows` what earlier runs put in their `Notes`.
     """
 
     open_episodes: Mapping[str, int] = field(default_factory=dict)
     schema: RowSchema | None = None
     memos: Mapping[str, str] = field(default_factory=dict)
     destination: Location | None = None
+    partial: Mapping[str, Sequence[Fragment]] = field(default_factory=dict)
+    last_rows: Mapping[str, LastRow] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -130,15 +137,21 @@ class Notes:
     warnings: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     commits: dict[str, int] = field(default_factory=dict)  # By dataset, the last one that was read.
+    last_rows: dict[str, LastRow] = field(default_factory=dict)  # By episode, for the log.
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
 
+    def skip(self, problem: object) -> None:
+        """List what was left out, less any advice to do just that."""
+        self.skipped.append(_ADVICE_TO_SKIP.sub("", str(problem)))
+
     def merge(self, other: "Notes") -> None:
         self.counts.update(other.counts)
         self.skipped += other.skipped
         self.commits |= other.commits
+        self.last_rows |= other.last_rows
         for message in other.warnings:
             self.warn(message)
 
@@ -170,7 +183,7 @@ class Format(abc.ABC):
         return ()
 
     def waits_for(self, part: Part, earlier: Part) -> bool:
-        """Whether `part` must be left for the next run because `earlier` is still being written."""
+        """Whether `part` must be left for the next run because `earlier` is."""
         return False
 
     def survey(self, part: Part) -> Survey:
@@ -191,7 +204,7 @@ class Format(abc.ABC):
         """
         if self.options.on_error == "fail":
             raise error
-        notes.skipped.append(str(error))
+        notes.skip(error)
 
 
 def content_hash(files: Iterable[Entry]) -> str:

@@ -15,14 +15,14 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.folders import with_folder_columns
+from rollbeam.io.formats.tables.continuing import Continuation, Earlier
 from rollbeam.io.formats.tables.layout import Layout
 from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
 from rollbeam.io.formats.tables.numbers import mask_of
 from rollbeam.io.formats.tables.rows import UNSAID, Origin, Reject, has_ended
 from rollbeam.io.formats.tables.steps import Steps
+from rollbeam.io.ledger import LastRow
 
-# Times come as microseconds, and are expected to jump. No counter gets as far as 1973.
-_EARLIEST_TIME = 10**14
 _SCOPE = "If each file numbers its own episodes, add --id-scope file; otherwise correct or remove the row."
 _GAPS = (
     "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives the "
@@ -46,7 +46,8 @@ class Rules:
         closes: Whether an episode's last row ends it even without a flag.
         derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
         qualifies_ids: Whether the table's ids hold within their file only.
-        open_episodes: The next `t` of episodes that began earlier.
+        earlier: The episodes that earlier runs began.
+        resumes: Whether later runs may go on with the open episodes.
     """
 
     split: str
@@ -55,7 +56,8 @@ class Rules:
     closes: bool = False
     derives_new_obs: bool = False
     qualifies_ids: bool = False
-    open_episodes: Mapping[str, int] = field(default_factory=dict)
+    earlier: Mapping[str, Earlier] = field(default_factory=dict)
+    resumes: bool = False
 
 
 def split_of(roles: Roles) -> str:
@@ -83,6 +85,12 @@ def broken_starts(values: pa.RecordBatch, lost: Array, space: Space) -> Array:
     return np.asarray(differs & ~unknown)
 
 
+def _are_times(numbers: Array) -> Array:
+    """Times since 1970 are expected to jump: seconds or milliseconds of 2001 to 2096, or any finer unit."""
+    in_seconds = np.where(numbers < 10**12, numbers, numbers // 1000)
+    return np.asarray((numbers >= 10**14) | ((in_seconds >= 10**9) & (in_seconds < 4 * 10**9)))
+
+
 class Assembler:
     """It holds back one row, since only the next tells whether that is its episode's last."""
 
@@ -99,8 +107,7 @@ class Assembler:
         self._folders = {name: pa.array([values.get(name) for values in folders]) for name in names}
         self._layout, self._rules, self._origins = layout, rules, origins
         self._reject, self._notes = reject, notes
-        self._open_ids = pa.array(list(rules.open_episodes), pa.string())
-        self._open_t = np.array([*rules.open_episodes.values(), 0], np.int64)
+        self._earlier = Continuation(rules.earlier, [origin.name for origin in origins])
         self._held: Steps | None = None
         self._held_t = self._held_first_row = 0
 
@@ -118,6 +125,9 @@ class Assembler:
         rules, carried = self._rules, self._held is not None
         steps = steps if self._held is None else Steps.concat([self._held, steps])
         if rules.split == "ids":
+            steps = self._without_misfits(steps)
+            if not len(steps):
+                return
             steps = self._without_contradictions(steps)
         starts = np.append(True, self._starts(steps))
         firsts, episode = np.flatnonzero(starts), np.cumsum(starts) - 1
@@ -125,13 +135,18 @@ class Assembler:
         if carried:
             first_rows[0] = self._held_first_row
         ids = self._ids(steps, firsts, first_rows)
-        t, kept = self._number(steps, ids, firsts, episode, carried)
+        next_t, kept = self._earlier.next_t(ids)[episode], ~steps["lost"]
+        t = self._number(steps, ids, firsts, episode, next_t, carried)
         follows = np.append(~starts[1:] & (t[1:] == t[:-1] + 1), False)
         endings, lasts = steps["ending"].copy(), np.append(starts[1:], True)
+        lasts &= t >= next_t  # A row that fills a gap is not its episode's last.
         endings[endings == UNSAID] = np.where(lasts[endings == UNSAID], Ending.UNKNOWN, Ending.OPEN)
         # Without ids, an episode is over once the next has begun.
         over = lasts if rules.closes else np.append(starts[1:] & (rules.split != "ids"), False)
         endings[over & (endings == Ending.OPEN)] = Ending.UNKNOWN
+        if rules.resumes and rules.steps != "t":
+            lasts[-1] &= is_last
+            self._note_last_rows(steps, np.flatnonzero(lasts & (endings == Ending.OPEN)), t)
         if not is_last:
             self._held = steps.take(np.array([len(steps) - 1]))
             self._held_t, self._held_first_row, kept[-1] = int(t[-1]), int(first_rows[-1]), False
@@ -167,12 +182,26 @@ class Assembler:
             return ids
         return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
 
-    def _refuse(self, steps: Steps, row: int, fault: str) -> None:
+    def _note_last_rows(self, steps: Steps, rows: Array, t: Array) -> None:
+        keys = steps.keys.take(rows).select(["id", "table", "step", "lost"]).to_pydict().values()
+        for eps_id, table, number, lost, last_t in zip(*keys, t[rows].tolist(), strict=True):
+            self._notes.last_rows[eps_id] = LastRow(
+                self._origins[table].name, number if self._rules.steps else None, last_t + 1 if lost else None
+            )
+
+    def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
         key = steps.keys.slice(row, 1).to_pylist()[0]
-        remedy = "Correct or remove the row." if self._rules.qualifies_ids else _SCOPE
+        remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _SCOPE)
         if not key["lost"]:
             place = self._origins[key["table"]].place(key["line"])
             self._reject(DataError(f"{place}: episode {key['id']} {fault}. {remedy}"))
+
+    def _without_misfits(self, steps: Steps) -> Steps:
+        misfits = self._earlier.misfits(steps, self._rules.steps, self._rules.first_step)
+        for misfit in misfits:
+            self._refuse(steps, *misfit)
+        wrong = [misfit.row for misfit in misfits]
+        return steps.take(np.delete(np.arange(len(steps)), wrong)) if wrong else steps
 
     def _without_contradictions(self, steps: Steps) -> Steps:
         numbers, goes_on = steps["step"], np.append(False, same_ids(steps.keys["id"]))
@@ -188,29 +217,24 @@ class Assembler:
         return steps.take(np.flatnonzero(~wrong)) if wrong.any() else steps
 
     def _number(
-        self, steps: Steps, ids: pa.Array, firsts: Array, episode: Array, carried: bool
-    ) -> tuple[Array, Array]:
-        """Each row's `t`, and whether it is kept."""
-        rules, numbers, kept = self._rules, steps["step"], ~steps["lost"]
-        next_t = self._open_t[pc.index_in(ids, self._open_ids).fill_null(-1).to_numpy()]
-        jumps = (np.diff(numbers) > 1) & (np.diff(episode) == 0)
-        if rules.steps == "t":
-            t = numbers - rules.first_step
-            if jumps.any() or (t[firsts] > next_t)[int(carried) :].any():
+        self, steps: Steps, ids: pa.Array, firsts: Array, episode: Array, next_t: Array, carried: bool
+    ) -> Array:
+        """Each row's `t`. Only gaps that these rows open get a warning."""
+        numbers, new = steps["step"], slice(int(carried), None)
+        jumps = np.append(False, np.diff(numbers) > 1)
+        if self._rules.steps == "t":
+            t = numbers - self._rules.first_step
+            jumps[firsts[new]] = True
+            if (jumps & (t > next_t)).any():
                 self._notes.warn(_GAPS)
-        else:
-            if (jumps & (numbers[1:] < _EARLIEST_TIME)).any():
-                self._notes.warn(_JUMPS)
-            bases = np.append(self._held_t, next_t[1:]) if carried else next_t
-            t = np.arange(len(steps)) + (bases - firsts)[episode]
-        if rules.steps:
-            # A sequence number below the count of earlier steps must be one of theirs.
-            given = t if rules.steps == "t" else numbers
-            for row in np.flatnonzero((given >= 0) & (given < next_t[episode])).tolist():
-                if row or not carried:
-                    self._refuse(steps, row, f"repeats step {numbers[row]}, which is in the dataset")
-                kept[row] = False
-        return t, kept
+            return t
+        jumps[firsts[new]] = self._earlier.jumps_to(ids, numbers[firsts])[new]
+        if not _are_times(numbers[jumps]).all():
+            self._notes.warn(_JUMPS)
+        bases = next_t[firsts]
+        if carried:
+            bases[0] = self._held_t
+        return np.asarray(np.arange(len(steps)) + (bases - firsts)[episode])
 
     def _values(self, steps: Steps, follows: Array) -> pa.RecordBatch:
         values, rules = steps.values, self._rules

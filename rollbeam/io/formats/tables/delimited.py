@@ -91,7 +91,7 @@ class Delimited(TableFile):
 
         with open_text(self.location, self.encoding) as stream:
             stream.skip(first_offset)
-            for offset, line, data in whole_records(stream, last_end, first_line):
+            for offset, line, data in whole_records(stream, last_end, first_line, self.drops_last_record):
                 rows = self._parse(data, line, row)
                 if len(rows):
                     yield Block(rows, len(data), Position(offset, line, row) if stream.can_seek else None)

@@ -27,9 +27,10 @@ from rollbeam.io.formats.tables.kinds import Tally
 from rollbeam.io.formats.tables.layout import Contents, Layout, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles, shown
 from rollbeam.io.formats.tables.packed_cells import unpacked
-from rollbeam.io.formats.tables.planning import Numbers, numbering_of, remark_on, rules_of
+from rollbeam.io.formats.tables.planning import remark_on, rules_of
 from rollbeam.io.formats.tables.rows import Faults, Origin, Rows, has_ended, read_keys
 from rollbeam.io.formats.tables.sorting import IN_MEMORY_BYTES, in_order
+from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
 from rollbeam.io.formats.tables.steps import KEY_SCHEMA, Steps, read_steps
 from rollbeam.io.formats.tables.surveying import fail
 
@@ -139,7 +140,7 @@ def make_plan(roles: Roles, census: Census, options: ReadOptions, notes: Notes) 
     if "t" in roles:
         least, greatest = census.numbers
         numbers = Numbers(roles.columns["t"][0], least, greatest, census.rows, len(census.ids) > 1)
-        numbering = numbering_of(numbers, History(), {}, notes)
+        numbering = numbering_of(numbers, meaning_of(numbers, History(), {}), notes)
     rules = rules_of([roles], numbering, options)
     plan = Plan(roles, layout, rules, options, min(_MOST_SHARES, 1 + census.size // SHARE_BYTES))
     return replace(plan, rules=replace(rules, steps="order")) if plan.is_unnumbered else plan
@@ -202,7 +203,7 @@ class _ElementAssembler(Assembler):
         super().__init__(plan.layout, plan.rules, [Origin(_NAME, fingerprint=uuid.uuid4().hex)], fail, notes)
         self._plan = plan
 
-    def _refuse(self, steps: Steps, row: int, fault: str) -> None:
+    def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
         eps_id, number = steps.keys["id"][row].as_py(), steps["step"][row]
         remedy = "Remove the step or, if ids are reused, join several columns with --map eps_id=A,B."
         is_repeat, place = number == steps["step"][row - 1], f"step {number}"

@@ -34,7 +34,7 @@ class JsonLines(TableFile):
         first_offset, first_line, row = start or Position(0, 1, 0)
         with open_text(self.location, self.encoding) as stream:
             stream.skip(first_offset)
-            for offset, line, data in whole_records(stream, _last_end, first_line):
+            for offset, line, data in whole_records(stream, _last_end, first_line, self.drops_last_record):
                 data = _BREAK.sub(b"\n", data) if b"\r" in data else data
                 rows = self._parse(data, line, row)
                 position = Position(offset, line, row) if stream.can_seek else None

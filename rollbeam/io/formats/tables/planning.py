@@ -1,7 +1,7 @@
 """From surveyed files to readings, each of which holds all of this run's rows of its episodes."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,10 +14,13 @@ from rollbeam.io.formats.contract import History, Notes, Survey
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import surveying
 from rollbeam.io.formats.tables.assembling import Rules, split_of
+from rollbeam.io.formats.tables.continuing import Earlier, earlier_episodes
 from rollbeam.io.formats.tables.layout import Layout, decide_layout, held_kinds
-from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
+from rollbeam.io.formats.tables.mapping import Roles
+from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
 from rollbeam.io.formats.tables.surveying import Cut, Scan
 from rollbeam.io.formats.tables.table_file import Position, TableFile
+from rollbeam.io.storage import Location
 
 _TASK_FILES = 500
 # Each sorting task parses every file to find its share of the episodes, so there are few.
@@ -41,16 +44,6 @@ class Stretch(NamedTuple):
     stop: int
 
 
-class Numbers(NamedTuple):
-    """What a step column holds in all the rows."""
-
-    column: str
-    least: int
-    greatest: int
-    rows: int
-    has_several_episodes: bool
-
-
 @dataclass(frozen=True)
 class Reading:
     """With `shares`, the rows are sorted, and this reading takes the episodes of share number `share`."""
@@ -68,24 +61,31 @@ class Reading:
 
 
 def plan_readings(
-    surveys: Sequence[Survey], history: History, options: ReadOptions, notes: Notes
-) -> Iterator[Reading]:
+    surveys: Sequence[Survey], history: History, roots: Sequence[Location], options: ReadOptions, notes: Notes
+) -> Iterator[tuple[Reading, str]]:
+    """Each reading, with the memo of what its step column means."""
     scans: list[Scan] = [survey.detail for survey in surveys]
     held = held_kinds(history.schema)
     layout = decide_layout([scan.contents for scan in scans], held, notes, options.spaces, options.columns)
     _remark(scans, options, notes)
-    numbering = _numbering([scan for scan in scans if "t" in scan.roles], history, held, notes)
+    numbering, meaning = Rules("", "t"), ""
+    if numbers := _numbers([scan for scan in scans if "t" in scan.roles]):
+        meaning = meaning_of(numbers, history, held)
+        numbering = numbering_of(numbers, meaning, notes)
     shared = [each for each in surveys if "eps_id" in each.detail.roles and options.id_scope == "source"]
     keys = {survey.part.key for survey in shared}
     for group in [shared] * bool(shared) + [[survey] for survey in surveys if survey.part.key not in keys]:
         rules = _rules([survey.detail for survey in group], numbering, options)
-        rules = replace(rules, open_episodes=history.open_episodes) if group is shared else rules
+        memo = meaning if "t" in group[0].detail.roles else ""
+        if group is shared:
+            earlier = earlier_episodes(history, roots)
+            rules = replace(rules, earlier=earlier, resumes=history.destination is not None)
         if rules.split != "ids" or _is_in_order([survey.detail for survey in group], rules):
-            yield from _in_file_order(group, layout, rules)
+            yield from ((reading, memo) for reading in _in_file_order(group, layout, rules))
         else:
             whole = [_stretch(survey, Cut(None, 0, 0), survey.detail.rows) for survey in group]
             shares = min(_MOST_SHARES, 1 + sum(survey.detail.size for survey in group) // SHARE_BYTES)
-            yield from (Reading(whole, layout, rules, share, shares) for share in range(shares))
+            yield from ((Reading(whole, layout, rules, share, shares), memo) for share in range(shares))
 
 
 def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
@@ -117,33 +117,16 @@ def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> No
         )
 
 
-def _numbering(scans: Sequence[Scan], history: History, held: Mapping[str, object], notes: Notes) -> Rules:
-    if not scans:
-        return Rules("", "t")
-    least = min((scan.least_step for scan in scans if scan.least_step is not None), default=0)
+def _numbers(scans: Sequence[Scan]) -> Numbers | None:
+    """None if no row has a step number, as nothing may be settled by such files."""
+    found = [(scan.least_step, scan.least_place) for scan in scans if scan.least_step is not None]
+    if not found:
+        return None
+    least, place = min(found, key=lambda each: each[0])
     greatest, rows = max(scan.greatest_step for scan in scans), sum(scan.rows for scan in scans)
     has_several = any(scan.episode_count > 1 for scan in scans)
-    numbers = Numbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several)
-    return numbering_of(numbers, history, held, notes)
-
-
-def numbering_of(numbers: Numbers, history: History, held: Mapping[str, object], notes: Notes) -> Rules:
-    """What the step columns mean. A column that an earlier run added to the dataset settles it."""
-    column, least, greatest, rows, has_several_episodes = numbers
-    span = greatest - least + 1
-    runs_on = has_several_episodes and span == rows
-    if runs_on and ("sequence_number" in held or not history.open_episodes) and STEP_FROM_1 not in held:
-        notes.warn(
-            f"Column {column!r} counts on from episode to episode, so it only orders the rows and is kept as "
-            "sequence_number. t starts at 0 in each episode."
-        )
-        return Rules("", "order")
-    if "sequence_number" in held and least > 1 and span == rows:
-        return Rules("", "order")
-    if least >= 1 and (STEP_FROM_1 in held or (least == 1 and not history.open_episodes)):
-        notes.warn(f"Column {column!r} counts from 1, so t is one less. It is kept as {STEP_FROM_1}.")
-        return Rules("", "t", 1)
-    return Rules("", "t")
+    may_lack_0 = sum(scan.unplaced for scan in scans) >= sum(scan.ones for scan in scans)
+    return Numbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several, may_lack_0, place)
 
 
 def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rules:
@@ -197,20 +180,20 @@ def _stretch(survey: Survey, cut: Cut, stop: int) -> Stretch:
 
 
 def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> Iterator[Reading]:
-    open_ids = pa.array(list(rules.open_episodes), pa.string())
+    open_ids = pa.array(list(rules.earlier), pa.string())
     open_hashes = hash_ids(open_ids)
     stretches: list[Stretch] = []
-    size, continued = 0, dict[str, int]()
+    size, continued = 0, dict[str, Earlier]()
 
     def reading(is_last: bool) -> Reading:
         closes = rules.closes or (rules.split != "ids" and not is_last)
-        return Reading(stretches, layout, replace(rules, closes=closes, open_episodes=continued))
+        return Reading(stretches, layout, replace(rules, closes=closes, earlier=continued))
 
     for before, survey in itertools.pairwise([None, *surveys]):
         assert survey is not None
         scan: Scan = survey.detail
         is_here = np.isin(open_hashes, scan.episodes[0]) if scan.episodes else np.zeros(len(open_ids), bool)
-        here = {eps_id: rules.open_episodes[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
+        here = {eps_id: rules.earlier[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
         for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):
             may_cut = cut.row or before is None or not _goes_on(before.detail, scan)
             if may_cut and (size >= surveying.TASK_BYTES or len(stretches) >= _TASK_FILES):

@@ -115,12 +115,15 @@ def open_text(location: Location, encoding: str | None) -> Iterator[TextStream]:
 
 
 def whole_records(
-    stream: TextStream, last_end: Callable[[bytes], int], line: int
+    stream: TextStream, last_end: Callable[[bytes], int], line: int, drops_last: bool = False
 ) -> Iterator[tuple[int, int, bytes]]:
-    """Each block with its offset and first line. All but the last stop where a record does, at `last_end`."""
+    """Each block with its offset and first line. All but the last stop where a record does, at `last_end`.
+
+    With `drops_last`, so does the last, and what follows is left unread.
+    """
     size = BLOCK_BYTES
     while data := stream.peek(size):
-        end = len(data) if len(data) < size else last_end(data)
+        end = len(data) if len(data) < size and not drops_last else last_end(data)
         if end:
             offset, size = stream.offset, BLOCK_BYTES
             stream.skip(end)
@@ -128,6 +131,8 @@ def whole_records(
             line += data.count(b"\n", 0, end)
             if b"\r" in data:
                 line += data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
+        elif len(data) < size:
+            return
         elif size >= MAX_RECORD_BYTES:
             raise DataError(
                 f"{stream.location}, line {line}: the record is longer than the limit of "

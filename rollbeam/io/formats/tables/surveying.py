@@ -57,7 +57,10 @@ class Scan:
     first: Edge | None = None
     last: Edge | None = None
     least_step: int | None = None
+    least_place: str = ""
     greatest_step: int = 0
+    ones: int = 0  # Rows with step number 1.
+    unplaced: int = 0
     last_step: int | None = None
     ends_with_flag: bool = False
 
@@ -127,15 +130,14 @@ def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
                 scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
                 scan.entrance = None
         if keys.steps is not None:
-            least, scan.last_step = int(keys.steps[placed].min()), int(keys.steps[placed[-1]])
-            scan.least_step = least if scan.least_step is None else min(least, scan.least_step)
-            scan.greatest_step = max(scan.greatest_step, int(keys.steps[placed].max()))
+            _follow_steps(scan, rows, keys.steps[placed], placed)
         if keys.ids is not None:
             _follow_ids(scan, keys, placed, block.size)
             if keys.steps is None and "timestamp" in scan.roles:
                 _check_times(scan, rows, keys.ids)
         scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
     scan.rows += len(rows)
+    scan.unplaced += len(rows) - len(placed)
     scan.size += block.size
 
 
@@ -174,6 +176,15 @@ def _check_times(scan: Scan, rows: Rows, ids: pa.Array) -> None:
             f"Column {name!r} goes back in time within an episode, but steps are taken in the order of the "
             f"rows. To order them by time, add --map sequence_number={name}."
         )
+
+
+def _follow_steps(scan: Scan, rows: Rows, steps: Array, placed: Array) -> None:
+    least = int(steps.argmin())
+    if scan.least_step is None or steps[least] < scan.least_step:
+        scan.least_step = int(steps[least])
+        scan.least_place = rows.origin.place(int(rows.lines[placed[least]]))
+    scan.greatest_step, scan.last_step = max(scan.greatest_step, int(steps.max())), int(steps[-1])
+    scan.ones += int((steps == 1).sum())
 
 
 def _follow_ids(scan: Scan, keys: Keys, placed: Array, size: int) -> None:

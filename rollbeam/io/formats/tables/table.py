@@ -25,7 +25,8 @@ from rollbeam.io.formats.tables.steps import Steps, read_steps, share_of
 from rollbeam.io.formats.tables.streams import open_text
 from rollbeam.io.formats.tables.surveying import Scan, scan_file
 from rollbeam.io.formats.tables.table_file import NotATable, TableFile
-from rollbeam.io.storage import Location
+from rollbeam.io.formats.tables.waiting import Counted, counted_episodes
+from rollbeam.io.storage import Entry, Location
 
 _NAME = re.compile(r".*?(?:\.([a-z]+))?(?:\.(?:gz|gzip|bz2|zst|zstd))?", re.DOTALL)
 _PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson")
@@ -42,7 +43,9 @@ def _suffix(location: Location) -> str:
 class Table(Format):
     """A part's detail is the number of parts in its source. A survey's is a `Scan`, or why there is none."""
 
-    name = "table"
+    @functools.cached_property
+    def _counted(self) -> dict[tuple[Entry, ...], Counted]:
+        return {}
 
     def recognises(self, source: Source) -> bool:
         parts = self.parts(source)
@@ -81,6 +84,19 @@ class Table(Format):
             raise NotATable("it is not JSON Lines. If it holds steps, write one object a line.")
         return Delimited.of(location, head, self.options)
 
+    def waits_for(self, part: Part, earlier: Part) -> bool:
+        """Where `t` counts rows, an episode's files must be converted in their order."""
+        if self.options.id_scope == "file" or not len(going_on := self._counted_in(earlier).open):
+            return False
+        return bool(np.isin(self._counted_in(part).episodes, going_on, assume_unique=True).any())
+
+    def _counted_in(self, part: Part) -> Counted:
+        if part.files not in self._counted:
+            self._counted[part.files] = Counted()
+            with contextlib.suppress(DataError, NotATable):
+                self._counted[part.files] = counted_episodes(self._open(part.location), self.options)
+        return self._counted[part.files]
+
     def survey(self, part: Part) -> Survey:
         found: Scan | str | None
         try:
@@ -101,10 +117,12 @@ class Table(Format):
             notes.warn(f"Passed over {survey.part.location}, which is not a table of steps: {survey.detail}")
         if len(others) > _FILES_TRIED:
             notes.warn(f"Passed over {len(others) - _FILES_TRIED} more files that are not tables of steps.")
-        for reading in plan_readings(tables, history, self.options, notes) if tables else ():
+        for reading, memo in (
+            plan_readings(tables, history, self.roots, self.options, notes) if tables else ()
+        ):
             keys = tuple(stretch.file.location.url for stretch in reading.stretches)
             named = reading.rules.split == "ids" and not reading.rules.qualifies_ids
-            yield Task(keys, reading.steps, reading, named)
+            yield Task(keys, reading.steps, reading, named, memo=memo)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         reading: Reading = task.detail

@@ -36,6 +36,7 @@ class TableFile(abc.ABC):
 
     location: Location
     remarks: set[str] = field(default_factory=set, kw_only=True)
+    drops_last_record: bool = field(default=False, kw_only=True)  # If it is text, and has no line break yet.
 
     @abc.abstractmethod
     def blocks(self, start: Position | None = None) -> Iterator[Block]:
