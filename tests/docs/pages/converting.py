@@ -123,6 +123,7 @@ def selecting_inputs(scratch):
     answer("convert", "logs", "data/logs")
     inputs.recording("data/live", "--max-rows-per-file=100", episodes=20)
     inputs.cartpole_policies(new=0.1, medium=1, expert=30)
+    scratch.rewrites.append(("--episodes 500", "--episodes 20"))  # An expert's episodes are long.
 
 
 @after("docs/selecting.md", "INTERVAL 7 DAY")
@@ -144,7 +145,7 @@ def the_mixture_has_both_recordings(scratch):
 
 @after("docs/selecting.md", "--by kind")
 def the_mixture_shows_both_kinds(scratch):
-    assert figures("medium", scratch.out) == figures("expert", scratch.out) == [500]
+    assert figures("medium", scratch.out) == figures("expert", scratch.out) == [20]
 
 
 @after("docs/selecting.md", "data/merged")
