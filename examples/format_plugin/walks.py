@@ -7,8 +7,6 @@ from rollbeam.formats import DataError, Format, Part
 
 
 class Walks(Format):
-    name = "walks"
-
     def recognises(self, source):
         return bool(source.ending_in(".walk"))
 
@@ -16,8 +14,7 @@ class Walks(Format):
         return [Part((entry,)) for entry in source.ending_in(".walk")]
 
     def read(self, task, notes):
-        survey = task.detail
-        for number, line in enumerate(survey.part.location.read_bytes().splitlines(), 1):
+        for number, line in enumerate(task.part.location.read_bytes().splitlines(), 1):
             try:
                 positions = np.array([int(word) for word in line.split()])
                 episode = Episodes.from_arrays(
@@ -25,9 +22,9 @@ class Walks(Format):
                     actions=np.diff(positions),
                     rewards=None,
                     terminated=True,
-                    ids=f"{survey.fingerprint[:16]}-{number}",
+                    ids=f"{task.fingerprint[:16]}-{number}",
                 )
             except ValueError as error:
-                self.reject(DataError(f"{survey.part.location}, line {number}: {error}"), notes)
+                self.reject(DataError(f"{task.part.location}, line {number}: {error}"), notes)
             else:
                 yield episode

@@ -139,7 +139,8 @@ class SourceReader:
     def _parts_under(self, root: Location, known: Mapping[str, Json]) -> tuple[str, list[Part]] | None:
         """The format and its parts. None for a scheduled source that is waiting for its next log."""
         source = list_source(root, self.destination)
-        earlier = next((each["format"] for key, each in known.items() if key.startswith(f"{root}/")), None)
+        below = (each for key, each in known.items() if key != root.url and Location(key).is_within(root))
+        earlier = next((each["format"] for each in below), None)
         is_dataset = not source.files and (root / COMMITS).exists()
         if not is_dataset and not any(entry.size for entry in source.files):
             # In a cloud store, a folder goes with its last file. On a disk, it may not be mounted.

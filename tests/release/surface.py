@@ -18,6 +18,7 @@ from rollbeam.acting.policy_options import OUTPUT_KINDS, PolicyOptions
 from rollbeam.cli.main import app, run
 from rollbeam.io.dataset import Dataset
 from rollbeam.io.exports.options import FORMATS
+from rollbeam.io.formats.contract import Task
 from rollbeam.io.formats.registry import _BUILT_IN
 from rollbeam.learning.settings import Settings
 from rollbeam.recording.background import RecordingStats
@@ -34,6 +35,7 @@ MEMBERS = {
     RecordingStats: "buffered_rows rows_written files_written retries write_seconds",
     formats.Format: "recognises parts read reject",
     formats.Part: "files location",
+    Task: "part fingerprint",
 }
 NOT_CALLED = (rb.Episodes, rb.RollbeamError, formats.DataError, formats.Format)
 INTERNAL = ("self", "detail")

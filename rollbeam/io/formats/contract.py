@@ -15,7 +15,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -127,6 +127,15 @@ class Task:
     named_ids: bool = True
     selected: bool = False
     memo: str = ""
+
+    @property
+    def part(self) -> Part:
+        """The part to read. Like `fingerprint`, it is there in the tasks of the default `Format.plan`."""
+        return cast(Survey, self.detail).part
+
+    @property
+    def fingerprint(self) -> str:
+        return cast(Survey, self.detail).fingerprint
 
 
 @dataclass

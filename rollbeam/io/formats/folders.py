@@ -27,7 +27,7 @@ def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
     Folders count from the source down, and above it for as long as they are of these kinds.
     """
     names = file.url.split("/")[:-1]
-    depths = [root.url.count("/") + 1 for root in roots if f"{file}/".startswith(f"{root}/")]
+    depths = [root.url.count("/") + 1 for root in roots if file.is_within(root)]
     start = min([len(names), *depths])
     while start and (_PAIR.fullmatch(names[start - 1]) or _DATE_PARTS.fullmatch(names[start - 1])):
         start -= 1

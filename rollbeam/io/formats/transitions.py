@@ -43,8 +43,6 @@ class _Committed(NamedTuple):
 class Transitions(Format):
     """A part is one file. In a dataset, its detail is a `_Committed`; a survey's is the number of rows."""
 
-    name = "transitions"
-
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._datasets: dict[Location, list[Part]] = {}

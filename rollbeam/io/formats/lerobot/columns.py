@@ -14,6 +14,7 @@ from rollbeam.episodes.columns import encode, is_known
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor, Text
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.images import ImageError, decode_images
 from rollbeam.io.formats.lerobot.metadata import Feature
 from rollbeam.io.formats.lerobot.rows import RowError
@@ -39,10 +40,6 @@ def _plain(column: pa.Array) -> pa.Array:
     return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
 
 
-def _is_numeric(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
-
-
 def describe_column(
     name: str, sample: pa.Array, declared: Feature | None, warn: Callable[[str], None]
 ) -> Column:
@@ -55,7 +52,7 @@ def describe_column(
     element = sample.type
     while isinstance(element, _LISTS):
         element = element.value_type
-    if not _is_numeric(element) or (declared and shape is None and element != sample.type):
+    if not is_number(element) or (declared and shape is None and element != sample.type):
         return Column("json", Text())
     found = [_shape_of(cell) for cell in sample.drop_null()] if element != sample.type else [()]
     if shape is None or (found and math.prod(shape) not in map(math.prod, found)):

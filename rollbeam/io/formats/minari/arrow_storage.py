@@ -17,6 +17,7 @@ from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.errors import DataError, RollbeamError, StorageError, describe
 from rollbeam.io.formats import flat
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import CutShort, Notes, open_source
 from rollbeam.io.formats.info_columns import infos_column
 from rollbeam.io.formats.isolation import made_progress
@@ -127,10 +128,7 @@ def _info(column: pa.Array, field: pa.Field) -> Nest:
         }
     is_array = pa.types.is_fixed_size_list(kind)
     items = column.flatten() if is_array else column
-    is_numbers = (
-        pa.types.is_integer(items.type) or pa.types.is_floating(items.type) or items.type == pa.bool_()
-    )
-    if not is_numbers or column.null_count or items.null_count:
+    if not is_number(items.type) or column.null_count or items.null_count:
         return np.fromiter(column.to_pylist(), object, len(column))
     shape = [kind.list_size] if is_array else []
     if is_array and (stated := (field.metadata or {}).get(b"shape")) is not None:

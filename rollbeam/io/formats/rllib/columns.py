@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.rllib import packed
 from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size, stack_cells
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
@@ -20,7 +21,6 @@ __all__ = [
     "CellError",
     "decode_column",
     "decoded_row_bytes",
-    "is_number",
     "is_pickled",
     "python_values",
     "without_nulls",
@@ -62,10 +62,6 @@ def decoded_row_bytes(field: pa.Field, column: pa.Array) -> int:
     """About how many bytes each row takes once decoded, judged by the first."""
     first = decode_column(field, column[:1])
     return sum(int(leaf.nbytes) for leaf in leaves(first)) if len(column) else 0
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def is_pickled(field: pa.Field, column: pa.Array) -> bool:

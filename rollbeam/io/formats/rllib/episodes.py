@@ -63,8 +63,6 @@ class _File:
 
 
 class RllibEpisodes(RecordedFormat):
-    name = "rllib-episodes"
-
     def recognises(self, source: Source) -> bool:
         schema = first_schema(source)
         return schema is not None and schema.names == [_COLUMN] and _has_cells(schema)

@@ -13,8 +13,8 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, space_of, undeclared
 from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.rllib.columns import is_number
 from rollbeam.io.formats.rllib.records import Record, listed, stacked
 from rollbeam.io.formats.rllib.row_columns import info_text
 from rollbeam.io.formats.rllib.steps import FLAGS, Columns, form_of, in_column

@@ -12,10 +12,10 @@ from rollbeam.episodes.columns import is_known
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.rllib import packed
 from rollbeam.io.formats.rllib.columns import (
     decode_column,
-    is_number,
     is_pickled,
     python_values,
     without_nulls,

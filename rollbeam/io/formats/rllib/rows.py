@@ -40,8 +40,6 @@ _OTHER_NAMES = {
 
 
 class RllibRows(RecordedFormat):
-    name = "rllib-rows"
-
     def recognises(self, source: Source) -> bool:
         for entry in parquet_files(source):
             with contextlib.suppress(DataError), open_parquet(entry.location) as file:

@@ -47,8 +47,6 @@ class _Reading(NamedTuple):
 
 
 class RllibJson(Format):
-    name = "rllib-json"
-
     def recognises(self, source: Source) -> bool:
         schema = first_schema(source)
         if schema is not None:

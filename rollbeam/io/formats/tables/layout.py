@@ -11,6 +11,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError
+from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.cells import type_of
 from rollbeam.io.formats.tables.kinds import Kind, Tally, adopted, as_space, holds, tally_of, tally_of_times
@@ -116,8 +117,7 @@ def held_kinds(schema: RowSchema | None) -> dict[str, Kind]:
     kinds: dict[str, Kind] = {}
     for field in schema.fields if schema else ():
         kind = field.type
-        is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-        plain = Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number else kind
+        plain = Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number(kind) else kind
         space = schema.spec.space(field.name) if schema else None
         kinds[field.name] = space or (Text() if kind == pa.string() else plain)
     return kinds

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import offsets_of, spans
 from rollbeam.episodes.nests import Array
 from rollbeam.io import limits
+from rollbeam.io.formats.arrow_types import is_number
 
 NO_TEXT = pa.scalar(None, pa.string())
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
@@ -207,7 +208,7 @@ def from_arrow(column: pa.Array, depth: int = 0) -> Tensors:
         return _from_lists(column, absent, depth)
     if pa.types.is_decimal(kind):  # Through text, which gives the nearest float.
         return from_text(column.cast(pa.string()), None)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if is_number(kind):
         return Tensors(np.where(absent, EMPTY, 0), [()], _filled(column), np.arange(len(column) + 1))
     return Tensors(np.where(absent, EMPTY, OTHER), [], np.zeros(0), np.zeros(len(column) + 1, np.int64))
 
