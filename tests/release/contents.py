@@ -89,4 +89,10 @@ def write_log(folder, hour):
     return path
 
 
+def counted_log(*numbers):
+    """Steps of one open episode that only a sequence number puts in order."""
+    rows = (f"a,{number},{number},0,1,{number + 10},0\n" for number in numbers)
+    return "".join(["eps_id,sequence_number,obs,actions,rewards,new_obs,terminateds\n", *rows])
+
+
 RECORDING = ("CartPole-v1", "--episodes", "3", "--seed", "7")

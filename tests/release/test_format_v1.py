@@ -18,7 +18,7 @@ from tests.release.write import checksums, play
 from tests.support.cli import data_files, stored_rows
 
 V1 = Path(__file__).parent / "v1"
-DATASETS = ("full", "compact", "converted", "recorded")
+DATASETS = ("full", "compact", "converted", "counted", "recorded")
 
 
 @pytest.fixture
@@ -112,6 +112,15 @@ def test_converting_goes_on_where_the_stored_log_ends(v1, cli, tmp_path):
         contents.write_log(tmp_path / "logs", hour)
     assert cli("convert", tmp_path / "logs", v1 / "converted", "--json").json["steps"] == 3
     assert read_rows(v1 / "converted") == logged_rows(contents.HOURS + 1)
+
+
+def test_the_stored_log_knows_where_counted_rows_stopped(v1, cli, tmp_path):
+    for number in (15, 30):
+        (tmp_path / f"{number}.csv").write_text(contents.counted_log(number))
+    late = cli("convert", tmp_path / "15.csv", v1 / "counted")
+    assert late.status == 1 and "is converted up to 20" in late.err
+    assert cli("convert", tmp_path / "30.csv", v1 / "counted").status == 0
+    assert [(row["t"], row["obs"]) for row in read_rows(v1 / "counted")] == [(0, 10), (1, 20), (2, 30)]
 
 
 def test_a_stored_recording_replays_and_is_not_recorded_again(v1, cli):

@@ -55,6 +55,8 @@ def main(folder, scratch):
             written = contents.write_log(scratch / "logs", hour)
             store.location(f"logs/{written.name}").write_bytes(written.read_bytes())
             assert run(["convert", f"{store.url}/logs", str(folder / "converted"), *store.arguments]) == 0
+        store.location("counted.csv").write_bytes(contents.counted_log(10, 20).encode())
+        assert run(["convert", f"{store.url}/counted.csv", str(folder / "counted"), *store.arguments]) == 0
     env, *amount = contents.RECORDING
     assert run(["record", env, str(folder / "recorded"), *amount]) == 0
 
