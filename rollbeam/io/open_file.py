@@ -5,7 +5,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,12 +13,49 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.selection.statistics import Statistics, merged, statistics_of
 from rollbeam.errors import StorageError, describe
-from rollbeam.io.ledger import Totals
+from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.parquet import Encoder
 from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location
 
 _FOLLOW_BYTES = 4 << 20
+# Below this, starting a thread costs about as much as it saves.
+_OVERLAP_BYTES = 1 << 20
+
+
+class _Errand:
+    """One job at a time on another thread. Once a job has failed, every `wait` raises its error."""
+
+    def __init__(self) -> None:
+        self._done: threading.Event | None = None  # `Thread.join` returns early after a Ctrl-C in it.
+        self._error: BaseException | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._done is not None and not self._done.is_set()
+
+    def start(self, job: Callable[[], None]) -> None:
+        self.wait()
+        done = threading.Event()
+        try:
+            threading.Thread(target=self._run, args=(job, done), name="rollbeam-file", daemon=True).start()
+        except RuntimeError:  # No thread starts at exit.
+            self._run(job, done)
+        self._done = done
+
+    def wait(self) -> None:
+        if self._done is not None:
+            self._done.wait()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, job: Callable[[], None], done: threading.Event) -> None:
+        try:
+            job()
+        except BaseException as error:
+            self._error = error
+        finally:
+            done.set()
 
 
 class _Follower:
@@ -27,30 +64,17 @@ class _Follower:
     def __init__(self, path: str, *, sync: bool) -> None:
         self._path, self._sync = path, sync
         self._hash, self._size = hashlib.sha256(), 0
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._errand = _Errand()
 
     def follow(self, size: int) -> None:
-        if size - self._size >= _FOLLOW_BYTES and not (self._thread and self._thread.is_alive()):
-            thread = threading.Thread(target=self._run, name="rollbeam-follow", daemon=True)
-            with contextlib.suppress(RuntimeError):  # No thread starts at exit. `finish` then does it all.
-                thread.start()
-                self._thread = thread
+        if size - self._size >= _FOLLOW_BYTES and not self._errand.busy:
+            self._errand.start(lambda: self._catch_up(sync=self._sync))
 
     def finish(self) -> tuple[str, int]:
         """The whole file's checksum and size."""
-        if self._thread is not None:
-            self._thread.join()
-        if self._error is not None:  # The system reports a failed sync only once.
-            raise self._error
+        self._errand.wait()  # The system reports a failed sync only once.
         self._catch_up(sync=False)
         return self._hash.hexdigest(), self._size
-
-    def _run(self) -> None:
-        try:
-            self._catch_up(sync=self._sync)
-        except BaseException as error:
-            self._error = error
 
     def _catch_up(self, *, sync: bool) -> None:
         with open(self._path, "rb", buffering=0) as file:
@@ -63,8 +87,13 @@ class _Follower:
 
 
 class OpenFile:
-    def __init__(self, target: Location, encoder: Encoder) -> None:
+    """With `overlap`, `write` returns while its rows are still being encoded, and a later call may raise."""
+
+    def __init__(self, target: Location, encoder: Encoder, *, overlap: bool = False) -> None:
         self.target, self.encoder = target, encoder
+        self._overlap, self._encoding = overlap, _Errand()
+        self._in_use = threading.Lock()  # Closing a Parquet writer in mid-write would crash the process.
+        self._bytes_per_row = 0.0
         folder = target.parent.url if target.is_local else tempfile.gettempdir()
         self.path = os.path.join(folder, f"{target.name}.partial")
         self.totals = Totals()
@@ -89,14 +118,31 @@ class OpenFile:
     @property
     def size(self) -> int:
         """At least what the file would take if closed now."""
+        self._encoding.wait()
         return (
             int(self._sink.tell()) + self.encoder.footer_bytes + self.groups * self.encoder.group_footer_bytes
         )
 
-    def write(self, batch: Episodes, totals: Totals) -> None:
-        with self._writing():
+    @property
+    def bytes_per_row(self) -> float:
+        """What the last row group took."""
+        self._encoding.wait()
+        return self._bytes_per_row
+
+    def _encode(self, batch: Episodes) -> None:
+        with self._in_use, self._writing():
+            before = self._sink.tell()
             self.encoder.write(self._writer, batch)
-        self._follower.follow(self._sink.tell())
+            self._bytes_per_row = (self._sink.tell() - before) / batch.num_steps
+            self._follower.follow(self._sink.tell())
+
+    def write(self, batch: Episodes, ledger: Ledger) -> None:
+        self._encoding.wait()
+        if self._overlap and batch.nbytes >= _OVERLAP_BYTES:
+            self._encoding.start(lambda: self._encode(batch))
+        else:
+            self._encode(batch)
+        totals = ledger.add(batch)
         self.groups += 1
         self.partial_pieces += len(batch) - totals.episodes
         self.statistics = merged(self.statistics, statistics_of(batch))
@@ -106,6 +152,7 @@ class OpenFile:
             self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
 
     def finish(self) -> FileRecord:
+        self._encoding.wait()
         with self._writing():
             self._writer.close()
             self._sink.close()
@@ -125,5 +172,5 @@ class OpenFile:
     def discard(self) -> None:
         for step in (self._writer.close, self._sink.close, lambda: os.unlink(self.path)):
             # The failure that led here is the one to tell.
-            with contextlib.suppress(OSError, pa.ArrowException):
+            with self._in_use, contextlib.suppress(OSError, pa.ArrowException):
                 step()

@@ -73,20 +73,31 @@ class StagingWriter:
     """Writes batches to rotated files. Nothing is visible in the dataset until the receipt is committed.
 
     Pieces may come in any order: an episode is held back until it is whole or `finish` is called, so that
-    its rows are contiguous in each file.
+    its rows are contiguous in each file. With `overlap`, rows are encoded on a thread while the caller
+    makes the next ones.
     """
 
     def __init__(
-        self, root: Location, options: WriteOptions, schema: RowSchema | None, *, find_breaks: bool = False
+        self,
+        root: Location,
+        options: WriteOptions,
+        schema: RowSchema | None,
+        *,
+        find_breaks: bool = False,
+        overlap: bool = False,
     ) -> None:
-        self._root, self._options, self._schema = root, options, schema
+        self._root, self._options, self._schema, self._overlap = root, options, schema, overlap
         self.receipt = Receipt(ledger=Ledger(find_breaks))
         self._gatherer = Gatherer(cut=True)
         self._pending: list[Episodes] = []
         self._pending_bytes = 0
         self._encoder: Encoder | None = None
         self._file: OpenFile | None = None
-        self._stored_bytes_per_row = 0.0
+        self._last_file_bytes_per_row = 0.0
+
+    @property
+    def _stored_bytes_per_row(self) -> float:
+        return self._file.bytes_per_row if self._file else self._last_file_bytes_per_row
 
     @property
     def buffered_rows(self) -> int:
@@ -178,11 +189,10 @@ class StagingWriter:
             count = begins
         if count or self._file is None:
             count = max(count, 1)
-            batch = rows.slice_rows(start, start + count)
-            self._file = self._file or OpenFile(self._root / STAGING / f"{uuid.uuid4().hex}.staged", encoder)
-            before = self._file.size
-            self._file.write(batch, self.receipt.ledger.add(batch))
-            self._stored_bytes_per_row = (self._file.size - before - encoder.group_footer_bytes) / count
+            if self._file is None:
+                target = self._root / STAGING / f"{uuid.uuid4().hex}.staged"
+                self._file = OpenFile(target, encoder, overlap=self._overlap)
+            self._file.write(rows.slice_rows(start, start + count), self.receipt.ledger)
         if full:
             self._rotate()
         return count
@@ -214,5 +224,6 @@ class StagingWriter:
 
     def _rotate(self) -> None:
         if self._file is not None:
+            self._last_file_bytes_per_row = self._file.bytes_per_row
             self.receipt.files.append(self._file.finish())
             self._file = None

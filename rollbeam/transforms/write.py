@@ -51,7 +51,9 @@ class StagingFn(beam.DoFn):
         """Not a property: Beam reads every attribute of a DoFn as it builds the graph."""
         if self._writer is None:
             schema = open_destination(self._root).state.schema
-            self._writer = StagingWriter(self._root, self._options, schema, find_breaks=self._find_breaks)
+            self._writer = StagingWriter(
+                self._root, self._options, schema, find_breaks=self._find_breaks, overlap=True
+            )
         return self._writer
 
     def start_bundle(self) -> None:

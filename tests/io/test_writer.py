@@ -1,9 +1,11 @@
 import errno
 import hashlib
+import itertools
 import json
 import os
 import pickle
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +18,9 @@ from rollbeam.episodes.spaces import Discrete
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.parquet import DataFile, Encoder
 from rollbeam.io.write_options import WriteOptions, parse_size
+from rollbeam.io.writer import StagingWriter
 from tests.support.cli import data_files, stored_rows
-from tests.support.datasets import commit, episodes, stage, write
+from tests.support.datasets import commit, episodes, location, stage, write
 
 
 def rows_per_file(folder):
@@ -195,3 +198,33 @@ def test_ids_are_plain_strings_to_other_readers_even_if_one_comes_twice_in_a_gro
     assert pq.read_table(path)["eps_id"].combine_chunks() == pa.array(["a", "a", "b", "a", "a"])
     with open(path, "rb") as file:
         assert rb.to_transitions(DataFile(file, path).read(0)) == rb.to_transitions(apart)
+
+
+def staged(folder, batches, overlap, **limits):
+    writer = StagingWriter(location(folder), WriteOptions.create(**limits), None, overlap=overlap)
+    for batch in batches:
+        writer.write(batch)
+    return writer.finish()
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_file_size": "9MB"}, {"max_rows_per_file": 150}])
+def test_encoding_on_a_thread_gives_the_same_files(tmp_path, limits):
+    batches = list(noise([40] * 10 + [300, 7], 30_000).split())
+    plain, overlapped = (staged(tmp_path, batches, overlap, **limits).files for overlap in (False, True))
+    assert sum(file.row_groups for file in plain) > 3
+    assert [replace(file, staged="") for file in overlapped] == [replace(file, staged="") for file in plain]
+
+
+@pytest.mark.parametrize("failing", [0, 1, 2])
+def test_a_write_that_fails_on_the_encoding_thread_fails_the_file(tmp_path, monkeypatch, failing):
+    real, groups = Encoder.write, itertools.count()
+
+    def full_disk(*arguments):
+        if threading.current_thread() is not threading.main_thread() and next(groups) == failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(*arguments)
+
+    monkeypatch.setattr(Encoder, "write", full_disk)
+    with pytest.raises(rb.RollbeamError, match=r"cannot write .*No space left"):
+        staged(tmp_path, noise([120] * 3, 30_000).split(), True)
+    assert not list(tmp_path.rglob("*.staged"))
