@@ -20,6 +20,7 @@ PEER_FILES = REPOSITORY / "build" / "benchmarks" / "peer-files"
 _ENVIRONMENTS = {"rllib": REPOSITORY / ".venv-peers", "scope_rl": REPOSITORY / ".venv-d3rlpy"}
 _MINARI = REPOSITORY / ".tools" / "minari"
 _TIMEOUT_SECONDS = 900
+_EXTRA_FLOOR_REPEATS = 2  # Rollbeam is close to the floor, so noise matters most there.
 Found = dict[str, dict[str, Sample]]
 
 
@@ -49,8 +50,11 @@ class Harness:
         """Replaces the stored figures of the sides that run. Where a side fails, it is left with none."""
         chosen = [each for each in contenders if not self.only or each.side in self.only]
         failed, samples = set(), {(case, each.side): {} for each in chosen for case in each.cases}
-        for _ in range(repeats or self.repeats):
-            for contender in chosen:
+        turns = [chosen] * (repeats or self.repeats)
+        if self.repeats > 1 and not repeats and any(each.side == "floor" for each in chosen):
+            turns += [[each for each in chosen if each.side in ("rollbeam", "floor")]] * _EXTRA_FLOOR_REPEATS
+        for turn in turns:
+            for contender in turn:
                 if failed.isdisjoint(places := [(case, contender.side) for case in contender.cases]):
                     found = self._attempt(part, contender)
                     failed.update(() if found else places)

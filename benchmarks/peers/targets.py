@@ -67,6 +67,8 @@ def _size_targets(results: Results) -> Iterator[Target]:
 
     for measure, *names in (
         ("Full layout over RLlib's best", "rollbeam/full", "rllib/"),
+        ("Full layout over RLlib's zstd rows", "rollbeam/full", "rllib/rows, zstd"),
+        ("Compact layout over RLlib's best", "rollbeam/compact", "rllib/"),
         ("Compact layout over Minari's best", "rollbeam/compact", "minari/"),
     ):
         for task, title in TITLES.items():

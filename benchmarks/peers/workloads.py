@@ -1,6 +1,6 @@
 """The work that several contenders share, so that it is the same for each."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks.peers.tasks import SEED, Rows, Source, load
 
+READ_PASSES = 5
 BATCH_ROWS = 256
 GAMMA = 0.99
 EPISODE_STEPS = 100
@@ -35,6 +36,11 @@ def loop(env: gym.Env, episodes: int, **reset: Any) -> int:
 
 def count(batches: Iterable[Rows]) -> int:
     return sum(len(batch["rewards"]) for batch in batches)
+
+
+def count_passes(read: Callable[[], Iterable[Rows]]) -> int:
+    """Several epochs, since one is over too soon to time."""
+    return sum(count(read()) for _ in range(READ_PASSES))
 
 
 def decisions(episodes: int) -> Rows:

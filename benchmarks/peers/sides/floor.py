@@ -13,7 +13,7 @@ from benchmarks.peers.checks import VALUES, check_rows
 from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, parquet_files, row_groups, table_of, values_of
 from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load
-from benchmarks.peers.workloads import BATCH_ROWS, count, loop, sources
+from benchmarks.peers.workloads import BATCH_ROWS, count_passes, loop, sources
 
 VECTOR_SLOTS = 1024
 ZSTD_LEVEL = 1  # Rollbeam's default. A footer does not record it.
@@ -67,7 +67,7 @@ def read(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
 
     meter.measure(
         "floor",
-        lambda folder, _: count(batches(folder)),
+        lambda folder, _: count_passes(lambda: batches(folder)),
         tuple(folders),
         lambda _: check_rows(batches(folders[1]), load(task, steps)),
     )

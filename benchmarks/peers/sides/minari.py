@@ -10,7 +10,7 @@ from minari.data_collector import EpisodeBuffer
 from benchmarks.peers.checks import check_rows, episode_rows
 from benchmarks.peers.meter import Meter
 from benchmarks.peers.tasks import FACTORIES, Rows, Source, load, spaces
-from benchmarks.peers.workloads import count, loop, sources
+from benchmarks.peers.workloads import count_passes, loop, sources
 
 DATASET = "benchmark-v0"
 
@@ -88,7 +88,7 @@ def weigh(meter: Meter, task: str, steps: int) -> None:
 def read(meter: Meter, task: str, steps: int, folders: list[str], storage: str) -> None:
     meter.measure(
         f"minari/{storage}",
-        lambda folder, _: count(_read(folder)),
+        lambda folder, _: count_passes(lambda: _read(folder)),
         tuple(folders),
         lambda _: check_rows(_read(folders[1]), load(task, steps)),
     )

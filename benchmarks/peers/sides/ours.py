@@ -17,7 +17,7 @@ from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, stored_rows
 from benchmarks.peers.replay import check_replay
 from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load, spaces
-from benchmarks.peers.workloads import BATCH_ROWS, EPISODE_STEPS, GAMMA, count, loop, sources
+from benchmarks.peers.workloads import BATCH_ROWS, EPISODE_STEPS, GAMMA, count_passes, loop, sources
 
 BATCH_BYTES = 8 << 20
 
@@ -121,7 +121,7 @@ def read(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
 
     meter.measure(
         "rollbeam",
-        lambda folder, _: count(batches(folder)),
+        lambda folder, _: count_passes(lambda: batches(folder)),
         tuple(folders),
         lambda _: check_rows(batches(folders[1]), load(task, steps)),
     )
