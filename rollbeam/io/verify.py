@@ -21,7 +21,7 @@ from rollbeam.io.storage import Location
 # The rest are counted, since one repeated run makes a problem of every episode.
 MOST_EPISODES_NAMED = 100
 _REWRITE = "Write the rows to a new dataset, each once and with its own episode's id."
-_PIECES_IN_MEMORY = 500_000
+_PIECES_IN_MEMORY = 100_000
 _PIECE = np.dtype(
     [("id", "u8", 2), ("first_t", "i8"), ("next_t", "i8"), ("ended", "?"), ("file", "i4"), ("group", "i4")]
 )
