@@ -19,7 +19,7 @@ from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location
 
 _FOLLOW_BYTES = 4 << 20
-# Below this, starting a thread costs about as much as it saves.
+# Encoding takes time by the bytes stored. Below this, a thread costs more than it saves.
 _OVERLAP_BYTES = 1 << 20
 
 
@@ -138,7 +138,8 @@ class OpenFile:
 
     def write(self, batch: Episodes, ledger: Ledger) -> None:
         self._encoding.wait()
-        if self._overlap and batch.nbytes >= _OVERLAP_BYTES:
+        expected_bytes = self._bytes_per_row * batch.num_steps
+        if self._overlap and expected_bytes >= _OVERLAP_BYTES:
             self._encoding.start(lambda: self._encode(batch))
         else:
             self._encode(batch)

@@ -18,6 +18,8 @@ class Producer(Protocol):
 
 
 class _StageWorkFn(StagingFn):
+    overlaps = True
+
     def __init__(self, producer: Producer, root: Location, options: WriteOptions, find_breaks: bool) -> None:
         super().__init__(root, options, find_breaks=find_breaks)
         self._producer = producer

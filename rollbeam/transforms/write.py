@@ -42,6 +42,8 @@ class ToTransitions(beam.PTransform):
 class StagingFn(beam.DoFn):
     """Stages a bundle's rows and emits its receipt. The runner passes on one attempt's receipt only."""
 
+    overlaps = False  # Encoding on a thread pays only when the step also makes the rows.
+
     def __init__(self, root: Location, options: WriteOptions, *, find_breaks: bool = False) -> None:
         super().__init__()
         self._root, self._options, self._find_breaks = root, options, find_breaks
@@ -52,7 +54,7 @@ class StagingFn(beam.DoFn):
         if self._writer is None:
             schema = open_destination(self._root).state.schema
             self._writer = StagingWriter(
-                self._root, self._options, schema, find_breaks=self._find_breaks, overlap=True
+                self._root, self._options, schema, find_breaks=self._find_breaks, overlap=self.overlaps
             )
         return self._writer
 

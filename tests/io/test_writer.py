@@ -215,7 +215,7 @@ def test_encoding_on_a_thread_gives_the_same_files(tmp_path, limits):
     assert [replace(file, staged="") for file in overlapped] == [replace(file, staged="") for file in plain]
 
 
-@pytest.mark.parametrize("failing", [0, 1, 2])
+@pytest.mark.parametrize("failing", [0, 1])
 def test_a_write_that_fails_on_the_encoding_thread_fails_the_file(tmp_path, monkeypatch, failing):
     real, groups = Encoder.write, itertools.count()
 

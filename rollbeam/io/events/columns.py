@@ -17,6 +17,7 @@ from rollbeam.episodes.spec import RESERVED_COLUMNS, Spec
 from rollbeam.errors import DataError
 from rollbeam.io.events.values import check_choices, fitted, info_text, microseconds, suggested_space
 from rollbeam.io.events.wire import parse
+from rollbeam.io.formats.arrow_types import is_number
 
 _TIME = pa.timestamp("us", "UTC")
 # Any event may bring these, since their types do not depend on it.
@@ -151,7 +152,7 @@ def _plain_space(kind: pa.DataType) -> Space | None:
     """None for a type that only other sources can give."""
     if kind == _TIME:
         return Tensor("int64", ())
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if is_number(kind):
         return Tensor(pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name, ())
     return Text() if pa.types.is_string(kind) else None
 

@@ -12,6 +12,7 @@ from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import Space, Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.io.exports.contract import Exporter
+from rollbeam.io.formats.arrow_types import is_number
 
 
 class Extra(NamedTuple):
@@ -56,7 +57,7 @@ def plain_space(kind: pa.DataType) -> Space | None:
     """The space of a column of plain text or numbers."""
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         return Text()
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if is_number(kind):
         return Tensor(pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name, ())
     return None
 
