@@ -9,7 +9,7 @@ from rollbeam.io.committed import open_log
 from rollbeam.io.log import STAGING, CommitLog
 from rollbeam.io.storage import Entry, Location
 
-_OUR_NAME = re.compile(r"[0-9a-f]{32}\.staged|\.[0-9a-f]{32}\.(probe|tmp)")
+_OUR_NAME = re.compile(r"[0-9a-f]{32}\.staged(\.partial)?|\.[0-9a-f]{32}\.(probe|tmp)")
 
 
 def clean(root: Location, older_than: float) -> tuple[list[Entry], list[Entry]]:

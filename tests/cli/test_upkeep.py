@@ -11,6 +11,8 @@ from rollbeam.io import verify
 from rollbeam.io.commit import Committer
 from rollbeam.io.log import CommitLog
 from rollbeam.io.storage import Location
+from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.writer import StagingWriter
 from tests.support.cli import data_files, stored_rows
 from tests.support.datasets import commit, episodes, stage, write
 
@@ -107,6 +109,15 @@ def test_clean_leaves_another_tools_staging_files(cli, tmp_path, is_dataset):
     before = sorted(tmp_path.rglob("*"))
     assert cli("clean", tmp_path, "--older-than", "0").status == (0 if is_dataset else 2)
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_clean_removes_the_file_that_a_killed_writer_had_open(cli, tmp_path):
+    writer = StagingWriter(Location.of(tmp_path), WriteOptions.create(max_rows_per_file=2), None)
+    writer.write(episodes([3], width=400_000))
+    assert sorted(path.suffix for path in (tmp_path / "_staging").iterdir()) == [".partial", ".staged"]
+    assert cli("clean", tmp_path, "--older-than", "0s", "--json").json["removed"] == 2
+    assert not list((tmp_path / "_staging").iterdir())
+    writer.discard()
 
 
 def test_rows_that_cannot_be_made_again_fail_loudly_after_a_clean(cli, tmp_path):

@@ -168,7 +168,8 @@ def play(store, jobs, faults):
     root = Location.of(store.url, store.direct_options)
     clean(root, older_than=-60)
     verdict = verify(root)
-    assert not verdict.problems and not verdict.warnings and not (root / "_staging").files()
+    left = [*verdict.problems, *verdict.warnings, *(root / "_staging").files()]
+    assert not left, left
     totals = verdict.state.totals
     assert (totals.steps, totals.episodes) == (len(expected), len(expected["eps_id"].unique()))
     return outcome
