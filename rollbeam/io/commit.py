@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollbeam.errors import DataError, StorageError
+from rollbeam.errors import DataError, RollbeamError, StorageError
 from rollbeam.io.id_index import check_new_ids
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import DATA, STAGING, CommitLog
@@ -57,13 +57,27 @@ class Committer:
         """Add, in one commit, the receipts that overlap nothing, and publish."""
         self._log.refresh()
         while True:
-            outcome, commit = self._prepare(receipts)
+            try:
+                outcome, commit = self._prepare(receipts)
+            except RollbeamError:
+                # Checking ids reads the staged files, which a twin attempt may publish, or `clean` delete.
+                before = self._settled(receipts)
+                self._log.refresh()
+                if self._settled(receipts) == before:
+                    raise
+                continue
             if commit is None or self._log.append(commit):
                 break
         publish(self._log)
         for receipt in outcome.dropped:
             self.discard(receipt)
         return outcome
+
+    def _settled(self, receipts: Sequence[Receipt]) -> int:
+        """How many of their files the log has committed or condemned."""
+        committed, condemned = self._log.index.by_staged, self._log.state.condemned
+        names = (file.staged for receipt in receipts for file in receipt.files)
+        return sum(name in committed or name in condemned for name in names)
 
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""

@@ -7,7 +7,7 @@ import pytest
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError
-from rollbeam.io import verify
+from rollbeam.io import id_index, verify
 from rollbeam.io.commit import Committer
 from rollbeam.io.log import CommitLog
 from rollbeam.io.storage import Location
@@ -118,6 +118,27 @@ def test_clean_removes_the_file_that_a_killed_writer_had_open(cli, tmp_path):
     assert cli("clean", tmp_path, "--older-than", "0s", "--json").json["removed"] == 2
     assert not list((tmp_path / "_staging").iterdir())
     writer.discard()
+
+
+@pytest.mark.parametrize(("rival", "steps"), [("twin", 3), ("clean", 0)])
+def test_files_may_be_published_or_cleaned_while_their_ids_are_checked(
+    cli, tmp_path, monkeypatch, rival, steps
+):
+    receipt, check = stage(tmp_path, [episodes([3])]), id_index.check_new_ids
+    receipt.named_ids = True
+
+    def overtaken(*arguments):
+        monkeypatch.setattr("rollbeam.io.commit.check_new_ids", check)
+        if rival == "twin":
+            commit(tmp_path, receipt)
+        else:
+            cli("clean", tmp_path, "--older-than", "0s")
+        check(*arguments)
+
+    monkeypatch.setattr("rollbeam.io.commit.check_new_ids", overtaken)
+    outcome = commit(tmp_path, receipt)
+    assert len(outcome.dropped) == (rival == "clean")
+    assert cli("verify", tmp_path, "--json").json["steps"] == steps
 
 
 def test_rows_that_cannot_be_made_again_fail_loudly_after_a_clean(cli, tmp_path):
