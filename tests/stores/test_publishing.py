@@ -13,6 +13,7 @@ from rollbeam.errors import StorageError
 from rollbeam.io import retry
 from rollbeam.io.commit import publish
 from rollbeam.io.log import CommitLog
+from rollbeam.io.storage import Location
 from rollbeam.io.stores.threads import map_at_once
 from tests.support.cli import environment
 from tests.support.datasets import episodes, write
@@ -73,6 +74,22 @@ def test_a_refused_move_is_raised_and_left_for_the_next_writer(store):
     )
     publish(CommitLog(root))
     assert counts(root) == (4, 0)
+
+
+@ON_S3
+def test_a_copy_refused_because_its_source_has_gone_counts_as_missing(store):
+    source = store.location("staged")
+    source.write_bytes(b"rows")
+
+    def overtaken(method, path):
+        if method == "PUT":
+            Location.of(source.url, store.direct_options).delete()
+            return 400
+        return None
+
+    store.proxy.fault = overtaken
+    with pytest.raises(FileNotFoundError):
+        source.move_to(store.location("published"))
 
 
 @ON_S3

@@ -100,12 +100,17 @@ class CloudStore:
         source = self._on_file("read", url, self._client.stat)
         if address_of(url) == address_of(target):
             return
-        with _told("write", target), _unless(Kind.MISSING):
-            self._request(
-                target, lambda bucket, key: self._client.copy(bucket, source, key), size=source.size
-            )
-            self.delete(url)
-            return
+        try:
+            with _told("write", target), _unless(Kind.MISSING):
+                self._request(
+                    target, lambda bucket, key: self._client.copy(bucket, source, key), size=source.size
+                )
+                self.delete(url)
+                return
+        except StorageError as error:
+            # SeaweedFS calls a source that another writer has just moved an invalid argument.
+            if isinstance(error, Outage) or self._stat(url) is not None:
+                raise
         raise _not_found(url)
 
     def delete(self, url: str) -> None:
