@@ -44,7 +44,8 @@ class Committer:
     """Commits for one run. Safe beside other writers, and safe to call again with the same receipts.
 
     `planned_at` is the log version from which the run numbered its steps. A receipt is then dropped if
-    another writer has since touched one of its unfinished episodes.
+    another writer has since touched one of its unfinished episodes. Attempts at the same receipts must
+    share it, or one could delete files that the other commits.
     """
 
     def __init__(self, log: CommitLog, origin: Json, *, planned_at: int | None = None) -> None:
@@ -60,10 +61,10 @@ class Committer:
             try:
                 outcome, commit = self._prepare(receipts)
             except RollbeamError:
-                # Checking ids reads the staged files, which a twin attempt may publish, or `clean` delete.
-                before = self._settled(receipts)
+                # Checking ids reads the staged files, which another commit may have made move or go.
+                before = self._log.state.version
                 self._log.refresh()
-                if self._settled(receipts) == before:
+                if self._log.state.version == before:
                     raise
                 continue
             if commit is None or self._log.append(commit):
@@ -72,12 +73,6 @@ class Committer:
         for receipt in outcome.dropped:
             self.discard(receipt)
         return outcome
-
-    def _settled(self, receipts: Sequence[Receipt]) -> int:
-        """How many of their files the log has committed or condemned."""
-        committed, condemned = self._log.index.by_staged, self._log.state.condemned
-        names = (file.staged for receipt in receipts for file in receipt.files)
-        return sum(name in committed or name in condemned for name in names)
 
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""

@@ -135,8 +135,9 @@ def _repeat_commits(twice):
     commit = Committer.commit
 
     def repeated(self, receipts):
-        other = Committer(CommitLog(self._log.root), self._origin, planned_at=self._log.state.version)
-        committers = [other, self]
+        # As on a runner, each attempt is a new writer, and both were planned from the same version.
+        logs, planned_at = [CommitLog(self._log.root), self._log], self._log.state.version
+        committers = [Committer(log, self._origin, planned_at=planned_at) for log in logs]
         return _attempts(lambda number: commit(committers[number], copy.deepcopy(receipts)), twice)[1]
 
     Committer.commit = repeated
