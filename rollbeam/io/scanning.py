@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.io.committed import open_committed
+from rollbeam.io.forks import between_forks
 from rollbeam.io.parquet import DataFile
 from rollbeam.io.selecting import SelectedFile
 from rollbeam.io.storage import Location
@@ -50,7 +52,8 @@ class Scan:
         pending: collections.deque[concurrent.futures.Future[Episodes | None]] = collections.deque()
         with _OpenFiles(self.root) as files, concurrent.futures.ThreadPoolExecutor(ahead) as pool:
             for position in range(len(units)) if rng is None else rng.permutation(len(units)):
-                pending.append(pool.submit(self._read, files, *units[position]))
+                read = functools.partial(self._read, files, *units[position])
+                pending.append(pool.submit(between_forks, read))
                 if len(pending) > ahead and (batch := pending.popleft().result()):
                     yield batch
             while pending:

@@ -1,5 +1,8 @@
 import itertools
 import multiprocessing
+import os
+import threading
+import time
 
 import duckdb
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.io import batching, writer
+from rollbeam.io.parquet import DataFile
 from tests.support.datasets import episodes, write
 
 LENGTHS = [5, 30, 1, 17, 2, 9, 40, 3]
@@ -89,6 +93,27 @@ def test_duckdb_and_polars_get_new_obs_restored(path):
 
 def read_shard(dataset, index):
     return steps_of(dataset.transitions(shard=(index, 2)))
+
+
+def test_a_fork_waits_for_reads_that_hold_a_lock(tmp_path, monkeypatch):
+    write(tmp_path, [episodes([3, 3])], max_rows_per_file=3)
+    lock, held, read = threading.Lock(), threading.Event(), DataFile.read
+
+    def slow_second_file(self, *arguments):
+        batch = read(self, *arguments)
+        if batch.ids == ["e1"]:
+            with lock:
+                held.set()
+                time.sleep(0.5)
+        return batch
+
+    monkeypatch.setattr(DataFile, "read", slow_second_file)
+    running = rb.open_dataset(tmp_path).transitions(1)
+    next(running)
+    assert held.wait(30)
+    if not (child := os.fork()):
+        os._exit(lock.locked())
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
