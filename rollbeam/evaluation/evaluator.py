@@ -16,7 +16,7 @@ from rollbeam.evaluation.summarising import summarise
 from rollbeam.evaluation.tally import Tally
 
 if TYPE_CHECKING:
-    from rollbeam.learning.fitting.models import FittedModels
+    from rollbeam.evaluation.models.fitting import FittedModels
 
 # Enough for full blocks of each length; a few megabytes for each policy.
 _BUFFERED_STEPS = 1 << 17
@@ -46,7 +46,7 @@ class Evaluator:
         """The models that the options ask for, if any, from one reading of all the episodes."""
         if not self.options.fits:
             return None
-        from rollbeam.learning.fitting.models import FitOptions, fit_models
+        from rollbeam.evaluation.models.fitting import FitOptions, fit_models
 
         def checked() -> Iterator[Episodes]:
             # What would fail the scoring should not wait until the fit is done.

@@ -20,7 +20,7 @@ from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.ruled_out import RuledOut
 
 if TYPE_CHECKING:
-    from rollbeam.learning.fitting.models import FittedModels
+    from rollbeam.evaluation.models.fitting import FittedModels
 
 Models: TypeAlias = "FittedModels | None"
 

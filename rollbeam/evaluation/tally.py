@@ -18,7 +18,7 @@ from rollbeam.evaluation.logged import Groups, IdSample
 from rollbeam.io.ledger import Ledger
 
 if TYPE_CHECKING:
-    from rollbeam.learning.fitting.models import FittedModels
+    from rollbeam.evaluation.models.fitting import FittedModels
 
 
 @dataclass(frozen=True)

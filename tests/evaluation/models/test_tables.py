@@ -12,11 +12,11 @@ from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.episodes import gather
 from rollbeam.episodes.batch import Ending, concat
 from rollbeam.errors import DataError, StorageError, UsageError
-from rollbeam.learning.fitting import counts, spool, tabular
-from rollbeam.learning.fitting.keyed_random import KeyedRandom
-from rollbeam.learning.fitting.models import fit_models
-from rollbeam.learning.fitting.steps import episode_keys, folds_of
-from tests.learning.fitting_logs import (
+from rollbeam.evaluation.models import counts, spool, tabular
+from rollbeam.evaluation.models.fitting import fit_models
+from rollbeam.evaluation.models.keyed_random import KeyedRandom
+from rollbeam.evaluation.models.steps import episode_keys, folds_of
+from tests.evaluation.models.logs import (
     direct,
     drift_logs,
     exact_q,
@@ -199,7 +199,7 @@ def test_tables_need_no_torch(tmp_path):
     script = f"""
 import pathlib, sys
 sys.modules["torch"] = None
-from tests.learning.fitting_logs import *
+from tests.evaluation.models.logs import *
 logs, policy = play(random_mdp(0), 50), table(pathlib.Path({str(tmp_path)!r}), np.eye(2)[[0, 1, 0, 1]])
 print(direct(logs, policy, behaviour=True)[1]["kind"])
 direct(logs, policy, values="neural")

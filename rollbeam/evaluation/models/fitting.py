@@ -16,14 +16,14 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Text, leaf_spaces, same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError, require
-from rollbeam.learning.fitting.behaviour_records import BehaviourRecords
-from rollbeam.learning.fitting.choices import ChoiceForm, reading_of
-from rollbeam.learning.fitting.counted_behaviour import CountedBehaviour
-from rollbeam.learning.fitting.counts import Counts, suits_a_table
-from rollbeam.learning.fitting.options import FitOptions, ModelValues
-from rollbeam.learning.fitting.steps import Steps, Timeline, in_sequence
-from rollbeam.learning.fitting.tabular import CountedFolds, TabularValues
-from rollbeam.learning.fitting.value_records import ValueRecords, first_step
+from rollbeam.evaluation.models.behaviour_records import BehaviourRecords
+from rollbeam.evaluation.models.choices import ChoiceForm, reading_of
+from rollbeam.evaluation.models.counted_behaviour import CountedBehaviour
+from rollbeam.evaluation.models.counts import Counts, suits_a_table
+from rollbeam.evaluation.models.options import FitOptions, ModelValues
+from rollbeam.evaluation.models.steps import Steps, Timeline, in_sequence
+from rollbeam.evaluation.models.tabular import CountedFolds, TabularValues
+from rollbeam.evaluation.models.value_records import ValueRecords, first_step
 
 __all__ = ["FitOptions", "FittedModels", "ModelValues", "fit_models"]
 
@@ -121,13 +121,13 @@ def fit_models(
             folds = CountedFolds(counts, timeline)
             values |= {place: TabularValues(folds, loaded[place], options) for place in tabular}
         for job, (places, records) in enumerate(groups):
-            from rollbeam.learning.fitting.neural import fit_values
+            from rollbeam.evaluation.models.neural import fit_values
 
             fitted = fit_values(records, timeline, options, functools.partial(progress, job))
             values.update(zip(places, fitted, strict=True))
             records.close()
         if logged is not None:
-            from rollbeam.learning.fitting.cloning import ClonedBehaviour
+            from rollbeam.evaluation.models.cloning import ClonedBehaviour
 
             behaviour = ClonedBehaviour(logged, options.seed, functools.partial(progress, len(groups)))
         elif counts is not None and options.behaviour:

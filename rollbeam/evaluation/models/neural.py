@@ -12,16 +12,16 @@ from torch import Tensor
 from rollbeam.acting.foreign.torch_runtime import inference
 from rollbeam.acting.policy import Policy
 from rollbeam.episodes.nests import Array, map_nest
-from rollbeam.learning.fitting.checks import FoldFit, value_report
-from rollbeam.learning.fitting.choices import ChoiceForm, received_actions
-from rollbeam.learning.fitting.clock import Clock
-from rollbeam.learning.fitting.minibatches import batch_rows, minibatches, reproducibly, slices
-from rollbeam.learning.fitting.options import FitOptions, ModelValues
-from rollbeam.learning.fitting.q_network import QNetwork, States
-from rollbeam.learning.fitting.records import finite_observations, observations
-from rollbeam.learning.fitting.soap import Soap
-from rollbeam.learning.fitting.steps import FOLDS, Steps, Timeline, step_keys
-from rollbeam.learning.fitting.value_records import ValueRecords
+from rollbeam.evaluation.models.checks import FoldFit, value_report
+from rollbeam.evaluation.models.choices import ChoiceForm, received_actions
+from rollbeam.evaluation.models.clock import Clock
+from rollbeam.evaluation.models.minibatches import batch_rows, minibatches, reproducibly, slices
+from rollbeam.evaluation.models.options import FitOptions, ModelValues
+from rollbeam.evaluation.models.q_network import QNetwork, States
+from rollbeam.evaluation.models.records import finite_observations, observations
+from rollbeam.evaluation.models.soap import Soap
+from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline, step_keys
+from rollbeam.evaluation.models.value_records import ValueRecords
 from rollbeam.learning.schedules import Schedule
 from rollbeam.learning.target_network import TargetNetwork
 

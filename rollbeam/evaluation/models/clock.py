@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.learning.fitting.steps import Timeline
+from rollbeam.evaluation.models.steps import Timeline
 
 _FEWEST_AT_A_LIMIT = 5
 

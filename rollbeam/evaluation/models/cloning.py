@@ -14,14 +14,14 @@ from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
+from rollbeam.evaluation.models.behaviour_records import BehaviourRecords, behaviour_records
+from rollbeam.evaluation.models.choices import nested, tensors_of
+from rollbeam.evaluation.models.minibatches import batch_rows, minibatches, reproducibly, slices
+from rollbeam.evaluation.models.records import observations
+from rollbeam.evaluation.models.spool import Spool
+from rollbeam.evaluation.models.steps import FOLDS, Steps
 from rollbeam.learning.actions import ActionDistribution, ActionLayout
 from rollbeam.learning.features import Features
-from rollbeam.learning.fitting.behaviour_records import BehaviourRecords, behaviour_records
-from rollbeam.learning.fitting.choices import nested, tensors_of
-from rollbeam.learning.fitting.minibatches import batch_rows, minibatches, reproducibly, slices
-from rollbeam.learning.fitting.records import observations
-from rollbeam.learning.fitting.spool import Spool
-from rollbeam.learning.fitting.steps import FOLDS, Steps
 from rollbeam.learning.networks import Encoder, mlp
 from rollbeam.learning.optimiser import Optimiser
 from rollbeam.learning.schedules import Schedule

@@ -10,11 +10,11 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
+from rollbeam.evaluation.models.choices import tensors_of
+from rollbeam.evaluation.models.ranges import Ranges
+from rollbeam.evaluation.models.spool import Spool
+from rollbeam.evaluation.models.steps import FOLDS, Steps, refuse_rows
 from rollbeam.learning.features import Features
-from rollbeam.learning.fitting.choices import tensors_of
-from rollbeam.learning.fitting.ranges import Ranges
-from rollbeam.learning.fitting.spool import Spool
-from rollbeam.learning.fitting.steps import FOLDS, Steps, refuse_rows
 
 # For each fold. A default fit draws about as many rows as this, so more would go unused.
 _MOST_ROWS, _MOST_BYTES = 1 << 20, 1 << 30

@@ -8,15 +8,15 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError
-from rollbeam.learning.fitting.choices import joined, tensors_of
-from rollbeam.learning.fitting.records import (
+from rollbeam.evaluation.models.choices import joined, tensors_of
+from rollbeam.evaluation.models.records import (
     Records,
     finite_observations,
     leaf_fields,
     store,
     wanted_rows,
 )
-from rollbeam.learning.fitting.steps import Steps, refuse_rows
+from rollbeam.evaluation.models.steps import Steps, refuse_rows
 
 
 def _scored_variable(episodes: Episodes, space: Space) -> tuple[Array, Array]:

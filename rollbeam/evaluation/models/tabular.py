@@ -12,10 +12,10 @@ from rollbeam.episodes.batch import Ending, build_episodes, offsets_of, spans
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.errors import UsageError
-from rollbeam.learning.fitting.checks import FoldFit, value_report
-from rollbeam.learning.fitting.counts import USE_A_NETWORK, Counts, codes_of, combined, places_in
-from rollbeam.learning.fitting.options import FitOptions, ModelValues
-from rollbeam.learning.fitting.steps import FOLDS, Steps, Timeline
+from rollbeam.evaluation.models.checks import FoldFit, value_report
+from rollbeam.evaluation.models.counts import USE_A_NETWORK, Counts, codes_of, combined, places_in
+from rollbeam.evaluation.models.options import FitOptions, ModelValues
+from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline
 
 _TOLERANCE = 1e-13
 _MOST_SWEEPS, _MOST_VALUES = 50_000, 8_000_000

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rollbeam.acting.space_leaves import is_continuous, is_declared, split
 from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import DictOf, MultiDiscrete, Space, Tensor, TupleOf
-from rollbeam.learning.fitting.choices import tensors_of
+from rollbeam.evaluation.models.choices import tensors_of
 
 _MOST_INFERRED_VALUES = 1024
 

@@ -16,9 +16,9 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest, leaves
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.errors import DataError
-from rollbeam.learning.fitting.counts import declared_size
-from rollbeam.learning.fitting.keyed_random import KeyedRandom
-from rollbeam.learning.fitting.steps import refuse_rows
+from rollbeam.evaluation.models.counts import declared_size
+from rollbeam.evaluation.models.keyed_random import KeyedRandom
+from rollbeam.evaluation.models.steps import refuse_rows
 
 MOST_LISTED_ACTIONS = 64
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.learning.fitting.counts import Counts, codes_of, combined, declared_size, places_in
-from rollbeam.learning.fitting.steps import FOLDS, Steps
+from rollbeam.evaluation.models.counts import Counts, codes_of, combined, declared_size, places_in
+from rollbeam.evaluation.models.steps import FOLDS, Steps
 
 # Krichevsky and Trofimov's estimator: half a visit for every action.
 _PRIOR_VISITS = 0.5

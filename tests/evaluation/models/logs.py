@@ -7,7 +7,7 @@ import numpy as np
 from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.episodes.batch import Ending, build_episodes
 from rollbeam.episodes.spaces import Discrete, make_box
-from rollbeam.learning.fitting.models import FitOptions, fit_models
+from rollbeam.evaluation.models.fitting import FitOptions, fit_models
 
 
 def options(gamma=0.9, truncation="end", values="auto", updates=None, behaviour=False):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space
 from rollbeam.episodes.spaces import Tensor as Numbers
+from rollbeam.evaluation.models.choices import ChoiceForm, nested
+from rollbeam.evaluation.models.clock import Clock
 from rollbeam.learning.features import Features, Inputs
-from rollbeam.learning.fitting.choices import ChoiceForm, nested
-from rollbeam.learning.fitting.clock import Clock
 from rollbeam.learning.networks import Encoder, linear
 
 _HIDDEN = 64

@@ -8,10 +8,10 @@ from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.spaces import DictOf, Discrete
 from rollbeam.errors import DataError
-from rollbeam.learning.fitting import cloning, records, spool
-from rollbeam.learning.fitting.models import fit_models
-from rollbeam.learning.fitting.steps import episode_keys, folds_of
-from tests.learning.fitting_logs import (
+from rollbeam.evaluation.models import cloning, records, spool
+from rollbeam.evaluation.models.fitting import fit_models
+from rollbeam.evaluation.models.steps import episode_keys, folds_of
+from tests.evaluation.models.logs import (
     box,
     direct,
     drift_logs,

@@ -10,9 +10,9 @@ from rollbeam.acting.space_leaves import zeros
 from rollbeam.episodes.batch import Episodes, build_episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spec import Spec
-from rollbeam.learning.fitting.choices import ChoiceForm, received_actions
-from rollbeam.learning.fitting.options import FitOptions
-from rollbeam.learning.fitting.records import (
+from rollbeam.evaluation.models.choices import ChoiceForm, received_actions
+from rollbeam.evaluation.models.options import FitOptions
+from rollbeam.evaluation.models.records import (
     Records,
     finite_observations,
     leaf_fields,
@@ -20,8 +20,8 @@ from rollbeam.learning.fitting.records import (
     store,
     wanted_rows,
 )
-from rollbeam.learning.fitting.spool import CHUNK_BYTES, Spool
-from rollbeam.learning.fitting.steps import FOLDS, Steps, single_steps, step_keys
+from rollbeam.evaluation.models.spool import CHUNK_BYTES, Spool
+from rollbeam.evaluation.models.steps import FOLDS, Steps, single_steps, step_keys
 
 _TRAINING_DRAWS = 2
 _MOST_STARTS = 1024

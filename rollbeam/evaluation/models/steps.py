@@ -13,7 +13,7 @@ from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.ids import hash_ids, mix
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.learning.fitting.options import FitOptions
+from rollbeam.evaluation.models.options import FitOptions
 
 FOLDS = (0, 1)
 # The bootstrap hashes ids with the same seed, and must not resample by fold.

@@ -10,7 +10,7 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
-from rollbeam.learning.fitting.steps import Steps
+from rollbeam.evaluation.models.steps import Steps
 
 # Past this many pairs of state and action, logs seldom fill a table.
 _MOST_DECLARED_PAIRS = 100_000

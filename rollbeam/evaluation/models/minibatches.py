@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from rollbeam.episodes.nests import Array
+from rollbeam.evaluation.models.spool import Spool
 from rollbeam.learning.features import Features
-from rollbeam.learning.fitting.spool import Spool
 
 
 @contextlib.contextmanager
