@@ -6,6 +6,7 @@ INSTALL = $(1)/bin/python -m pip install --quiet --disable-pip-version-check --n
 unexport PYTHONDONTWRITEBYTECODE
 
 AZURITE := azurite@3.35.0
+ICU_SEPSIS := icu-sepsis==2.0.1
 SEAWEEDFS := seaweedfs=4.18
 TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
@@ -49,8 +50,10 @@ bench: $(VENV)/.simulators .venv-peers/.installed .venv-d3rlpy/.scope-rl .tools/
 bench-train: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python -m benchmarks.learning.run
 
-bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.installed
-	for part in coverage published memory ground_truth; do \
+# PARTS picks some, such as PARTS='traps sepsis'.
+PARTS ?= traps coverage sepsis published cost memory ground_truth
+bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.installed .tools/icu-sepsis/.installed
+	for part in $(PARTS); do \
 		OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation.$$part || exit 1; \
 	done
 
@@ -90,6 +93,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 .tools/minari/.installed: tests/peers/requirements-minari.txt | $(BIN)/python
 	rm -rf .tools/minari
 	$(call INSTALL,$(VENV)) --no-deps --target .tools/minari -r $<
+	touch $@
+
+# Only its data is read, so it needs none of its dependencies.
+.tools/icu-sepsis/.installed: | $(BIN)/python
+	$(call INSTALL,$(VENV)) --no-deps --upgrade --target .tools/icu-sepsis $(ICU_SEPSIS)
 	touch $@
 
 # Empty: the tests fill it by the Dockerfile's own steps.

@@ -16,7 +16,7 @@ DESCRIPTIONS = {
 # Where the command's own text does not suit a form.
 _HELP = {
     "dataset": "A new or existing dataset.",
-    "return_range": "The returns possible, for Bernstein intervals: LOW,HIGH.",
+    "return_range": "The returns possible, even if never logged: LOW,HIGH.",
     "env_kwargs": "Arguments for the environment, as JSON.",
     "storage_options": "Settings for the cloud store's client, as JSON. Secrets are refused.",
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollbeam.estimators.formulas import ESTIMATORS
+from rollbeam.estimators.registry import ESTIMATORS
 from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS, recommend
 from tests.evaluation.cases import MODEL, evaluate
 from tests.evaluation.leaning import mean_return, play, random_logs

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from rollbeam.estimators.formulas import ESTIMATORS
+from rollbeam.estimators.registry import ESTIMATORS
 from tests.evaluation.cases import evaluate, values
 from tests.evaluation.tabular import model_fail, model_win, save_policy
 from tests.support.cli import PROJECT

@@ -80,6 +80,10 @@ class Categorical:
         refuse(~((index >= 0) & (index < self._counts) & (index % 1 == 0)), _outside(self._leaf))
         return self._log_prob_at(index.astype(np.int64))
 
+    def choices(self) -> tuple[Array, Array]:
+        """For a leaf that is one choice: its values, and each row's probability of each."""
+        return self._start[0] + np.arange(self._log_probs.shape[2]), np.exp(self._log_probs[:, 0])
+
     def _actions(self, index: Array) -> Array:
         return np.asarray(index + self._start, self._leaf.dtype).reshape(len(index), *self._leaf.shape)
 

@@ -17,9 +17,8 @@ if TYPE_CHECKING:
     from rollbeam.pipelines.running import Job
 
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
-_ESTIMATORS = (
-    "Some of is,pdis,wis,wpdis (the default) and dm,dr,wdr,magic (which fit a model), or all or none."
-)
+_ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, all that need no fitted model."
+_CLUSTER = "Resample by this column. By default, by one with a usual name for a user, such as user_id."
 
 
 @with_group("reading", read_options)
@@ -41,7 +40,7 @@ def evaluate_job(
         float | None, option("--clip-weights", "W", "The most that a weight counts for.")
     ] = None,
     return_range: Annotated[
-        str | None, option("--return-range", "LOW,HIGH", "The returns possible, for Bernstein intervals.")
+        str | None, option("--return-range", "LOW,HIGH", "The returns possible, even if never logged.")
     ] = None,
     q_column: Annotated[
         list[str] | None, option("--q-column", "C", "A model's value of the logged action; one per policy.")
@@ -59,6 +58,7 @@ def evaluate_job(
     fit_behaviour: Annotated[
         bool, option("--fit-behaviour", None, "Estimate action_logp by cloning the logged actions.")
     ] = False,
+    cluster: Annotated[str | None, option("--cluster", "COLUMN|none", _CLUSTER)] = None,
     seed: Annotated[int, option("--seed", "S", "Decides the bootstrap's resamples, and the fits.")] = 0,
     output: Annotated[
         str | None, option("--output", "FILE.json", "Save the result, in any store. {time} means now.")
@@ -69,8 +69,9 @@ def evaluate_job(
     reading: "ReadOptions",
     storage: opt.Storage = None,
 ) -> "Job":
-    from rollbeam.episodes.spec import STEP_COLUMNS
     from rollbeam.evaluation.options import EvaluationOptions
+    from rollbeam.evaluation.usual_names import is_usual
+    from rollbeam.io.formats.options import Columns
     from rollbeam.io.listing import source_roots
     from rollbeam.io.records import compact_time
     from rollbeam.io.sources import SourceReader
@@ -80,7 +81,7 @@ def evaluate_job(
 
     storage_options = opt.json_object(storage, "--storage-options")
     settings = EvaluationOptions.from_arguments(locals())
-    reading = replace(reading, columns=(*STEP_COLUMNS, *settings.columns))
+    reading = replace(reading, columns=Columns(settings.columns, is_usual))
     reader = SourceReader(source_roots(data, storage_options), reading)
     now = compact_time(time.time())
     saved = None if output is None else Location.of(output.replace("{time}", now), storage_options)

@@ -15,7 +15,7 @@ from rollbeam.episodes.columns import arrow_type, decode, encode, is_known, with
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import Space, Tensor, Text, space_of
-from rollbeam.episodes.spec import RESERVED_COLUMNS, Spec, decode_spec
+from rollbeam.episodes.spec import RESERVED_COLUMNS, OutcomeFilter, Spec, decode_spec
 from rollbeam.errors import DataError
 
 # Large enough to hide the cost of a Beam element, small enough that a few in flight do not matter.
@@ -271,14 +271,16 @@ class Episodes:
             {"id": self.id_column, "first_t": self.first_t, "length": self.lengths, "ending": self.endings}
         )
         parts = [self.spec.encoded, to_stream(pieces), to_stream(self.steps, compression)]
-        return bytes(msgpack.packb(parts))
+        return bytes(msgpack.packb([*parts, *(self.spec.outcome_filter or ())]))
 
     @staticmethod
     def from_bytes(data: bytes) -> "Episodes":
-        spec, *streams = msgpack.unpackb(data)
-        pieces, steps = map(from_stream, streams)
+        encoded, *parts = msgpack.unpackb(data)
+        spec, (pieces, steps) = decode_spec(encoded), map(from_stream, parts[:2])
+        if parts[2:]:
+            spec = replace(spec, outcome_filter=OutcomeFilter(*parts[2:]))
         first_t, lengths, endings = (pieces[name].to_numpy() for name in ("first_t", "length", "ending"))
-        return Episodes(decode_spec(spec), pieces["id"], first_t, offsets_of(lengths), endings, steps)
+        return Episodes(spec, pieces["id"], first_t, offsets_of(lengths), endings, steps)
 
 
 def to_stream(batch: pa.RecordBatch, compression: str | None = None) -> memoryview:

@@ -5,12 +5,22 @@ import pyarrow as pa
 
 from rollbeam.episodes.nests import Array
 
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
 
 def mix(state: Array) -> Array:
     """SplitMix64's output function (Steele, Lea and Flood 2014), on uint64 arrays."""
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.asarray(state ^ (state >> np.uint64(31)))
+
+
+def combined(*codes: Array) -> Array:
+    """One hash per row of several columns of integers."""
+    state = np.zeros(len(codes[0]), np.uint64)
+    for code in codes:
+        state = mix((state + _ODD) ^ code.astype(np.uint64))
+    return state
 
 
 def hash_ids(ids: pa.Array, seed: int = 0) -> Array:

@@ -1,6 +1,6 @@
 """The rules for putting rows with different columns together: types never change, gaps become null."""
 
-from collections.abc import Collection
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -17,11 +17,13 @@ class RowSchema:
     fields: pa.Schema
     spec: Spec
 
-    def select(self, columns: Collection[str] | None) -> "RowSchema":
+    def select(self, columns: Container[str] | None) -> "RowSchema":
         """The standard step columns and those named. None keeps all."""
         if columns is None:
             return self
-        fields = pa.schema([field for field in self.fields if field.name in (*STEP_COLUMNS, *columns)])
+        fields = pa.schema(
+            [each for each in self.fields if each.name in STEP_COLUMNS or each.name in columns]
+        )
         spaces = {name: space for name, space in self.spec.spaces.items() if name in fields.names}
         return RowSchema(fields, replace(self.spec, spaces=spaces))
 

@@ -3,8 +3,8 @@
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from rollbeam.episodes.spaces import Space, space_from_json, space_to_json
 
@@ -14,15 +14,25 @@ STEP_COLUMNS = ("obs", "actions", "rewards", "new_obs")
 RESERVED_COLUMNS = (*PIECE_COLUMNS, *STEP_COLUMNS)
 
 
+class OutcomeFilter(NamedTuple):
+    """A condition that chose episodes by how they turned out, from a source of `source_steps`, if known."""
+
+    condition: str
+    by_reward: bool
+    source_steps: int | None
+
+
 @dataclass(frozen=True)
 class Spec:
     """Spaces by column name: always `obs` and `actions`, and any other column that is not a plain scalar.
 
     `actions_as_logged` marks imported actions that may not be what the environment received.
+    `outcome_filter` tells an evaluation how a reader chose the episodes. It is never stored.
     """
 
     spaces: Mapping[str, Space]
     actions_as_logged: bool = False
+    outcome_filter: OutcomeFilter | None = field(default=None, compare=False)
 
     @property
     def observation(self) -> Space:

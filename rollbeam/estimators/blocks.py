@@ -13,6 +13,13 @@ BLOCK_CELLS = 1 << 18
 BLOCK_EPISODES = 1024
 # From this width, adding whole steps is faster than np.cumsum, which walks down each column.
 _EPISODES_FOR_LOOP = 256
+# Sums have a row for each of an episode's first steps, and then one for each stretch of later steps.
+SINGLE_STEPS, STRETCH = 100_000, 100
+
+
+def first_steps(rows: Array) -> Array:
+    """The step at which each of an episode's rows begins."""
+    return np.asarray(rows + np.maximum(rows - SINGLE_STEPS, 0) * (STRETCH - 1))
 
 
 @dataclass(frozen=True, eq=False)

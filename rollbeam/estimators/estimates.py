@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rollbeam.estimators.accumulator import LONGEST_RESAMPLED_EPISODE, PolicySums, Total
+from rollbeam.estimators.accumulator import LONGEST_RESAMPLED_EPISODE, PolicySums, baseline
 from rollbeam.estimators.bootstrap import REPLICATES, TAIL, percentile_interval
-from rollbeam.estimators.closed_form import empirical_bernstein, student_t
 from rollbeam.estimators.diagnostics import first_step_without_weight
-from rollbeam.estimators.formulas import MEAN_OF, Samples, partial_returns, samples_of, total_ratio
-from rollbeam.estimators.magic import blend
+from rollbeam.estimators.intervals import empirical_bernstein, t_quantile
+from rollbeam.estimators.registry import Estimator
+from rollbeam.estimators.samples import Samples, total_ratio
+from rollbeam.estimators.weighting import Term
 
 FEWEST_EPISODES_FOR_INTERVAL = 10
 TOO_FEW_EPISODES = f"An interval needs {FEWEST_EPISODES_FOR_INTERVAL} episodes or more."
@@ -30,61 +31,43 @@ def number(scale: float, factor: float = 1.0) -> dict[str, Any]:
     return {"value": math.copysign(math.exp(log_abs), factor)}
 
 
-def mean_estimate(sums: PolicySums, total: Total, term_range: float | None = None) -> dict[str, Any]:
-    """The mean of one term per episode. `term_range` is a width known beforehand to hold every term."""
-    entry, count, moments = (
-        with_interval(total_ratio(sums, total), sums.episodes),
-        sums.episodes,
-        sums.moments[total],
-    )
+def closed_forms(sums: PolicySums, term: Term, term_range: float | None = None) -> dict[str, Any]:
+    """The standard error and intervals of the term's mean, for independent episodes.
+
+    `term_range` is a width known beforehand to hold every term.
+    """
+    count, moments, mean = sums.episodes, sums.moments[term], total_ratio(sums, term)
     if count < 2:
-        return entry
-    error = entry["standard_error"] = number(moments.scale, math.sqrt(moments.second / (count - 1)))
-    if entry["value"] is None or error["value"] is None:
-        return entry
-    widths = {"student_t": student_t(error["value"], count)}
-    if term_range is not None:
-        widths["bernstein"] = empirical_bernstein(error["value"], count, term_range)
-    bounds = {
-        name: {"low": entry["value"] - half, "high": entry["value"] + half} for name, half in widths.items()
-    }
-    return entry | {name: pair for name, pair in bounds.items() if all(map(math.isfinite, pair.values()))}
+        return {}
+    error = number(moments.scale, math.sqrt(moments.second / (count - 1)))
+    value, widths = number(mean.scale, float(mean.values[0]))["value"], {}
+    if value is not None and error["value"] is not None:
+        widths["student_t"] = t_quantile(count - 1) * error["value"]
+        if term_range is not None:
+            widths["bernstein"] = empirical_bernstein(error["value"], count, term_range)
+    bounds = {name: {"low": value - half, "high": value + half} for name, half in widths.items()}
+    finite = {name: pair for name, pair in bounds.items() if all(map(math.isfinite, pair.values()))}
+    return {"standard_error": error, **finite}
 
 
-def estimate(
-    estimator: str, sums: PolicySums, gamma: float, term_range: float | None = None
-) -> dict[str, Any]:
-    """With its `gain` over the logged episodes, from the same resamples."""
-    samples, step = samples_of(estimator, sums, gamma), first_step_without_weight(sums)
-    # With no weight left these formulas give 0, which would read as a confident answer.
-    empty_sum = (estimator == "is" and step is not None) or (estimator == "pdis" and step == 0)
-    if empty_sum or np.isnan(samples.values[0]):
+class Estimate:
+    """One estimator's samples of one policy's return, and of its gain over the logged episodes."""
+
+    def __init__(self, estimator: Estimator, sums: PolicySums, gamma: float) -> None:
+        self.estimator, self.sums = estimator, sums
+        self.samples = estimator.samples(sums, gamma)
+        self.gains = self.samples - total_ratio(sums, baseline)
+        self.is_defined = not np.isnan(self.samples.values[0])
+
+    def entry(self, samples: Samples) -> dict[str, Any]:
+        """For its own samples, or for a difference from them."""
+        if self.is_defined:
+            return with_interval(samples, self.sums.episodes)
+        step = first_step_without_weight(self.sums)
         reason = f"Undefined: every episode has weight 0 from step {step} on."
-        if estimator == "magic" and len(samples.values) == 1:
+        if step is None:
             reason = f"Undefined: it needs episodes of at most {LONGEST_RESAMPLED_EPISODE:,} steps."
-        nothing = {"value": None, "low": None, "high": None, "reason": reason}
-        return nothing | {"gain": nothing}
-    if estimator in MEAN_OF:
-        entry = mean_estimate(sums, MEAN_OF[estimator], term_range)
-    else:
-        entry = with_interval(samples, sums.episodes)
-    entry["gain"] = with_interval(samples - total_ratio(sums, Total.BASELINE), sums.episodes)
-    if estimator == "magic":
-        steps, shares, _ = blend(partial_returns(sums, gamma)[1])
-        entry["model_after"] = float(steps @ shares)
-        # The resamples do not show the model's bias, which WDR is free of.
-        unbiased = estimate("wdr", sums, gamma)
-        widen(entry, unbiased)
-        widen(entry["gain"], unbiased["gain"])
-    return entry
-
-
-def widen(entry: dict[str, Any], other: dict[str, Any]) -> None:
-    """Make `entry`'s interval hold `other`'s."""
-    if other["low"] is None:
-        entry.update(low=None, high=None, reason=other["reason"])
-    elif entry["low"] is not None:
-        entry.update(low=min(entry["low"], other["low"]), high=max(entry["high"], other["high"]))
+        return {"value": None, "low": None, "high": None, "reason": reason}
 
 
 def with_interval(samples: Samples, episodes: int) -> dict[str, Any]:

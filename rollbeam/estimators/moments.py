@@ -18,6 +18,7 @@ class Moments:
     mean: float
     second: float
     third: float
+    fourth: float
 
     @classmethod
     def of(cls, logs: Array, factors: Array, log_weights: Array | None = None) -> "Moments":
@@ -27,11 +28,12 @@ class Moments:
             (np.zeros(len(logs)) if log_weights is None else log_weights)[None], None
         )
         if not (total := weights.sum()):
-            return cls(-math.inf, -math.inf, 0.0, 0.0, 0.0)
+            return cls(-math.inf, -math.inf, 0.0, 0.0, 0.0, 0.0)
         shares = weights / total
         gaps = values - (mean := shares @ values)
         squares = shares * gaps * gaps
-        return cls(*map(float, (heaviest + math.log(total), scale, mean, squares.sum(), squares @ gaps)))
+        central = squares.sum(), squares @ gaps, (squares * gaps) @ gaps
+        return cls(*map(float, (heaviest + math.log(total), scale, mean, *central)))
 
     @classmethod
     def of_rows(cls, logs: Array, factors: Array) -> tuple["Moments", ...]:
@@ -40,7 +42,10 @@ class Moments:
         means = values.mean(axis=1)
         gaps = values - means[:, None]
         squares = gaps * gaps
-        rows = np.stack([scales, means, squares.mean(axis=1), (squares * gaps).mean(axis=1)], axis=1)
+        central = (
+            np.vecdot(*pair) / values.shape[1] for pair in ((gaps, gaps), (squares, gaps), (squares,) * 2)
+        )
+        rows = np.stack([scales, means, *central], axis=1)
         return tuple(cls(math.log(values.shape[1]), *row) for row in rows.tolist())
 
     def merged(self, other: "Moments") -> "Moments":
@@ -54,11 +59,19 @@ class Moments:
         p, q, gap = math.exp(a.log_weight - log_weight), math.exp(b.log_weight - log_weight), b.mean - a.mean
         second = p * a.second + q * b.second + p * q * gap**2
         third = p * a.third + q * b.third + p * q * gap * ((p - q) * gap**2 + 3 * (b.second - a.second))
-        return Moments(log_weight, scale, p * a.mean + q * b.mean, second, third)
+        mixed = (p * p - p * q + q * q) * gap**2 + 6 * (q * a.second + p * b.second)
+        fourth = p * a.fourth + q * b.fourth + p * q * gap * (gap * mixed + 4 * (b.third - a.third))
+        return Moments(log_weight, scale, p * a.mean + q * b.mean, second, third, fourth)
+
+    @property
+    def deviation(self) -> float:
+        """The standard deviation, of values within float64's range."""
+        return math.exp(self.scale) * math.sqrt(self.second)
 
     def on_scale(self, scale: float) -> "Moments":
         unit = 0.0 if self.scale == -math.inf else math.exp(self.scale - scale)
-        return Moments(self.log_weight, scale, self.mean * unit, self.second * unit**2, self.third * unit**3)
+        moments = self.mean, self.second, self.third, self.fourth
+        return Moments(self.log_weight, scale, *(each * unit**power for power, each in enumerate(moments, 1)))
 
     def about(self, centre: float) -> tuple[float, float]:
         """The second and third moments about `centre`, which is on this scale."""

@@ -1,61 +1,149 @@
 """A block's values times its importance weights and discounts, without overflow or underflow."""
 
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
 import numpy as np
 
 from rollbeam.episodes.nests import Array
+from rollbeam.estimators.blocks import Block, first_steps
 from rollbeam.estimators.scaled import ScaledSums, rescaled
 
 # Within these limits, products and their cubes fit float64, so one exponential a step serves all sums.
 _LARGEST_LOG_WEIGHT, _LEAST_LOG_DISCOUNT, _LARGEST_VALUE = 100.0, -60.0, 1e30
+_ROUNDING = 1e-9
 
 
-def log_discounts(gamma: float, steps: int) -> Array:
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One value per row for a policy under evaluation. `q` and `v` come together or not at all."""
+
+    log_ratios: Array  # Of the logged action: the target's log-probability minus the logged one.
+    q: Array | None = None  # A model's value of the logged action.
+    v: Array | None = None  # The mean of that model under the target.
+    tails: Array | None = None  # Per episode, the value of what would have followed its last step.
+
+
+class Scaled(NamedTuple):
+    """One number for each episode: `exp(logs) * factors`."""
+
+    logs: Array
+    factors: Array
+
+    def plain(self) -> Array:
+        """As floats. A weight too large for any estimate to be usable is capped."""
+        return np.asarray(np.exp(np.minimum(self.logs, _LARGEST_LOG_WEIGHT / 2)) * self.factors)
+
+
+# What an estimator can ask to have summed. A Term is summed over episodes. A StepTerm gives a
+# `[steps, episodes]` matrix, which is weighted and then summed over episodes at each step.
+Term: TypeAlias = Callable[["WeightedBlock"], Scaled]
+StepTerm: TypeAlias = Callable[["WeightedBlock"], Array]
+
+
+def log_discounts(gamma: float, rows: int) -> Array:
     if gamma == 0:
-        return np.where(np.arange(steps) == 0, 0.0, -np.inf)
-    return np.asarray(np.arange(steps) * np.log(gamma))
+        return np.where(np.arange(rows) == 0, 0.0, -np.inf)
+    return np.asarray(first_steps(np.arange(rows)) * np.log(gamma))
 
 
-def summed_over_steps(logs: Array, values: Array) -> tuple[Array, Array]:
-    """Each episode's sum of `exp(logs) * values`, as a log scale and a factor."""
+def summed_over_steps(logs: Array, values: Array) -> Scaled:
+    """Each episode's sum of `exp(logs) * values`."""
     scale, terms = rescaled(np.broadcast_to(logs, values.shape).T, values.T)
-    return scale, terms.sum(axis=1)
+    return Scaled(scale, terms.sum(axis=1))
 
 
-def discounted_returns(rewards: Array, gamma: float) -> tuple[Array, Array]:
-    """Of `[steps, episodes]` rewards, as a log scale and a factor for each episode."""
+def discounted_returns(rewards: Array, gamma: float) -> Scaled:
+    """Of `[steps, episodes]` rewards."""
     log_discount = log_discounts(gamma, len(rewards))
     if log_discount[-1] >= _LEAST_LOG_DISCOUNT and _is_moderate(rewards):
-        return np.zeros(rewards.shape[1]), np.exp(log_discount) @ rewards
+        return Scaled(np.zeros(rewards.shape[1]), np.exp(log_discount) @ rewards)
     return summed_over_steps(log_discount[:, None], rewards)
 
 
-class Weighting:
-    """`log_weights` is `[steps, episodes]`. `counts` says how often each episode is in each sample."""
+class WeightedBlock:
+    """A block of episodes with one target's weights. Matrices are `[steps, episodes]`.
 
-    def __init__(self, log_weights: Array, gamma: float) -> None:
-        self._logs = log_weights
-        self._log_discount = log_discounts(gamma, len(log_weights))
-        self._scale, self._weights = rescaled(log_weights, None)
+    `rewards` and `returns` include the target's tails; `logged_returns` does not.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        rewards: Array,
+        logged_returns: Scaled,
+        target: Target,
+        gamma: float,
+        clip: float | None,
+    ) -> None:
+        self._block, self._target, self.gamma = block, target, gamma
+        self.size = len(block.episodes)
+        # Summed within each episode: in one running sum over all rows, a huge ratio would blur others.
+        self.log_weights, self.clipped = block.running_sums(target.log_ratios), 0
+        if clip is not None:
+            self.clipped = int((self.log_weights.max(axis=0) > math.log(clip) + _ROUNDING).sum())
+            self.log_weights = np.minimum(self.log_weights, math.log(clip))
+        self.rewards, self.returns, self.logged_returns = rewards, logged_returns, logged_returns
+        if target.tails is not None:
+            self.rewards = rewards.copy()
+            last = block.running.sum(axis=0) - 1
+            self.rewards[last, np.arange(self.size)] += gamma * target.tails[block.episodes]
+            self.returns = discounted_returns(self.rewards, gamma)
+        self._log_discount = log_discounts(gamma, len(rewards))
+        self._scale, self._weights = rescaled(self.log_weights, None)
         self._is_moderate = (
             self._log_discount[-1] >= _LEAST_LOG_DISCOUNT
             and self._scale.max() <= _LARGEST_LOG_WEIGHT
-            and not ((log_weights < -_LARGEST_LOG_WEIGHT) & (log_weights > -np.inf)).any()
+            and not ((self.log_weights < -_LARGEST_LOG_WEIGHT) & (self.log_weights > -np.inf)).any()
         )
+        self._products: dict[StepTerm, tuple[Array, Array | None]] = {}
+
+    @functools.cached_property
+    def q(self) -> Array:
+        assert self._target.q is not None
+        return self._block.matrix(self._target.q)
+
+    @functools.cached_property
+    def v(self) -> Array:
+        assert self._target.v is not None
+        return self._block.matrix(self._target.v)
+
+    @property
+    def step_discounts(self) -> Array:
+        """From each row but the last to the next, as a column."""
+        return np.asarray(self.gamma ** np.diff(first_steps(np.arange(len(self.rewards))))[:, None])
 
     def weights_by_step(self, counts: Array) -> ScaledSums:
+        """`counts` says how often each episode is in each sample."""
         return ScaledSums(self._scale, self._weights @ counts)
 
     def squares_by_step(self) -> ScaledSums:
         return ScaledSums(2 * self._scale, np.einsum("te,te->t", self._weights, self._weights)[:, None])
 
-    def sums(self, values: Array, counts: Array) -> tuple[ScaledSums, tuple[Array, Array]]:
-        """Of the weighted values: by step and undiscounted, and by episode and discounted."""
-        if not (self._is_moderate and _is_moderate(values)):
-            by_episode = summed_over_steps(self._logs + self._log_discount[:, None], values)
-            return ScaledSums.of(self._logs, values, counts), by_episode
-        terms = self._weights * values
-        by_step = ScaledSums(np.where(terms.any(axis=1), self._scale, -np.inf), terms @ counts)
-        return by_step, (np.zeros(terms.shape[1]), np.exp(self._scale + self._log_discount) @ terms)
+    def by_step(self, term: StepTerm, counts: Array) -> ScaledSums:
+        """The weighted values, summed over episodes and not discounted."""
+        values, products = self._weighted(term)
+        if products is None:
+            return ScaledSums.of(self.log_weights, values, counts)
+        return ScaledSums(np.where(products.any(axis=1), self._scale, -np.inf), products @ counts)
+
+    def by_episode(self, term: StepTerm) -> Scaled:
+        """The weighted values, discounted and summed over steps."""
+        values, products = self._weighted(term)
+        if products is None:
+            return summed_over_steps(self.log_weights + self._log_discount[:, None], values)
+        return Scaled(np.zeros(self.size), np.exp(self._scale + self._log_discount) @ products)
+
+    def _weighted(self, term: StepTerm) -> tuple[Array, Array | None]:
+        """The term's values, and their products with the weights if plain floats can hold those."""
+        if term not in self._products:
+            values = term(self)
+            fits = self._is_moderate and _is_moderate(values)
+            self._products[term] = values, self._weights * values if fits else None
+        return self._products[term]
 
 
 def _is_moderate(values: Array) -> bool:

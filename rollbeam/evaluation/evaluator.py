@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.episodes.batch import Episodes, concat
+from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import RollbeamError
 from rollbeam.evaluation.action_names import numbered, numbered_spec
+from rollbeam.evaluation.long_episodes import STEPS, shortened
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.result import result_of
 from rollbeam.evaluation.scorer import Scorer
@@ -81,7 +82,11 @@ class Evaluator:
             episodes = numbered(episodes, self.options.action_names)
             scorer = self._scorer_for(episodes.spec)
             self._note_hashes(tally, scorer.hashes)
-            self._gather(tally, scorer.score_pieces(episodes, tally.models))
+            self._gather(
+                tally, scorer.unscored(episodes) if scorer.is_recurrent else scorer.score(episodes, tally)
+            )
+            if episodes.spec.outcome_filter:
+                tally.filtered_steps[episodes.spec.outcome_filter] += episodes.num_steps
             tally.ledger.add(episodes)
         return tally
 
@@ -92,7 +97,10 @@ class Evaluator:
         for tally in remaining:
             self._note_hashes(merged, tally.policy_hashes)
             merged.models = merged.models or tally.models
-            merged.summary = merged.summary.merged(tally.summary)
+            merged.add_likelihoods(tally.likelihoods)
+            merged.steps.merge(tally.steps)
+            merged.filtered_steps += tally.filtered_steps
+            merged.summary = tally.summary.merged(merged.summary) if tally.summary else merged.summary
             for batch in tally.buffered:
                 self._buffer(merged, batch)
             for pieces in tally.unfinished_pieces():
@@ -103,7 +111,7 @@ class Evaluator:
     def flush(self, tally: Tally) -> Tally:
         """Turn the buffered episodes into sums, in place."""
         if tally.buffered:
-            tally.summary = tally.summary.merged(summarise(concat(tally.buffered), self.options))
+            tally.summary = summarise(concat(tally.buffered), self.options).merged(tally.summary)
             tally.buffered, tally.buffered_steps = [], 0
         return tally
 
@@ -130,19 +138,32 @@ class Evaluator:
                     "Run again, on a copy that nothing writes to."
                 )
 
-    def _gather(self, tally: Tally, scored: Episodes) -> None:
-        for whole in tally.unfinished.add(scored):
-            # Spaces survive scoring only for a recurrent policy, so other merges load no policy.
-            replay = bool(whole.spec.spaces)
-            self._buffer(
-                tally, self._scorer_for(whole.spec).score_whole(whole, tally.models) if replay else whole
-            )
+    def _gather(self, tally: Tally, pieces: Episodes) -> None:
+        finished = tally.unfinished.add(pieces)
+        # Only unscored pieces have spaces, so other merges load no policy.
+        if pieces.spec.spaces:
+            finished = (self._scorer_for(whole.spec).score(whole, tally) for whole in _joined(finished))
+        for whole in shortened(finished, self.options.gamma):
+            if STEPS in whole.columns:
+                tally.summary = summarise(whole, self.options).merged(tally.summary)
+            else:
+                self._buffer(tally, whole)
 
     def _buffer(self, tally: Tally, whole: Episodes) -> None:
         tally.buffered.append(whole)
         tally.buffered_steps += whole.num_steps
         if tally.buffered_steps >= _BUFFERED_STEPS or len(tally.buffered) >= _BUFFERED_BATCHES:
             self.flush(tally)
+
+
+def _joined(batches: Iterable[Episodes]) -> Iterator[Episodes]:
+    """Whole episodes, from batches of which some stop within an episode that the next goes on with."""
+    held = []
+    for batch in batches:
+        held.append(batch)
+        if batch.endings[-1] != Ending.OPEN:
+            yield concat(held).joined()
+            held = []
 
 
 def evaluate_episodes(batches: Sequence[Episodes], options: EvaluationOptions) -> dict[str, Any]:

@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import UsageError
-from rollbeam.estimators.formulas import ESTIMATORS, IMPORTANCE_ESTIMATORS, MODEL_ESTIMATORS
+from rollbeam.estimators.registry import ESTIMATORS
 from rollbeam.evaluation.candidates import Candidate, Column, ModelColumn, Policies, candidates_of
 
 
 @dataclass(frozen=True)
 class EvaluationOptions:
-    """`fqe` is None unless Q functions are to be fitted."""
+    """`fqe` is None unless Q functions are to be fitted, and `cluster` unless the user chose."""
 
     candidates: tuple[Candidate, ...]
     action_names: tuple[str, ...]
@@ -26,6 +27,7 @@ class EvaluationOptions:
     fqe: str | None
     fqe_updates: int | None
     fit_behaviour: bool
+    cluster: str | None
     seed: int
 
     @classmethod
@@ -45,6 +47,7 @@ class EvaluationOptions:
         fqe: str | None = None,
         fqe_updates: int | None = None,
         fit_behaviour: bool = False,
+        cluster: str | None = None,
         seed: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> "EvaluationOptions":
@@ -65,21 +68,23 @@ class EvaluationOptions:
             raise UsageError(f"--fqe is {fqe!r}. Choose auto, tabular or neural.")
         if fqe_updates is not None and not (_is(fqe_updates, numbers.Integral) and fqe_updates >= 1):
             raise UsageError(f"--fqe-updates is {fqe_updates!r}. Give a whole number, 1 or more.")
+        if cluster is not None and not (isinstance(cluster, str) and cluster):
+            raise UsageError(f"--cluster is {cluster!r}. Give a column's name, or none.")
         if (q_column is None) != (v_column is None):
             raise UsageError("--q-column and --v-column go together. Give both or neither.")
         columns = {"--q-column": q_column, "--v-column": v_column, "--next-v-column": next_v_column}
         candidates = candidates_of(policies, columns, storage_options)
         chosen = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
-        needs_values = any(name in MODEL_ESTIMATORS for name in chosen)
+        needs_values = any(ESTIMATORS[name].model for name in chosen)
         needs_tails = truncation == "bootstrap" and bool(chosen)
         fits = not (q_column or next_v_column) and (needs_values or needs_tails)
         if (fqe or fqe_updates) and not fits:
             raise UsageError(
-                "the FQE options have no use here. Ask for dm, dr, wdr or magic, without columns."
+                "the FQE options have no use here. Ask for an estimator that needs a model, without columns."
             )
         if not fits and ((needs_values and not q_column) or needs_tails != bool(next_v_column)):
             raise UsageError(
-                "a model in columns needs --q-column and --v-column for dm, dr, wdr and magic, and "
+                "a model in columns needs --q-column and --v-column for the estimators that use it, and "
                 "--next-v-column if and only if --truncation is bootstrap. Name those, or none to have a "
                 "model fitted."
             )
@@ -94,6 +99,7 @@ class EvaluationOptions:
             (fqe or "auto") if fits else None,
             fqe_updates,
             bool(fit_behaviour),
+            cluster,
             int(seed),
         )
         options._check_together()
@@ -117,7 +123,7 @@ class EvaluationOptions:
 
     @property
     def uses_weights(self) -> bool:
-        return any(name != "dm" for name in self.estimators)
+        return any(ESTIMATORS[name].weights for name in self.estimators)
 
     @property
     def fits(self) -> bool:
@@ -125,8 +131,10 @@ class EvaluationOptions:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """The step columns that are used if the data has them, besides the four standard ones."""
-        names: list[str | None] = ["action_logp", "weights_seq_no", "raw_actions"]
+        """The step columns that are used if the data has them, besides those with `usual_names`."""
+        names: list[str | None] = [*STEP_COLUMNS, "action_logp", "weights_seq_no", "raw_actions"]
+        if self.cluster not in (None, "none"):
+            names += [self.cluster, str(self.cluster).partition(".")[0]]
         for one in self.candidates:
             names.append(one.source.name if isinstance(one.source, Column) else "action_dist_inputs")
             names += [one.q_column, one.v_column, one.next_v_column]
@@ -158,12 +166,12 @@ def _action_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
 
 def _chosen(estimators: str | Sequence[str] | None, *, has_model: bool) -> tuple[str, ...]:
     if estimators is None:
-        return ESTIMATORS if has_model else IMPORTANCE_ESTIMATORS
+        return tuple(key for key, estimator in ESTIMATORS.items() if has_model or not estimator.model)
     given = estimators.split(",") if isinstance(estimators, str) else estimators
     names = tuple(dict.fromkeys(filter(None, (str(name).strip().lower() for name in given))))
     choices = f"Choose from {', '.join(ESTIMATORS)}, or say all or none."
     if names in (("all",), ("none",)):
-        return ESTIMATORS if names == ("all",) else ()
+        return tuple(ESTIMATORS) if names == ("all",) else ()
     if not names:
         raise UsageError(f"--estimators is empty. {choices}")
     for name in names:

@@ -1,150 +1,143 @@
 """The result of an evaluation, as strict JSON. docs/evaluation.md describes each key."""
 
 import itertools
-import math
-from collections.abc import Iterator
 from typing import Any
 
 from rollbeam.errors import DataError
-from rollbeam.estimators.accumulator import Total
-from rollbeam.estimators.estimates import FEWEST_EPISODES_FOR_INTERVAL, mean_estimate, widen, with_interval
-from rollbeam.estimators.formulas import samples_of
+from rollbeam.estimators.accumulator import logged_return
+from rollbeam.estimators.intervals import simultaneous_factor
+from rollbeam.evaluation.audit import audit
+from rollbeam.evaluation.flaws import Flaw, counts_in_words, flaws_of, open_episodes
+from rollbeam.evaluation.judging import Judged
+from rollbeam.evaluation.logged import groups_json
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.policy_result import policy_result
-from rollbeam.evaluation.tally import Likelihood, Tally
+from rollbeam.evaluation.policy_result import add_estimates, logged_mean, policy_result
+from rollbeam.evaluation.summarising import EstimatorSums, Summary
+from rollbeam.evaluation.tally import Tally
+from rollbeam.evaluation.verdicts import USABLE, Evidence
 
 Json = dict[str, Any]
+
+
+def empty_result(options: EvaluationOptions, left_out: dict[str, int]) -> Json:
+    """Every key, as it is when there is no episode."""
+    return {
+        **{key: getattr(options, key) for key in ("gamma", "truncation", "clip_weights", "seed")},
+        "return_range": options.return_range and list(options.return_range),
+        "episodes": 0,
+        "steps": 0,
+        "truncated": 0,
+        "cut_off": 0,
+        "left_out": left_out,
+        "breaks": 0,
+        "repeated_ids": 0,
+        "cluster": None,
+        "logged": {"return": None, "length": None, "by_weights_seq_no": []},
+        "behaviour": None,
+        "fitted_behaviour": None,
+        "policies": [],
+        "ranking": [],
+        "ranking_widening": 1.0,
+        "warnings": [],
+    }
 
 
 def result_of(tally: Tally, options: EvaluationOptions) -> Json:
     """`tally` must have nothing buffered."""
     summary, left_out = tally.summary, tally.left_out()
-    likelihoods = _likelihoods(tally, len(options.candidates))
-    if not summary.episodes and (options.estimators or not likelihoods[0].steps):
+    if summary is None and (options.estimators or not tally.likelihoods):
         if not any(left_out.values()):
             raise DataError("there are no episodes to evaluate. Check the source and any selection of rows.")
         raise DataError(
-            f"no episode is whole: found {_counts(left_out)}. Include every step of each episode, "
+            f"no episode is whole: found {counts_in_words(left_out)}. Include every step of each episode, "
             "and mark its last one as terminated or truncated. If a table has no column for that, add "
             "--done-means terminated to end each episode at its last row."
         )
-    repeats = summary.ids.repeats(summary.episodes)
-    flaws = list(_flaws(tally, options, left_out, repeats)) if options.estimators else []
-    # Fewer flawed episodes than this move a mean by under a quarter of its standard error or so.
-    caveats = tuple(text for count, text in flaws if count > math.sqrt(summary.episodes) / 4)
-    policies = [
-        policy_result(position, tally, options, likelihood, caveats)
-        for position, likelihood in enumerate(likelihoods)
-    ]
-    (overall,) = summary.overall.to_json() or [{"steps": 0, "return": None, "length": None}]
-    width = options.return_range and options.return_range[1] - options.return_range[0]
-    return {
-        "gamma": options.gamma,
-        "truncation": options.truncation,
-        "clip_weights": options.clip_weights,
-        "seed": options.seed,
-        "episodes": summary.episodes,
-        "steps": overall["steps"],
-        "left_out": left_out,
+    result = empty_result(options, left_out) | {
         "breaks": tally.ledger.breaks,
-        "repeated_ids": repeats,
-        "logged": {
-            "return": overall["return"],
-            "length": overall["length"],
-            "by_weights_seq_no": summary.by_version.to_json(),
-        },
-        "behaviour": mean_estimate(summary.sums[0], Total.RETURN, width) if summary.sums else None,
         "fitted_behaviour": tally.models.behaviour_report if tally.models else None,
-        "policies": policies,
-        "ranking": _ranking(policies, tally, options),
-        "warnings": [text for _, text in flaws],
+        "policies": [policy_result(position, tally, options) for position in range(len(options.candidates))],
     }
-
-
-def _counts(left_out: dict[str, int]) -> str:
-    return f"{left_out['open']:,} open (no last step) and {left_out['broken']:,} broken (a gap, or no step 0)"
-
-
-def _likelihoods(tally: Tally, count: int) -> list[Likelihood]:
-    """Over all steps; or, so that they compare, over whole episodes if a recurrent policy needs those."""
-    totals = tally.summary.likelihoods or [Likelihood()] * count
-    for pieces in tally.unfinished_pieces():
-        if not pieces.spec.spaces:
-            totals = [total + Likelihood.of(pieces.column(f"logp/{n}")) for n, total in enumerate(totals)]
-    return totals
-
-
-def _flaws(
-    tally: Tally, options: EvaluationOptions, left_out: dict[str, int], repeats: int
-) -> Iterator[tuple[int, str]]:
-    """What is wrong with the data, each with the number of episodes that it may touch."""
-    episodes = tally.summary.episodes
-    if options.fit_behaviour:
-        yield (
-            episodes,
-            "The logging policy's probabilities were fitted by cloning, not logged. The weights carry that "
-            "fit's error, and the intervals leave it out.",
-        )
-    if count := sum(left_out.values()):
-        yield (
-            count,
-            f"Episodes were left out: {_counts(left_out)}. Long episodes are cut off more often, "
-            "so the estimates favour short ones.",
-        )
-    if count := tally.ledger.breaks:
-        yield (
-            count,
-            f"At {count:,} of the steps, obs differs from the new_obs before it. If rows were lost there, "
-            "or two episodes share an id, the weights are wrong. `rollbeam convert` names such steps.",
-        )
-    if repeats:
-        yield (
-            repeats,
-            f"About {repeats:,} episodes have the id of another. All are counted, so if they are copies, the "
-            "effective sample size is overstated. `rollbeam verify` names them.",
-        )
-    if options.uses_weights and not tally.summary.has_nonzero_logp:
-        yield (
-            episodes,
-            "action_logp is 0 on every step, so it is a placeholder or the logging policy was deterministic. "
-            "Importance sampling then says nothing about any other policy. Log a stochastic policy with its "
-            "true log-probabilities.",
-        )
-    if episodes < FEWEST_EPISODES_FOR_INTERVAL:
-        yield (
-            0,
-            f"There are too few episodes for an interval: {episodes}, "
-            f"where {FEWEST_EPISODES_FOR_INTERVAL} is the least. Log more episodes.",
-        )
-
-
-def _ranking(policies: list[Json], tally: Tally, options: EvaluationOptions) -> list[Json]:
-    """The policies that have an answer, best first, each with its paired lead over the next."""
-    chosen = {
-        n: key for n, policy in enumerate(policies) if (key := (policy["verdict"] or {}).get("estimator"))
-    }
-    entries = {n: policies[n]["estimates"][key] for n, key in chosen.items()}
-    order = sorted(chosen, key=lambda n: -float(f"{entries[n]['value']:.12g}"))
-
-    def lead(better: int, worse: int, swap: dict[str, str]) -> Json:
-        first, second = (
-            samples_of(swap.get(chosen[n], chosen[n]), tally.summary.sums[n], options.gamma)
-            for n in (better, worse)
-        )
-        return with_interval(first - second, tally.summary.episodes)
-
-    leads = {}
-    for better, worse in itertools.pairwise(order):
-        leads[better] = lead(better, worse, {})
-        if "magic" in (chosen[better], chosen[worse]):
-            widen(leads[better], lead(better, worse, {"magic": "wdr"}))
-    return [
-        {
-            "name": policies[n]["name"],
-            "estimator": chosen[n],
-            "status": policies[n]["verdict"]["status"],
-            **{key: entries[n][key] for key in ("value", "low", "high", "gain")},
-            "lead": leads.get(n),
+    if summary is not None:
+        (overall,) = groups_json(summary.overall)
+        logged = {key: overall[key] for key in ("return", "length")}
+        result |= {
+            "episodes": summary.episodes,
+            "steps": overall["steps"],
+            "truncated": summary.truncated,
+            "repeated_ids": summary.ids.repeats(summary.episodes),
+            "logged": logged | {"by_weights_seq_no": groups_json(summary.by_version)},
         }
-        for n in order
+        if summary.sums is not None:
+            _add_estimates(result, tally, summary, summary.sums, options)
+    return result
+
+
+def _add_estimates(
+    result: Json, tally: Tally, summary: Summary, log: EstimatorSums, options: EvaluationOptions
+) -> None:
+    # A stream's episodes end when it says so, not when a window does.
+    by_time, by_truncation = tally.left_out_of_window is None, options.truncation == "end"
+    cut_off = log.lifetimes.cut_off(options.gamma, by_time=by_time, by_truncation=by_truncation)
+    unfinished, (misfit, supports) = (
+        open_episodes(tally, log, options),
+        audit(tally.steps, len(log.policies)),
+    )
+    flaws = list(flaws_of(tally, summary, options, cut_off, unfinished.logged))
+    if misfit and not options.fit_behaviour:
+        flaws.append(Flaw(misfit, True))
+    recommended = {}
+    for position, policy in enumerate(result["policies"]):
+        evidence = Evidence(
+            sums=log.policies[position],
+            gamma=options.gamma,
+            support=supports[position],
+            mean_length=result["logged"]["length"]["mean"],
+            longest=result["logged"]["length"]["max"],
+            reward_range=log.reward_range,
+            model=policy["model"],
+            bootstraps=options.truncation == "bootstrap" and bool(summary.truncated),
+            caveats=tuple(flaw.text for flaw in flaws if flaw.matters),
+            open_shift=unfinished.policies[position],
+        )
+        if best := add_estimates(policy, position, tally, log, evidence, options):
+            recommended[policy["name"]] = best
+    width = options.return_range and options.return_range[1] - options.return_range[0]
+    result |= {
+        "cut_off": cut_off.at_the_end + cut_off.truncated_early,
+        "behaviour": logged_mean(log.policies[0], logged_return, log, width),
+        "warnings": [flaw.text for flaw in flaws],
+    }
+    if log.clusters.repeats:
+        result["cluster"] = {"column": log.clusters.name, "clusters": summary.episodes - log.clusters.repeats}
+    result["ranking"], result["ranking_widening"] = _ranking(recommended, summary.episodes)
+
+
+def _ranking(recommended: dict[str, Judged], episodes: int) -> tuple[list[Json], float]:
+    """The policies that have an answer, best first, and the widening that makes them all hold."""
+    order = sorted(recommended, key=lambda name: -float(f"{recommended[name].value.entry['value']:.12g}"))
+    ranked, widening = [recommended[name] for name in order], 1.0
+    if len(ranked) > 1:
+        # Any pair might have been neighbours. A rough estimate's wild resamples must not cost the others.
+        able = [each for each in ranked if each.value.reach is not None]
+        family = [each for each in able if USABLE in (each.value.status, each.gain.status)] or able
+        samples = [found.samples for each in family for found in (each.value, each.gain)]
+        samples += [
+            first.value.samples - second.value.samples for first, second in itertools.combinations(family, 2)
+        ]
+        widening = simultaneous_factor(samples)
+    leads = [
+        first.lead(second).difference_json(episodes, widening) for first, second in itertools.pairwise(ranked)
     ]
+    ranking = [
+        {
+            "name": name,
+            "estimator": each.estimate.estimator.key,
+            "status": each.value.status,
+            **{key: each.value.value_json(widening)[key] for key in ("value", "low", "high", "verdict")},
+            "gain": each.gain.difference_json(episodes, widening),
+            "lead": lead,
+        }
+        for name, each, lead in itertools.zip_longest(order, ranked, leads)
+    ]
+    return ranking, widening

@@ -16,23 +16,25 @@ from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation import inputs
 from rollbeam.evaluation.candidates import Column
+from rollbeam.evaluation.clusters import cluster_columns
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.ruled_out import RuledOut
+from rollbeam.evaluation.support import Choices, Coverage
+from rollbeam.evaluation.tally import Likelihood, Tally
+from rollbeam.evaluation.usual_names import is_usual
+from rollbeam.io.formats.options import Columns
 
 if TYPE_CHECKING:
     from rollbeam.evaluation.models.fitting import FittedModels
 
 Models: TypeAlias = "FittedModels | None"
 
-_REPLAYED_COLUMNS = ("obs", "actions", "raw_actions", "action_dist_inputs", "new_obs")
-
 
 class Scorer:
     """The candidates, loaded for one pair of spaces.
 
-    Its batches have `rewards`, `weights_seq_no` and, for weights, `action_logp`. Candidate number N has
-    `logp/N` and `ruled_out/N`, with a model `q/N` and `v/N`, and to go past truncations `tail/N`.
-    NaN stands for what is neither known nor needed.
+    Scored batches have `rewards`, and where the data has them `weights_seq_no`, `time` and the columns of
+    `cluster_columns`. Candidate number N has its log-ratio in `ratio/N` if there are weights, with a model
+    `q/N` and `v/N`, and to go past truncations `tail/N`. NaN stands for what is neither known nor needed.
     """
 
     def __init__(self, options: EvaluationOptions, spec: Spec) -> None:
@@ -47,77 +49,78 @@ class Scorer:
             for position, source in enumerate(sources)
             if isinstance(source, PolicySpec)
         }
-        self._recurrent = [position for position, policy in self._policies.items() if policy.is_recurrent]
+        self.is_recurrent = any(policy.is_recurrent for policy in self._policies.values())
 
     def logged_columns(self, pieces: Episodes) -> dict[str, Array]:
         """What is taken from the data whatever the policy, checked."""
         self._check_spaces(pieces)
         options = self._options
-        columns = {
-            "rewards": inputs.rewards_of(pieces)
-            if options.estimators
-            else inputs.optional(pieces, "rewards"),
-            "weights_seq_no": inputs.optional(pieces, "weights_seq_no"),
-        }
+        rewards = inputs.rewards_of(pieces) if options.estimators else inputs.optional(pieces, "rewards")
+        columns = {"rewards": rewards}
+        if "weights_seq_no" in pieces.columns:
+            columns["weights_seq_no"] = inputs.optional(pieces, "weights_seq_no")
+        if options.estimators:
+            columns |= cluster_columns(pieces, options.cluster, options.seed)
+            if (times := inputs.times(pieces)) is not None:
+                columns["time"] = times
         if options.uses_weights and not options.fit_behaviour:
             columns["action_logp"] = inputs.logged_logp(pieces)
         if options.truncation == "bootstrap":
             inputs.truncated_rows(pieces)
         return columns
 
-    def score_pieces(self, pieces: Episodes, models: Models) -> Episodes:
-        """Score all that needs no history. Observations stay only if a recurrent policy needs them."""
-        columns = self.logged_columns(pieces)
-        if models is not None and self._options.fit_behaviour:
-            columns["action_logp"] = models.behaviour_logp(pieces)
-        for position in range(len(self.hashes)):
-            columns |= self._stored(position, pieces)
-            if position in self._policies and position not in self._recurrent:
-                columns |= self._computed(position, pieces, models)
-        if not self._recurrent:
-            return replace(pieces, spec=Spec({}), steps=pa.record_batch(columns))
-        kept = {name: pieces.steps.column(name) for name in _REPLAYED_COLUMNS if name in pieces.columns}
-        return replace(pieces, steps=pa.record_batch(columns | kept))
+    def unscored(self, pieces: Episodes) -> Episodes:
+        """The checked pieces with only what `score` reads, to wait until a recurrent policy has them all."""
+        self.logged_columns(pieces)
+        return pieces.conformed(pieces.schema.select(Columns(self._options.columns, is_usual)))
 
-    def score_whole(self, episodes: Episodes, models: Models) -> Episodes:
-        """Replay the recurrent policies over whole episodes of scored pieces, and drop the observations."""
-        columns = {name: episodes.steps[name] for name in episodes.columns if name not in _REPLAYED_COLUMNS}
-        for position in self._recurrent:
-            columns |= self._computed(position, episodes, models)
+    def score(self, episodes: Episodes, tally: Tally) -> Episodes:
+        """The scored batch. What single steps show is added to `tally`."""
+        options, columns = self._options, self.logged_columns(episodes)
+        logged = columns.pop("action_logp", None)
+        if tally.models is not None and options.fit_behaviour:
+            logged = tally.models.behaviour_logp(episodes)
+        choices = Choices(episodes, logged)
+        coverages, logps = [Coverage(choices) for _ in options.candidates], []
+        for position, coverage in enumerate(coverages):
+            logps.append(self._logp(position, episodes, coverage))
+            values = self._model_values(position, episodes, tally.models)
+            columns |= {f"{name}/{position}": column for name, column in values.items()}
+        tally.add_likelihoods(dict(enumerate(map(Likelihood.of, logps))))
+        if logged is not None:
+            ratios = [logp - logged for logp in logps]
+            columns |= {f"ratio/{position}": ratio for position, ratio in enumerate(ratios)}
+            tally.steps.add_ratios(episodes, choices, logged, ratios, columns.get("time"))
+        ruled_out = np.array(list(map(Coverage.ruled_out, coverages, logps)))
+        tally.steps.add_coverage(choices, ruled_out, [coverage.by_action() for coverage in coverages])
         return replace(episodes, spec=Spec({}), steps=pa.record_batch(columns))
 
-    def _stored(self, position: int, pieces: Episodes) -> dict[str, Array]:
-        candidate, columns = self._options.candidates[position], {}
+    def _logp(self, position: int, episodes: Episodes, coverage: Coverage) -> Array:
+        options, candidate = self._options, self._options.candidates[position]
         if isinstance(candidate.source, Column):
-            columns = {
-                "logp": inputs.column_logp(pieces, candidate.source),
-                "ruled_out": np.zeros(pieces.num_steps),
-            }
-        if candidate.q_column and candidate.v_column:
-            columns["q"] = inputs.model_values(pieces, candidate.q_column)
-            columns["v"] = inputs.model_values(pieces, candidate.v_column)
-        if name := candidate.next_v_column:
-            columns["tail"] = inputs.tails(pieces, inputs.optional(pieces, name), name)
-        return {f"{name}/{position}": values for name, values in columns.items()}
-
-    def _computed(self, position: int, episodes: Episodes, models: Models) -> dict[str, Array]:
-        options, policy, ruled_out = self._options, self._policies[position], RuledOut(episodes)
-        name = options.candidates[position].name
+            return inputs.column_logp(episodes, candidate.source)
         try:
-            scores = score_actions(policy, episodes, ruled_out.visit)
-            logp = inputs.target_logp(episodes, scores, f"the log-probability from policy {name!r}")
+            scores = score_actions(self._policies[position], episodes, coverage.visit)
         except UsageError:
-            if options.estimators != ("dm",):  # A model also values a policy that has no density.
+            if options.uses_weights or not options.estimators:
                 raise
-            logp = np.full(episodes.num_steps, np.nan)
-        columns = {"logp": logp, "ruled_out": ruled_out.mass}
+            return np.full(episodes.num_steps, np.nan)  # A model also values a policy that has no density.
+        return inputs.target_logp(episodes, scores, f"the log-probability from policy {candidate.name!r}")
+
+    def _model_values(self, position: int, episodes: Episodes, models: Models) -> dict[str, Array]:
+        options, candidate, columns = self._options, self._options.candidates[position], {}
+        if candidate.q_column and candidate.v_column:
+            columns["q"] = inputs.model_values(episodes, candidate.q_column)
+            columns["v"] = inputs.model_values(episodes, candidate.v_column)
+        if name := candidate.next_v_column:
+            columns["tail"] = inputs.tails(episodes, inputs.optional(episodes, name), name)
         if models is not None and options.fqe:
-            q, v, v_next = models.values(position, policy, episodes)
-            what = f"the value that the model fitted for policy {name!r} gives"
+            q, v, v_next = models.values(position, self._policies[position], episodes)
+            what = f"the value that the model fitted for policy {candidate.name!r} gives"
             columns |= {"q": inputs.fitted(episodes, q, what), "v": inputs.fitted(episodes, v, what)}
             if options.truncation == "bootstrap":
                 columns["tail"] = inputs.tails(episodes, v_next, f"{what} new_obs")
-        return {f"{name}/{position}": values for name, values in columns.items()}
+        return columns
 
     def _check_spaces(self, pieces: Episodes) -> None:
         if not self._policies or pieces.spec == self._spec:

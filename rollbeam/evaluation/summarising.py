@@ -1,53 +1,131 @@
 """From whole, scored episodes to the sums that are kept of them."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.estimators.accumulator import Target, accumulate
-from rollbeam.estimators.support import Support
-from rollbeam.evaluation.logged import Groups, IdSample
+from rollbeam.estimators.accumulator import PolicySums, accumulate, merge_sums
+from rollbeam.estimators.contrasts import Contrasts
+from rollbeam.estimators.groups import RangeSums
+from rollbeam.estimators.periods import PeriodSums
+from rollbeam.estimators.registry import needs_of
+from rollbeam.estimators.weighting import Target
+from rollbeam.evaluation.censoring import Lifetimes
+from rollbeam.evaluation.clusters import Clusters, clusters_of
+from rollbeam.evaluation.inputs import optional
+from rollbeam.evaluation.logged import IdSample, grouped_returns
+from rollbeam.evaluation.long_episodes import PLAIN_REWARDS, STEPS
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.tally import Likelihood, Summary
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatorSums:
+    """What the estimates and their verdicts are made from."""
+
+    policies: list[PolicySums]
+    contrasts: Contrasts
+    periods: PeriodSums
+    lifetimes: Lifetimes
+    clusters: Clusters
+    sessions: Clusters
+    reward_range: tuple[float, float]  # The least reward or 0, and the greatest or 0.
+
+    def merged(self, other: "EstimatorSums") -> "EstimatorSums":
+        ends = *self.reward_range, *other.reward_range
+        return EstimatorSums(
+            merge_sums(self.policies, other.policies),
+            self.contrasts.merged(other.contrasts),
+            self.periods.merged(other.periods),
+            self.lifetimes.merged(other.lifetimes),
+            self.clusters.merged(other.clusters),
+            self.sessions.merged(other.sessions),
+            (min(ends), max(ends)),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """What is kept of one or more whole episodes. `sums` is None if no estimator was chosen."""
+
+    episodes: int
+    truncated: int
+    overall: RangeSums
+    by_version: RangeSums
+    ids: IdSample
+    sums: EstimatorSums | None
+
+    def merged(self, other: "Summary | None") -> "Summary":
+        if other is None:
+            return self
+        return Summary(
+            self.episodes + other.episodes,
+            self.truncated + other.truncated,
+            self.overall.merged(other.overall),
+            self.by_version.merged(other.by_version),
+            self.ids.merged(other.ids),
+            self.sums and other.sums and self.sums.merged(other.sums),
+        )
 
 
 def summarise(scored: Episodes, options: EvaluationOptions) -> Summary:
-    positions, starts, rewards = range(len(options.candidates)), scored.offsets[:-1], scored.rewards
-    keys, returns = hash_ids(scored.id_column, options.seed), np.add.reduceat(rewards, starts)
-    targets = [_target(scored, position, options) for position in positions] if options.estimators else []
-    if targets and options.return_range:
-        _check_range(scored, options.gamma, *options.return_range)
-    settings = options.gamma, options.clip_weights, options.estimators
-    sums = accumulate(keys, scored.lengths, rewards, targets, *settings) if targets else []
+    """`scored` has whole episodes, or one that was shortened."""
+    starts, keys = scored.offsets[:-1], hash_ids(scored.id_column, options.seed)
+    is_shortened = STEPS in scored.columns
+    lengths = np.add.reduceat(scored.column(STEPS), starts) if is_shortened else scored.lengths
+    returns = np.add.reduceat(scored.column(PLAIN_REWARDS if is_shortened else "rewards"), starts)
     return Summary(
-        sums=sums,
-        supports=[Support.of(t.log_ratios, scored.column(f"ruled_out/{n}")) for n, t in enumerate(targets)],
-        likelihoods=[Likelihood.of(scored.column(f"logp/{position}")) for position in positions],
-        overall=Groups.of(np.zeros(len(scored)), returns, scored.lengths),
-        by_version=Groups.of(scored.column("weights_seq_no")[starts], returns, scored.lengths),
-        ids=IdSample().merged(IdSample.of(keys)),
+        episodes=len(scored),
         truncated=int((scored.truncated & ~scored.terminated).sum()),
-        has_nonzero_logp=options.uses_weights and bool(scored.column("action_logp").any()),
-        rewards_from=float(rewards.min(initial=0.0)),
-        rewards_to=float(rewards.max(initial=0.0)),
+        overall=grouped_returns(np.zeros(len(scored)), returns, lengths),
+        by_version=grouped_returns(_at(scored, "weights_seq_no", starts), returns, lengths),
+        ids=IdSample.of(keys),
+        sums=_estimator_sums(scored, keys, lengths, options) if options.estimators else None,
     )
 
 
-def _target(scored: Episodes, position: int, options: EvaluationOptions) -> Target:
+def _at(scored: Episodes, name: str, rows: Array) -> Array:
+    return optional(scored, name)[rows] if name in scored.columns else np.full(len(rows), np.nan)
+
+
+def _estimator_sums(
+    scored: Episodes, keys: Array, lengths: Array, options: EvaluationOptions
+) -> EstimatorSums:
+    rewards, (clusters, keys) = scored.rewards, clusters_of(scored, "cluster", keys)
+    targets = [_target(scored, position) for position in range(len(options.candidates))]
+    settings = options.gamma, needs_of(options.estimators), options.clip_weights
+    policies, each = accumulate(keys, scored.lengths, rewards, targets, *settings)
+    if options.return_range:
+        _check_range(scored, each.returns, *options.return_range)
+    starts, ends = (_at(scored, "time", rows) for rows in (scored.offsets[:-1], scored.offsets[1:] - 1))
+    return EstimatorSums(
+        policies=policies,
+        contrasts=Contrasts.of(each),
+        periods=PeriodSums.of(starts, each),
+        lifetimes=Lifetimes.of(lengths, each.returns, scored.truncated & ~scored.terminated, starts, ends),
+        clusters=clusters,
+        sessions=clusters_of(scored, "session", keys)[0],
+        reward_range=(float(rewards.min(initial=0.0)), float(rewards.max(initial=0.0))),
+    )
+
+
+def _target(scored: Episodes, position: int) -> Target:
     def own(name: str) -> Array | None:
         return scored.column(f"{name}/{position}") if f"{name}/{position}" in scored.columns else None
 
-    log_ratios = (
-        own("logp") - scored.column("action_logp") if options.uses_weights else np.zeros(scored.num_steps)
+    log_ratios, tails = own("ratio"), own("tail")
+    return Target(
+        np.zeros(scored.num_steps) if log_ratios is None else log_ratios,
+        own("q"),
+        own("v"),
+        None if tails is None else tails[scored.offsets[1:] - 1],
     )
-    tails = own("tail")
-    return Target(log_ratios, own("q"), own("v"), None if tails is None else tails[scored.offsets[1:] - 1])
 
 
-def _check_range(scored: Episodes, gamma: float, low: float, high: float) -> None:
-    returns = np.add.reduceat(gamma**scored.t * scored.rewards, scored.offsets[:-1])
+def _check_range(scored: Episodes, returns: Array, low: float, high: float) -> None:
     slack = 1e-9 * (high - low)
     if (outside := (returns < low - slack) | (returns > high + slack)).any():
         episode = int(outside.argmax())

@@ -2,19 +2,19 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.accumulator import PolicySums, merge_sums
-from rollbeam.estimators.support import Support
-from rollbeam.evaluation.logged import Groups, IdSample
+from rollbeam.episodes.spec import OutcomeFilter
+from rollbeam.evaluation.step_sums import StepSums
+from rollbeam.evaluation.summarising import Summary
 from rollbeam.io.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -44,66 +44,45 @@ class Likelihood:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Summary:
-    """What is kept of whole episodes. The lists are by policy, and empty until there is an episode."""
-
-    sums: list[PolicySums] = field(default_factory=list)
-    supports: list[Support] = field(default_factory=list)
-    likelihoods: list[Likelihood] = field(default_factory=list)
-    overall: Groups = field(default_factory=Groups)
-    by_version: Groups = field(default_factory=Groups)
-    ids: IdSample = field(default_factory=IdSample)
-    truncated: int = 0
-    has_nonzero_logp: bool = False
-    rewards_from: float = 0.0  # The least reward or 0, and the greatest or 0.
-    rewards_to: float = 0.0
-
-    @property
-    def episodes(self) -> int:
-        return int(self.overall.episodes.sum())
-
-    def merged(self, other: "Summary") -> "Summary":
-        if not (self.episodes and other.episodes):
-            return self if self.episodes else other
-        return Summary(
-            merge_sums(self.sums, other.sums),
-            list(map(Support.__add__, self.supports, other.supports)),
-            list(map(Likelihood.__add__, self.likelihoods, other.likelihoods)),
-            self.overall.merged(other.overall),
-            self.by_version.merged(other.by_version),
-            self.ids.merged(other.ids),
-            self.truncated + other.truncated,
-            self.has_nonzero_logp or other.has_nonzero_logp,
-            min(self.rewards_from, other.rewards_from),
-            max(self.rewards_to, other.rewards_to),
-        )
-
-
 @dataclass(eq=False)
 class Tally:
-    """All that is kept of the episodes seen so far. It can be pickled; an `Evaluator` does the work."""
+    """All that is kept of the episodes seen so far. It can be pickled; an `Evaluator` does the work.
+
+    `likelihoods` and `steps` cover every step that has been scored, and `summary` whole episodes.
+    """
 
     models: "FittedModels | None" = None
     policy_hashes: tuple[str | None, ...] = ()
-    summary: Summary = field(default_factory=Summary)
+    likelihoods: dict[int, Likelihood] = field(default_factory=dict)
+    steps: StepSums = field(default_factory=StepSums)
+    summary: Summary | None = None
     ledger: Ledger = field(default_factory=lambda: Ledger(find_breaks=True))
-    unfinished: Gatherer = field(default_factory=lambda: Gatherer(cut=False))
+    filtered_steps: Counter[OutcomeFilter] = field(default_factory=Counter)
+    unfinished: Gatherer = field(default_factory=lambda: Gatherer(cut=True))
     # Whole episodes, waiting until there are enough to make the matrix products worthwhile.
     buffered: list[Episodes] = field(default_factory=list)
     buffered_steps: int = 0
+    # For a window of a stream, which holds its unfinished episodes elsewhere: what `left_out` gives.
+    left_out_of_window: dict[str, int] | None = None
+
+    @property
+    def episodes(self) -> int:
+        """The whole ones."""
+        return (self.summary.episodes if self.summary else 0) + sum(map(len, self.buffered))
+
+    def add_likelihoods(self, likelihoods: Mapping[int, Likelihood]) -> None:
+        for position, likelihood in likelihoods.items():
+            self.likelihoods[position] = self.likelihoods.get(position, Likelihood()) + likelihood
 
     def unfinished_pieces(self) -> Iterator[Episodes]:
         """Each episode's pieces together and in order. The tally keeps them."""
         return copy.copy(self.unfinished).drain()
 
+    def open_ids(self) -> list[str]:
+        """Of the episodes that lack only their end."""
+        return [key for key, held in self.ledger.fragments.items() if len(held) == 1 and not held[0].first_t]
+
     def left_out(self) -> dict[str, int]:
         """Episodes that lack only their end (`open`), and those that lack earlier steps (`broken`)."""
-        episodes = unbroken = 0
-        for batch in self.unfinished_pieces():
-            continued = pc.equal(batch.id_column[1:], batch.id_column[:-1]).to_numpy(zero_copy_only=False)
-            firsts = np.flatnonzero(np.concatenate([[True], ~continued]))
-            one_piece = np.diff(firsts, append=len(batch)) == 1
-            episodes += len(firsts)
-            unbroken += int((one_piece & (batch.first_t[firsts] == 0)).sum())
-        return {"open": unbroken, "broken": episodes - unbroken}
+        unbroken = len(self.open_ids())
+        return self.left_out_of_window or {"open": unbroken, "broken": len(self.ledger.fragments) - unbroken}

@@ -1,23 +1,25 @@
-"""From the diagnostics to plain advice. docs/evaluation.md gives the rules and how often they hold."""
+"""The reasons to doubt an estimate, in plain words. docs/evaluation.md gives the rules."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollbeam.estimators.accumulator import PolicySums
+from rollbeam.estimators.contrasts import Side
 from rollbeam.estimators.diagnostics import (
     NEGLIGIBLE_GAP,
     Weights,
     first_step_without_weight,
     format_log,
-    skewness,
+    shift_from_unseen_weights,
     weights_at,
-    weights_behind,
+    weights_by_step,
 )
-from rollbeam.estimators.formulas import MODEL_ESTIMATORS
-from rollbeam.estimators.support import Support
-from rollbeam.estimators.unseen import shift_from_unseen_weights
+from rollbeam.estimators.estimates import Estimate
+from rollbeam.estimators.registry import ESTIMATORS, Estimator
+from rollbeam.evaluation.audit import Support
+from rollbeam.evaluation.flaws import LARGEST_SHIFT
 
 USABLE, ROUGH, UNUSABLE = "usable", "rough", "unusable"
 UNSEEN_WEIGHTS = (
@@ -26,16 +28,22 @@ UNSEEN_WEIGHTS = (
 )
 
 LOW_ESS, HOPELESS_ESS = 100, 20
+FEWEST_REWARDS, _WELL_SPREAD_REWARDS = 10, 30  # On each side of a difference.
 _HOPELESS_LOG_MEAN = math.log(2)
 _HOPELESS_MISSING = 0.1
 _MODEL_HOPELESS_MISSING = 0.5
-_LARGEST_SKEWNESS = 0.25
-_LARGEST_SHIFT = 0.5  # Standard errors.
+_SLIGHT_SKEWNESS, _LARGEST_SKEWNESS = 0.08, 0.25
 _LONGER_EPISODES = 100
 _SLACK = 0.05  # An ESS of 100 may be computed as 99.99999.
-# Least error first.
-_PREFERENCE = ("wdr", "magic", "dr", "wpdis", "wis", "pdis", "is", "dm")
-_ROUGH_PREFERENCE = ("magic", "wdr", "wpdis", "wis", "dm", "dr", "pdis", "is")
+_ROOM = 2  # A log that only just meets a rule on average would fail it half the time.
+
+
+class Doubt(NamedTuple):
+    """A reason why an estimate is not usable. If more data would lift it, `more` says how many times more."""
+
+    reason: str
+    more: float | None = None
+    status: str = ROUGH
 
 
 @dataclass(frozen=True)
@@ -45,114 +53,162 @@ class Evidence:
     sums: PolicySums
     gamma: float
     support: Support
+    mean_length: float
+    longest: int
     reward_range: tuple[float, float]
     model: Mapping[str, Any] | None  # The report of a fitted Q function.
     bootstraps: bool  # Some rewards are the model's values.
     caveats: tuple[str, ...]  # About the data, so true of every estimate.
+    open_shift: float  # How far the open episodes that were left out could move it.
 
     def is_possible(self, value: float) -> bool:
         """Whether the logged rewards could add up to it, with room for noise and for longer episodes."""
-        steps = 1 / (1 - self.gamma) if self.gamma < 1 else _LONGER_EPISODES * len(self.sums.weights)
+        steps = 1 / (1 - self.gamma) if self.gamma < 1 else _LONGER_EPISODES * self.longest
         low, high = self.reward_range
         return (2 * low - high) * steps <= value <= (2 * high - low) * steps
 
     @property
     def missing_per_episode(self) -> float:
-        return -math.expm1(
-            self.support.steps / self.sums.episodes * math.log1p(-min(self.support.missing, 1 - 1e-12))
+        return -math.expm1(self.mean_length * math.log1p(-min(self.support.missing, 1 - 1e-12)))
+
+    def weights_behind(self, estimator: Estimator) -> list[Weights]:
+        """The weights that it is judged by, the least even last."""
+        return (
+            weights_by_step(self.sums, self.gamma)
+            if estimator.weights == "every"
+            else [weights_at(self.sums)]
         )
 
 
-def judge(estimator: str, entry: Mapping[str, Any], evidence: Evidence) -> dict[str, Any]:
-    """The status of one estimate, and the weightiest reason why it is not usable."""
-    for status, reasons in ((UNUSABLE, _refusals), (ROUGH, _doubts)):
-        if reason := next(reasons(estimator, entry, evidence), None):
-            return {"status": status, "reason": reason}
-    return {"status": USABLE, "reason": None}
+def verdict_of(doubts: Sequence[Doubt]) -> dict[str, Any]:
+    """The status that the doubts leave, and the weightiest of them."""
+    first = next((doubt for doubt in doubts if doubt.status == UNUSABLE), doubts[0] if doubts else None)
+    return {"status": first.status, "reason": first.reason} if first else {"status": USABLE, "reason": None}
 
 
 def recommend(estimates: Mapping[str, Mapping[str, Any]], *, can_fit: bool) -> dict[str, Any]:
     """Which of a policy's judged estimates to use, or why none. With `can_fit`, a model could be added."""
     verdicts = {key: entry["verdict"] for key, entry in estimates.items()}
-    for key in _PREFERENCE:
-        if key in verdicts and verdicts[key]["status"] == USABLE:
-            return {"status": USABLE, "estimator": key, "text": f"Use {key.upper()} and its interval."}
-    for key in _ROUGH_PREFERENCE:
-        if key in verdicts and verdicts[key]["status"] == ROUGH:
-            advice = f"Take {key.upper()} as a rough guide, and do not rely on its interval."
-            return {"status": ROUGH, "estimator": key, "text": f"{advice} {verdicts[key]['reason']}"}
-    first = next(key for key in ("wpdis", *_PREFERENCE) if key in verdicts)
-    reasons = dict.fromkeys(verdicts[key]["reason"] for key in (first, "dm") if key in verdicts)
+    for place, status in enumerate((USABLE, ROUGH)):
+        if ranked := [
+            (ESTIMATORS[key].rank[place], key) for key in verdicts if verdicts[key]["status"] == status
+        ]:
+            key = min(ranked)[1]
+            rough = f"Take {key.upper()} as a rough guide, and do not rely on its interval. "
+            text = rough + verdicts[key]["reason"] if place else f"Use {key.upper()} and its interval."
+            return {"status": status, "estimator": key, "text": text}
+    # What stops the weights, best told by an estimator with no model, and then what stops a model alone.
+    order = sorted(verdicts, key=lambda key: (ESTIMATORS[key].model is not None, ESTIMATORS[key].rank))
+    told = [order[0], *(key for key in order if not ESTIMATORS[key].weights)]
+    reasons = " ".join(dict.fromkeys(verdicts[key]["reason"] for key in told))
     offer = " A fitted model may give a rough answer: add --estimators all." if can_fit else ""
-    return {
-        "status": UNUSABLE,
-        "estimator": None,
-        "text": f"The data cannot answer. {' '.join(reasons)}{offer}",
-    }
+    return {"status": UNUSABLE, "estimator": None, "text": f"The data cannot answer. {reasons}{offer}"}
 
 
-def weight_warnings(sums: PolicySums) -> list[str]:
+def weight_warnings(sums: PolicySums, support: Support) -> list[str]:
     if (step := first_step_without_weight(sums)) is not None:
         return [_no_weight(step)]
     weights = weights_at(sums)
-    warnings = [_low_ess(weights, sums)] if weights.ess < LOW_ESS - _SLACK else []
-    return [*warnings, _far_mean(weights)] if weights.mean_is_far_from_one else warnings
+    warnings = [_low_ess(weights, sums).reason] if weights.ess < LOW_ESS - _SLACK else []
+    return [*warnings, _far_mean(weights, support)] if weights.mean_is_far_from_one else warnings
 
 
-def _refusals(estimator: str, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[str]:
-    model = evidence.model
-    if model and not model["converged"] and (estimator in ("dm", "magic") or evidence.bootstraps):
-        yield f"The model cannot be trusted. {model['problem']}"
-    if estimator == "dm":
+def refusals(estimator: Estimator, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[Doubt]:
+    """Why the data cannot answer with this estimator, if it cannot."""
+    model, support = evidence.model, evidence.support
+    if model and not model["converged"] and (estimator.model == "trusted" or evidence.bootstraps):
+        yield Doubt(f"The model cannot be trusted. {model['problem']}")
+    if estimator.weights is None:
         unseen = (model or {}).get("unseen") or 0.0
-        if unseen > _HOPELESS_MISSING or evidence.support.missing > _MODEL_HOPELESS_MISSING:
-            yield _uncovered(max(unseen, evidence.support.missing))
+        if unseen > _HOPELESS_MISSING or support.missing > _MODEL_HOPELESS_MISSING:
+            yield Doubt(_uncovered(support, max(unseen, support.missing)))
     else:
-        behind = weights_behind(estimator, evidence.sums, evidence.gamma)
-        if evidence.missing_per_episode > _HOPELESS_MISSING and evidence.support.ruled_out:
-            yield _uncovered(evidence.support.missing)
+        behind, hopeless = (
+            evidence.weights_behind(estimator),
+            evidence.missing_per_episode > _HOPELESS_MISSING,
+        )
+        if hopeless and (support.ruled_out > support.missing / 2 or support.is_constant):
+            yield Doubt(_uncovered(support, support.missing))
         if not behind[0].ess:
-            yield _no_weight(first_step_without_weight(evidence.sums))
-        if behind[-1].ess < HOPELESS_ESS - _SLACK:
+            yield Doubt(_no_weight(first_step_without_weight(evidence.sums)))
+        elif behind[-1].ess < HOPELESS_ESS - _SLACK:
             yield _low_ess(behind[-1], evidence.sums)
-        if evidence.missing_per_episode > _HOPELESS_MISSING:
-            yield _uncovered(evidence.support.missing)
-        yield from (_far_mean(weights) for weights in behind if abs(weights.log_mean) > _HOPELESS_LOG_MEAN)
+        if hopeless:
+            yield Doubt(_uncovered(support, support.missing))
+        yield from (
+            Doubt(_far_mean(each, support)) for each in behind if abs(each.log_mean) > _HOPELESS_LOG_MEAN
+        )
     if entry["value"] is None:
-        yield entry["reason"]
-    elif (estimator in MODEL_ESTIMATORS or evidence.bootstraps) and not evidence.is_possible(entry["value"]):
-        yield "The logged rewards cannot add up to this value, so the model is wrong."
+        yield Doubt(entry["reason"])
+    elif (estimator.model or evidence.bootstraps) and not evidence.is_possible(entry["value"]):
+        yield Doubt("The logged rewards cannot add up to this value, so the model is wrong.")
 
 
-def _doubts(estimator: str, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[str]:
-    if estimator == "dm":
-        yield "It is only as good as the model, whose error the interval leaves out."
-    sums, support = evidence.sums, evidence.support
-    behind = weights_behind(estimator, sums, evidence.gamma)
-    if behind[-1].ess < LOW_ESS - _SLACK:
-        yield _low_ess(behind[-1], evidence.sums)
-    yield from evidence.caveats
+def shared_doubts(estimate: Estimate, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[Doubt]:
+    """The doubts about a value that also hold for every difference from it."""
+    estimator, sums, support = estimate.estimator, evidence.sums, evidence.support
+    if estimator.caveat:
+        yield Doubt(estimator.caveat)
+    behind = evidence.weights_behind(estimator)
+    if estimator.weights and behind[-1].ess < LOW_ESS - _SLACK:
+        yield _low_ess(behind[-1], sums)
+    yield from map(Doubt, evidence.caveats)
     if sums.clipped:
-        yield f"Weights were clipped in {sums.clipped:,} of {sums.episodes:,} episodes, which biases it."
-    if evidence.missing_per_episode > min(NEGLIGIBLE_GAP, 0.25 / math.sqrt(behind[-1].ess)):
-        yield _uncovered(support.missing)
-    yield from (_far_mean(weights) for weights in behind if weights.mean_is_far_from_one)
-    if support.certain_gap * support.steps / sums.episodes > NEGLIGIBLE_GAP:
-        yield f"A step's ratio averages {support.mean_ratio:.4g} and not 1, so a log-probability is wrong."
+        yield Doubt(
+            f"Weights were clipped in {sums.clipped:,} of {sums.episodes:,} episodes, which biases it."
+        )
+    if evidence.missing_per_episode > min(NEGLIGIBLE_GAP, 0.25 / math.sqrt(max(behind[-1].ess, 1.0))):
+        yield Doubt(_uncovered(support, support.missing))
+    yield from (Doubt(_far_mean(each, support)) for each in behind if each.mean_is_far_from_one)
+    if support.certain_gap * evidence.mean_length > NEGLIGIBLE_GAP or support.surplus:
+        found = f"{support.mean_ratio:.4g} and not 1" if support.certain_gap > 0 else support.surplus
+        yield Doubt(
+            _constant_factor(support) or f"A step's ratio averages {found}, so a log-probability is wrong."
+        )
     if evidence.bootstraps:
-        yield "The model values what follows each truncation, and the interval leaves out its error."
+        yield Doubt("The model values what follows each truncation, and the interval leaves out its error.")
     if entry["low"] is None:
-        yield entry["reason"]
+        yield Doubt(entry["reason"])
         return
-    # A model's residuals can look even while the few episodes that correct it are still to come.
-    skews = [skewness(key, sums) for key in (estimator, *(["wis"] * (estimator in MODEL_ESTIMATORS)))]
+    if evidence.open_shift > LARGEST_SHIFT * estimate.samples.error:
+        yield Doubt(
+            f"The open episodes that were left out could move it by about {evidence.open_shift:.2g}, given "
+            "their weights. Evaluate again when they have ended."
+        )
+    skews = [measure(sums) for measure in estimator.skewness]
     if None in skews:
-        yield "Every episode gave the same result, so a rare other one may not have been seen yet."
-    if any(abs(skew or 0.0) > _LARGEST_SKEWNESS for skew in skews):
-        yield "A few episodes, with rare rewards or large weights, make most of its variance. Log more."
-    # Last, so the coverage benchmark can tell which estimates this rule alone makes rough.
-    if shift_from_unseen_weights(estimator, sums, evidence.gamma) > _LARGEST_SHIFT:
-        yield UNSEEN_WEIGHTS
+        yield Doubt("Every episode gave the same result, so a rare other one may not have been seen yet.")
+    is_skewed = bool(skews) and abs(skews[0] or 0.0) > _SLIGHT_SKEWNESS
+    if is_skewed and abs(shift_from_unseen_weights(estimate.samples, sums)) > LARGEST_SHIFT:
+        yield Doubt(UNSEEN_WEIGHTS, _ROOM**2)
+
+
+def skewness_doubts(estimate: Estimate) -> list[Doubt]:
+    skew = max((abs(measure(estimate.sums) or 0.0) for measure in estimate.estimator.skewness), default=0.0)
+    reason = "A few episodes, with rare rewards or large weights, make most of its variance. Log more."
+    return [Doubt(reason, _ROOM * (skew / _LARGEST_SKEWNESS) ** 2)] if skew > _LARGEST_SKEWNESS else []
+
+
+def difference_doubts(sides: Sequence[Side], skewness: Sequence[Doubt]) -> list[Doubt]:
+    """About a gain or a lead, from the episodes that each policy weights more, and the values' skewness."""
+    if not any(side.weight for side in sides):
+        return []
+    weakest = min(sides, key=lambda side: max(side.rewards, side.expected))
+    if (count := max(weakest.rewards, weakest.expected)) < FEWEST_REWARDS:
+        reason = (
+            f"It rests on too few rewards where the policies differ: in effect {weakest.rewards:.0f} on one "
+            f"side, where {FEWEST_REWARDS} are needed. Log more episodes, or explore more there."
+        )
+        # With no such episode at all, the rule of three says only that they are rare.
+        return [Doubt(reason, _ROOM * FEWEST_REWARDS / max(count, 0.1))]
+    return [] if min(side.rewards for side in sides) >= _WELL_SPREAD_REWARDS else list(skewness)
+
+
+def drift_doubt(what: str) -> Doubt:
+    return Doubt(
+        f"The {what} drifts over the log's time, so its average may not hold today. Select the recent "
+        "episodes with --where on start_time."
+    )
 
 
 def _no_weight(step: int | None) -> str:
@@ -163,24 +219,51 @@ def _no_weight(step: int | None) -> str:
     )
 
 
-def _low_ess(weights: Weights, sums: PolicySums) -> str:
+def _low_ess(weights: Weights, sums: PolicySums) -> Doubt:
     when = "" if math.isclose(weights.ess, weights_at(sums).ess) else " at the worst step"
     remedy = "" if weights.ess > weights.episodes / 2 else ", or use a logging policy closer to this one"
-    return (
+    return Doubt(
         f"The effective sample size is only {weights.ess:.1f} of {weights.episodes:,} episodes{when}, and "
-        f"one episode carries {weights.largest_share:.0%} of the weight. Log more episodes{remedy}."
+        f"one episode carries {weights.largest_share:.0%} of the weight. Log more episodes{remedy}.",
+        _ROOM * LOW_ESS / weights.ess,
     )
 
 
-def _far_mean(weights: Weights) -> str:
-    return (
-        f"The mean weight is {format_log(weights.log_mean)} and should be near 1. Either the episodes are "
-        "too few, this policy takes actions that the logging policy never does, or action_logp is wrong."
+def _constant_factor(support: Support) -> str | None:
+    if not support.certain_gap or support.ruled_out > abs(support.certain_gap) / 2:
+        return None
+    remedy = "Give both log-probabilities for the same variable, in the same units."
+    if support.is_constant:
+        return (
+            f"Every step has the same ratio, {support.mean_ratio:.4g}: the two policies differ by a constant "
+            f"factor, as when the actions were rescaled for one of them. {remedy}"
+        )
+    if support.is_density:
+        return (
+            f"A step's ratio averages {support.mean_ratio:.4g} and not 1. Densities are off by such a "
+            f"constant factor when the actions were rescaled for one policy. {remedy}"
+            + " Otherwise this policy takes actions that the logs never or hardly ever show."
+            * (support.certain_gap < 0)
+        )
+    return None
+
+
+def _far_mean(weights: Weights, support: Support) -> str:
+    cause = _constant_factor(support) or (
+        "Either the episodes are too few, this policy takes actions that the logging policy never does, or "
+        "action_logp is wrong."
     )
+    return f"The mean weight is {format_log(weights.log_mean)} and should be near 1. {cause}"
 
 
-def _uncovered(share: float) -> str:
-    return (
+def _uncovered(support: Support, share: float) -> str:
+    remedy = "Log episodes with a policy that explores them."
+    if support.has_mask:
+        remedy = (
+            "If the logged action mask bars them, make the policy obey it: give it the mask in obs, under "
+            "the key action_mask. Otherwise log episodes with a policy that explores them."
+        )
+    return _constant_factor(support) or (
         f"About {100 * share:.2g}% of this policy's actions are ones that the logs never or hardly ever show "
-        "in that state, unless action_logp is wrong. Log episodes with a policy that explores them."
+        f"in that state, unless action_logp is wrong. {remedy}"
     ).replace("1e+02%", "100%")

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.runs import Runs
 from rollbeam.errors import DataError, RollbeamError
 from rollbeam.evaluation.evaluator import Evaluator
+from rollbeam.evaluation.result import empty_result
 from rollbeam.evaluation.tally import Tally
 
 # Of one unfinished episode: over a million steps, unless a recurrent policy needs the observations kept.
@@ -135,38 +136,17 @@ def merged(evaluator: Evaluator, shares: Iterable[Share], *, flush: bool = False
     return total
 
 
-@dataclass(eq=False)
-class _WindowTally(Tally):
-    unfinished_counts: dict[str, int] = field(default_factory=dict)
-
-    def left_out(self) -> dict[str, int]:
-        return self.unfinished_counts
-
-
 def window_result(evaluator: Evaluator, shares: Iterable[Share], start: float, end: float) -> dict[str, Any]:
     """An evaluation's result with the key `window`. With nothing to go by, it has no policies."""
-    share, options = merged(evaluator, shares, flush=True), evaluator.options
+    share = merged(evaluator, shares, flush=True)
     gaps = [broken for eps_id, (_, broken) in share.seen.items() if eps_id not in share.joined]
     left_out = {"open": len(gaps) - sum(gaps), "broken": sum(gaps) + share.unscored}
-    if share.tally.summary.episodes and not share.failure:
-        result = evaluator.result(_WindowTally(**vars(share.tally), unfinished_counts=left_out))
+    if share.tally.episodes and not share.failure:
+        result = evaluator.result(replace(share.tally, left_out_of_window=left_out))
     else:
-        result = {
-            **{key: getattr(options, key) for key in ("gamma", "truncation", "clip_weights", "seed")},
-            "episodes": 0,
-            "steps": 0,
-            "left_out": left_out,
-            "breaks": 0,
-            "repeated_ids": 0,
-            "logged": {"return": None, "length": None, "by_weights_seq_no": []},
-            "behaviour": None,
-            "fitted_behaviour": None,
-            "policies": [],
-            "ranking": [],
-            "warnings": [
-                f"There are no estimates for this window: {share.failure or 'no episode became whole in it.'}"
-            ],
-        }
+        why = share.failure or "no episode became whole in it."
+        result = empty_result(evaluator.options, left_out)
+        result["warnings"].append(f"There are no estimates for this window: {why}")
     if share.problem:
         result["warnings"].append(
             f"Episodes that could not be scored count as broken. One is {share.problem.removesuffix('.')}."

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -179,7 +179,7 @@ class DataFile:
     def group_offsets(self) -> Array:
         return offsets_of([self.metadata.row_group(group).num_rows for group in range(self.groups)])
 
-    def read(self, group: int, columns: Collection[str] | None = None) -> Episodes:
+    def read(self, group: int, columns: Container[str] | None = None) -> Episodes:
         """One row group. Of the standard step columns, those not in `columns` come back null."""
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
         restore = self._compact and "new_obs" in names

@@ -182,6 +182,10 @@ class SourceReader:
         for name, parts in by_format.items():
             usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._selection, notes)
             tasks = list(self._format(name).plan(usable, self._history(name, state), notes))
+            if where := self.options.where:
+                counts = [task.steps for task in tasks if not task.selected]
+                found_by = where.outcome_filter(None if None in counts else sum(filter(None, counts)))
+                tasks = [task if task.selected else replace(task, outcome_filter=found_by) for task in tasks]
             work += _with_sources(
                 name, tasks, records, {each.part.key for each in usable if not each.converted}
             )
@@ -210,10 +214,12 @@ class SourceReader:
         return ready
 
     def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
-        where = self.options.where if work.task and not work.task.selected else None
+        if work.task is None:
+            return
+        where, mark = None if work.task.selected else self.options.where, work.task.outcome_filter
         for batch in self.read_unselected(work, notes):
             if batch := batch if where is None else batch.filter(where.keeps(batch, work.chosen)):
-                yield batch
+                yield replace(batch, spec=replace(batch.spec, outcome_filter=mark)) if mark else batch
 
     def read_unselected(self, work: Work, notes: Notes) -> Iterator[Episodes]:
         if work.task is None:

@@ -10,6 +10,8 @@ from rich.text import Text
 
 from rollbeam.estimators.diagnostics import format_log
 from rollbeam.estimators.estimates import TOO_FEW_EPISODES
+from rollbeam.estimators.registry import ESTIMATORS
+from rollbeam.report.comparisons import decision, period_name, rarest_outcome
 
 Json = Mapping[str, Any]
 
@@ -20,11 +22,9 @@ def render_evaluation(result: Json) -> RenderableType:
     """Every string is wrapped in `Text`, so that nothing from the user is read as markup."""
     parts: list[RenderableType] = [*map(Text, _data_lines(result)), *_warnings(result["warnings"])]
     for policy in result["policies"]:
-        parts += [Text(), *_policy(policy, fitted=result["fitted_behaviour"] is not None)]
+        parts += [Text(), *_policy(policy, result)]
     if len(result["policies"]) > 1 and result["ranking"]:
-        parts += [Text(), Text("Ranking", style="bold"), _ranking(result["ranking"])]
-        if len(result["ranking"]) > 1:
-            parts.append(Text(_choice(*result["ranking"][:2])))
+        parts += [Text(), Text("Ranking", style="bold"), *_ranking(result)]
         if unranked := [_name(one) for one in result["policies"] if not one["verdict"]["estimator"]]:
             parts.append(Text(f"Not ranked, for lack of an answer: {', '.join(unranked)}"))
     return Group(*parts)
@@ -41,21 +41,37 @@ def _data_lines(result: Json) -> Iterator[str]:
         f"{name} {of['mean']:.5g} ({of['min']:.5g} to {of['max']:.5g})" for name, of in figures if of
     ]:
         yield "   ".join(known)
+    if result["truncated"]:
+        yield f"Truncated: {result['truncated'] / result['episodes']:.1%} of the episodes"
+    if cluster := result["cluster"]:
+        yield f"Resampled by {cluster['column']!r}: {cluster['clusters']:,} clusters"
     if behaviour := result["behaviour"]:
         interval = "" if behaviour["low"] is None else f" (95% interval {_interval(behaviour)})"
         yield f"Logged mean return: {_number(behaviour)}{interval}"
 
 
-def _policy(policy: Json, *, fitted: bool) -> Iterator[RenderableType]:
+def _policy(policy: Json, result: Json) -> Iterator[RenderableType]:
+    fitted = result["fitted_behaviour"] is not None
     yield Text(f"Policy {_name(policy)}" + (" (against a fitted logging policy)" * fitted), style="bold")
     verdict = policy["verdict"]
     if verdict:
         yield Text(verdict["text"], style=_STYLES[verdict["status"]])
-        table = _table("Estimator", "Return", "95% interval", "Gain over logged", "Verdict")
+        for entry in (each for each in result["ranking"] if each["name"] == policy["name"]):
+            yield _comparison(
+                "gain", entry["gain"], _name(policy), "the logging policy", result, verdict["text"]
+            )
+        table = _table("Estimator", "Return", "95% interval", "Verdict", "Gain over logged", "Verdict")
         for key, entry in policy["estimates"].items():
-            cells = key.upper(), _number(entry), _interval(entry), _difference(entry["gain"])
-            table.add_row(*map(Text, cells), _status(entry["verdict"]["status"]))
+            cells = map(Text, (key.upper(), _number(entry), _interval(entry)))
+            table.add_row(*cells, _status(entry["verdict"]["status"]), *_judged(entry["gain"]))
         yield table
+    if periods := policy["periods"]:
+        table = _table("Period", "Episodes", "Gain, which drifts" if periods["drift"] else "Gain")
+        for each in periods["gains"]:
+            table.add_row(*map(Text, (period_name(each), f"{each['episodes']:,}", _difference(each))))
+        yield table
+    if unseen := rarest_outcome(policy, result):
+        yield Text(unseen)
     if policy["ess"] is not None:
         share = policy["largest_weight_share"]
         yield Text(
@@ -66,33 +82,47 @@ def _policy(policy: Json, *, fitted: bool) -> Iterator[RenderableType]:
         never = f"infinite, since it never takes {nll['impossible_steps']:,} of them"
         mean = never if nll["value"] is None else _number(nll)
         yield Text(f"Negative log-likelihood of {nll['steps']:,} logged actions: {mean}")
-    if "dm" in policy["estimates"]:
-        yield Text("The DM interval leaves out the model's own error.")
-    yield from _warnings([text for text in policy["warnings"] if text not in verdict["text"]])
+    for key in (key for key in policy["estimates"] if not ESTIMATORS[key].weights):
+        yield Text(f"The {key.upper()} interval leaves out the model's own error.")
+    yield from _warnings([text for text in policy["warnings"] if not verdict or text not in verdict["text"]])
 
 
-def _ranking(ranking: list[Json]) -> Table:
-    table = _table("Policy", "Return", "Estimator", "Lead over the next", "Verdict")
+def _ranking(result: Json) -> Iterator[RenderableType]:
+    ranking = result["ranking"]
+    table = _table("Policy", "Return", "Estimator", "Verdict", "Lead over the next", "Verdict")
     for entry in ranking:
-        lead = _difference(entry["lead"]) if entry["lead"] else ""
-        cells = _name(entry), _number(entry), entry["estimator"].upper(), lead
-        table.add_row(*map(Text, cells), _status(entry["status"]))
-    return table
+        cells = map(Text, (_name(entry), _number(entry), entry["estimator"].upper()))
+        table.add_row(*cells, _status(entry["status"]), *(_judged(entry["lead"]) if entry["lead"] else ()))
+    yield table
+    if len(ranking) > 1:
+        yield _comparison("lead", ranking[0]["lead"], _name(ranking[0]), _name(ranking[1]), result)
+        yield Text(
+            f"To hold for all policies at once, the leads' intervals and those of the gains in words are "
+            f"{result['ranking_widening']:.2f} times as wide as one policy's."
+        )
 
 
-def _choice(first: Json, second: Json) -> str:
-    better, worse, low = _name(first), _name(second), first["lead"]["low"]
-    if low is None or low <= 0:
-        return f"The data does not show that {better} is better than {worse}."
-    if first["status"] == second["status"] == "usable":
-        return f"{better} is better than {worse}: the 95% interval of its lead is above 0."
-    return f"{better} looks better than {worse}, but that rests on a rough estimate."
+def _comparison(what: str, entry: Json, first: str, second: str, result: Json, said: str = "") -> Text:
+    """A gain or a lead in words, without a reason that was just `said`."""
+    status, reason = entry["verdict"]["status"], entry["verdict"]["reason"]
+    sentences = [decision(entry, first, second, result["episodes"])]
+    if entry["low"] is not None:
+        sentences.append(f"Its {what} is {_difference(entry)}, which is {status}.")
+    return Text(" ".join(sentences + [reason] * bool(reason and reason not in said)), style=_STYLES[status])
+
+
+def _judged(difference: Json) -> tuple[Text, ...]:
+    if difference["low"] is None:
+        return ()
+    return Text(_difference(difference)), _status(difference["verdict"]["status"])
 
 
 def _table(*headings: str) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        table.add_column(heading, justify="right" if heading == "Return" else "left", overflow="fold")
+        table.add_column(
+            heading, justify="right" if heading in ("Return", "Episodes") else "left", overflow="fold"
+        )
     return table
 
 

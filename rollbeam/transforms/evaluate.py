@@ -91,17 +91,20 @@ class Evaluate(beam.PTransform):
             probabilities of the logged actions from a column, and `column:NAME` their logarithms.
         action_names: The actions as the logs spell them, in the order of the policies' outputs.
         gamma: The discount, from 0 to 1.
-        estimators: Any of `is`, `pdis`, `wis`, `wpdis`, `dm`, `dr`, `wdr` and `magic`, or `all` or `none`.
-            The last four fit a model unless columns give one. By default, those that need no fit.
+        estimators: Keys from docs/evaluation.md, such as `wpdis` and `wdr`, or `all` or `none`. Some fit a
+            model unless columns give one. By default, those that need no fit.
         truncation: `end` stops the return at a truncation, and `bootstrap` adds the model's value there.
         clip_weights: The most that a weight counts for.
-        return_range: The least and greatest discounted return possible, for Bernstein intervals.
+        return_range: The least and greatest discounted return possible. Intervals then allow for
+            outcomes that the logs never show, and stay within the range.
         q_column: The column with a model's value of the logged action, or one for each policy.
         v_column: The same for the model's mean value under the policy.
         next_v_column: The same at `new_obs`, for `bootstrap`.
         fqe: The kind of model to fit: `auto`, `tabular` or `neural`.
         fqe_updates: The gradient steps of a neural one.
         fit_behaviour: Estimate `action_logp` by cloning the logged actions.
+        cluster: The column whose episodes are resampled together, or `none`. By default, one with a usual
+            name for a user, such as `user_id`.
         seed: Decides the bootstrap's resamples, and the fits.
         storage_options: For fsspec, to read policy files.
     """
@@ -122,6 +125,7 @@ class Evaluate(beam.PTransform):
         fqe: str | None = None,
         fqe_updates: int | None = None,
         fit_behaviour: bool = False,
+        cluster: str | None = None,
         seed: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:

@@ -134,8 +134,7 @@ class _WindowFn(_EvaluatingFn):
     ) -> None:
         (_, end), share = element
         if closed.read():
-            tally = share.tally
-            if late := tally.summary.episodes + sum(map(len, tally.buffered)):
+            if late := share.tally.episodes:
                 Metrics.counter(METRICS_NAMESPACE, "episodes_too_late").inc(late)
                 _logger.warning(
                     "Evaluate: %d episodes came after the result of the window that ends at %s, and are in "

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.estimators import weighting
-from rollbeam.estimators.accumulator import Target, accumulate
+from rollbeam.estimators.accumulator import Needs, accumulate
 from rollbeam.estimators.blocks import BLOCK_CELLS, blocks
 from rollbeam.estimators.bootstrap import sample_counts
 from rollbeam.estimators.diagnostics import format_log
 from rollbeam.estimators.estimates import number
-from rollbeam.estimators.formulas import samples_of
+from rollbeam.estimators.registry import ESTIMATORS, needs_of
+from rollbeam.estimators.weighting import Target
 
 
 def test_counts_are_poisson_and_uncorrelated():
@@ -51,8 +52,10 @@ def test_shortcuts_give_what_summing_logarithms_does(monkeypatch, spread, size):
     ratios = np.where(rng.random(len(q)) < 0.02, -np.inf, spread * rng.normal(size=len(q)))
 
     def estimates(keys):
-        (sums,) = accumulate(keys, lengths, rewards, [Target(ratios, q, v)], 0.9)
-        found = [samples_of(key, sums, 0.9) for key in ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")]
+        (sums,), _ = accumulate(keys, lengths, rewards, [Target(ratios, q, v)], 0.9, needs_of(ESTIMATORS))
+        found = [
+            ESTIMATORS[key].samples(sums, 0.9) for key in ("is", "pdis", "wis", "wpdis", "dm", "dr", "wdr")
+        ]
         return np.array([(np.sign(s.values[0]), s.scale + math.log(abs(s.values[0]))) for s in found])
 
     without_replicates = estimates(None)
@@ -63,7 +66,7 @@ def test_shortcuts_give_what_summing_logarithms_does(monkeypatch, spread, size):
 
 def test_mismatched_arrays_are_refused():
     with pytest.raises(ValueError, match="one value per row"):
-        accumulate(np.zeros(1, np.uint64), np.array([2]), np.zeros(2), [Target(np.zeros(3))], 1.0)
+        accumulate(np.zeros(1, np.uint64), np.array([2]), np.zeros(2), [Target(np.zeros(3))], 1.0, Needs())
 
 
 def test_numbers_at_the_edges_of_float64():

@@ -53,6 +53,9 @@ def test_a_recurrent_policy_sees_whole_episodes_that_workers_saw_in_pieces():
     expected = evaluate(episodes, {"recurrent": "column:known", "uniform": "column:action_logp"})
     found = anonymous(driver.result(driver.merge(tallies)))
     assert found["policies"][0]["nll"]["steps"] == rows - lengths[-1]
+    ratios = 2 * np.exp(episodes.column("known"))
+    for result, counted in ((found, rows - lengths[-1]), (expected, rows)):
+        assert result["policies"][0]["support"].pop("mean_ratio") == pytest.approx(ratios[:counted].mean())
     for policy in found["policies"] + expected["policies"]:
         del policy["nll"], policy["verdict"]["text"]
     assert found == close_to(expected)

@@ -82,11 +82,15 @@ def test_missing_support_shows_in_the_ratios(mass, status):
 
 
 def test_a_logged_mask_shows_missing_support_that_the_ratios_cannot(tmp_path):
-    logger, target = np.array([[0.5, 0.5, 0]]), np.array([[0.1, 0.88, 0.02]])
-    episodes = bandit([0.3, 0.5, 1]).play(np.random.default_rng(0), 1000, logger, target)
+    logger, target = np.array([[0.45, 0.45, 0.1]]), np.array([[0.1, 0.86, 0.04]])
+    open_to_all = bandit([0.3, 0.5, 1]).play(np.random.default_rng(0), 500, logger, target)
+    masked = bandit([0.3, 0.5, 1]).play(np.random.default_rng(1), 500, np.array([[0.5, 0.5, 0]]), target)
+    episodes = concat([open_to_all, masked])
     table, space = save_policy(tmp_path / "p.json", target), Tensor("float32", (3,))
     assert evaluate(episodes, table)["policies"][0]["support"]["missing"] == 0
-    logits = encode(np.tile(np.float32([0, 0, -np.inf]), (1000, 1)), space, 1000, "logits")
+    logits = encode(
+        np.repeat(np.float32([[0, 0, -1.5], [0, 0, -np.inf]]), 500, axis=0), space, 1000, "logits"
+    )
     episodes = episodes.with_column("action_dist_inputs", logits, space)
     assert evaluate(episodes, table)["policies"][0]["support"]["missing"] == pytest.approx(0.02)
     assert verdict(episodes, table).startswith("rough")

@@ -45,7 +45,10 @@ def test_it_leads_with_the_ranking_and_draws_the_true_values():
     page = page_for(policies, estimators="wis")
     first, second, third, last = verdicts(page)
     assert words(page.root.find(".//h2")) == "Verdicts"
-    assert first.startswith("1. high usable 18.00 (") and "Not clearly ahead of the next" in first
+    assert (
+        first.startswith("1. high usable 18.00 (")
+        and "does not show that this policy differs from the next" in first
+    )
     assert second.startswith("2. twin usable 18.00 (") and "Lead over the next: +5.00 (" in second
     assert third.startswith("3. low usable 13.00 (") and "Gain over the logs: -2.00 (" in third
     assert last.startswith("wild unusable no answer The data cannot answer.")
@@ -60,8 +63,9 @@ def test_it_leads_with_the_ranking_and_draws_the_true_values():
 
 def test_rounding_error_is_no_lead():
     result = result_for({"a": taking(0.5), "b": taking(0.5)}, estimators="wis")
-    result["ranking"][0]["lead"] = {"value": 4e-15, "low": 2e-15, "high": 7e-15}
-    assert "Not clearly ahead of the next: 0 (0 to 0)." in verdicts(Page(evaluation_page(result)))[0]
+    result["ranking"][0]["lead"] |= {"value": 4e-15, "low": 2e-15, "high": 7e-15}
+    first = verdicts(Page(evaluation_page(result)))[0]
+    assert "Lead over the next: 0 (0 to 0)" in first and "better" not in first
 
 
 def test_an_unusable_number_is_neither_printed_nor_drawn():

@@ -137,7 +137,7 @@ def packed(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
     )
 
 
-def _logged(steps: Rows) -> list["rb.Episodes"]:
+def logged_decisions(steps: Rows) -> list["rb.Episodes"]:
     batches, size = [], 500 * EPISODE_STEPS
     for start in range(0, len(steps["actions"]), size):
         part = {name: column[start : start + size] for name, column in steps.items()}
@@ -164,8 +164,9 @@ def _logged(steps: Rows) -> list["rb.Episodes"]:
 
 def estimators(meter: Meter, episodes: int) -> None:
     with meter.starting():
-        from rollbeam.estimators.accumulator import Target, accumulate
-        from rollbeam.estimators.formulas import samples_of
+        from rollbeam.estimators.accumulator import accumulate
+        from rollbeam.estimators.registry import ESTIMATORS, needs_of
+        from rollbeam.estimators.weighting import Target
         from rollbeam.evaluation.evaluator import evaluate_episodes
         from rollbeam.evaluation.options import EvaluationOptions
 
@@ -180,9 +181,9 @@ def estimators(meter: Meter, episodes: int) -> None:
             np.log(target.take(taken) / steps["logged"]), q.take(taken), np.einsum("ij,ij->i", target, q)
         )
         lengths = np.full(rows // EPISODE_STEPS, EPISODE_STEPS)
-        (sums,) = accumulate(None, lengths, steps["rewards"], [policy], GAMMA)
+        (sums,), _ = accumulate(None, lengths, steps["rewards"], [policy], GAMMA, needs_of(expected))
         for name in expected:
-            samples = samples_of(name, sums, GAMMA)
+            samples = ESTIMATORS[name].samples(sums, GAMMA)
             found[name] = np.exp(samples.scale) * samples.values[0]
         return rows
 
@@ -199,4 +200,4 @@ def estimators(meter: Meter, episodes: int) -> None:
         found.clear()
 
     meter.measure("rollbeam", points, inputs, check)
-    meter.measure("rollbeam/with intervals", with_intervals, tuple(map(_logged, inputs)), check)
+    meter.measure("rollbeam/with intervals", with_intervals, tuple(map(logged_decisions, inputs)), check)

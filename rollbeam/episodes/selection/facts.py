@@ -88,6 +88,15 @@ def _start_times(first: dict[str, pa.Array], count: int) -> pa.Array:
     return pc.coalesce(stamp, times) if stamp is not None and stamp.type == TIME else times
 
 
+def row_times(batch: Episodes) -> pa.Array:
+    """Each row's time, by the rules of `start_time`. Null where it has none."""
+    present = (name for name in TIME_COLUMNS if name in batch.columns)
+    columns = {
+        name: _comparable(batch.steps[name]) for name in present if is_comparable(batch.steps[name].type)
+    }
+    return _start_times(columns, batch.num_steps)
+
+
 def piece_facts(batch: Episodes, columns: Collection[str]) -> pa.Table:
     """A row per piece, with its first row's value of each of `columns` that the batch has."""
     first = _first_rows(batch, {*columns, *TIME_COLUMNS})

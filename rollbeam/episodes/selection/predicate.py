@@ -22,6 +22,7 @@ from rollbeam.episodes.selection.facts import (
 )
 from rollbeam.episodes.selection.parsing import DERIVED, Node, parse, parse_time
 from rollbeam.episodes.selection.statistics import WHOLE_EPISODE_FACTS, Statistics, ends_of
+from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.errors import UsageError
 
 _ORDERINGS = {
@@ -75,6 +76,12 @@ class Where:
     @property
     def needs_the_end(self) -> bool:
         return not self._names("derived").isdisjoint(WHOLE_EPISODE_FACTS)
+
+    def outcome_filter(self, source_steps: int | None) -> OutcomeFilter | None:
+        """None if it asks only about what was known before an episode's first action."""
+        by_reward = "return" in self._names("derived") or "rewards" in self.columns
+        later = by_reward or self.needs_the_end or any(name.startswith("new_obs") for name in self.columns)
+        return OutcomeFilter(self.text, by_reward, source_steps) if later else None
 
     @functools.cached_property
     def columns_to_read(self) -> set[str]:

@@ -9,7 +9,7 @@ from rollbeam.episodes.nests import Array
 FEWEST_EPISODES_PER_FOLD = 5
 # Shares of the size of the values.
 _LARGEST_DRIFT, _LARGEST_FOLD_GAP = 0.1, 0.25
-_LARGEST_CLIPPED_SHARE = 0.25
+_LARGEST_CLIPPED_SHARE, _LARGEST_ENDLESS_SHARE = 0.25, 0.01
 
 
 class FoldFit(NamedTuple):
@@ -19,6 +19,7 @@ class FoldFit(NamedTuple):
     size: float  # The root mean square of its action values on the logs.
     drift: float = 0.0  # How far `value` moved late in the fit, or would still move.
     clipped: float = 0.0  # The share of values well outside what the rewards allow.
+    endless: float = 0.0  # The share of the policy's episodes that never end, with no discount or time limit.
 
 
 def value_report(
@@ -40,6 +41,11 @@ def value_report(
         problem = (
             "The value model diverged beyond what the rewards allow. Log episodes that act more like this "
             "policy, or lower gamma."
+        )
+    elif (endless := max(fit.endless for fit in fits)) > _LARGEST_ENDLESS_SHARE:
+        problem = (
+            f"In the value model, {endless:.0%} of this policy's episodes loop and never end. Log "
+            "episodes that act more like it, or lower gamma."
         )
     elif drift > _LARGEST_DRIFT:
         problem = (

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array
-from rollbeam.evaluation.models.counts import Counts, codes_of, combined, declared_size, places_in
+from rollbeam.evaluation.models.counts import Counts, codes_of, declared_size, places_in
 from rollbeam.evaluation.models.steps import FOLDS, Steps
 
 # Krichevsky and Trofimov's estimator: half a visit for every action.

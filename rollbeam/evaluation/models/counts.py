@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from rollbeam.acting.space_leaves import flat, is_continuous, is_declared, split, value_counts
-from rollbeam.episodes.ids import mix
+from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.episodes.spec import Spec
@@ -16,7 +16,6 @@ from rollbeam.evaluation.models.steps import Steps
 _MOST_DECLARED_PAIRS = 100_000
 _MOST_TRANSITIONS, _MOST_BYTES = 1_000_000, 96 << 20
 _MERGE_ROWS = 1 << 17
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 USE_A_NETWORK = "Fit a neural value model, or declare the spaces with --spaces ENV."
 
 
@@ -36,13 +35,6 @@ def declared_size(space: Space) -> int | None:
 def suits_a_table(spec: Spec) -> bool:
     states, actions = declared_size(spec.observation), declared_size(spec.action)
     return states is not None and actions is not None and states * actions <= _MOST_DECLARED_PAIRS
-
-
-def combined(*codes: Array) -> Array:
-    state = np.zeros(len(codes[0]), np.uint64)
-    for code in codes:
-        state = mix((state + _ODD) ^ code.astype(np.uint64))
-    return state
 
 
 def codes_of(values: Nest, space: Space) -> Array:

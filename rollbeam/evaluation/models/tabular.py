@@ -9,11 +9,12 @@ from rollbeam.acting.policy import Policy
 from rollbeam.acting.scoring import score_actions
 from rollbeam.acting.space_leaves import assemble
 from rollbeam.episodes.batch import Ending, build_episodes, offsets_of, spans
+from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.errors import UsageError
 from rollbeam.evaluation.models.checks import FoldFit, value_report
-from rollbeam.evaluation.models.counts import USE_A_NETWORK, Counts, codes_of, combined, places_in
+from rollbeam.evaluation.models.counts import USE_A_NETWORK, Counts, codes_of, places_in
 from rollbeam.evaluation.models.options import FitOptions, ModelValues
 from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline
 
@@ -21,6 +22,7 @@ _TOLERANCE = 1e-13
 _MOST_SWEEPS, _MOST_VALUES = 50_000, 8_000_000
 _IMPLAUSIBLE = math.log(1e-6)
 _SCORED_ROWS = 1 << 16
+_FEW_VISITS = 20
 
 
 class CountedModel:
@@ -28,6 +30,9 @@ class CountedModel:
 
     It has a row for each logged pair, then for each state's other actions, which go as the state's logged
     ones do on average, and last for the unknown state, which is worth the mean of the known ones.
+
+    A pair with few visits may by chance show only a loop, in which a policy would stay for ever. So it gets
+    one more visit, which goes as the state's do on average. `shrinkage` is the share of that visit.
     """
 
     def __init__(self, table: dict[str, Array], limit: int | None) -> None:
@@ -56,6 +61,10 @@ class CountedModel:
         self.chances = np.bincount(inverse, np.tile(count[moved], 2)) / departures[self.sources]
         self.blind = departures == 0  # Seen only where the logs stop, so it leads to the unknown state.
         self._edges = offsets_of(np.bincount(self.sources, minlength=len(self.rewards)))
+        # Where repeated visits always lead to the same state, one visit is proof enough.
+        repeated, visits = departures[:pairs] > 1, totals(count)[:pairs]
+        chance = (np.diff(self._edges)[:pairs][repeated] > 1).sum() / max(repeated.sum(), 1)
+        self.shrinkage = np.where(visits < _FEW_VISITS, chance / (visits + chance), 0.0)
 
     def onward(self, values: Array) -> Array:
         """For each row, the expected value of the next state."""
@@ -82,17 +91,18 @@ class _Solution:
     """A policy's values on one fold's model. Row `i` of `values` holds from step `first_t[i]` on."""
 
     def __init__(self, model: CountedModel, probs: Array, gamma: float, cuts: dict[int, float]) -> None:
-        self._model, self._probs, self._gamma = model, probs, gamma
+        self._model, self._probs, self._gamma = model, probs * (1 - model.shrinkage), gamma
         width = len(model.visits)
-        self._others = np.maximum(1 - np.bincount(model.state_of, probs, width), 0)
-        self._others[self._others < 1e-9] = 0
+        self._unlogged = np.maximum(1 - np.bincount(model.state_of, probs, width), 0)
+        self._unlogged[self._unlogged < 1e-9] = 0
+        self._others = self._unlogged + np.bincount(model.state_of, probs * model.shrinkage, width)
         self._cut_t = np.array(sorted(cuts), np.int64)
         self._cut_chances = np.array([*(cuts[t] for t in sorted(cuts)), 0.0])
         self.first_t, self.values, settled = self._solve(cuts)
         start = self.values[0]
         size = math.sqrt(model.visits @ np.square(start))
-        self.fit = FoldFit(float(model.starts @ start), size, 0.0 if settled else size)
-        self.unseen = self._unseen(cuts)
+        self.unseen, endless = self._follow(cuts)
+        self.fit = FoldFit(float(model.starts @ start), size, 0.0 if settled else size, endless=endless)
 
     def _backup(self, values: Array, discount: float) -> Array:
         model, pairs = self._model, len(self._probs)
@@ -123,11 +133,27 @@ class _Solution:
                 )
         return np.array(times[::-1]), np.array(rows[::-1]), settled
 
-    def _unseen(self, cuts: dict[int, float]) -> float:
-        """The share of the policy's discounted steps, from the first observations on, that lack data."""
-        model, mass, missing, total = self._model, self._model.starts, 0.0, 0.0
+    def _traps(self) -> Array:
+        """Per state, whether the policy can never reach an end from it."""
+        model, pairs, ends = self._model, len(self._probs), np.zeros(len(self._others), bool)
+        while True:
+            rows = (model.survival < 1) | (model.onward(1.0 * ends) > 0)
+            reach = (
+                np.bincount(model.state_of, self._probs * rows[:pairs], len(ends))
+                + self._others * rows[pairs:]
+            )
+            reach[-1] = model.visits @ reach
+            if np.array_equal(reach > 0, ends):
+                return ~ends
+            ends = reach > 0
+
+    def _follow(self, cuts: dict[int, float]) -> tuple[float, float]:
+        """The share of the policy's discounted steps that lack data, and of its episodes that never end."""
+        model, mass, missing, total, endless = self._model, self._model.starts, 0.0, 0.0, 0.0
+        traps = self._traps() if self._gamma == 1 and 1 not in cuts.values() else np.zeros(len(mass), bool)
         for t in range(_MOST_SWEEPS):
-            missing, total = missing + mass @ self._others, total + mass.sum()
+            missing, total = missing + mass @ self._unlogged, total + mass.sum()
+            endless, mass = endless + mass @ traps, mass * ~traps
             leaving = (
                 np.concatenate([mass[model.state_of] * self._probs, mass * self._others]) * model.survival
             )
@@ -138,7 +164,7 @@ class _Solution:
             mass = arrived * self._gamma * (1 - cuts.get(t, 0.0))
             if mass.sum() <= 1e-6 * total:
                 break
-        return float(missing / total) if total else 1.0
+        return float(missing / total) if total else 1.0, float(endless)
 
     def _rows_at(self, t: Array) -> Array:
         return np.searchsorted(self.first_t, t, "right") - 1
@@ -149,10 +175,14 @@ class _Solution:
     def q(self, states: Array, actions: Array, t: Array) -> Array:
         model = self._model
         state, pair = places_in(model.states, states), places_in(model.pairs, combined(states, actions))
-        rows = np.where(pair < len(model.pairs), pair, len(model.pairs) + state)
+        means = len(model.pairs) + state
         cut = self._cut_chances[places_in(self._cut_t.astype(np.uint64), t.astype(np.uint64))]
-        onward = model.onward_at(rows, self.values, self._rows_at(t + 1))
-        q = model.rewards[rows] + self._gamma * (1 - cut) * onward
+        own, mean = (
+            model.rewards[rows]
+            + self._gamma * (1 - cut) * model.onward_at(rows, self.values, self._rows_at(t + 1))
+            for rows in (np.where(pair < len(model.pairs), pair, means), means)
+        )
+        q = own + np.append(model.shrinkage, 0.0)[pair] * (mean - own)
         return np.where(state < len(model.states), q, self.v(states, t))
 
 

@@ -23,6 +23,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.errors import DataError
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.ledger import Fragment, LastRow
@@ -119,6 +120,7 @@ class Task:
 
     `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
     `selected` says that `read` applies `where` itself. `memo` is kept in the log for later runs.
+    `outcome_filter` is set by a format that knows better than the options how its episodes were chosen.
     """
 
     parts: tuple[str, ...]
@@ -127,6 +129,7 @@ class Task:
     named_ids: bool = True
     selected: bool = False
     memo: str = ""
+    outcome_filter: OutcomeFilter | None = None
 
     @property
     def part(self) -> Part:

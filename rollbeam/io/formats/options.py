@@ -1,13 +1,24 @@
 """What a user can say about a source that the source does not say itself."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 
 from rollbeam.episodes.selection.predicate import Where
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns in `names`, and any other that `also` accepts."""
+
+    names: Collection[str]
+    also: Callable[[str], bool]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or self.also(str(name))
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     where: Where | None = None
-    columns: tuple[str, ...] | None = None
+    columns: Container[str] | None = None
 
     def __post_init__(self) -> None:
         _check_choice("--done-means", self.done_means, ("terminated", "truncated"), optional=True)
@@ -38,7 +49,9 @@ class ReadOptions:
         _check_choice("--on-error", self.on_error, ("fail", "skip"))
         _check_choice("--decimal", self.decimal, (".", ","), optional=True)
         if self.where is not None and self.columns is not None:
-            object.__setattr__(self, "columns", tuple(sorted({*self.columns, *self.where.columns_to_read})))
+            object.__setattr__(
+                self, "columns", Columns(self.where.columns_to_read, self.columns.__contains__)
+            )
         limit = self.time_limit
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
             raise UsageError(f"--time-limit is {limit!r}. Give a whole number of steps, 1 or more.")

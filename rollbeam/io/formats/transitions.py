@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.selection.predicate import Where
+from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.io.committed import open_committed, open_log
 from rollbeam.io.formats.contract import (
     Format,
@@ -26,6 +28,7 @@ from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parque
 from rollbeam.io.log import COMMITS, DATA, CommitLog
 from rollbeam.io.mixing import clashing, id_prefix
 from rollbeam.io.parquet import FOOTER_KEY, DataFile
+from rollbeam.io.records import LogState
 from rollbeam.io.selecting import SelectedFile, select_files
 from rollbeam.io.storage import Entry, Location
 
@@ -38,6 +41,7 @@ class _Committed(NamedTuple):
     selected: SelectedFile
     schema: RowSchema
     commit: int
+    outcome_filter: OutcomeFilter | None
 
 
 class Transitions(Format):
@@ -59,15 +63,26 @@ class Transitions(Format):
             if not (root / COMMITS).exists():
                 return [Part((entry,)) for entry in parquet_files(source)]
             state = open_log(root).state
+            outcome_filter = self._outcome_filter(state)
             self._datasets[root] = [
                 Part(
                     (Entry(root / DATA / each.file.name, each.file.bytes, each.file.sha256, 0.0),),
-                    _Committed(root, each, state.schema, state.version),
+                    _Committed(root, each, state.schema, state.version, outcome_filter),
                 )
                 for each in select_files(root, state, self.options.where)
                 if state.schema is not None
             ]
         return self._datasets[root]
+
+    def _outcome_filter(self, state: LogState) -> OutcomeFilter | None:
+        """The condition that the dataset was converted with, or else that of this reading."""
+        earlier = sorted({each["where"] for each in state.sources.values() if each.get("where")})
+        found = [Where.parse(text).outcome_filter(None) for text in earlier]
+        if self.options.where is not None:
+            # Another source may be passed over whole, and would then go uncounted.
+            steps = sum(file.totals.steps for file in state.files) if len(self.roots) == 1 else None
+            found.append(self.options.where.outcome_filter(steps))
+        return next(filter(None, found), None)
 
     def survey(self, part: Part) -> Survey:
         if part.detail is not None:
@@ -88,7 +103,8 @@ class Transitions(Format):
             for share in range(shares):
                 steps = None if self.options.where else (survey.detail + share) // shares
                 detail = part, share, shares, prefix
-                yield Task((part.key,), steps, detail, selected=part.detail is not None, memo=prefix)
+                task = Task((part.key,), steps, detail, selected=part.detail is not None, memo=prefix)
+                yield replace(task, outcome_filter=part.detail and part.detail.outcome_filter)
 
     def _prefixes(self, roots: list[Location], history: History, notes: Notes) -> dict[Location, str]:
         """What goes before each dataset's ids. A dataset that was converted before keeps what it had."""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollbeam.estimators.registry import ESTIMATORS
+from rollbeam.report.comparisons import decision, period_name, rarest_outcome
 from rollbeam.report.pages.intervals import Json, Row, Span, estimators_chart, ranking_chart
 from rollbeam.report.pages.rendering import render
 from rollbeam.report.pages.weights import ess_chart, weights_chart
@@ -16,6 +18,8 @@ def evaluation_page(result: Mapping[str, Any]) -> str:
     return render(
         "evaluation.html",
         result=result,
+        decision=decision,
+        period_name=period_name,
         policies=[{**policy, **_figures(policy, result, span)} for policy in policies],
         ranking_chart=_ranking_chart(result, span) if span else None,
     )
@@ -57,6 +61,8 @@ def _figures(policy: Json, result: Json, span: Span | None) -> dict[str, Any]:
     return {
         "rows": rows,
         "reasons": reasons,
+        "model_only": [key.upper() for key in policy["estimates"] if not ESTIMATORS[key].weights],
+        "unseen": rarest_outcome(policy, result),
         "warnings": [warning for warning in policy["warnings"] if warning not in said],
         "estimates_chart": estimators_chart(rows, span, logged) if span and answers else None,
         "weights_chart": weights_chart(weights["bins"]) if weights and weights["bins"] else None,

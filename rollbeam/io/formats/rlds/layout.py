@@ -1,6 +1,6 @@
 """Which of a dataset's features become which columns."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from rollbeam.episodes.nests import Array, Nest
@@ -30,7 +30,7 @@ class Layout:
         return [*self.flags.values(), *self.observation, *self.action, *reward, *self.extras.values()]
 
 
-def lay_out(leaves: list[Leaf], columns: Collection[str] | None) -> Layout:
+def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> Layout:
     warnings = []
     if unread := [leaf.key for leaf in leaves if not leaf.is_readable]:
         warnings.append(f"left out, as no column can hold their kind or shape: {some(unread, 10)}.")

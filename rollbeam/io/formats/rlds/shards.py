@@ -1,7 +1,7 @@
 """Finding a dataset's shards, from dataset_info.json and the names that are there."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ def is_shard_name(name: str) -> bool:
     return _SHARD_NAME.search(name) is not None
 
 
-def find_shards(folder: Location, files: Mapping[str, Entry], columns: Collection[str] | None) -> list[Part]:
+def find_shards(folder: Location, files: Mapping[str, Entry], columns: Container[str] | None) -> list[Part]:
     document = read_json(files[FEATURES])
     with interpreting(files[FEATURES].location):
         layout = lay_out(parse_features(document), columns)

@@ -1,7 +1,7 @@
 """From what tables hold to the columns and types of the steps that they will become."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,7 +51,7 @@ def _is_plain(kind: Kind) -> bool:
     return isinstance(kind, pa.DataType | Text) or (isinstance(kind, Tensor) and not kind.shape)
 
 
-def tally_rows(rows: Rows, roles: Roles, wanted: Sequence[str] | None = None) -> dict[str, Tally]:
+def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, Tally]:
     """By the table's column, for those whose kind is not fixed. `wanted` limits the extras."""
     role_of = {
         name: role for role, names in roles.columns.items() for name in names if role not in _UNTALLIED
@@ -128,7 +128,7 @@ def decide_layout(
     held: Mapping[str, Kind],
     notes: Notes,
     spaces: Spec | None = None,
-    wanted: Sequence[str] | None = None,
+    wanted: Container[str] | None = None,
 ) -> Layout:
     """`held` has the destination's kinds, which the tables take where they can, as they do `spaces`."""
     given = {role for table in tables for role in table.roles.columns}
@@ -173,7 +173,7 @@ def decide_layout(
         kind = adopted(kind, held[kept]) if kept in held else kind
         if kind is not None:
             kinds[kept] = kind
-        if name == "timestamp" and kind not in (None, TIMESTAMP):
+        if name == "timestamp" and wanted is None and kind not in (None, TIMESTAMP):
             notes.warn(f"The timestamp column is not all ISO 8601 times, so it is kept as it is ({kind}).")
     return Layout(kinds, renamed)
 

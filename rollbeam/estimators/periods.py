@@ -1,0 +1,131 @@
+"""A policy's value and gain through time, from the times at which the episodes began.
+
+Periods are not known until the log has been read, so these figures come from sums by short stretches of time.
+They are per-decision importance sampling, with the last weight as a control variate.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array
+from rollbeam.estimators.accumulator import PerEpisode
+from rollbeam.estimators.groups import RangeSums
+from rollbeam.estimators.intervals import NORMAL_QUANTILE, t_quantile
+
+# A day is 2^20 ticks, so that stretches of a day or more begin at midnight UTC.
+_DAY_SHIFT, _TICKS_PER_SECOND = 20, 2**20 / 86_400
+_MOST_STRETCHES, _MANY_STRETCHES, _FEWEST_STRETCHES, _PERIODS = 64, 14, 4, 4
+_DRIFT_LEVEL, _UNEVEN_LEVEL = 0.003, 0.1  # The chances of a false alarm.
+_ROUNDING = 1e-6
+_SUMS_PER_POLICY = 8
+
+
+class Period(NamedTuple):
+    """The episodes that began from `start` to `end`."""
+
+    start: float
+    end: float
+    episodes: int
+    value: float
+    low: float
+    high: float
+
+
+class Course(NamedTuple):
+    """How a value or a gain went over time."""
+
+    periods: tuple[Period, ...] = ()
+    drifts: bool = False
+    half_width: float = 0.0  # Of an interval over days, if they differ by more than their episodes explain.
+
+
+@dataclass(frozen=True, eq=False)
+class PeriodSums:
+    """Sums by stretch of time: the count, then `_SUMS_PER_POLICY` for each policy."""
+
+    sums: RangeSums
+
+    @classmethod
+    def of(cls, seconds: Array, episodes: PerEpisode) -> "PeriodSums":
+        """An episode whose time is NaN is left out."""
+        columns = [np.ones(len(seconds))]
+        for values, weights in zip(episodes.per_decision, episodes.last_weights, strict=True):
+            gains, control = values - episodes.returns, weights - 1
+            gains[np.abs(gains) <= _ROUNDING * episodes.sizes] = 0.0
+            columns += [control, control * control]
+            columns += [each for term in (values, gains) for each in (term, term * control, term * term)]
+        ticks = np.floor(seconds * _TICKS_PER_SECOND + _ROUNDING)
+        return cls(RangeSums.of(_MOST_STRETCHES, ticks, [seconds], columns))
+
+    def merged(self, other: "PeriodSums") -> "PeriodSums":
+        return PeriodSums(self.sums.merged(other.sums))
+
+    def course(self, policy: int, *, of_gain: bool, error: float, clustered: bool) -> Course:
+        """`error` is the bootstrap's standard error for the whole log. If `clustered`, it sets the noise."""
+        from scipy.special import chdtrc
+
+        days = self.sums.regrouped(max(self.sums.shift, _DAY_SHIFT))
+        groups = days if len(days) >= _FEWEST_STRETCHES else self.sums
+        if len(groups) < 2:
+            return Course()
+        counts, totals, squares = _centred(groups.total, policy, of_gain)
+        count, mean = counts.sum(), totals.sum() / counts.sum()
+        totals = totals - counts * mean
+        squares = np.maximum(squares - 2 * mean * totals - counts * mean**2, 0.0)
+        if squares.sum() <= count * (_ROUNDING * mean) ** 2:
+            squares, totals = 0 * squares, 0 * totals
+        elif clustered:
+            squares = squares * max(1.0, (error * count) ** 2 / squares.sum())
+        starts = _period_starts(counts)
+        sizes, shifts, spreads = (np.add.reduceat(each, starts) for each in (counts, totals, squares))
+        halves = NORMAL_QUANTILE * np.sqrt(_variances(sizes, spreads)) / sizes
+        values, ends = mean + shifts / sizes, np.maximum.reduceat(groups.high[1], starts)
+        columns = groups.low[1, starts], ends, sizes.astype(int), values, values - halves, values + halves
+        periods = tuple(Period(*row) for row in zip(*(column.tolist() for column in columns), strict=True))
+        if not squares.any():
+            return Course(periods)
+        ranks = np.cumsum(counts) - counts / 2 - count / 2
+        trend = (ranks @ totals) ** 2 / (ranks**2 @ _variances(counts, squares))
+        chance = min(chdtrc(1, trend), _chance_of_evenness(sizes, shifts, spreads))
+        half_width, stretches = 0.0, max(count**2 / (counts @ counts), 3.0)
+        # A few stretches give so wide an interval that it is used only on evidence that they differ.
+        level = _UNEVEN_LEVEL if len(groups) < _MANY_STRETCHES else 1.0
+        if len(groups) >= _FEWEST_STRETCHES and _chance_of_evenness(counts, totals, squares) < level:
+            between = (totals @ totals / (1 - 1 / stretches) - squares.sum()) / count**2
+            half_width = t_quantile(stretches - 1) * math.sqrt(between + error**2) if between > 0 else 0.0
+        return Course(periods, bool(chance < _DRIFT_LEVEL), half_width)
+
+
+def _centred(sums: Array, policy: int, of_gain: bool) -> tuple[Array, Array, Array]:
+    """By stretch: the count, and the sum and the sum of squares of the terms less their control variate."""
+    counts, own = sums[0], sums[1 + policy * _SUMS_PER_POLICY :]
+    control, control_squares = own[:2]
+    terms, products, squares = own[5:8] if of_gain else own[2:5]
+    mean = control.sum() / counts.sum()
+    spread = control_squares.sum() - mean * control.sum()
+    varies = spread > _ROUNDING * (control_squares.sum() + _ROUNDING * counts.sum())
+    slope = (products.sum() - mean * terms.sum()) / spread if varies else 0.0
+    return counts, terms - slope * control, squares - 2 * slope * products + slope**2 * control_squares
+
+
+def _period_starts(counts: Array) -> Array:
+    """The stretches that begin periods with about equal numbers of episodes."""
+    middles = np.cumsum(counts) - counts / 2
+    starts = np.unique((_PERIODS * middles // counts.sum()).astype(int), return_index=True)[1]
+    return np.asarray(starts if len(starts) > 1 else [0, len(counts) - 1])
+
+
+def _variances(counts: Array, squares: Array) -> Array:
+    """Of each group's sum. A group that met no rare reward must not pass for a quiet one."""
+    return np.asarray(np.maximum(squares, counts * squares.sum() / counts.sum()))
+
+
+def _chance_of_evenness(counts: Array, totals: Array, squares: Array) -> float:
+    """The p-value of Cochran's Q, for groups that all have the same mean."""
+    from scipy.special import chdtrc
+
+    means, precisions = totals / counts, counts**2 / _variances(counts, squares)
+    return float(chdtrc(len(counts) - 1, precisions @ (means - np.average(means, weights=precisions)) ** 2))

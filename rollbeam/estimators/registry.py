@@ -1,0 +1,207 @@
+"""The estimators, one record each. To add one, write its function and add its record to `ESTIMATORS`.
+
+Importance sampling follows Precup, Sutton and Singh (2000), DR Jiang and Li (2016), and WDR and MAGIC
+Thomas and Brunskill (2016).
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from rollbeam.episodes.nests import Array
+from rollbeam.estimators.accumulator import Needs, PolicySums, rewards, weight, weighted_return
+from rollbeam.estimators.diagnostics import first_step_without_weight, skewness_of_mean, skewness_of_ratio
+from rollbeam.estimators.magic import blend
+from rollbeam.estimators.samples import Samples, normalised_by_step, total_ratio
+from rollbeam.estimators.scaled import relative
+from rollbeam.estimators.weighting import Scaled, Term, WeightedBlock, summed_over_steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimator:
+    """How an estimate is worked out, and how it is judged.
+
+    Attributes:
+        key: Its name in `--estimators` and in the result.
+        samples: Gives its value for the data and each replicate, from a policy's sums and the discount.
+        needs: The sums that `samples` and `skewness` read.
+        weights: Whose weights it rests on: the last step's, every step's, or none.
+        skewness: Measures of how few episodes make its variance. A large one makes it rough.
+        rank: Its place among usable estimates, and among rough ones. The least is recommended.
+        model: Whether it needs a value model, and if so whether the weights correct the model's error.
+        mean_of: The term that it is a plain mean of, if it is one. It then has closed-form intervals too.
+        bounded: With clipped weights and a range of returns, that term has a range: for any rewards, or
+            only for rewards of one sign.
+        holds: The key of an unbiased estimator whose interval it is widened to hold.
+        caveat: Why it is never more than rough.
+        details: Gives further keys for its entry in the result.
+    """
+
+    key: str
+    samples: Callable[[PolicySums, float], Samples]
+    needs: Needs = Needs()  # noqa: RUF009
+    weights: Literal["last", "every"] | None
+    skewness: tuple[Callable[[PolicySums], float | None], ...]
+    rank: tuple[float, float]
+    model: Literal["corrected", "trusted"] | None = None
+    mean_of: Term | None = None
+    bounded: Literal["always", "one sign"] | None = None
+    holds: str | None = None
+    caveat: str | None = None
+    details: Callable[[PolicySums, float], dict[str, float]] | None = None
+
+
+def _per_decision(block: WeightedBlock) -> Scaled:
+    return block.by_episode(rewards)
+
+
+def _model_value(block: WeightedBlock) -> Scaled:
+    return Scaled(np.zeros(block.size), block.v[0])
+
+
+def _residuals(block: WeightedBlock) -> Array:
+    """r + gamma v' - q."""
+    residuals = block.rewards - block.q
+    residuals[:-1] += block.step_discounts * block.v[1:]
+    return residuals
+
+
+def _doubly_robust(block: WeightedBlock) -> Scaled:
+    parts = _model_value(block), block.by_episode(_residuals)
+    return summed_over_steps(*map(np.stack, zip(*parts, strict=True)))
+
+
+def _is(sums: PolicySums, _gamma: float) -> Samples:
+    # With no weight left the formula gives 0, which would read as a confident answer.
+    return total_ratio(sums, weighted_return).only_if(first_step_without_weight(sums) is None)
+
+
+def _pdis(sums: PolicySums, _gamma: float) -> Samples:
+    return total_ratio(sums, _per_decision).only_if(first_step_without_weight(sums) != 0)
+
+
+def _wpdis(sums: PolicySums, gamma: float) -> Samples:
+    scale, terms = normalised_by_step(sums, rewards, gamma)
+    return Samples(scale, terms.sum(axis=0))
+
+
+def _partial_returns(sums: PolicySums, gamma: float) -> tuple[float, Array]:
+    """`[steps + 1, samples]` on one log scale. Row j uses WDR for j steps and the model after them."""
+    model = total_ratio(sums, _model_value)
+    scale, terms = normalised_by_step(sums, _residuals, gamma)
+    scales = np.array([model.scale, scale])
+    first, rest = relative(scales, scales.max())
+    rows = np.vstack([first * model.values[: terms.shape[1]], rest * terms])
+    return float(scales.max()), np.cumsum(rows, axis=0)
+
+
+def _wdr(sums: PolicySums, gamma: float) -> Samples:
+    scale, returns = _partial_returns(sums, gamma)
+    return Samples(scale, returns[-1])
+
+
+def _magic(sums: PolicySums, gamma: float) -> Samples:
+    scale, returns = _partial_returns(sums, gamma)
+    return Samples(scale, blend(returns).values)
+
+
+def _handover(sums: PolicySums, gamma: float) -> dict[str, float]:
+    steps, shares, _ = blend(_partial_returns(sums, gamma)[1])
+    return {"model_after": float(steps @ shares)}
+
+
+# WPDIS takes the skewness of WIS, and WDR and MAGIC that of DR: their own would need a second reading.
+# A model's residuals can look even while the episodes that correct it are still to come, so WIS's counts too.
+_ROBUST_SKEWNESS = functools.partial(skewness_of_mean, _doubly_robust), skewness_of_ratio
+_ROBUST_BY_STEP = Needs((_model_value, _doubly_robust), (_residuals,))
+
+_RECORDS = (
+    Estimator(
+        key="is",
+        samples=_is,
+        weights="last",
+        skewness=(functools.partial(skewness_of_mean, weighted_return),),
+        rank=(7, 8),
+        mean_of=weighted_return,
+        bounded="always",
+    ),
+    Estimator(
+        key="pdis",
+        samples=_pdis,
+        needs=Needs((_per_decision,)),
+        weights="every",
+        skewness=(functools.partial(skewness_of_mean, _per_decision),),
+        rank=(6, 7),
+        mean_of=_per_decision,
+        bounded="one sign",
+    ),
+    Estimator(
+        key="wis",
+        samples=lambda sums, _: total_ratio(sums, weighted_return, weight),
+        weights="last",
+        skewness=(skewness_of_ratio,),
+        rank=(5, 4),
+    ),
+    Estimator(
+        key="wpdis",
+        samples=_wpdis,
+        needs=Needs(step_terms=(rewards,)),
+        weights="every",
+        skewness=(skewness_of_ratio,),
+        rank=(4, 3),
+    ),
+    Estimator(
+        key="dm",
+        samples=lambda sums, _: total_ratio(sums, _model_value),
+        needs=Needs((_model_value,)),
+        weights=None,
+        skewness=(),
+        rank=(8, 5),
+        model="trusted",
+        mean_of=_model_value,
+        caveat="It is only as good as the model, whose error the interval leaves out.",
+    ),
+    Estimator(
+        key="dr",
+        samples=lambda sums, _: total_ratio(sums, _doubly_robust),
+        needs=Needs((_doubly_robust,)),
+        weights="every",
+        skewness=_ROBUST_SKEWNESS,
+        rank=(3, 6),
+        model="corrected",
+        mean_of=_doubly_robust,
+    ),
+    Estimator(
+        key="wdr",
+        samples=_wdr,
+        needs=_ROBUST_BY_STEP,
+        weights="every",
+        skewness=_ROBUST_SKEWNESS,
+        rank=(1, 2),
+        model="corrected",
+    ),
+    Estimator(
+        key="magic",
+        samples=_magic,
+        needs=_ROBUST_BY_STEP,
+        weights="every",
+        skewness=_ROBUST_SKEWNESS,
+        rank=(2, 1),
+        model="trusted",
+        holds="wdr",  # The resamples do not show the model's bias, which WDR is free of.
+        details=_handover,
+    ),
+)
+ESTIMATORS = {estimator.key: estimator for estimator in _RECORDS}
+
+
+def needs_of(keys: Iterable[str]) -> Needs:
+    """All that these estimators need, each sum once."""
+    needs = [ESTIMATORS[key].needs for key in keys]
+    return Needs(
+        tuple(dict.fromkeys(term for each in needs for term in each.terms)),
+        tuple(dict.fromkeys(term for each in needs for term in each.step_terms)),
+    )
