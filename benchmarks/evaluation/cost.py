@@ -1,6 +1,6 @@
 """The CPU time of an evaluation with intervals and verdicts, beside the baseline revision's.
 
-The two take turns, and each one's least time counts.
+The two take turns, since a shared machine's speed drifts. Each figure is a median over the turns.
 """
 
 import json
@@ -68,15 +68,15 @@ def seconds(package, arguments):
     return usage.ru_utime + usage.ru_stime
 
 
-def main(rounds=5):
+def main(rounds=9):
     print("Job | CPU seconds | Baseline's | Ratio")
     ratios = []
     with checked_out(BASELINE) as baseline, tempfile.TemporaryDirectory() as folder:
         for name, arguments in ({IN_MEMORY: None} | commands(Path(folder))).items():
             times = [[seconds(package, arguments) for package in (PROJECT, baseline)] for _ in range(rounds)]
-            now, before = np.min(times, axis=0)
-            ratios.append(now / before)
-            print(name, f"{now:.3g}", f"{before:.3g}", f"{now / before:.2f}", sep=" | ", flush=True)
+            now, before = np.median(times, axis=0)
+            ratios.append(np.median(np.divide(*np.transpose(times))))
+            print(name, f"{now:.3g}", f"{before:.3g}", f"{ratios[-1]:.2f}", sep=" | ", flush=True)
     if max(ratios) > MOST:
         raise SystemExit(f"The cost is over {MOST} times the baseline's.")
 

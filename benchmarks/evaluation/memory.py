@@ -1,4 +1,4 @@
-"""The time and peak memory of `rollbeam evaluate` on up to 100 million steps, and on one very long episode."""
+"""The time and peak memory of `rollbeam evaluate` on up to 100 million steps, and on one long episode."""
 
 import sys
 import tempfile

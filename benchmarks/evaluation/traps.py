@@ -16,7 +16,7 @@ LEAST_KEPT = LEAST_CALLED = 0.9
 
 
 def wrong(covered):
-    """Of the runs in which it was usable, in how many it was wrong, and whether that is within the targets."""
+    """In how many of its usable runs it was wrong, and whether that is within the targets."""
     usable, missed = sum(each is not None for each in covered), covered.count(False)
     is_met = missed <= MOST_WRONG * len(covered) and (
         usable < MANY_USABLE or missed <= MOST_WRONG_IF_USABLE * usable

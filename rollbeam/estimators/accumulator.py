@@ -15,7 +15,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.estimators.blocks import Block, blocks, first_steps
 from rollbeam.estimators.bootstrap import REPLICATES, sample_counts
 from rollbeam.estimators.moments import Extremes, Moments
-from rollbeam.estimators.scaled import ScaledSums
+from rollbeam.estimators.scaled import ScaledSums, rescaled
 from rollbeam.estimators.weighting import Scaled, StepTerm, Target, Term, WeightedBlock, discounted_returns
 
 # Replicates by step take 13 MB an array at this length, and a policy has two or three arrays.
@@ -171,15 +171,20 @@ def _samples_by_step(steps: int) -> int:
 def _sum_block(block: WeightedBlock, counts: Array, needs: Needs) -> PolicySums:
     terms = list(dict.fromkeys([*_ALWAYS, *needs.terms]))
     logs, factors = (np.stack(part) for part in zip(*(term(block) for term in terms), strict=True))
+    parts = [rescaled(logs, factors), block.weights, *map(block.by_step, needs.step_terms)]
     # Replicates by step are most of the work, so they are kept only for an estimator that needs them.
-    step_counts = counts[:, : _samples_by_step(len(block.rewards)) if needs.step_terms else 1]
+    resampled = len(parts) if needs.step_terms and len(block.rewards) <= LONGEST_RESAMPLED_EPISODE else 1
+    sums = ScaledSums.of_each(parts[:resampled], counts)
+    totals, weights, *by_step = sums + (
+        ScaledSums.of_each(parts[resampled:], counts[:, :1]) if parts[resampled:] else []
+    )
     log_final = block.log_weights[-1]
     return PolicySums(
-        totals=ScaledSums.of(logs, factors, counts),
+        totals=totals,
         moments=dict(zip(terms, Moments.of_rows(logs, factors), strict=True)),
-        weights=block.weights_by_step(step_counts),
+        weights=weights,
         squared_weights=block.squares_by_step(),
-        by_step={term: block.by_step(term, step_counts) for term in needs.step_terms},
+        by_step=dict(zip(needs.step_terms, by_step, strict=True)),
         weighted_moments=tuple(Moments.of(*block.returns, power * log_final) for power in (2, 3)),
         weighted_returns=Extremes.of(*weighted_return(block)),
         histogram=np.bincount(

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.nests import Array
 
+_FEW_GROUPS = 4  # Up to this many, a matrix product beats adding row by row.
 _ODD = np.int64(0x2545F4914F6CDD1D)
 
 
@@ -41,8 +42,9 @@ class KeyedSums:
             found = np.stack([key[members] for key in keys])
             order = np.lexsort(found[::-1])
             found = found[:, order]
-        if len(order) == 1:
-            return cls(found, np.array([[each.sum()] for each in columns], np.float64))
+        if len(order) <= _FEW_GROUPS:
+            members = (groups == order[:, None]).astype(np.float64)
+            return cls(found, np.stack([members @ each for each in columns]))
         return cls(found, np.stack([np.bincount(groups, each)[order] for each in columns]))
 
     @classmethod

@@ -1,5 +1,6 @@
 """Mergeable sums of terms that may lie far outside float64's range."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,10 +32,14 @@ class ScaledSums:
     sums: Array  # [rows, samples]
 
     @classmethod
-    def of(cls, log_weights: Array, factors: Array | None, counts: Array) -> "ScaledSums":
-        """Add up `[rows, episodes]` terms, each as many times as `counts[episode, sample]` says."""
-        scale, terms = rescaled(log_weights, factors)
-        return cls(scale, terms @ counts)
+    def of_each(cls, parts: Sequence[tuple[Array, Array]], counts: Array) -> list["ScaledSums"]:
+        """Add up each part's `[rows, episodes]` terms, as many times as `counts[episode, sample]` says.
+
+        A part is a log scale for each row and the terms on it. One product for all reads `counts` only once.
+        """
+        sums = np.vstack([terms for _, terms in parts]) @ counts
+        ends = np.cumsum([len(scale) for scale, _ in parts])
+        return [cls(scale, sums[end - len(scale) : end]) for (scale, _), end in zip(parts, ends, strict=True)]
 
     def __len__(self) -> int:
         return len(self.scale)

@@ -116,19 +116,20 @@ class WeightedBlock:
         """From each row but the last to the next, as a column."""
         return np.asarray(self.gamma ** np.diff(first_steps(np.arange(len(self.rewards))))[:, None])
 
-    def weights_by_step(self, counts: Array) -> ScaledSums:
-        """`counts` says how often each episode is in each sample."""
-        return ScaledSums(self._scale, self._weights @ counts)
+    @property
+    def weights(self) -> tuple[Array, Array]:
+        """A log scale for each step, and the weights on it."""
+        return self._scale, self._weights
 
     def squares_by_step(self) -> ScaledSums:
         return ScaledSums(2 * self._scale, np.einsum("te,te->t", self._weights, self._weights)[:, None])
 
-    def by_step(self, term: StepTerm, counts: Array) -> ScaledSums:
-        """The weighted values, summed over episodes and not discounted."""
+    def by_step(self, term: StepTerm) -> tuple[Array, Array]:
+        """A log scale for each step, and the weighted values on it. They are not discounted."""
         values, products = self._weighted(term)
         if products is None:
-            return ScaledSums.of(self.log_weights, values, counts)
-        return ScaledSums(np.where(products.any(axis=1), self._scale, -np.inf), products @ counts)
+            return rescaled(self.log_weights, values)
+        return np.where(products.any(axis=1), self._scale, -np.inf), products
 
     def by_episode(self, term: StepTerm) -> Scaled:
         """The weighted values, discounted and summed over steps."""

@@ -30,7 +30,7 @@ class Support:
     """What single steps show of one policy. Shares are of its actions, on an average step."""
 
     ruled_out: float  # The share that is known not to be covered.
-    missing: float  # That, or what the ratios lack if it is more.
+    missing: float  # That, or what the ratios lack if it is clearly more.
     has_mask: bool
     mean_ratio: float = 1.0
     certain_gap: float = 0.0  # `mean_ratio - 1` where chance cannot explain it, and otherwise 0.
@@ -140,9 +140,10 @@ def _support(steps: StepSums, position: int, ruled_out: float, partitions: Seque
     if steps.by_state and not steps.is_density:
         ruled_out = max(ruled_out, _closed_off(partitions[1], row) / steps.steps)
     uneven = [_uneven_ratios(partition, row, steps.two_digits) for partition in partitions[1:]]
+    lacking = max([-certain_gap, *(share for share, _ in uneven)])
     return Support(
         ruled_out=ruled_out,
-        missing=max(ruled_out, -certain_gap, *(lacking for lacking, _ in uneven)),
+        missing=lacking if lacking > ruled_out + min(chance_gap, ruled_out / 2) + _ROUNDING else ruled_out,
         has_mask=steps.has_mask,
         mean_ratio=1 + gap,
         certain_gap=certain_gap,

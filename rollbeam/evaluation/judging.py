@@ -22,6 +22,7 @@ Json = dict[str, Any]
 
 # A true difference of this many half-widths of its interval is found four times in five.
 _FOR_POWER = 2.8 / NORMAL_QUANTILE
+_MOST_EPISODES = 1e15
 _NO_LIMITS = (-math.inf, math.inf)
 
 
@@ -64,23 +65,18 @@ class Finding:
 
     def difference_json(self, episodes: int, stretch: float = 1.0) -> Json:
         """Also with about how many episodes in all would decide its sign, if it is as estimated."""
-        entry, factors = self.value_json(stretch), [doubt.more for doubt in self.doubts]
-        value, needed = entry["value"], None
-        if (
-            value
-            and self.reach
-            and None not in factors
-            and (self.doubts or entry["low"] <= 0 <= entry["high"])
-        ):
+        entry, factors = self.value_json(stretch), [doubt.more or math.inf for doubt in self.doubts]
+        value = entry["value"]
+        if self.reach and value and (self.doubts or entry["low"] <= 0 <= entry["high"]):
             # Noise falls with the root of the episodes, and the room left for rare rewards faster.
-            noise, towards_zero = (
+            noise, room = (
                 NORMAL_QUANTILE * self.samples.error,
                 self.reach.down if value > 0 else self.reach.up,
             )
-            ratios = [_FOR_POWER * stretch * each / abs(value) for each in (noise, towards_zero)]
-            more = max(min(ratios[0], 1e100) ** 2, ratios[1], *filter(None, factors))
-            needed = int(float(f"{more * episodes:.2g}")) if more * episodes < 1e15 else None
-        return entry | {"episodes_needed": needed}
+            scale = _FOR_POWER * stretch / abs(value)
+            factors += [min(scale * noise, _MOST_EPISODES) ** 2, scale * room]
+        needed = episodes * max(factors, default=math.inf)
+        return entry | {"episodes_needed": int(float(f"{needed:.2g}")) if needed < _MOST_EPISODES else None}
 
 
 class Judged:
@@ -147,13 +143,13 @@ class Judged:
     def _weigh(self, value: float, evidence: Evidence) -> None:
         """Find what the intervals must allow for besides the resamples."""
         log, estimate = self._log, self.estimate
+        if not estimate.estimator.weights:
+            return
         lowest, highest = self._range or (log.lifetimes.lowest, log.lifetimes.highest)
         # An action that was never logged may pay as little or as much as any that was, or nothing.
         extent = Reach(max(value, 0.0) - min(lowest, 0.0), max(highest, 0.0) - min(value, 0.0))
         self._bias = extent.times(evidence.missing_per_episode)
         self._skewness = verdicts.skewness_doubts(estimate)
-        if not estimate.estimator.weights:
-            return
         returns = estimate.sums.moments[logged_return]
         self._rare, self._spread = rare_outcome(returns, lowest, highest), returns.deviation
         if self._range:
@@ -189,7 +185,7 @@ class Judged:
 
     def _unseen(self, samples: Samples) -> Reach:
         """How far this policy's large weights that the log lacks could move these samples."""
-        if not (error := samples.error):
+        if not (self.estimate.estimator.weights and (error := samples.error)):
             return Reach()
         shift = error * shift_from_unseen_weights(samples, self.estimate.sums)
         return Reach(-shift, shift).at_least(Reach())

@@ -96,8 +96,10 @@ class StepSums:
         if len(rows) > _SAMPLED_STEPS:
             self._greatest_hash = np.partition(hashes[rows], _SAMPLED_STEPS - 1)[_SAMPLED_STEPS - 1]
             rows = np.flatnonzero(hashes <= self._greatest_hash)
-        features = dict(list(features.items())[:_MOST_FEATURES]) | {"the mask": masks, "the step": t}
+        features = dict(list(features.items())[:_MOST_FEATURES]) | {"the step": t}
         sampled = {name: values[rows].astype(np.float64) for name, values in features.items()}
+        if choices.barred is not None:
+            sampled["the mask"] = np.where(masks[rows], masks[rows], np.nan)
         if times is not None:  # An episode's own clock may depend on its actions.
             sampled[TIME] = np.where(is_calendar(times[rows]), times[rows], np.nan)
         own = {

@@ -143,3 +143,41 @@ def stay_or_leave(rng, count, stay, horizon=10):
 def stay_or_leave_value(stay, horizon=10):
     """At gamma 0.9. Step t is reached with probability stay^t and pays stay + 3 (1 - stay) on average."""
     return (3 - 2 * stay) * (1 - (0.9 * stay) ** horizon) / (1 - 0.9 * stay)
+
+
+def naive_magic(episodes, gamma, counts):
+    """From the lists that `naive_estimates` takes, and how often each episode is in each resample."""
+    horizon = max(map(len, episodes))
+    ratios, rewards, q, v = np.array(
+        [steps + [(1.0, 0.0, 0.0, 0.0)] * (horizon + 1 - len(steps)) for steps in episodes], np.longdouble
+    ).T
+    weights, residuals = np.cumprod(ratios[:-1], axis=0), rewards[:-1] + gamma * v[1:] - q[:-1]
+    if not gamma:
+        weights, residuals = weights[:1], residuals[:1]
+    totals = weights @ counts
+    # A resample without the episodes that hold all the weight counts as empty.
+    totals[totals <= 1e-200 * weights.max(axis=1, keepdims=True)] = np.nan
+    with np.errstate(invalid="ignore"):
+        terms = gamma ** np.arange(len(weights))[:, None] * ((weights * residuals) @ counts) / totals
+        returns = np.cumsum([v[0] @ counts / counts.sum(axis=0), *terms], axis=0).astype(float)
+    returns = returns[sorted({0, *np.geomspace(1, len(weights), 23).round().astype(int)})]
+    own, replicates = returns[:, 0], returns[:, 1:][:, ~np.isnan(returns[-1, 1:])]
+    if np.isnan(own[-1]):
+        return None
+    low, high = np.quantile(replicates[-1], [0.05, 0.95])
+    bias = np.minimum(own - min(low, own[-1]), 0) + np.maximum(own - max(high, own[-1]), 0)
+    errors = np.cov(replicates) + np.outer(bias, bias)
+    errors += 1e-4 * np.diag(np.maximum(errors.diagonal(), max(1e-9 * np.abs(own).max(), 1e-150) ** 2))
+    return float(least_on_simplex(errors) @ own)
+
+
+def least_on_simplex(matrix):
+    """The shares that minimise x' M x, by Murty's pivoting on the conditions for an optimum."""
+    sizes, used = np.sqrt(matrix.diagonal()), np.ones(len(matrix), bool)
+    matrix, wanted = matrix / np.outer(sizes, sizes), sizes.min() / sizes
+    while True:
+        x = np.zeros(len(matrix))
+        x[used] = np.linalg.solve(matrix[used][:, used], wanted[used])
+        if not (wrong := np.where(used, x < 0, matrix @ x < wanted - 1e-13)).any():
+            return x / sizes / (x / sizes).sum()
+        used[wrong.argmax()] ^= True

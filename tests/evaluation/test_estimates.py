@@ -20,6 +20,7 @@ from tests.evaluation.cases import (
     evaluate,
     logged,
     naive_estimates,
+    naive_magic,
     numbers,
     random_episodes,
     stay_or_leave,
@@ -95,8 +96,8 @@ def test_any_cutting_and_merging_gives_the_naive_answer(seed, lengths, gamma, ze
         tallies.append(evaluator.merge(pair))
     result = evaluator.result(tallies[0])
     found = values(result) | {"behaviour": result["behaviour"]["value"]}
-    del found["magic"]
-    assert found == close_to(naive_estimates(as_lists(episodes), gamma))
+    magic = naive_magic(as_lists(episodes), gamma, sample_counts(hash_ids(episodes.id_column)))
+    assert found == close_to(naive_estimates(as_lists(episodes), gamma) | {"magic": magic})
     assert result == close_to(evaluate(episodes, gamma=gamma, **MODEL))
 
 

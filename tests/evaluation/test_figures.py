@@ -66,6 +66,7 @@ def test_merged_moments_are_those_of_all_the_values(seed, cut, shift):
     merged, plain, weights = first.merged(second).on_scale(shift), np.exp(logs) * factors, np.exp(log_weights)
     expected = [np.average((plain - 0.3) ** power, weights=weights) for power in (2, 3)]
     assert merged.about(0.3) == pytest.approx(expected)
+    assert merged.fourth == pytest.approx(np.average((plain - merged.mean) ** 4, weights=weights))
     assert merged.log_weight == pytest.approx(math.log(weights.sum()))
 
 

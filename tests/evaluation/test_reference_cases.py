@@ -8,8 +8,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
+from rollbeam.episodes.batch import concat
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.estimators.bootstrap import sample_counts
 from rollbeam.pipelines.lanes import Lanes
+from tests.evaluation.cases import naive_magic
 from tests.support.cli import data_files
+from tests.support.sources import read_source
 
 CASES = ["fixed_horizon", "variable_length", "long_horizon", "long_horizon_overflow"]
 MODEL = ["--q-column", "q_taken", "--v-column", "v_state"]
@@ -31,7 +36,7 @@ def assert_matches(result, expected, rule=""):
             "mean_weight": policy["mean_weight"],
             "ess": {"value": policy["ess"]},
         }
-        assert found.keys() - {"magic"} == {key.lower() for key in expected[f"estimates{rule}"]}
+        assert found.keys() == {key.lower() for key in expected[f"estimates{rule}"]}
         for key, answer in expected[f"estimates{rule}"].items():
             assert_equal(found[key.lower()], answer)
         for key, answer in expected[f"standard_errors{rule}"].items():
@@ -41,9 +46,22 @@ def assert_matches(result, expected, rule=""):
             assert by_step[int(step)] == pytest.approx(answer, rel=1e-9)
 
 
+def magic_of(folder, gamma, tails=None):
+    """The samples have no answer for MAGIC, which depends on the resamples. This one is in long doubles."""
+    episodes = read_source(folder / "episodes.csv").episodes
+    lists = []
+    for one in episodes:
+        rewards, ratios = one.rewards.copy(), np.exp(one.column("target_logp") - one.column("action_logp"))
+        if tails is not None and one.truncated[0] and not one.terminated[0]:
+            rewards[-1] += gamma * tails[one.new_obs[-1]]
+        lists.append(list(zip(ratios, rewards, one.column("q_taken"), one.column("v_state"), strict=True)))
+    return {"value": naive_magic(lists, gamma, sample_counts(hash_ids(concat(episodes).id_column)))}
+
+
 def job(folder, source):
     """The command for both the table and the logged column of its log-probabilities, and the answers."""
     expected = json.loads((folder / "expected.json").read_text())
+    expected["estimates"]["MAGIC"] = magic_of(folder, expected["gamma"])
     policies = ["--policy", "column:target_logp", "--policy", folder / "target_policy.json"]
     return ["evaluate", source, *policies, *MODEL, *MODEL, "--gamma", expected["gamma"], "--json"], expected
 
@@ -79,5 +97,8 @@ def test_going_past_truncations(samples, cli, tmp_path, case):
     # A case without truncations has one answer for both rules.
     for key in ("estimates", "standard_errors"):
         expected.setdefault(f"{key}_bootstrap_truncated", expected[key])
+    expected["estimates_bootstrap_truncated"] = expected["estimates_bootstrap_truncated"] | {
+        "MAGIC": magic_of(folder, expected["gamma"], model)
+    }
     assert_matches(result, expected, "_bootstrap_truncated")
     assert_equal(result["behaviour"], expected["estimates"]["behaviour_return"])

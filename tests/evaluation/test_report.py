@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -6,7 +7,9 @@ import pytest
 from rich.console import Console
 
 from rollbeam.report.evaluation import render_evaluation
+from rollbeam.report.pages.evaluation import evaluation_page
 from tests.evaluation.cases import evaluate, logged
+from tests.evaluation.scenarios import ignored_sessions, unlogged_action, with_columns
 
 
 def printed(result):
@@ -43,11 +46,38 @@ def test_too_few_episodes_for_an_interval_is_said_once():
     assert "WPDIS 2 none unusable" in text
 
 
+def two_policies(episodes, edge):
+    """Action 1 pays 1 and action 0 nothing. Policy a takes it `edge` more often than b, the logger."""
+    actions = np.arange(episodes) % 2
+    batch = logged([1] * episodes, actions, 0.5 + edge * (2 * actions - 1))
+    return evaluate(batch, {"a": "column:target", "b": "column:action_logp"})
+
+
 @pytest.mark.parametrize(
-    ("episodes", "edge", "sentence"),
-    [(1000, 0.1, "a is better than b"), (60, 0.1, "a looks better"), (1000, 0.0, "does not show that a")],
+    ("episodes", "edge", "sentences"),
+    [
+        (1000, 0.1, ["a is better than b", "a is better than the logging policy"]),
+        (1000, -0.1, ["b is better than a", "a is worse than the logging policy"]),
+        (60, 0.1, ["does not show that a differs from b. About 3.5 times as much data, or 210 episodes"]),
+        (1000, 0.0, ["does not show that a differs from b. It is estimated at 0"]),
+    ],
 )
-def test_the_ranking_says_whether_the_lead_is_clear(episodes, edge, sentence):
-    rewards = np.arange(episodes) % 2
-    batch = logged([1] * episodes, rewards, 0.5 + edge * (2 * rewards - 1))
-    assert sentence in printed(evaluate(batch, {"a": "column:target", "b": "column:action_logp"}))
+def test_only_a_usable_difference_is_called_better_or_worse(episodes, edge, sentences):
+    result = two_policies(episodes, edge)
+    text, page = printed(result), evaluation_page(result)
+    assert all(sentence in text for sentence in sentences)
+    for output in (text, page):
+        assert bool(re.search("better|worse", output)) == (len(sentences) == 2)
+
+
+def test_a_flawed_log_is_not_said_to_need_more_data():
+    text = printed(ignored_sessions(np.random.default_rng(0)).result())
+    assert "More of the same data would not decide it." in text
+    assert not re.search("better|worse", text)
+
+
+def test_clusters_periods_and_the_rarest_outcome_are_shown():
+    result = with_columns(unlogged_action, np.random.default_rng(0)).result()
+    rare = f"as rare as 1 in {round(result['policies'][0]['ess'] / 3, -1):.0f} episodes"
+    for output in (printed(result), " ".join(evaluation_page(result).split())):
+        assert "Resampled by" in output and "2024-01-01 to 2024-01-07" in output and rare in output

@@ -28,6 +28,7 @@ from tests.evaluation.models.logs import (
     table,
     values_of,
 )
+from tests.evaluation.tabular import Mdp
 from tests.support.cli import PROJECT
 
 SAMPLES = PROJECT.parent / "shared" / "samples" / "evaluation"
@@ -250,3 +251,28 @@ def test_keyed_draws_are_distributed_as_numpys(sample, draw):
     assert np.quantile(ours, points) == pytest.approx(np.quantile(theirs, points), abs=0.07)
     assert abs(np.corrcoef(ours.T)[0, 1]) < 0.03
     assert np.array_equal(sample(KeyedRandom(keys[5:9], draw), (4, 2)), ours[5:9])
+
+
+def walks(rng, episodes, states=60):
+    """Each step stays, moves to any state, or ends and pays 1. So every policy is worth 1."""
+    transition = np.full((states, 8, states + 1), 0.2 / states) + 0.6 * np.eye(states, states + 1)[:, None]
+    transition[:, :, -1] = 0.2
+    reward, uniform = np.broadcast_to(np.eye(states + 1)[-1], transition.shape), np.full((states, 8), 1 / 8)
+    return Mdp(np.full(states, 1 / states), transition, reward, 200).play(rng, episodes, uniform, uniform)
+
+
+def test_pairs_seen_only_to_loop_lose_no_mass(tmp_path):
+    value, report = direct(
+        walks(np.random.default_rng(0), 400), table(tmp_path, [np.eye(8)[0].tolist()] * 61), gamma=1.0
+    )
+    assert value == pytest.approx(1) and report["converged"]
+
+
+def test_a_loop_that_is_well_known_is_reported(tmp_path):
+    """Action 0 stays, and action 1 ends the episode with a reward."""
+    transition = np.array([[[1.0, 0], [0, 1]]])
+    logs = Mdp(np.ones(1), transition, transition * [0, 1], 100).play(
+        np.random.default_rng(0), 200, *[np.full((1, 2), 0.5)] * 2
+    )
+    value, report = direct(logs, table(tmp_path, [[1, 0]] * 2), gamma=1.0)
+    assert value == 0 and "100% of this policy's episodes loop and never end" in report["problem"]
