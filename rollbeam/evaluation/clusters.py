@@ -1,7 +1,7 @@
 """Episodes that depend on each other, as one user's do, and so must be resampled together."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +12,14 @@ from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.selection.facts import row_times
 from rollbeam.errors import DataError
+from rollbeam.estimators.contrasts import LOGGED
+from rollbeam.estimators.groups import KeyedSums
 from rollbeam.estimators.intervals import NORMAL_QUANTILE, t_quantile
 from rollbeam.evaluation.inputs import place_of
-from rollbeam.evaluation.logged import IdSample
 from rollbeam.evaluation.usual_names import SESSION, USER, matching
 
-FEWEST_CLUSTERS = 20
+FEWEST_CLUSTERS = 10  # Effective ones.
+_KEPT_GROUPS, _ROUNDING = 1 << 16, 1e-6
 _BY_DAY = ("date", "day")
 
 
@@ -74,17 +76,36 @@ def cluster_columns(pieces: Episodes, choice: str | None, seed: int) -> dict[str
 
 @dataclass(frozen=True, eq=False)
 class Clusters:
-    """How the episodes fall into the groups that a column names."""
+    """How the episodes fall into the groups that a column names.
 
-    columns: frozenset[str] = frozenset()
-    episodes: int = 0
-    sample: IdSample = field(default_factory=IdSample)
+    An episode has a size of 1, and for each policy a size by how far its weight is from 1. `sample` has the
+    sums of those for the groups with the least hashes, and `totals` for all groups. `alone` has, for the
+    episodes that are in no group, the sums of their sizes to the powers 1, 1.5 and 3.
+    """
+
+    columns: frozenset[str]
+    sample: KeyedSums
+    totals: Array
+    alone: Array
+
+    @classmethod
+    def of(cls, columns: frozenset[str], keys: Array, weights: Array) -> "Clusters":
+        """`weights` is `[policies, episodes]`. A key of 0 means no group."""
+        sizes, known = np.vstack([np.abs(weights - 1), np.ones(len(keys))]), keys != 0
+        single = sizes[:, ~known] if known.any() else sizes
+        raised = single * np.sqrt(single)
+        alone = np.stack([single.sum(axis=1), raised.sum(axis=1), np.vecdot(raised, raised)])
+        sample = KeyedSums(np.zeros((1, 0), np.int64), sizes[:, :0])
+        if known.any():
+            sample = KeyedSums.of([keys[known].view(np.int64)], sizes[:, known])
+        return cls(columns, _least(sample), sizes[:, known].sum(axis=1), alone)
 
     def merged(self, other: "Clusters") -> "Clusters":
-        if not (self.columns and other.columns):
-            return self if self.columns else other
-        columns, episodes = self.columns | other.columns, self.episodes + other.episodes
-        return Clusters(columns, episodes, self.sample.merged(other.sample))
+        parts = [each for each in (self.sample, other.sample) if len(each)]
+        sample = _least(KeyedSums.joined(parts)) if parts else self.sample
+        return Clusters(
+            self.columns | other.columns, sample, self.totals + other.totals, self.alone + other.alone
+        )
 
     @property
     def name(self) -> str:
@@ -93,33 +114,36 @@ class Clusters:
     @property
     def repeats(self) -> int:
         """The episodes that share a group with an earlier one."""
-        return self.sample.repeats(self.episodes)
+        sampled = self.sample.sums[LOGGED].sum()
+        return round(float(self.totals[LOGGED] * (1 - len(self.sample) / sampled))) if sampled else 0
 
-    def effective(self, episodes: int, power: float = 1.0) -> float:
-        """The effective number of groups, by their sizes to a power. The rest of `episodes` are alone."""
-        sizes, alone = self.sample.counts.astype(np.float64), episodes - self.episodes
-        scale = self.episodes / sizes.sum()
-        return float(
-            (scale * (sizes**power).sum() + alone) ** 2 / (scale * (sizes ** (2 * power)).sum() + alone)
-        )
-
-    def widening(self, episodes: int) -> float:
-        """A bootstrap over a few clusters is too narrow, as a normal interval is beside Student's."""
-        if not self.repeats:
-            return 1.0
-        # A cluster's share of the variance lies between that of its size and that of its size squared.
-        count = max(self.effective(episodes, 1.5), 3.0)
-        return t_quantile(count - 1) * math.sqrt(count / (count - 1)) / NORMAL_QUANTILE
+    def effective(self, policy: int = LOGGED) -> float:
+        """The number of equal groups that are as even as these: in episodes, or in where a policy differs."""
+        sizes, (alone, *powers) = self.sample.sums[policy], self.alone[:, policy]
+        if not self.repeats or self.totals[policy] + alone <= _ROUNDING * self.totals[LOGGED]:
+            return math.inf
+        scale = self.totals[LOGGED] / self.sample.sums[LOGGED].sum()
+        # A group's variance goes as its size if its episodes are independent, and as its square if alike.
+        total, squares = scale * np.array([(sizes**1.5).sum(), (sizes**3).sum()]) + powers
+        return float(total**2 / squares) if squares else math.inf
 
 
-def clusters_of(scored: Episodes, role: str, own_keys: Array) -> tuple[Clusters, Array]:
-    """For whole, scored episodes: their groups in that role, and each one's group's key or else its own."""
+def _least(sums: KeyedSums) -> KeyedSums:
+    return KeyedSums(sums.keys[:, :_KEPT_GROUPS], sums.sums[:, :_KEPT_GROUPS])
+
+
+def widening(effective: float) -> float:
+    """A bootstrap over a few clusters is too narrow, as a normal interval is beside Student's."""
+    if effective == math.inf:
+        return 1.0
+    count = max(effective / 2, 3.0)  # Halved, since clusters differ in more than their sizes.
+    return t_quantile(count - 1) * math.sqrt(count / (count - 1)) / NORMAL_QUANTILE
+
+
+def group_keys(scored: Episodes, role: str) -> tuple[frozenset[str], Array]:
+    """For whole, scored episodes: the columns in that role, and the hash of each one's group, or 0."""
     names = [name for name in scored.columns if name.startswith(f"{role}/")]
     if not names:
-        return Clusters(), own_keys
-    keys = (
-        pc.coalesce(*(scored.steps[name].take(scored.offsets[:-1]) for name in names)).fill_null(0).to_numpy()
-    )
-    known = keys != 0
-    columns = frozenset(name.partition("/")[2] for name in names)
-    return Clusters(columns, int(known.sum()), IdSample.of(keys[known])), np.where(known, keys, own_keys)
+        return frozenset(), np.zeros(len(scored), np.uint64)
+    keys = pc.coalesce(*(scored.steps[name].take(scored.offsets[:-1]) for name in names))
+    return frozenset(name.partition("/")[2] for name in names), keys.fill_null(0).to_numpy()

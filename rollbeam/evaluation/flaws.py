@@ -113,7 +113,7 @@ def flaws_of(
             "true log-probabilities.",
             True,
         )
-    yield from _dependence(sums, episodes, options, few)
+    yield from _dependence(sums, options, few)
     if episodes < FEWEST_EPISODES_FOR_INTERVAL:
         yield Flaw(
             f"There are too few episodes for an interval: {episodes}, "
@@ -151,7 +151,7 @@ def _cut_off_in_words(cut_off: CutOff, episodes: int) -> str:
     )
 
 
-def _dependence(sums: EstimatorSums, episodes: int, options: EvaluationOptions, few: float) -> Iterator[Flaw]:
+def _dependence(sums: EstimatorSums, options: EvaluationOptions, few: float) -> Iterator[Flaw]:
     clusters, sessions = sums.clusters, sums.sessions
     if sessions.repeats and sums.lifetimes.by_length.keys.max() == 1:
         yield Flaw(
@@ -166,7 +166,7 @@ def _dependence(sums: EstimatorSums, episodes: int, options: EvaluationOptions, 
             "resampled together. To turn that off, add --cluster none.",
             False,
         )
-    if clusters.repeats and (effective := clusters.effective(episodes)) < FEWEST_CLUSTERS:
+    if (effective := clusters.effective()) < FEWEST_CLUSTERS:
         yield Flaw(
             f"The column {clusters.name!r} gives only {effective:.1f} effective clusters, where an "
             f"interval needs {FEWEST_CLUSTERS}. Log more of them or, if episodes are independent, add "

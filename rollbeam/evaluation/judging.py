@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.contrasts import LOGGED, Side, rare_outcome
@@ -15,6 +15,7 @@ from rollbeam.estimators.periods import Course
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
 from rollbeam.estimators.samples import Samples
 from rollbeam.evaluation import verdicts
+from rollbeam.evaluation.clusters import widening
 from rollbeam.evaluation.summarising import EstimatorSums
 from rollbeam.evaluation.verdicts import UNUSABLE, Doubt, Evidence
 
@@ -79,6 +80,20 @@ class Finding:
         return entry | {"episodes_needed": int(float(f"{needed:.2g}")) if needed < _MOST_EPISODES else None}
 
 
+class _Margins(NamedTuple):
+    """What an interval must allow for besides the noise that the log shows."""
+
+    clusters: float  # How few independent groups, in effect, the episodes form.
+    rare: Reach  # What one rare outcome would add to the sum over episodes.
+    half_width: float  # The least, for days that differ.
+    bias: Reach
+
+    def around(self, value: float, low: float, high: float, episodes: int) -> Reach:
+        reach = Reach(value - low, high - value).at_least(Reach()).times(widening(self.clusters))
+        reach = reach.allowing_for(self.rare.times(1 / episodes))
+        return reach.at_least(Reach(self.half_width, self.half_width)).plus(self.bias)
+
+
 class Judged:
     """One estimator's answer for one policy: its `value` and its `gain`."""
 
@@ -97,7 +112,7 @@ class Judged:
             each._replace(status=UNUSABLE) for each in verdicts.refusals(estimator, entry, evidence)
         ]
         self._skewness: list[Doubt] = []
-        self._value_course = self.gain_course = Course()
+        self._value_course = self._gain_course = Course()
         self._bias, self._rare, self._spread = Reach(), Reach(), 0.0
         if not self._doubts:
             self._doubts += verdicts.shared_doubts(estimate, entry, evidence)
@@ -120,11 +135,21 @@ class Judged:
             self.value = replace(self.value, limits=self._range)
             self.gain = replace(self.gain, entry=entry, limits=(low - high, high - low))
 
+    def gain_by_period(self) -> Course:
+        margins, periods = (
+            _Margins(self._clusters(LOGGED), self._rare_difference(LOGGED), 0.0, self._bias),
+            [],
+        )
+        for each in self._gain_course.periods:
+            down, up = margins.around(each.value, each.low, each.high, each.episodes)
+            periods.append(each._replace(low=each.value - down, high=each.value + up))
+        return self._gain_course._replace(periods=tuple(periods))
+
     def lead(self, other: "Judged") -> Finding:
         """Its paired difference from another policy's estimate."""
         samples = self.estimate.samples - other.estimate.samples
         # A lead is the difference of the two values and also of the two gains, so either steady pair will do.
-        pairs = (self._value_course, other._value_course), (self.gain_course, other.gain_course)
+        pairs = (self._value_course, other._value_course), (self._gain_course, other._gain_course)
         drifts = all(first.drifts or second.drifts for first, second in pairs)
         doubts = self._doubts + other._doubts + self._unsupported(other._position, other._skewness)
         half_width = min(first.half_width + second.half_width for first, second in pairs)
@@ -156,7 +181,7 @@ class Judged:
             self._rare = Reach(value - lowest, highest - value).at_least(self._rare)
         course = functools.partial(log.periods.course, self._position, clustered=bool(log.clusters.repeats))
         self._value_course = course(of_gain=False, error=estimate.samples.error)
-        self.gain_course = course(of_gain=True, error=estimate.gains.error)
+        self._gain_course = course(of_gain=True, error=estimate.gains.error)
 
     def _value(self, entry: Json) -> Finding:
         samples, course = self.estimate.samples, self._value_course
@@ -164,12 +189,13 @@ class Judged:
         rare = self._log.contrasts.side(self._position, LOGGED).surprise(self._rare, self._spread)
         # At a weight of 1 the rule on skewness answers for rare rewards, unless a range tells of others.
         rare = rare.plus(self._rare) if self._range else rare
+        bias, clusters = self._bias.plus(self._unseen(samples)), self._log.clusters.effective()
         return self._widened(
-            Finding(entry, samples, doubts), rare, course.half_width, self._bias.plus(self._unseen(samples))
+            Finding(entry, samples, doubts), _Margins(clusters, rare, course.half_width, bias)
         )
 
     def _gain(self) -> Finding:
-        gains, course = self.estimate.gains, self.gain_course
+        gains, course = self.estimate.gains, self._gain_course
         doubts = self._doubts + self._unsupported(LOGGED, []) + [verdicts.drift_doubt("gain")] * course.drifts
         return self._difference(
             gains, LOGGED, doubts, course.half_width, self._bias.plus(self._unseen(gains))
@@ -180,8 +206,17 @@ class Judged:
             other, self._position
         )
 
+    def _clusters(self, other: int) -> float:
+        return min(map(self._log.clusters.effective, (self._position, other)))
+
     def _unsupported(self, other: int, its_skewness: list[Doubt]) -> list[Doubt]:
-        return verdicts.difference_doubts(self._sides(other), self._skewness + its_skewness)
+        return verdicts.difference_doubts(
+            self._sides(other), self._clusters(other), self._skewness + its_skewness
+        )
+
+    def _rare_difference(self, other: int) -> Reach:
+        more, less = (side.surprise(self._rare, self._spread) for side in self._sides(other))
+        return more.at_least(less.mirrored())
 
     def _unseen(self, samples: Samples) -> Reach:
         """How far this policy's large weights that the log lacks could move these samples."""
@@ -193,23 +228,19 @@ class Judged:
     def _difference(
         self, samples: Samples, other: int, doubts: list[Doubt], half_width: float, bias: Reach
     ) -> Finding:
-        entry, (more, less) = self.estimate.entry(samples), self._sides(other)
+        entry = self.estimate.entry(samples)
         if entry["low"] is None:
             doubts = [*doubts, Doubt(entry["reason"])]
-        elif not (more.weight or less.weight) and self.estimate.estimator.weights:
-            bias = bias.at_least(
-                Reach(2 * entry["value"], -2 * entry["value"])
-            )  # The policies differ by rounding.
-        rare = more.surprise(self._rare, self._spread).at_least(
-            less.surprise(self._rare, self._spread).mirrored()
-        )
-        return self._widened(Finding(entry, samples, doubts), rare, half_width, bias)
+        elif self.estimate.estimator.weights and not any(side.weight for side in self._sides(other)):
+            bias = bias.at_least(Reach(2 * entry["value"], -2 * entry["value"]))  # They differ by rounding.
+        margins = _Margins(self._clusters(other), self._rare_difference(other), half_width, bias)
+        return self._widened(Finding(entry, samples, doubts), margins)
 
-    def _widened(self, found: Finding, rare: Reach, half_width: float, bias: Reach) -> Finding:
-        """`rare` is what one rare outcome would add to the sum over episodes."""
-        entry, episodes = found.entry, self.estimate.sums.episodes
+    def _widened(self, found: Finding, margins: _Margins) -> Finding:
+        entry = found.entry
         if entry["low"] is None or found.status == UNUSABLE:
             return found
-        reach = Reach(entry["value"] - entry["low"], entry["high"] - entry["value"]).at_least(Reach())
-        reach = reach.times(self._log.clusters.widening(episodes)).allowing_for(rare.times(1 / episodes))
-        return replace(found, reach=reach.at_least(Reach(half_width, half_width)).plus(bias))
+        return replace(
+            found,
+            reach=margins.around(entry["value"], entry["low"], entry["high"], self.estimate.sums.episodes),
+        )

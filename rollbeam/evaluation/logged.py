@@ -38,7 +38,7 @@ def groups_json(groups: RangeSums) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True, eq=False)
 class IdSample:
-    """The least hashes of some ids, such as the episodes' or their users', and how often each came."""
+    """The least hashes of the episodes' ids, and how often each came."""
 
     hashes: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))

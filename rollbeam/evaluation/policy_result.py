@@ -17,6 +17,7 @@ from rollbeam.estimators.samples import total_ratio
 from rollbeam.estimators.weighting import Term
 from rollbeam.evaluation.audit import Support
 from rollbeam.evaluation.candidates import Candidate, Column
+from rollbeam.evaluation.clusters import widening
 from rollbeam.evaluation.inputs import is_calendar
 from rollbeam.evaluation.judging import Judged
 from rollbeam.evaluation.options import EvaluationOptions
@@ -79,7 +80,7 @@ def add_estimates(
     )
     if best := judged.get(result["verdict"]["estimator"]):
         best.bound()
-        result["periods"] = _periods(best.gain_course)
+        result["periods"] = _periods(best.gain_by_period())
     result["estimates"] = {key: _entry(each, log, options) for key, each in judged.items()}
     if options.truncation == "bootstrap":
         result["baseline"] = logged_mean(sums, baseline, log)
@@ -103,7 +104,7 @@ def logged_mean(sums: PolicySums, term: Term, log: EstimatorSums, term_range: fl
         return entry | closed_forms(sums, term, term_range)
     if (value := entry["value"]) is None or entry["low"] is None:
         return entry
-    down, up = Reach(value - entry["low"], entry["high"] - value).times(log.clusters.widening(sums.episodes))
+    down, up = Reach(value - entry["low"], entry["high"] - value).times(widening(log.clusters.effective()))
     return entry | {"low": value - down, "high": value + up}
 
 

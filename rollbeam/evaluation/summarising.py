@@ -15,7 +15,7 @@ from rollbeam.estimators.periods import PeriodSums
 from rollbeam.estimators.registry import needs_of
 from rollbeam.estimators.weighting import Target
 from rollbeam.evaluation.censoring import Lifetimes
-from rollbeam.evaluation.clusters import Clusters, clusters_of
+from rollbeam.evaluation.clusters import Clusters, group_keys
 from rollbeam.evaluation.inputs import optional
 from rollbeam.evaluation.logged import IdSample, grouped_returns
 from rollbeam.evaluation.long_episodes import PLAIN_REWARDS, STEPS
@@ -94,7 +94,8 @@ def _at(scored: Episodes, name: str, rows: Array) -> Array:
 def _estimator_sums(
     scored: Episodes, keys: Array, lengths: Array, options: EvaluationOptions
 ) -> EstimatorSums:
-    rewards, (clusters, keys) = scored.rewards, clusters_of(scored, "cluster", keys)
+    rewards, (columns, clusters) = scored.rewards, group_keys(scored, "cluster")
+    keys = np.where(clusters, clusters, keys)
     targets = [_target(scored, position) for position in range(len(options.candidates))]
     settings = options.gamma, needs_of(options.estimators), options.clip_weights
     policies, each = accumulate(keys, scored.lengths, rewards, targets, *settings)
@@ -106,8 +107,8 @@ def _estimator_sums(
         contrasts=Contrasts.of(each),
         periods=PeriodSums.of(starts, each),
         lifetimes=Lifetimes.of(lengths, each.returns, scored.truncated & ~scored.terminated, starts, ends),
-        clusters=clusters,
-        sessions=clusters_of(scored, "session", keys)[0],
+        clusters=Clusters.of(columns, clusters, each.reward_weights),
+        sessions=Clusters.of(*group_keys(scored, "session"), each.reward_weights[:0]),
         reward_range=(float(rewards.min(initial=0.0)), float(rewards.max(initial=0.0))),
     )
 

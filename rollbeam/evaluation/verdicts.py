@@ -19,6 +19,7 @@ from rollbeam.estimators.diagnostics import (
 from rollbeam.estimators.estimates import Estimate
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
 from rollbeam.evaluation.audit import Support
+from rollbeam.evaluation.clusters import FEWEST_CLUSTERS
 from rollbeam.evaluation.flaws import LARGEST_SHIFT
 
 USABLE, ROUGH, UNUSABLE = "usable", "rough", "unusable"
@@ -189,8 +190,8 @@ def skewness_doubts(estimate: Estimate) -> list[Doubt]:
     return [Doubt(reason, _ROOM * (skew / _LARGEST_SKEWNESS) ** 2)] if skew > _LARGEST_SKEWNESS else []
 
 
-def difference_doubts(sides: Sequence[Side], skewness: Sequence[Doubt]) -> list[Doubt]:
-    """About a gain or a lead, from the episodes that each policy weights more, and the values' skewness."""
+def difference_doubts(sides: Sequence[Side], clusters: float, skewness: Sequence[Doubt]) -> list[Doubt]:
+    """About a gain or a lead, from the episodes in which the policies differ, and the values' skewness."""
     if not any(side.weight for side in sides):
         return []
     weakest = min(sides, key=lambda side: max(side.rewards, side.expected))
@@ -201,6 +202,9 @@ def difference_doubts(sides: Sequence[Side], skewness: Sequence[Doubt]) -> list[
         )
         # With no such episode at all, the rule of three says only that they are rare.
         return [Doubt(reason, _ROOM * FEWEST_REWARDS / max(count, 0.1))]
+    if clusters < FEWEST_CLUSTERS:
+        reason = f"The policies differ in only {clusters:.1f} effective clusters. Log more of them."
+        return [Doubt(reason, _ROOM * FEWEST_CLUSTERS / clusters)]
     return [] if min(side.rewards for side in sides) >= _WELL_SPREAD_REWARDS else list(skewness)
 
 

@@ -60,10 +60,10 @@ def _policy(policy: Json, result: Json) -> Iterator[RenderableType]:
             yield _comparison(
                 "gain", entry["gain"], _name(policy), "the logging policy", result, verdict["text"]
             )
-        table = _table("Estimator", "Return", "95% interval", "Verdict", "Gain over logged", "Verdict")
+        table = _table("Estimator", "Return", "95% interval", "Gain over logged", "Verdict")
         for key, entry in policy["estimates"].items():
-            cells = map(Text, (key.upper(), _number(entry), _interval(entry)))
-            table.add_row(*cells, _status(entry["verdict"]["status"]), *_judged(entry["gain"]))
+            cells = key.upper(), _number(entry), _interval(entry), _difference(entry["gain"])
+            table.add_row(*map(Text, cells), _statuses(entry, "gain"))
         yield table
     if periods := policy["periods"]:
         table = _table("Period", "Episodes", "Gain, which drifts" if periods["drift"] else "Gain")
@@ -89,13 +89,15 @@ def _policy(policy: Json, result: Json) -> Iterator[RenderableType]:
 
 def _ranking(result: Json) -> Iterator[RenderableType]:
     ranking = result["ranking"]
-    table = _table("Policy", "Return", "Estimator", "Verdict", "Lead over the next", "Verdict")
+    table = _table("Policy", "Return", "Estimator", "Lead over the next", "Verdict")
     for entry in ranking:
-        cells = map(Text, (_name(entry), _number(entry), entry["estimator"].upper()))
-        table.add_row(*cells, _status(entry["status"]), *(_judged(entry["lead"]) if entry["lead"] else ()))
+        lead = _difference(entry["lead"]) if entry["lead"] else ""
+        cells = _name(entry), _number(entry), entry["estimator"].upper(), lead
+        table.add_row(*map(Text, cells), _statuses(entry, "lead"))
     yield table
     if len(ranking) > 1:
         yield _comparison("lead", ranking[0]["lead"], _name(ranking[0]), _name(ranking[1]), result)
+    if result["ranking_widening"] > 1.005:
         yield Text(
             f"To hold for all policies at once, the leads' intervals and those of the gains in words are "
             f"{result['ranking_widening']:.2f} times as wide as one policy's."
@@ -111,10 +113,10 @@ def _comparison(what: str, entry: Json, first: str, second: str, result: Json, s
     return Text(" ".join(sentences + [reason] * bool(reason and reason not in said)), style=_STYLES[status])
 
 
-def _judged(difference: Json) -> tuple[Text, ...]:
-    if difference["low"] is None:
-        return ()
-    return Text(_difference(difference)), _status(difference["verdict"]["status"])
+def _statuses(entry: Json, difference: str) -> Text:
+    """The value's, and that of its gain or lead if it is another."""
+    own, other = (each["verdict"]["status"] for each in (entry, entry[difference] or entry))
+    return Text.assemble((own, _STYLES[own]), (f", {difference} {other}" * (other != own), _STYLES[other]))
 
 
 def _table(*headings: str) -> Table:
@@ -129,10 +131,6 @@ def _table(*headings: str) -> Table:
 def _name(policy: Json) -> str:
     # Rich would pass an escape sequence in a name on to the terminal.
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in policy["name"])
-
-
-def _status(status: str) -> Text:
-    return Text(status, style=_STYLES[status])
 
 
 def _difference(entry: Json) -> str:

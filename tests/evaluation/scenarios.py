@@ -241,11 +241,19 @@ def two_offers(rng, means, **extras):
     return rows_of(rng, 0 * actions, actions, np.full(len(means), 0.5), rewards, **extras)
 
 
-def repeat_users(rng, users=300, variety=0.15, column="user_id"):
-    user = np.repeat(np.arange(users), 1 + rng.poisson(19 * rng.lognormal(-0.5, 1, users)))
+def repeat_users(rng, users=300, variety=0.15, column="user_id", visits=19):
+    user = np.repeat(np.arange(users), 1 + rng.poisson(visits * rng.lognormal(-0.5, 1, users)))
     base, taste = 0.35 + rng.uniform(-variety, variety, users), rng.uniform(-variety, variety, users)
     means = (base[:, None] + taste[:, None] * [-1, 1])[user]
     return Case(two_offers(rng, means, **{column: user}), [[[0.1, 0.9]]], [0.35], 0.35)
+
+
+def few_users_differ(rng):
+    """The candidate differs from the logger for 2% of the users."""
+    case = repeat_users(rng, 400, visits=100)
+    chosen = case.episodes.column("user_id") % 50 == 0
+    case.episodes = case.episodes.with_column("obs", pa.array(1 * chosen))
+    return replace(case, policies=[[[0.5, 0.5], [0.1, 0.9]]])
 
 
 def daily(rng, means, truth):
@@ -411,6 +419,7 @@ TRAPS = {
     "A few very long open episodes": long_open_episodes,
     "Users who come again": repeat_users,
     "Few users who come again": partial(repeat_users, users=60, column="PatientID"),
+    "A change for a few such users": few_users_differ,
     "Days that differ": day_effects,
     "Days that differ less": partial(day_effects, variety=0.035),
     "A filter on the return": filtered_purchases,

@@ -50,7 +50,7 @@ def test_it_leads_with_the_ranking_and_draws_the_true_values():
         and "does not show that this policy differs from the next" in first
     )
     assert second.startswith("2. twin usable 18.00 (") and "Lead over the next: +5.00 (" in second
-    assert third.startswith("3. low usable 13.00 (") and "Gain over the logs: -2.00 (" in third
+    assert third.startswith("3. low usable 13.0 (") and "Gain over the logs: -2.00 (" in third
     assert last.startswith("wild unusable no answer The data cannot answer.")
     assert dots(page.section("Verdicts").find(".//img")) == pytest.approx([18, 18, 13], abs=0.01)
     # Weights of 0.4 and 1.6 give 400 / 1.36.

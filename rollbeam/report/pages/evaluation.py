@@ -28,6 +28,7 @@ def evaluation_page(result: Mapping[str, Any]) -> str:
 def _span(result: Json) -> Span | None:
     """One axis for every chart of estimates, if there is any to draw."""
     rows = [row for policy in result["policies"] for row in _rows(policy) if row.status != "unusable"]
+    rows += [Row(entry["name"], entry["status"], entry) for entry in result["ranking"]]
     if not rows:
         return None
     returns = result["logged"]["return"]
