@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from rollbeam.estimators.registry import ESTIMATORS
-from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS, recommend
 from tests.evaluation.cases import MODEL, evaluate
 from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
-KEYS = [key for key in ESTIMATORS if key != "dm"]
+KEYS = [key for key, estimator in ESTIMATORS.items() if estimator.weights]
 COLUMNS = ["recommended", "its gain", *KEYS]
 
 
@@ -53,21 +52,11 @@ def outcomes(policy, truth, logged_truth):
         entry = estimates[best["estimator"]]
         cases += [
             ("recommended", entry, best, truth),
-            ("its gain", entry["gain"], best, truth - logged_truth),
+            ("its gain", entry["gain"], entry["gain"]["verdict"], truth - logged_truth),
         ]
     for key, entry, verdict, wanted in cases:
         covers = entry["low"] is not None and entry["low"] - 1e-9 <= wanted <= entry["high"] + 1e-9
         yield key, verdict["status"] == "usable", covers
-
-
-def without_unseen_weights(policy):
-    """The verdicts as they would be without that rule."""
-    usable = {"verdict": {"status": "usable"}}
-    estimates = {
-        key: entry | usable if entry["verdict"]["reason"] == UNSEEN_WEIGHTS else entry
-        for key, entry in policy["estimates"].items()
-    }
-    return {"estimates": estimates, "verdict": recommend(estimates, can_fit=False)}
 
 
 def solved_case(seed, setting, number):
@@ -111,22 +100,17 @@ def share(hits):
 
 
 def print_row(name, cases):
-    usable, others, unguarded = collections.defaultdict(list), [], []
+    usable, others = collections.defaultdict(list), []
     for policy, *truths in cases:
         for key, is_usable, covers in outcomes(policy, *truths):
             if is_usable or key in KEYS:
                 (usable[key] if is_usable else others).append(covers)
-        unguarded += [
-            covers
-            for key, is_usable, covers in outcomes(without_unseen_weights(policy), *truths)
-            if is_usable and key == "recommended"
-        ]
-    cells = map(share, [*(usable[column] for column in COLUMNS), others, unguarded])
+    cells = map(share, [*(usable[column] for column in COLUMNS), others])
     print(name, len(cases), *cells, sep=" | ", flush=True)
 
 
 def main(amount=500, seed=20261230):
-    print("Setting", "Datasets", *COLUMNS, "Not usable", "Without the rule on unseen weights", sep=" | ")
+    print("Setting", "Datasets", *COLUMNS, "Not usable", sep=" | ")
     for setting, (name, _, multiple, _) in enumerate(SETTINGS):
         print_row(name, [solved_case(seed, setting, number) for number in range(multiple * amount)])
     pooled = []

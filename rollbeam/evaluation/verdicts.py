@@ -1,4 +1,4 @@
-"""The reasons to doubt an estimate, in plain words. docs/evaluation.md gives the rules."""
+"""The reasons to doubt an estimate, in plain words. docs/verdicts.md gives the rules."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
