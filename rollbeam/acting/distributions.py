@@ -51,7 +51,10 @@ def _over_last_axis(operation: np.ufunc, values: Array) -> Array:
 
 
 def _outside(leaf: Tensor) -> str:
-    return f"the logged action is not one of the policy's, {leaf}. Use a policy made for this environment."
+    return (
+        f"the logged action is not one of the policy's, {leaf}. Use a policy made for this environment, or "
+        "list the logged actions in its order with --action-names."
+    )
 
 
 class Categorical:

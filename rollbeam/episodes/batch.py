@@ -271,14 +271,15 @@ class Episodes:
             {"id": self.id_column, "first_t": self.first_t, "length": self.lengths, "ending": self.endings}
         )
         parts = [self.spec.encoded, to_stream(pieces), to_stream(self.steps, compression)]
-        return bytes(msgpack.packb([*parts, *(self.spec.outcome_filter or ())]))
+        marks = self.spec.outcome_filter, self.spec.ends_assumed
+        return bytes(msgpack.packb([*parts, *marks] if any(marks) else parts))
 
     @staticmethod
     def from_bytes(data: bytes) -> "Episodes":
         encoded, *parts = msgpack.unpackb(data)
         spec, (pieces, steps) = decode_spec(encoded), map(from_stream, parts[:2])
         if parts[2:]:
-            spec = replace(spec, outcome_filter=OutcomeFilter(*parts[2:]))
+            spec = replace(spec, outcome_filter=parts[2] and OutcomeFilter(*parts[2]), ends_assumed=parts[3])
         first_t, lengths, endings = (pieces[name].to_numpy() for name in ("first_t", "length", "ending"))
         return Episodes(spec, pieces["id"], first_t, offsets_of(lengths), endings, steps)
 

@@ -27,12 +27,14 @@ class Spec:
     """Spaces by column name: always `obs` and `actions`, and any other column that is not a plain scalar.
 
     `actions_as_logged` marks imported actions that may not be what the environment received.
-    `outcome_filter` tells an evaluation how a reader chose the episodes. It is never stored.
+    The last two tell an evaluation how a reader chose the episodes, and whether it took their ends from
+    `--done-means`. They are never stored.
     """
 
     spaces: Mapping[str, Space]
     actions_as_logged: bool = False
     outcome_filter: OutcomeFilter | None = field(default=None, compare=False)
+    ends_assumed: bool = field(default=False, compare=False)
 
     @property
     def observation(self) -> Space:

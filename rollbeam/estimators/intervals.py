@@ -20,6 +20,14 @@ def t_quantile(degrees: float) -> float:
     return float(stdtrit(degrees, 1 - TAIL))
 
 
+def cluster_widening(clusters: float) -> float:
+    """An interval from a few clusters is too narrow by this factor, as a normal one is beside Student's."""
+    if clusters == math.inf:
+        return 1.0
+    count = max(clusters / 2, 3.0)  # Halved, since clusters differ in more than their sizes.
+    return t_quantile(count - 1) * math.sqrt(count / (count - 1)) / NORMAL_QUANTILE
+
+
 def empirical_bernstein(standard_error: float, count: int, term_range: float) -> float:
     """The half-width for any distribution within a range known beforehand (Maurer and Pontil 2009)."""
     log_term = math.log(2 / TAIL)

@@ -23,7 +23,7 @@ class Moments:
     @classmethod
     def of(cls, logs: Array, factors: Array, log_weights: Array | None = None) -> "Moments":
         """Of the values `exp(logs) * factors`, each with weight 1 unless `log_weights` is given."""
-        (scale,), (values,) = rescaled(logs[None], factors[None])
+        (scale,), (values,) = _moderate(logs[None], factors[None])
         (heaviest,), (weights,) = rescaled(
             (np.zeros(len(logs)) if log_weights is None else log_weights)[None], None
         )
@@ -38,7 +38,7 @@ class Moments:
     @classmethod
     def of_rows(cls, logs: Array, factors: Array) -> tuple["Moments", ...]:
         """What `of` gives for each row, unweighted."""
-        scales, values = rescaled(logs, factors)
+        scales, values = _moderate(logs, factors)
         means = values.mean(axis=1)
         gaps = values - means[:, None]
         squares = gaps * gaps
@@ -77,6 +77,14 @@ class Moments:
         """The second and third moments about `centre`, which is on this scale."""
         gap = self.mean - centre
         return self.second + gap**2, self.third + 3 * gap * self.second + gap**3
+
+
+def _moderate(logs: Array, factors: Array) -> tuple[Array, Array]:
+    """As `rescaled`, but with numbers whose fourth powers float64 can hold."""
+    scales, values = rescaled(logs, factors)
+    sizes = np.abs(values).max(axis=1)
+    sizes[(sizes == 0) | ((sizes > 1e-30) & (sizes < 1e30))] = 1.0
+    return scales + np.log(sizes), values / sizes[:, None]
 
 
 @dataclass(frozen=True)

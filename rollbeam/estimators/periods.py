@@ -13,12 +13,12 @@ import numpy as np
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.accumulator import PerEpisode
 from rollbeam.estimators.groups import RangeSums
-from rollbeam.estimators.intervals import NORMAL_QUANTILE, t_quantile
+from rollbeam.estimators.intervals import NORMAL_QUANTILE, cluster_widening
 
 # A day is 2^20 ticks, so that stretches of a day or more begin at midnight UTC.
 _DAY_SHIFT, _TICKS_PER_SECOND = 20, 2**20 / 86_400
 _MOST_STRETCHES, _MANY_STRETCHES, _FEWEST_STRETCHES, _PERIODS = 64, 14, 4, 4
-_DRIFT_LEVEL, _UNEVEN_LEVEL = 0.003, 0.1  # The chances of a false alarm.
+_DRIFT_LEVEL, _UNEVEN_LEVEL = 0.008, 0.1  # The chances of a false alarm.
 _ROUNDING = 1e-6
 _SUMS_PER_POLICY = 8
 
@@ -65,8 +65,6 @@ class PeriodSums:
 
     def course(self, policy: int, *, of_gain: bool, error: float, clustered: bool) -> Course:
         """`error` is the bootstrap's standard error for the whole log. If `clustered`, it sets the noise."""
-        from scipy.special import chdtrc
-
         days = self.sums.regrouped(max(self.sums.shift, _DAY_SHIFT))
         groups = days if len(days) >= _FEWEST_STRETCHES else self.sums
         if len(groups) < 2:
@@ -87,16 +85,17 @@ class PeriodSums:
         periods = tuple(Period(*row) for row in zip(*(column.tolist() for column in columns), strict=True))
         if not squares.any():
             return Course(periods)
-        ranks = np.cumsum(counts) - counts / 2 - count / 2
-        trend = (ranks @ totals) ** 2 / (ranks**2 @ _variances(counts, squares))
-        chance = min(chdtrc(1, trend), _chance_of_evenness(sizes, shifts, spreads))
+        evenness, drift = _chances(counts, totals, squares)
         half_width, stretches = 0.0, max(count**2 / (counts @ counts), 3.0)
         # A few stretches give so wide an interval that it is used only on evidence that they differ.
-        level = _UNEVEN_LEVEL if len(groups) < _MANY_STRETCHES else 1.0
-        if len(groups) >= _FEWEST_STRETCHES and _chance_of_evenness(counts, totals, squares) < level:
-            between = (totals @ totals / (1 - 1 / stretches) - squares.sum()) / count**2
-            half_width = t_quantile(stretches - 1) * math.sqrt(between + error**2) if between > 0 else 0.0
-        return Course(periods, bool(chance < _DRIFT_LEVEL), half_width)
+        if len(groups) >= _MANY_STRETCHES or (len(groups) >= _FEWEST_STRETCHES and evenness < _UNEVEN_LEVEL):
+            between = (totals @ totals - squares.sum()) / count**2
+            half_width = (
+                cluster_widening(stretches) * NORMAL_QUANTILE * math.sqrt(between + error**2)
+                if between > 0
+                else 0.0
+            )
+        return Course(periods, drift < _DRIFT_LEVEL, half_width)
 
 
 def _centred(sums: Array, policy: int, of_gain: bool) -> tuple[Array, Array, Array]:
@@ -123,9 +122,23 @@ def _variances(counts: Array, squares: Array) -> Array:
     return np.asarray(np.maximum(squares, counts * squares.sum() / counts.sum()))
 
 
-def _chance_of_evenness(counts: Array, totals: Array, squares: Array) -> float:
-    """The p-value of Cochran's Q, for groups that all have the same mean."""
+def _chances(counts: Array, totals: Array, squares: Array) -> tuple[float, float]:
+    """The p-values of the stretches' differences (Cochran's Q), and of a trend or a lasting change in them.
+
+    The second is judged against the differences that remain, so that weekends and busy days are no drift.
+    """
     from scipy.special import chdtrc
 
     means, precisions = totals / counts, counts**2 / _variances(counts, squares)
-    return float(chdtrc(len(counts) - 1, precisions @ (means - np.average(means, weights=precisions)) ** 2))
+    gaps = means - np.average(means, weights=precisions)
+    unevenness = precisions @ gaps**2
+    patterns = np.vstack([np.cumsum(counts) - counts / 2, np.tri(len(counts))[:-1]])
+    patterns -= np.average(patterns, axis=1, weights=precisions)[:, None]
+    explained = (patterns @ (precisions * gaps)) ** 2 / (patterns**2 @ precisions)
+    if len(counts) >= _FEWEST_STRETCHES:
+        explained /= np.maximum((unevenness - explained) / (len(counts) - 2), 1.0)
+    trend, *changes = chdtrc(1, explained)
+    # Changes at neighbouring times are nearly the same test.
+    return float(chdtrc(len(counts) - 1, unevenness)), float(
+        min(trend, min(changes) * math.sqrt(len(changes)))
+    )

@@ -8,9 +8,10 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.groups import KeyedSums
-from rollbeam.evaluation.inputs import is_calendar
+from rollbeam.evaluation.times import is_calendar
 
 _EPISODES, _TRUNCATED, _RETURNS, _SQUARES = range(4)
+_STRAYS = 9  # A few wrong times must not hide where the log ends.
 _EARLY = 0.999  # A step that is due exactly at the log's last time would be in it.
 
 
@@ -31,42 +32,45 @@ class Lifetimes:
     highest: float
     first_start: float
     last_start: float
-    last_time: float
-    due: Array  # When each recent episode's next step would have come, at its own pace.
-    due_lengths: Array
+    latest: Array  # The last `_STRAYS + 1` times at which episodes end, in order. The first is the log's end.
+    # Of the episodes whose next step, at their own pace, would have come after that: the time of their last
+    # step, when the next was due, and their length.
+    recent: Array
 
     @classmethod
     def of(cls, lengths: Array, returns: Array, truncated: Array, starts: Array, ends: Array) -> "Lifetimes":
         """`starts` and `ends` are the times of each one's first and last step, or NaN."""
         by_length = KeyedSums.of([lengths], [np.ones(len(lengths)), truncated, returns, returns * returns])
-        first_start = float(np.fmin.reduce(starts, initial=np.inf))
-        last_start, last_time = (float(np.fmax.reduce(times, initial=-np.inf)) for times in (starts, ends))
+        first_start, last_start = (
+            np.fmin.reduce(starts, initial=np.inf),
+            np.fmax.reduce(starts, initial=-np.inf),
+        )
         due = ends + _EARLY * (ends - starts) / np.maximum(lengths - 1, 1)
-        recent = (due > last_time) & ~truncated
-        extremes = float(returns.min()), float(returns.max())
-        return cls(by_length, *extremes, first_start, last_start, last_time, due[recent], lengths[recent])
+        recent = np.stack([ends, due, lengths])[:, ~truncated & (due > ends)]
+        extremes = float(returns.min()), float(returns.max()), float(first_start), float(last_start)
+        return cls(by_length, *extremes, *_at_the_end(ends[~np.isnan(ends)], recent))
 
     def merged(self, other: "Lifetimes") -> "Lifetimes":
-        last_time, due = max(self.last_time, other.last_time), np.concatenate([self.due, other.due])
         return Lifetimes(
             KeyedSums.joined([self.by_length, other.by_length]),
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
             min(self.first_start, other.first_start),
             max(self.last_start, other.last_start),
-            last_time,
-            due[due > last_time],
-            np.concatenate([self.due_lengths, other.due_lengths])[due > last_time],
+            *_at_the_end(np.append(self.latest, other.latest), np.hstack([self.recent, other.recent])),
         )
 
-    def cut_off(self, gamma: float, *, by_time: bool, by_truncation: bool) -> CutOff:
+    def cut_off(self, gamma: float, *, by_time: bool, by_truncation: bool, ends_assumed: bool) -> CutOff:
+        """With `ends_assumed`, the log does not itself say that its episodes terminated."""
         (lengths,), sums = self.by_length.keys, self.by_length.sums
         counts = sums[_EPISODES]
         early = sums[_TRUNCATED] * (lengths < lengths[-1]) * by_truncation
-        by_time = by_time and bool(self.first_start < self.last_start or is_calendar(self.last_time))
-        recent = np.bincount(np.searchsorted(lengths, self.due_lengths), minlength=len(lengths)) * by_time
-        # If most of the longest episodes ended earlier, or all are as long, that length is a time limit.
-        if len(lengths) == 1 or 2 * recent[-1] <= counts[-1]:
+        by_time = by_time and bool(self.first_start < self.last_start or is_calendar(self.last_start))
+        (ends, due, their_lengths), end = self.recent, self.latest.min(initial=np.inf)
+        places = np.searchsorted(lengths, their_lengths[(ends <= end) & (due > end)])
+        recent = np.bincount(places, minlength=len(lengths)) * by_time
+        # The greatest length is a horizon if the log says so, all are as long, or most such ended earlier.
+        if not ends_assumed or len(lengths) == 1 or 2 * recent[-1] <= counts[-1]:
             recent[-1] = 0
         durations = lengths.astype(np.float64) if gamma == 1 else (1 - gamma**lengths) / (1 - gamma)
         mean_duration = counts @ durations / counts.sum()
@@ -91,6 +95,11 @@ class Lifetimes:
         reached = returns * (1 + onward)
         beyond = np.abs(reached - np.clip(reached, min(mean, 0.0), max(mean, 0.0)))
         return np.asarray(np.maximum(np.maximum(usual, beyond), onward * (self.highest - self.lowest)))
+
+
+def _at_the_end(ends: Array, recent: Array) -> tuple[Array, Array]:
+    latest = np.sort(ends)[-_STRAYS - 1 :]
+    return latest, recent[:, recent[1] > latest[0]] if len(latest) > _STRAYS else recent
 
 
 def _after(values: Array) -> Array:

@@ -10,16 +10,15 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.selection.facts import row_times
 from rollbeam.errors import DataError
 from rollbeam.estimators.contrasts import LOGGED
 from rollbeam.estimators.groups import KeyedSums
-from rollbeam.estimators.intervals import NORMAL_QUANTILE, t_quantile
-from rollbeam.evaluation.inputs import place_of
+from rollbeam.evaluation.times import is_calendar, time_columns
 from rollbeam.evaluation.usual_names import SESSION, USER, matching
 
 FEWEST_CLUSTERS = 10  # Effective ones.
 _KEPT_GROUPS, _ROUNDING = 1 << 16, 1e-6
+_NOBODY = "^(|-1|anon|anonymous|guest|unknown|none|null|nan|n/a)$"
 _BY_DAY = ("date", "day")
 
 
@@ -34,13 +33,15 @@ def _id_columns(steps: pa.RecordBatch) -> dict[str, pa.Array]:
     return found
 
 
-def hashed(column: pa.Array, seed: int = 0) -> Array:
-    """A uint64 for each value, the same for 12 as for "12". It is 0 where the value is null or empty."""
+def hashed(column: pa.Array, seed: int = 0, blank: str = "^$") -> Array:
+    """A uint64 for each value, the same for 12 as for "12". It is 0 where that is null or matches `blank`."""
     encoded = column.dictionary_encode()
     values = encoded.dictionary
     is_bytes = pa.types.is_binary(values.type) or pa.types.is_fixed_size_binary(values.type)
     values = values.cast(pa.binary() if is_bytes or pa.types.is_large_binary(values.type) else pa.string())
-    known = pc.binary_length(values).fill_null(0).to_numpy() > 0
+    known = ~pc.match_substring_regex(values, blank, ignore_case=True).fill_null(True).to_numpy(
+        zero_copy_only=False
+    )
     hashes = np.append(np.where(known, hash_ids(values, seed), np.uint64(0)), np.uint64(0))
     return np.asarray(hashes[encoded.indices.cast(pa.int64()).fill_null(len(values)).to_numpy()])
 
@@ -63,15 +64,18 @@ def cluster_columns(pieces: Episodes, choice: str | None, seed: int) -> dict[str
         }
     elif choice in columns:
         chosen = {f"cluster/{choice}": columns[choice]}
-    elif choice in _BY_DAY and (times := row_times(pieces)).null_count < len(times):
-        chosen = {f"cluster/{choice}": times.cast(pa.int64()).cast(pa.timestamp("us")).cast(pa.date32())}
+    elif choice in _BY_DAY and is_calendar(times := time_columns(pieces).get("time", np.zeros(1))).any():
+        chosen = {f"cluster/{choice}": pa.array(times // 86_400, from_pandas=True)}
     else:
         raise DataError(
-            f"{place_of(pieces, 0)}: --cluster {choice}: no such column holds one value a step. Check the "
-            "name. A table's time goes by timestamp and its state by obs, and date means each time's day."
+            f"--cluster {choice}: no such column holds one value a step. Check its name. A table's state "
+            "goes by obs and its time by timestamp, and only a log with times can be resampled by date."
         )
     firsts = pieces.offsets[:-1]
-    return {name: np.repeat(hashed(each.take(firsts), seed), pieces.lengths) for name, each in chosen.items()}
+    return {
+        name: np.repeat(hashed(each.take(firsts), seed, _NOBODY), pieces.lengths)
+        for name, each in chosen.items()
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +121,11 @@ class Clusters:
         sampled = self.sample.sums[LOGGED].sum()
         return round(float(self.totals[LOGGED] * (1 - len(self.sample) / sampled))) if sampled else 0
 
+    @property
+    def largest(self) -> int:
+        """The most episodes that one sampled group has."""
+        return int(self.sample.sums[LOGGED].max(initial=0))
+
     def effective(self, policy: int = LOGGED) -> float:
         """The number of equal groups that are as even as these: in episodes, or in where a policy differs."""
         sizes, (alone, *powers) = self.sample.sums[policy], self.alone[:, policy]
@@ -130,14 +139,6 @@ class Clusters:
 
 def _least(sums: KeyedSums) -> KeyedSums:
     return KeyedSums(sums.keys[:, :_KEPT_GROUPS], sums.sums[:, :_KEPT_GROUPS])
-
-
-def widening(effective: float) -> float:
-    """A bootstrap over a few clusters is too narrow, as a normal interval is beside Student's."""
-    if effective == math.inf:
-        return 1.0
-    count = max(effective / 2, 3.0)  # Halved, since clusters differ in more than their sizes.
-    return t_quantile(count - 1) * math.sqrt(count / (count - 1)) / NORMAL_QUANTILE
 
 
 def group_keys(scored: Episodes, role: str) -> tuple[frozenset[str], Array]:

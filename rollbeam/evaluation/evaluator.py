@@ -85,6 +85,7 @@ class Evaluator:
             self._gather(
                 tally, scorer.unscored(episodes) if scorer.is_recurrent else scorer.score(episodes, tally)
             )
+            tally.ends_assumed |= episodes.spec.ends_assumed
             if episodes.spec.outcome_filter:
                 tally.filtered_steps[episodes.spec.outcome_filter] += episodes.num_steps
             tally.ledger.add(episodes)
@@ -99,6 +100,7 @@ class Evaluator:
             merged.models = merged.models or tally.models
             merged.add_likelihoods(tally.likelihoods)
             merged.steps.merge(tally.steps)
+            merged.ends_assumed |= tally.ends_assumed
             merged.filtered_steps += tally.filtered_steps
             merged.summary = tally.summary.merged(merged.summary) if tally.summary else merged.summary
             for batch in tally.buffered:

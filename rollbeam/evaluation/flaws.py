@@ -19,6 +19,7 @@ from rollbeam.evaluation.tally import Tally
 
 # In standard errors. A bias of this size leaves a 95% interval right 92% of the time.
 LARGEST_SHIFT = 0.5
+_MOST_UNTIMED = 0.25
 
 
 class Flaw(NamedTuple):
@@ -94,6 +95,12 @@ def flaws_of(
         )
     if cut_off.shift > tolerated:
         yield Flaw(_cut_off_in_words(cut_off, episodes), True)
+    if untimed := sums.untimed:
+        yield Flaw(
+            f"The time of {untimed:,} episodes cannot be read, so they are not checked for drift or for "
+            "being cut off. Write times as ISO 8601, such as 2027-01-31T13:00:00Z, or as seconds since 1970.",
+            untimed > _MOST_UNTIMED * episodes,
+        )
     if count := tally.ledger.breaks:
         yield Flaw(
             f"At {count:,} of the steps, obs differs from the new_obs before it. If rows were lost there, "
@@ -168,8 +175,8 @@ def _dependence(sums: EstimatorSums, options: EvaluationOptions, few: float) -> 
         )
     if (effective := clusters.effective()) < FEWEST_CLUSTERS:
         yield Flaw(
-            f"The column {clusters.name!r} gives only {effective:.1f} effective clusters, where an "
-            f"interval needs {FEWEST_CLUSTERS}. Log more of them or, if episodes are independent, add "
-            "--cluster none.",
+            f"The column {clusters.name!r} gives only {effective:.1f} effective clusters, where an interval "
+            f"needs {FEWEST_CLUSTERS}. The largest has {clusters.largest:,} episodes. Log more clusters, "
+            "leave a placeholder empty or, if episodes are independent, add --cluster none.",
             True,
         )

@@ -5,14 +5,11 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.selection.facts import row_times
 from rollbeam.errors import DataError
 from rollbeam.evaluation.candidates import Column
-from rollbeam.evaluation.usual_names import TIME_NAMES
 
 # Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
 LARGEST_MAGNITUDE = 1e80
-_EARLIEST_DATE = 1e8  # 1973.
 
 
 def rewards_of(episodes: Episodes) -> Array:
@@ -50,22 +47,6 @@ def optional(episodes: Episodes, name: str) -> Array:
         return np.full(episodes.num_steps, np.nan)
     values = np.asarray(episodes.steps.column(name).to_numpy(zero_copy_only=False), np.float64)
     return np.where(np.abs(values) <= LARGEST_MAGNITUDE, values, np.nan)
-
-
-def times(episodes: Episodes) -> Array | None:
-    """Each row's time in seconds since 1970, or failing that its `timestamp` or `day` as a plain number."""
-    if not any(name in episodes.columns for name in TIME_NAMES):
-        return None
-    found = row_times(episodes).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
-    for name in ("timestamp", "day"):
-        if name in episodes.columns and np.isnan(found).any():
-            found = np.where(np.isnan(found), optional(episodes, name), found)
-    return np.asarray(found)
-
-
-def is_calendar(seconds: Array | float) -> Array:
-    """Whether times are dates, and not readings of a clock that may start again with each episode."""
-    return np.asarray(seconds) >= _EARLIEST_DATE
 
 
 def truncated_rows(episodes: Episodes) -> Array:

@@ -10,12 +10,11 @@ from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.contrasts import LOGGED, Side, rare_outcome
 from rollbeam.estimators.diagnostics import shift_from_unseen_weights
 from rollbeam.estimators.estimates import Estimate
-from rollbeam.estimators.intervals import NORMAL_QUANTILE, Reach
+from rollbeam.estimators.intervals import NORMAL_QUANTILE, Reach, cluster_widening
 from rollbeam.estimators.periods import Course
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
 from rollbeam.estimators.samples import Samples
 from rollbeam.evaluation import verdicts
-from rollbeam.evaluation.clusters import widening
 from rollbeam.evaluation.summarising import EstimatorSums
 from rollbeam.evaluation.verdicts import UNUSABLE, Doubt, Evidence
 
@@ -89,7 +88,7 @@ class _Margins(NamedTuple):
     bias: Reach
 
     def around(self, value: float, low: float, high: float, episodes: int) -> Reach:
-        reach = Reach(value - low, high - value).at_least(Reach()).times(widening(self.clusters))
+        reach = Reach(value - low, high - value).at_least(Reach()).times(cluster_widening(self.clusters))
         reach = reach.allowing_for(self.rare.times(1 / episodes))
         return reach.at_least(Reach(self.half_width, self.half_width)).plus(self.bias)
 

@@ -10,19 +10,18 @@ from rollbeam.estimators.accumulator import LOG_WEIGHT_EDGES, PolicySums, baseli
 from rollbeam.estimators.blocks import first_steps
 from rollbeam.estimators.diagnostics import ess_by_step, weights_at
 from rollbeam.estimators.estimates import closed_forms, number, with_interval
-from rollbeam.estimators.intervals import Reach
+from rollbeam.estimators.intervals import Reach, cluster_widening
 from rollbeam.estimators.periods import Course
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
 from rollbeam.estimators.samples import total_ratio
 from rollbeam.estimators.weighting import Term
 from rollbeam.evaluation.audit import Support
 from rollbeam.evaluation.candidates import Candidate, Column
-from rollbeam.evaluation.clusters import widening
-from rollbeam.evaluation.inputs import is_calendar
 from rollbeam.evaluation.judging import Judged
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.summarising import EstimatorSums
 from rollbeam.evaluation.tally import Likelihood, Tally
+from rollbeam.evaluation.times import is_calendar
 from rollbeam.evaluation.verdicts import Evidence, recommend, weight_warnings
 
 Json = dict[str, Any]
@@ -104,7 +103,9 @@ def logged_mean(sums: PolicySums, term: Term, log: EstimatorSums, term_range: fl
         return entry | closed_forms(sums, term, term_range)
     if (value := entry["value"]) is None or entry["low"] is None:
         return entry
-    down, up = Reach(value - entry["low"], entry["high"] - value).times(widening(log.clusters.effective()))
+    down, up = Reach(value - entry["low"], entry["high"] - value).times(
+        cluster_widening(log.clusters.effective())
+    )
     return entry | {"low": value - down, "high": value + up}
 
 

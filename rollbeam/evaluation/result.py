@@ -78,7 +78,10 @@ def _add_estimates(
 ) -> None:
     # A stream's episodes end when it says so, not when a window does.
     by_time, by_truncation = tally.left_out_of_window is None, options.truncation == "end"
-    cut_off = log.lifetimes.cut_off(options.gamma, by_time=by_time, by_truncation=by_truncation)
+    assumed = tally.ends_assumed or tally.ledger.totals.ended_unknown > 0
+    cut_off = log.lifetimes.cut_off(
+        options.gamma, by_time=by_time, by_truncation=by_truncation, ends_assumed=assumed
+    )
     unfinished, (misfit, supports) = (
         open_episodes(tally, log, options),
         audit(tally.steps, len(log.policies)),

@@ -20,6 +20,7 @@ from rollbeam.evaluation.clusters import cluster_columns
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.support import Choices, Coverage
 from rollbeam.evaluation.tally import Likelihood, Tally
+from rollbeam.evaluation.times import time_columns
 from rollbeam.evaluation.usual_names import is_usual
 from rollbeam.io.formats.options import Columns
 
@@ -32,7 +33,7 @@ Models: TypeAlias = "FittedModels | None"
 class Scorer:
     """The candidates, loaded for one pair of spaces.
 
-    Scored batches have `rewards`, and where the data has them `weights_seq_no`, `time` and the columns of
+    Scored batches have `rewards`, and where the data has them `weights_seq_no`, the `time_columns` and the
     `cluster_columns`. Candidate number N has its log-ratio in `ratio/N` if there are weights, with a model
     `q/N` and `v/N`, and to go past truncations `tail/N`. NaN stands for what is neither known nor needed.
     """
@@ -61,8 +62,7 @@ class Scorer:
             columns["weights_seq_no"] = inputs.optional(pieces, "weights_seq_no")
         if options.estimators:
             columns |= cluster_columns(pieces, options.cluster, options.seed)
-            if (times := inputs.times(pieces)) is not None:
-                columns["time"] = times
+            columns |= time_columns(pieces)
         if options.uses_weights and not options.fit_behaviour:
             columns["action_logp"] = inputs.logged_logp(pieces)
         if options.truncation == "bootstrap":

@@ -14,8 +14,8 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
 from rollbeam.estimators.groups import KeyedSums
 from rollbeam.evaluation.clusters import hashed
-from rollbeam.evaluation.inputs import is_calendar
 from rollbeam.evaluation.support import Choices
+from rollbeam.evaluation.times import is_calendar
 
 # The rows of `terms`. From GAPS on each policy has two: its ratios less 1, and their squares.
 STEPS, INVERSES, SQUARED_INVERSES, GAPS = range(4)

@@ -20,6 +20,7 @@ from rollbeam.evaluation.inputs import optional
 from rollbeam.evaluation.logged import IdSample, grouped_returns
 from rollbeam.evaluation.long_episodes import PLAIN_REWARDS, STEPS
 from rollbeam.evaluation.options import EvaluationOptions
+from rollbeam.evaluation.times import UNTIMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,7 @@ class EstimatorSums:
     lifetimes: Lifetimes
     clusters: Clusters
     sessions: Clusters
+    untimed: int  # Episodes whose time is there, but cannot be read.
     reward_range: tuple[float, float]  # The least reward or 0, and the greatest or 0.
 
     def merged(self, other: "EstimatorSums") -> "EstimatorSums":
@@ -43,6 +45,7 @@ class EstimatorSums:
             self.lifetimes.merged(other.lifetimes),
             self.clusters.merged(other.clusters),
             self.sessions.merged(other.sessions),
+            self.untimed + other.untimed,
             (min(ends), max(ends)),
         )
 
@@ -109,6 +112,9 @@ def _estimator_sums(
         lifetimes=Lifetimes.of(lengths, each.returns, scored.truncated & ~scored.terminated, starts, ends),
         clusters=Clusters.of(columns, clusters, each.reward_weights),
         sessions=Clusters.of(*group_keys(scored, "session"), each.reward_weights[:0]),
+        untimed=int(scored.steps[UNTIMED].take(scored.offsets[:-1]).true_count)
+        if UNTIMED in scored.columns
+        else 0,
         reward_range=(float(rewards.min(initial=0.0)), float(rewards.max(initial=0.0))),
     )
 

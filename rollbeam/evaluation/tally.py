@@ -58,6 +58,7 @@ class Tally:
     summary: Summary | None = None
     ledger: Ledger = field(default_factory=lambda: Ledger(find_breaks=True))
     filtered_steps: Counter[OutcomeFilter] = field(default_factory=Counter)
+    ends_assumed: bool = False
     unfinished: Gatherer = field(default_factory=lambda: Gatherer(cut=True))
     # Whole episodes, waiting until there are enough to make the matrix products worthwhile.
     buffered: list[Episodes] = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rollbeam.estimators.accumulator import PolicySums
+from rollbeam.estimators.accumulator import PolicySums, baseline
 from rollbeam.estimators.contrasts import Side
 from rollbeam.estimators.diagnostics import (
     NEGLIGIBLE_GAP,
@@ -13,6 +13,7 @@ from rollbeam.estimators.diagnostics import (
     first_step_without_weight,
     format_log,
     shift_from_unseen_weights,
+    skewness_of_mean,
     weights_at,
     weights_by_step,
 )
@@ -177,7 +178,7 @@ def shared_doubts(estimate: Estimate, entry: Mapping[str, Any], evidence: Eviden
             "their weights. Evaluate again when they have ended."
         )
     skews = [measure(sums) for measure in estimator.skewness]
-    if None in skews:
+    if None in skews or skewness_of_mean(baseline, sums) is None:
         yield Doubt("Every episode gave the same result, so a rare other one may not have been seen yet.")
     is_skewed = bool(skews) and abs(skews[0] or 0.0) > _SLIGHT_SKEWNESS
     if is_skewed and abs(shift_from_unseen_weights(estimate.samples, sums)) > LARGEST_SHIFT:

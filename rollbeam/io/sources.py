@@ -216,10 +216,12 @@ class SourceReader:
     def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
         if work.task is None:
             return
-        where, mark = None if work.task.selected else self.options.where, work.task.outcome_filter
+        where = None if work.task.selected else self.options.where
+        chosen_by, assumed = work.task.outcome_filter, self.options.done_means is not None
         for batch in self.read_unselected(work, notes):
             if batch := batch if where is None else batch.filter(where.keeps(batch, work.chosen)):
-                yield replace(batch, spec=replace(batch.spec, outcome_filter=mark)) if mark else batch
+                marked = replace(batch.spec, outcome_filter=chosen_by, ends_assumed=assumed)
+                yield replace(batch, spec=marked) if chosen_by or assumed else batch
 
     def read_unselected(self, work: Work, notes: Notes) -> Iterator[Episodes]:
         if work.task is None:

@@ -14,6 +14,8 @@ def decision(difference: Json, first: str, second: str, episodes: int) -> str:
             f"The data shows that {first} is {'better' if difference['low'] > 0 else 'worse'} than {second}."
         )
     undecided = f"The data does not show that {first} differs from {second}."
+    if verdict["status"] != "usable":
+        undecided = f"The data cannot be relied on to tell whether {first} differs from {second}."
     if needed:
         times = f"{needed / episodes:,.1f}" if needed < 10 * episodes else f"{needed / episodes:,.0f}"
         return (
@@ -22,7 +24,7 @@ def decision(difference: Json, first: str, second: str, episodes: int) -> str:
         )
     if verdict["status"] == "usable":
         return f"{undecided} It is estimated at 0, which no amount of data would decide."
-    return f"{undecided} More of the same data would not decide it."
+    return f"{undecided} More episodes alone would not decide it."
 
 
 def rarest_outcome(policy: Json, result: Json) -> str | None:

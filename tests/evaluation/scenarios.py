@@ -273,6 +273,16 @@ def drift(rng):
     return daily(rng, means, means[-1])
 
 
+def late_change(rng):
+    means = np.repeat([[0.2, 0.25], [0.2, 0.15]], [23, 5], axis=0)
+    return daily(rng, means, means[-1])
+
+
+def weekends(rng):
+    means = np.tile([0.2] * 5 + [0.26] * 2, 4)[:, None] + [0, 0.03]
+    return daily(rng, means, means.mean(axis=0))
+
+
 def best_of_20(rng):
     case = bandit(rng, 2000, np.full((20, 4), 0.25), 0.25, 0.2, np.full(20, 0.05))
     return replace(case, policies=list(np.eye(4)[rng.integers(0, 4, (20, 20))]), values=[0.2] * 20)
@@ -412,7 +422,7 @@ TRAPS = {
     "A rare loss, with a stated range": rare_loss,
     "Active subscribers marked terminated": subscribers,
     "The same, at any time of day": partial(subscribers, jitter=1.0),
-    "The same, all from one day": partial(subscribers, starts=1),
+    "The same, all from one day": partial(subscribers, marked=Ending.UNKNOWN, starts=1),
     "Active subscribers marked truncated": partial(subscribers, marked=Ending.TRUNCATED),
     "Active subscribers left open": partial(subscribers, marked=Ending.OPEN),
     "Active subscribers filtered out": lambda rng: selected(subscribers(rng, Ending.TRUNCATED), "terminated"),
@@ -430,10 +440,12 @@ TRAPS = {
     "The same tokens, from a column": partial(temperature, column=True),
     "Sessions read as single steps": ignored_sessions,
     "Drift": drift,
+    "A change in the last five days": late_change,
 }
 CONTROLS = {
     "Users who are all alike": partial(repeat_users, variety=0.0),
     "Days that are all alike": partial(day_effects, variety=0.0),
+    "Weekends that pay more": weekends,
     "Every action logged": partial(unlogged_action, logger=(0.65, 0.2, 0.1, 0.05)),
     "500 actions": many_actions,
     "Right propensities": partial(overridden, written=None),

@@ -72,7 +72,7 @@ def test_a_little_missing_support_widens_the_interval_instead(rng):
     assert gain["high"] - gain["value"] == pytest.approx(noise + unknown, rel=0.1)
 
 
-@pytest.mark.parametrize("place", ["action_mask", "Action Masks", "spread", "obs"])
+@pytest.mark.parametrize("place", ["action_mask", "Action Masks", "valid_actions", "spread", "obs"])
 def test_a_mask_is_found_wherever_it_is(rng, place):
     case = scenarios.ignored_mask(rng)
     mask, noise = case.episodes.column("action_mask"), rng.normal(size=3000)

@@ -21,6 +21,7 @@ def test_episodes_that_end_with_the_log_are_counted(marked):
     case = scenarios.subscribers(np.random.default_rng(0), marked)
     times, lengths = case.episodes.column("timestamp"), case.episodes.lengths
     at_the_end = (times[case.episodes.offsets[1:] - 1] == times.max()) & (lengths > 1)
+    at_the_end &= (lengths < 60) | (marked == Ending.UNKNOWN)
     result = case.result()
     assert result["cut_off"] == at_the_end.sum() and status(result) == "rough"
     shift = float(re.search(r"by about ([\d.]+)\.", result["warnings"][0])[1])
@@ -105,3 +106,29 @@ def test_a_dataset_that_was_converted_with_such_a_condition_is_rough(cli, log):
     assert cli("convert", log, log.with_name("data"), "--where", "return > 1").status == 0
     result = cli("evaluate", log.with_name("data"), "--policy", log.with_name("p.json"), "--json").json
     assert status(result) == "rough" and "'return > 1' chose episodes" in result["warnings"][0]
+
+
+def test_a_stray_time_does_not_hide_the_end_of_the_log():
+    case = scenarios.subscribers(np.random.default_rng(0))
+    clean, times = case.result()["cut_off"], case.episodes.column("timestamp").copy()
+    times[case.episodes.offsets[1:4] - 1] += 90 * DAY
+    case.episodes = case.episodes.with_column("timestamp", pa.array(times))
+    assert clean - 3 <= case.result()["cut_off"] <= clean
+
+
+def test_a_cohort_is_cut_off_only_if_the_log_does_not_say_that_it_ended(cli, tmp_path):
+    rng = np.random.default_rng(0)
+    lengths = np.minimum(rng.geometric(0.2, 1000), 6)
+    rows = "".join(
+        f"{n},2026-03-0{t + 1},{rng.integers(2)},0.5,{rng.integers(3)},{int(t == length - 1)}\n"
+        for n, length in enumerate(lengths)
+        for t in range(length)
+    )
+    (tmp_path / "log.csv").write_text(f"episode,date,action,propensity,reward,terminated\n{rows}")
+    (tmp_path / "p.json").write_text('{"probs": [0.45, 0.55]}')
+    command = "evaluate", tmp_path / "log.csv", "--policy", tmp_path / "p.json", "--json"
+    assert status(cli(*command).json) == "usable"
+    (tmp_path / "log.csv").write_text(f"episode,date,action,propensity,reward,other\n{rows}")
+    assumed = cli(*command, "--done-means", "terminated").json
+    assert (status(assumed), assumed["cut_off"]) == ("rough", (lengths == 6).sum())
+    assert status(cli(*command, "--done-means", "terminated", "--time-limit", 6).json) == "usable"

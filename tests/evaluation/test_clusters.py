@@ -36,6 +36,7 @@ def test_copies_of_an_episode_count_once():
     ("name", "column"),
     [
         ("Patient ID", pa.array(USERS).cast(pa.string())),
+        ("username", pa.array(USERS)),
         ("customerId", pa.array(USERS * 1.0)),
         ("hashed_user_id", pa.array(USERS).cast(pa.string()).dictionary_encode()),
         ("uid", pa.array(USERS).cast(pa.string()).cast(pa.large_binary())),
@@ -54,7 +55,10 @@ def test_other_columns_count_only_when_chosen(name):
 
 def test_users_who_do_not_repeat_or_are_unknown_are_alone():
     assert copies(pa.array(np.arange(3600)))["cluster"] is None
-    half = pa.array(np.where(USERS % 4 == 1, "", USERS.astype(str)), mask=USERS % 4 == 3)
+    half = pa.array(
+        np.where(USERS % 4 == 1, np.resize(["", "Anonymous", "-1"], 3600), USERS.astype(str)),
+        mask=USERS % 4 == 3,
+    )
     assert copies(half)["cluster"]["clusters"] == 200 + 1800
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from scipy import stats
 
@@ -138,3 +139,31 @@ def test_time_is_read_from_dates_and_from_numbers_of_days(rng, name, unit):
     assert replace(case, episodes=untimed.with_column(name, pa.array(column))).result()["policies"][0][
         "periods"
     ]["drift"]
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%dT%H:%M:%SZ", "%Y/%m/%d %H:%M:%S", "%s", "%d/%m/%Y"])
+def test_times_in_text_are_read_or_count_against_the_verdict(rng, form):
+    case = scenarios.drift(rng)
+    times = case.episodes.column("timestamp")
+    text = times.astype(str) if form == "%s" else pc.strftime(pa.array(times, pa.timestamp("s")), form)
+    untimed = replace(case.episodes, steps=case.episodes.steps.drop_columns("timestamp"))
+    column = pa.array(["unknown", *np.array(text)[1:].tolist()])
+    gain = replace(case, episodes=untimed.with_column("logged_at", column)).result()["ranking"][0]["gain"]
+    assert ("cannot be read" if form.startswith("%d") else "drifts") in gain["verdict"]["reason"]
+
+
+def test_weights_alone_make_no_estimate_usable_when_every_return_is_the_same(rng):
+    result = bandit(rng, 5000, (0.5, 0.5), (0.2, 0.8), 0.1, pay=lambda _, means: means).result()
+    for entry in result["policies"][0]["estimates"].values():
+        assert "the same result" in entry["verdict"]["reason"] and status(entry["gain"]) == "rough"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("unit", [1e79, 1e-100])
+def test_the_unit_of_the_rewards_changes_no_verdict(rng, unit):
+    case = scenarios.small_segment(rng)
+    (plain,) = case.result()["ranking"]
+    case.episodes = case.episodes.with_column("rewards", pa.array(unit * case.episodes.rewards))
+    (scaled,) = case.result()["ranking"]
+    assert (scaled["verdict"], scaled["gain"]["verdict"]) == (plain["verdict"], plain["gain"]["verdict"])
+    assert np.divide(numbers(scaled["gain"]), unit) == pytest.approx(numbers(plain["gain"]))

@@ -58,7 +58,7 @@ def two_policies(episodes, edge):
     [
         (1000, 0.1, ["a is better than b", "a is better than the logging policy"]),
         (1000, -0.1, ["b is better than a", "a is worse than the logging policy"]),
-        (60, 0.1, ["does not show that a differs from b. About 3.5 times as much data, or 210 episodes"]),
+        (60, 0.1, ["tell whether a differs from b. About 3.5 times as much data, or 210 episodes"]),
         (1000, 0.0, ["does not show that a differs from b. It is estimated at 0"]),
     ],
 )
@@ -72,7 +72,7 @@ def test_only_a_usable_difference_is_called_better_or_worse(episodes, edge, sent
 
 def test_a_flawed_log_is_not_said_to_need_more_data():
     text = printed(ignored_sessions(np.random.default_rng(0)).result())
-    assert "More of the same data would not decide it." in text
+    assert "More episodes alone would not decide it." in text
     assert not re.search("better|worse", text)
 
 
