@@ -18,7 +18,6 @@ from rollbeam.io.parquet import FORMAT_VERSION, check_version
 
 Json = dict[str, Any]
 ENDED = -1  # In the place of a next `t`.
-_OPTIONAL_KEYS: Json = {"last_rows": {}}
 _LAST_SECOND = 253_402_300_799  # Of the year 9999.
 
 
@@ -108,7 +107,7 @@ class Commit:
 
     @classmethod
     def from_json(cls, document: Json) -> "Commit":
-        return cls(**_shared_from_json(_known_keys(cls, _OPTIONAL_KEYS | document)))
+        return cls(**_shared_from_json(_known_keys(cls, document)))
 
 
 @dataclass
@@ -165,7 +164,7 @@ class LogState:
     @classmethod
     def from_json(cls, document: Json) -> "LogState":
         sets: Json = {"work": set(document["work"]), "condemned": set(document["condemned"])}
-        return cls(**_shared_from_json(_known_keys(cls, _OPTIONAL_KEYS | document)) | sets)
+        return cls(**_shared_from_json(_known_keys(cls, document)) | sets)
 
 
 def schema_to_json(schema: RowSchema) -> Json:
