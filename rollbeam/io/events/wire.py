@@ -1,7 +1,6 @@
 """An event's bytes: a msgpack-numpy map or a JSON object with the dataset's column names."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from rollbeam.episodes.infos import encode_info
 from rollbeam.errors import DataError, describe
-from rollbeam.io.limits import MAX_AXES
+from rollbeam.io.msgpack_arrays import decode_array, encode_array, is_encoded_array
 
 # What an event without `format_version` has. It is apart from the dataset's, since producers upgrade last.
 _EVENT_VERSION = 1
@@ -21,7 +20,6 @@ _MAX_T = 2**53
 # msgpack makes room for a list before it reads the items.
 _MAX_LIST_ITEMS = 1 << 20
 _MSGPACK_MAP = re.compile(rb"[\x80-\x8f\xde\xdf]")
-_PLAIN_DTYPE = re.compile(r"[<>|=](b1|[iu][1248]|f(2|4|8|16)|U[1-9]\d{0,6})")
 # As extra columns these would pass unnoticed, and leave episodes without ends or rewards.
 _NEAR_MISSES = {
     "action": "actions",
@@ -69,7 +67,7 @@ def encode_step(
     try:
         if infos is not None:
             fields["infos"] = encode_info(infos)
-        event = bytes(msgpack.packb(fields, default=_numpy_map))
+        event = bytes(msgpack.packb(fields, default=_packable))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise DataError(
             f"{place}: a value cannot be encoded ({describe(error)}). "
@@ -148,31 +146,15 @@ def _check_size(event: bytes, what: str) -> None:
         )
 
 
-def _numpy_map(value: Any) -> Any:
+def _packable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in "biuf":
         raise TypeError(f"it is {shown(value)}")
     if np.ma.is_masked(value):
         raise TypeError("it is masked, and only a whole column can be unknown: give None")
-    fields = {b"nd": isinstance(value, np.ndarray), b"type": value.dtype.str, b"data": value.tobytes()}
-    return fields | {b"kind": b"", b"shape": value.shape} if fields[b"nd"] else fields
+    return encode_array(value)
 
 
 def _restored(found: dict[Any, Any]) -> Any:
-    if b"nd" not in found:
-        return found
-    dtype = found[b"type"]
-    if found.get(b"kind") or not (isinstance(dtype, str) and _PLAIN_DTYPE.fullmatch(dtype)):
-        raise DataError(
-            "the event holds an array of objects or records. msgpack-numpy pickles objects, and pickles are "
-            "never loaded. Send arrays of numbers, and text as plain strings."
-        )
-    values, shape = np.frombuffer(found[b"data"], dtype), found[b"shape"] if found[b"nd"] else ()
-    if len(shape) > MAX_AXES or any(type(size) is not int or size < 0 for size in shape):
-        raise ValueError("an array's shape is not a list of sizes")
-    if math.prod(shape) != len(values):
-        raise ValueError(f"an array of shape {shape} has {len(values)} values")
-    if values.dtype.kind == "U" and (values.view(f"{dtype[0]}u4") > 0x10FFFF).any():
-        raise ValueError("an array of text holds what is no character")
-    return values.reshape(shape)[()]
+    return decode_array(found)[()] if is_encoded_array(found) else found

@@ -16,6 +16,7 @@ from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.exports.rllib_actions import ModuleColumns
 from rollbeam.io.exports.rotation import ParquetFiles
 from rollbeam.io.exports.sequences import SequenceExporter, Stretch
+from rollbeam.io.msgpack_arrays import encode_array
 from rollbeam.io.records import Json
 
 # An episode is one cell, which is copied a few times on its way, and Parquet's cells end at 2 GiB.
@@ -50,7 +51,7 @@ class RllibEpisodes(SequenceExporter):
         if len(self._stretches) > 1:
             columns = map_nest(lambda *parts: np.concatenate(parts), *self._stretches)
         self.abandon()
-        self._cells.append(msgpack.packb(self._state(stretch, columns), default=_numpy_map))
+        self._cells.append(msgpack.packb(self._state(stretch, columns), default=_encoded))
         self._check_size(stretch, len(self._cells[-1]))
         self._episodes += 1
         self._cell_bytes += len(self._cells[-1])
@@ -134,18 +135,10 @@ def _buffer(data: Any, *, stacked: bool = True) -> Json:
     return {"data": data, "lookback": 0, "finalized": stacked, "space": None}
 
 
-def _numpy_map(value: Array | np.generic) -> dict[bytes, Any]:
-    """msgpack-numpy's form of a numpy value. That library pickles arrays of strings, and we must not."""
-    if isinstance(value, np.generic):
-        return {b"nd": False, b"type": value.dtype.str, b"data": value.tobytes()}
-    if value.dtype == object:
+def _encoded(value: Array | np.generic) -> Any:
+    """Text goes as numpy's own strings, since an array of objects would be pickled."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
         if any(text.endswith("\0") for text in value):
             raise DataError("numpy's strings cannot end in a NUL character. Export to jsonl instead.")
         value = value.astype(str)
-    return {
-        b"nd": True,
-        b"type": value.dtype.str,
-        b"kind": b"",
-        b"shape": value.shape,
-        b"data": value.tobytes(),
-    }
+    return encode_array(value)

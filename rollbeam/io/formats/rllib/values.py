@@ -1,13 +1,11 @@
 """Per-step Python values, from JSON or msgpack, stacked into a nest of arrays.
 
-Each level of all the steps is handled at once, so no Python code runs per step. msgpack-numpy's maps are
-read here, as bytes of a plain dtype: those that hold pickles are refused.
+Each level of all the steps is handled at once, so no Python code runs per step.
 """
 
 import itertools
 import math
 import operator
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +17,11 @@ from rollbeam.errors import DataError
 from rollbeam.io import limits
 from rollbeam.io.formats.rllib.pickles import RESTORE, checked_shape
 from rollbeam.io.formats.rllib.steps import concat_nests
+from rollbeam.io.msgpack_arrays import check_plain, decode_array, is_encoded_array
 
 _NUMBERS = {bool, int, float}
 _SEQUENCES = {list, tuple}
-_PLAIN_DTYPE = re.compile(r"[<>|=](b1|[iu][1248]|f(2|4|8|16)|U[1-9]\d{0,6})")
+_ARRAY_KEYS = (b"type", b"shape", b"data")
 
 
 class Irregular(DataError):
@@ -32,10 +31,6 @@ class Irregular(DataError):
         super().__init__(
             "the values are missing or differ in kind or shape. Every step needs one of the same form."
         )
-
-
-def is_encoded_array(value: Any) -> bool:
-    return type(value) is dict and b"nd" in value
 
 
 def stack(values: Sequence[Any], space: Space | None = None, depth: int = 0) -> Nest:
@@ -117,33 +112,31 @@ def _is_tensor(value: Sequence[Any]) -> bool:
 
 
 def _arrays(maps: Sequence[Any]) -> Array:
-    fields: list[list[Any]] = [
-        list(map(dict.get, maps, itertools.repeat(key))) for key in (b"type", b"shape", b"data")
-    ]
+    """Encoded arrays of one dtype and shape are joined, and decoded as one."""
+    fields: list[list[Any]] = [list(map(dict.get, maps, itertools.repeat(key))) for key in _ARRAY_KEYS]
     types, shapes, contents = fields
     if set(map(type, types)) != {str} or any(map(dict.get, maps, itertools.repeat(b"kind"))):
-        raise DataError(
-            "it holds an object or structured array, which is never loaded, as that could run code. "
-            "Record numeric arrays, or dicts and tuples of them."
-        )
+        for each in maps:
+            check_plain(each)
     if len(set(types)) > 1:
         values: Array = _in_turn(maps, types, None, 0)
         return values
-    if not _PLAIN_DTYPE.fullmatch(types[0]):
-        raise DataError(f"it holds the dtype {types[0][:20]!r}, which is never loaded. Record plain numbers.")
-    distinct = {shape or () for shape in set(shapes)}
+    dtype, distinct = check_plain(maps[0]), {shape or () for shape in set(shapes)}
     if len(distinct) > 1:
         raise Irregular
-    dtype = np.dtype(types[0])
     shape = checked_shape(distinct.pop(), dtype.itemsize)
     if set(map(type, contents)) != {bytes} or set(map(len, contents)) != {dtype.itemsize * math.prod(shape)}:
         raise DataError(f"an array of {dtype} with shape {shape} has the wrong size. {RESTORE}")
-    raw = np.frombuffer(b"".join(contents), np.uint8)
-    if dtype.kind == "U":
-        str(raw.data, "utf-32-be" if types[0][0] == ">" else "utf-32-le")  # numpy does not check.
-        return np.asarray(raw.view(dtype).reshape(len(maps), *shape), object)
-    flat = raw != 0 if dtype.kind == "b" else raw.view(dtype).astype(dtype.newbyteorder("="), copy=False)
-    return np.asarray(flat).reshape(len(maps), *shape)
+    joined = {
+        b"nd": True,
+        b"type": types[0],
+        b"shape": [len(maps) * math.prod(shape)],
+        b"data": b"".join(contents),
+    }
+    values = decode_array(joined).reshape(len(maps), *shape)
+    if dtype.kind == "b":  # numpy misbehaves on a boolean byte other than 0 or 1.
+        return np.asarray(values.view(np.uint8) != 0)
+    return np.asarray(values, object if dtype.kind == "U" else dtype.newbyteorder("="))
 
 
 def decoded(value: Any, depth: int = 0) -> Any:
