@@ -14,12 +14,16 @@ from rollbeam.learning.actions import ActionDistribution, ActionLayout
 from rollbeam.learning.features import Features
 from rollbeam.learning.fragments import Fragment
 from rollbeam.learning.networks import ActorCritic
-from rollbeam.learning.onnx_graph import OnnxGraph
-from rollbeam.learning.optimiser import Optimiser
+from rollbeam.learning.onnx_export import OnnxTemplate
+from rollbeam.learning.optimiser import descend
 from rollbeam.learning.schedules import AdaptiveKl
 from rollbeam.learning.settings import Settings
 from rollbeam.learning.target_network import TargetNetwork
 from rollbeam.learning.vtrace import next_values, vtrace_advantages
+
+# By torch's name for each part of Adam's state, its name in a checkpoint.
+_ADAM_STATE = {"exp_avg": "mean", "exp_avg_sq": "square", "step": "count"}
+
 
 _LOG_WORKER_CLIP = math.log(2)
 
@@ -50,10 +54,10 @@ class Learner:
             torch.manual_seed(seed)
             self.network = ActorCritic(self.features, self.actions, settings.hidden, lstm=settings.lstm)
         self.target = TargetNetwork(self.network, settings.tau)
-        self.optimiser = Optimiser(self.network.parameters(), settings.lr, settings.grad_clip)
+        self.optimiser = torch.optim.Adam(self.network.parameters(), fused=True)
         self.kl = AdaptiveKl(settings.kl_coeff, settings.kl_target)
-        self.updates = 0
-        self._graph = OnnxGraph(self.network, self.actions)
+        self.updates = self.non_finite_gradients = 0
+        self._onnx = OnnxTemplate(self.network, self.actions)
         # Views of the weights, which are only ever changed in place.
         self._arrays = {name: tensor.numpy() for name, tensor in self.network.state_dict().items()}
         self._publish()
@@ -88,10 +92,12 @@ class Learner:
         loss = (
             policy_loss + settings.vf_coeff * value_loss - entropy_coeff * entropy + self.kl.coefficient * kl
         )
-        grad_norm = self.optimiser.step(loss, timestep)
+        grad_norm = descend(self.optimiser, loss, settings.lr.at(timestep), settings.grad_clip)
 
         if math.isfinite(grad_norm):
             network.value.observe(returns, advantages)
+        else:
+            self.non_finite_gradients += 1
         metrics = {
             "policy_loss": policy_loss.item(),
             "value_loss": value_loss.item(),
@@ -113,14 +119,19 @@ class Learner:
     def model(self) -> bytes:
         """The policy after the last whole update, as an ONNX file."""
         weights = self._published
-        return self._graph.model(weights.arrays, weights.updates)
+        return self._onnx.model(weights.arrays, weights.updates)
 
     def arrays(self) -> dict[str, Array]:
         """All that `restore` needs."""
         updates, weights = self._published
         return {
             **{f"network/{name}": array for name, array in weights.items()},
-            **{f"optimiser/{name}": array for name, array in self.optimiser.arrays().items()},
+            **{
+                f"optimiser/{name}.{position}": state[key].numpy().copy()
+                for position, state in self.optimiser.state_dict()["state"].items()
+                for key, name in _ADAM_STATE.items()
+            },
+            "optimiser/non_finite_gradients": np.array(self.non_finite_gradients),
             "updates": np.array(updates),
             "kl_coeff": np.array(self.kl.coefficient),
         }
@@ -130,7 +141,13 @@ class Learner:
             return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
         self.network.load_state_dict({name: torch.from_numpy(a) for name, a in under("network/").items()})
-        self.optimiser.restore(under("optimiser/"))
+        saved, adam = under("optimiser/"), self.optimiser.state_dict()
+        for position in adam["param_groups"][0]["params"]:
+            if f"count.{position}" in saved:  # Adam has no state before its first step.
+                parts = {key: saved[f"{name}.{position}"] for key, name in _ADAM_STATE.items()}
+                adam["state"][position] = {key: torch.tensor(part) for key, part in parts.items()}
+        self.optimiser.load_state_dict(adam)
+        self.non_finite_gradients = int(saved["non_finite_gradients"])
         self.updates, self.kl.coefficient = int(arrays["updates"]), float(arrays["kl_coeff"])
         self.target.synchronise()
         self._publish()

@@ -1,6 +1,7 @@
-"""The networks. `onnx_graph.py` writes the same computation as ONNX, so change both together."""
+"""The networks of the learner and of the fitted models."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.learning.actions import ActionLayout
 from rollbeam.learning.features import Features, Inputs, Member
 
-STANDARD_DEVIATIONS_KEPT = 10.0
+_STANDARD_DEVIATIONS_KEPT = 10.0
 _IMAGE_FEATURES = 256
 _SMALLEST_INPUT_SCALE, _SMALLEST_VALUE_SCALE = 1e-4, 1e-2
 _VALUE_STATISTICS_RATE = 0.01
@@ -74,10 +75,16 @@ class Encoder(nn.Module):
         self.scale.numpy()[self._numeric] = deviation[self._numeric]
 
     def forward(self, inputs: Inputs) -> Tensor:
-        limit = STANDARD_DEVIATIONS_KEPT
-        parts = [((torch.from_numpy(inputs.vectors) - self.shift) / self.scale).clamp(-limit, limit)]
-        for member, layers, image in zip(self.features.images, self.cnns, inputs.images, strict=True):
-            parts.append(layers(torch.from_numpy(image.astype(np.float32)) * member.pixel_scale))
+        images = [torch.from_numpy(image.astype(np.float32)) for image in inputs.images]
+        return self.encode(torch.from_numpy(inputs.vectors), images)
+
+    def encode(self, vectors: Tensor | None, images: Sequence[Tensor]) -> Tensor:
+        """From `Inputs` as float32 tensors."""
+        limit, parts = _STANDARD_DEVIATIONS_KEPT, []
+        if vectors is not None:
+            parts.append(((vectors - self.shift) / self.scale).clamp(-limit, limit))
+        for member, layers, image in zip(self.features.images, self.cnns, images, strict=True):
+            parts.append(layers(image * member.pixel_scale))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
@@ -129,14 +136,17 @@ class PolicyHead(nn.Module):
         super().__init__()
         shared = actions.is_log_std
         self.layers = mlp(inputs, hidden, int((~shared).sum()), 0.01)
+        self._has_spreads = bool(shared.any())
         self.log_std = nn.Parameter(torch.zeros(int(shared.sum())))
         self.register_buffer("order", torch.from_numpy(np.argsort(np.argsort(shared, kind="stable"))))
 
     def forward(self, hidden: Tensor) -> Tensor:
         outputs: Tensor = self.layers(hidden)
-        if not len(self.log_std):
+        if not self._has_spreads:
             return outputs
-        return torch.cat([outputs, self.log_std.expand(len(outputs), -1)], dim=1).index_select(1, self.order)
+        return torch.cat([outputs, self.log_std.expand(outputs.shape[0], -1)], dim=1).index_select(
+            1, self.order
+        )
 
 
 class Sequences(NamedTuple):

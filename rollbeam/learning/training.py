@@ -192,7 +192,7 @@ class _Run:
             "updates": self._learner.updates,
             "return_mean": sum(total for total, _ in recent) / len(recent) if recent else None,
             "length_mean": sum(length for _, length in recent) / len(recent) if recent else None,
-            "non_finite_gradients": self._learner.optimiser.non_finite_gradients,
+            "non_finite_gradients": self._learner.non_finite_gradients,
             "actor_restarts": len(self._pool.losses),
         }
         own |= {f"buffer_{name}": value for name, value in asdict(self._buffer.stats).items()}

@@ -13,7 +13,7 @@ from torch import nn
 
 from rollbeam.learning.circular_buffer import CircularBuffer
 from rollbeam.learning.networks import ValueHead, mlp
-from rollbeam.learning.optimiser import Optimiser, clip_gradients
+from rollbeam.learning.optimiser import clipped_gradients, descend
 from rollbeam.learning.schedules import AdaptiveKl, Schedule
 from rollbeam.learning.target_network import TargetNetwork
 from rollbeam.learning.vtrace import next_values, vtrace_advantages
@@ -149,24 +149,25 @@ def test_a_target_network_moves_by_tau(tau, expected):
     [
         ([3, 4], 5, [0.6, 0.8]),
         ([0.3, 0.4], 0.5, [0.3, 0.4]),
-        ([math.inf, 4], math.inf, [0, 0]),
-        ([3, math.nan], math.nan, [0, 0]),
     ],
 )
 def test_gradients_are_clipped_by_their_joint_norm(given, norm, after):
-    gradients = [torch.tensor([float(value)]) for value in given]
-    assert clip_gradients(gradients, 1.0) == pytest.approx(norm, nan_ok=True)
-    assert torch.cat(gradients).tolist() == pytest.approx(after)
+    weights = [nn.Parameter(torch.zeros(1)) for _ in given]
+    assert clipped_gradients(torch.cat(weights) @ torch.tensor(given).float(), weights, 1.0) == pytest.approx(
+        norm
+    )
+    assert [weight.grad.item() for weight in weights] == pytest.approx(after)
 
 
-def test_the_optimiser_takes_adams_steps_and_skips_a_non_finite_one():
+@pytest.mark.parametrize("wild", [math.nan, math.inf])
+def test_a_step_is_adams_and_a_non_finite_one_is_skipped(wild):
     weight = nn.Parameter(torch.tensor([1.0]))
-    optimiser = Optimiser([weight], Schedule.parse("0:0.1,10:0.2"), 100.0)
-    assert optimiser.step(3 * weight.sum(), 0) == 3
+    optimiser = torch.optim.Adam([weight])
+    assert descend(optimiser, 3 * weight.sum(), 0.1, 100.0) == 3
     assert weight.item() == pytest.approx(0.9)  # Adam's first step is the rate itself.
-    assert math.isnan(optimiser.step(math.nan * weight.sum(), 5))
-    assert (weight.item(), optimiser.non_finite_gradients) == (pytest.approx(0.9), 1)
-    optimiser.step(weight.sum(), 10)
+    assert descend(optimiser, wild * weight.sum(), 0.15, 100.0) == pytest.approx(wild, nan_ok=True)
+    assert weight.item() == pytest.approx(0.9)
+    descend(optimiser, weight.sum(), 0.2, 100.0)
     mean, square = (0.9 * 0.3 + 0.1) / (1 - 0.9**2), (0.999 * 0.009 + 0.001) / (1 - 0.999**2)
     assert weight.item() == pytest.approx(0.9 - 0.2 * mean / math.sqrt(square), rel=1e-5)
 

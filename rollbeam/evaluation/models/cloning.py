@@ -23,7 +23,7 @@ from rollbeam.evaluation.models.steps import FOLDS, Steps
 from rollbeam.learning.actions import ActionDistribution, ActionLayout
 from rollbeam.learning.features import Features
 from rollbeam.learning.networks import Encoder, mlp
-from rollbeam.learning.optimiser import Optimiser
+from rollbeam.learning.optimiser import descend
 from rollbeam.learning.schedules import Schedule
 from rollbeam.learning.target_network import TargetNetwork
 
@@ -111,10 +111,11 @@ class ClonedBehaviour:
         best, best_logp, stale = TargetNetwork(average.network), clone.logp(held_out).mean(), 0
         features = clone.encoder.features
         rate = _LEARNING_RATE / (4 if features.images else 1)
-        optimiser = Optimiser(clone.parameters(), Schedule(((0, rate), (_MOST_UPDATES, rate / 10))), 1.0)
+        schedule = Schedule(((0, rate), (_MOST_UPDATES, rate / 10)))
+        optimiser = torch.optim.Adam(clone.parameters(), fused=True)
         batches = minibatches(spool, batch_rows(features), seed, _trains)
         for update, batch in enumerate(itertools.islice(batches, _MOST_UPDATES), 1):
-            optimiser.step(-clone(batch).mean(), update)
+            descend(optimiser, -clone(batch).mean(), schedule.at(update), 1.0)
             if update % (_ROUND // 5) == 0:
                 average.update()
             if update % _ROUND == 0:

@@ -1,4 +1,4 @@
-"""SOAP: Adam, run in the eigenvectors of each weight matrix's gradient statistics.
+"""SOAP (Vyas et al. 2024): Adam, run in the eigenvectors of each weight matrix's gradient statistics.
 
 An action's effect is often a thousandth of a state's value, and plain Adam takes far longer to resolve it.
 """
@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from rollbeam.learning.optimiser import Adam, clip_gradients
+from rollbeam.learning.optimiser import clipped_gradients
 from rollbeam.learning.schedules import Schedule
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
@@ -50,7 +50,7 @@ class Soap:
         self._parameters, self._factors = [p for p, _ in parameters], [factor for _, factor in parameters]
         self._lr, self._max_norm, self._taken = lr, max_norm, 0
         self._moves = [torch.zeros(p.shape) for p in self._parameters]
-        self._adam = Adam(self._moves, (_MOMENTUM, _MEMORY), 1e-10)
+        self._adam = torch.optim.Adam(self._moves, betas=(_MOMENTUM, _MEMORY), eps=1e-10, fused=True)
         self._bases = {
             place: (_Basis(p.shape[0]), _Basis(p.shape[1]))
             for place, p in enumerate(self._parameters)
@@ -58,20 +58,25 @@ class Soap:
         }
 
     def step(self, loss: Tensor, timestep: float) -> None:
-        gradients = [g.contiguous() for g in torch.autograd.grad(loss, self._parameters)]
-        if not math.isfinite(clip_gradients(gradients, self._max_norm)):
+        if not math.isfinite(clipped_gradients(loss, self._parameters, self._max_norm)):
             return
         with torch.no_grad():
+            for move, parameter in zip(self._moves, self._parameters, strict=True):
+                move.grad, parameter.grad = parameter.grad, None
             for place, (left, right) in self._bases.items():
-                gradient = gradients[place]
+                move = self._moves[place]
+                gradient, state = move.grad, self._adam.state[move]
+                assert gradient is not None
                 left.observe(gradient)
                 right.observe(gradient.T)
                 if self._taken % _REFRESH_EVERY == 0:
-                    mean, square = self._adam.means[place], self._adam.squares[place]
+                    # Adam has no moments before its first step.
+                    mean, square = (state.get(key, move.clone()) for key in ("exp_avg", "exp_avg_sq"))
                     left.refresh(mean, square)
                     right.refresh(mean.T, square.T)
-                gradients[place] = left.into(right.into(gradient.T).T).contiguous()
-            self._adam.step(self._moves, gradients, self._lr.at(timestep))
+                move.grad = left.into(right.into(gradient.T).T).contiguous()
+            self._adam.param_groups[0]["lr"] = self._lr.at(timestep)
+            self._adam.step()
             for place, (parameter, move) in enumerate(zip(self._parameters, self._moves, strict=True)):
                 sides = self._bases.get(place)
                 turned = move if sides is None else sides[0].out_of(sides[1].out_of(move.T).T)
