@@ -95,13 +95,13 @@ def _ranking(result: Json) -> Iterator[RenderableType]:
         cells = _name(entry), _number(entry), entry["estimator"].upper(), lead
         table.add_row(*map(Text, cells), _statuses(entry, "lead"))
     yield table
-    if len(ranking) > 1:
-        yield _comparison("lead", ranking[0]["lead"], _name(ranking[0]), _name(ranking[1]), result)
     if result["ranking_widening"] > 1.005:
         yield Text(
             f"To hold for all policies at once, the leads' intervals and those of the gains in words are "
             f"{result['ranking_widening']:.2f} times as wide as one policy's."
         )
+    if len(ranking) > 1:
+        yield _comparison("lead", ranking[0]["lead"], _name(ranking[0]), _name(ranking[1]), result)
 
 
 def _comparison(what: str, entry: Json, first: str, second: str, result: Json, said: str = "") -> Text:

@@ -81,7 +81,7 @@ def decisions_get_the_inverse_propensity_estimates(scratch):
     for labels, expected in (("IS", "PDIS"), (a[0], b[0])), (("WIS", "WPDIS"), (a[1], b[1])):
         for label in labels:
             assert figures(label, scratch.out) == pytest.approx(expected, abs=1e-3)
-    assert re.search(r"p_a.*p_b", scratch.out.strip().splitlines()[-1]), scratch.out
+    assert re.search(r"Ranking .* The data shows that p_a is better than p_b", " ".join(scratch.out.split()))
 
 
 @after("docs/evaluation.md", "def by_age")

@@ -31,8 +31,6 @@ from tests.evaluation.models.logs import (
 from tests.evaluation.tabular import Mdp
 from tests.support.cli import PROJECT
 
-SAMPLES = PROJECT.parent / "shared" / "samples" / "evaluation"
-
 
 def loop(ending, steps=2, episodes=40, new_obs=True):
     """One state. Action 0 pays 1 and action 1 pays 3, and they take turns."""
@@ -99,10 +97,10 @@ def test_action_values_match_dynamic_programming(tmp_path, seed, truncation):
         ("variable_length", "bootstrap", "true_value_no_time_limit"),
     ],
 )
-def test_reference_tasks(tmp_path, case, truncation, truth):
-    if not SAMPLES.exists():
-        pytest.skip("the shared samples are not here")
-    mdp, expected = (json.loads((SAMPLES / case / f"{n}.json").read_text()) for n in ("mdp", "expected"))
+def test_reference_tasks(samples, tmp_path, case, truncation, truth):
+    mdp, expected = (
+        json.loads((samples / "evaluation" / case / f"{n}.json").read_text()) for n in ("mdp", "expected")
+    )
     policy = table(tmp_path, mdp["target"])
     value, report = direct(play(mdp, 20_000), policy, gamma=mdp["gamma"], truncation=truncation)
     assert value == pytest.approx(expected[truth]["value"], rel=0.02)
