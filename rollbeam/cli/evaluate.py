@@ -71,7 +71,7 @@ def evaluate_job(
 ) -> "Job":
     from rollbeam.evaluation.options import EvaluationOptions
     from rollbeam.evaluation.usual_names import is_usual
-    from rollbeam.io.formats.options import Columns
+    from rollbeam.io.formats.options import WantedColumns
     from rollbeam.io.listing import source_roots
     from rollbeam.io.records import compact_time
     from rollbeam.io.sources import SourceReader
@@ -81,7 +81,7 @@ def evaluate_job(
 
     storage_options = opt.json_object(storage, "--storage-options")
     settings = EvaluationOptions.from_arguments(locals())
-    reading = replace(reading, columns=Columns(settings.columns, is_usual))
+    reading = replace(reading, columns=WantedColumns(settings.columns, is_usual))
     reader = SourceReader(source_roots(data, storage_options), reading)
     now = compact_time(time.time())
     saved = None if output is None else Location.of(output.replace("{time}", now), storage_options)

@@ -18,11 +18,11 @@ from rollbeam.evaluation import inputs
 from rollbeam.evaluation.candidates import Column
 from rollbeam.evaluation.clusters import cluster_columns
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.support import Choices, Coverage
+from rollbeam.evaluation.support import Coverage, LoggedChoices
 from rollbeam.evaluation.tally import Likelihood, Tally
 from rollbeam.evaluation.times import time_columns
 from rollbeam.evaluation.usual_names import is_usual
-from rollbeam.io.formats.options import Columns
+from rollbeam.io.formats.options import WantedColumns
 
 if TYPE_CHECKING:
     from rollbeam.evaluation.models.fitting import FittedModels
@@ -72,7 +72,7 @@ class Scorer:
     def unscored(self, pieces: Episodes) -> Episodes:
         """The checked pieces with only what `score` reads, to wait until a recurrent policy has them all."""
         self.logged_columns(pieces)
-        return pieces.conformed(pieces.schema.select(Columns(self._options.columns, is_usual)))
+        return pieces.conformed(pieces.schema.select(WantedColumns(self._options.columns, is_usual)))
 
     def score(self, episodes: Episodes, tally: Tally) -> Episodes:
         """The scored batch. What single steps show is added to `tally`."""
@@ -80,7 +80,7 @@ class Scorer:
         logged = columns.pop("action_logp", None)
         if tally.models is not None and options.fit_behaviour:
             logged = tally.models.behaviour_logp(episodes)
-        choices = Choices(episodes, logged)
+        choices = LoggedChoices(episodes, logged)
         coverages, logps = [Coverage(choices) for _ in options.candidates], []
         for position, coverage in enumerate(coverages):
             logps.append(self._logp(position, episodes, coverage))

@@ -14,7 +14,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
 from rollbeam.estimators.groups import KeyedSums
 from rollbeam.evaluation.clusters import hashed
-from rollbeam.evaluation.support import Choices
+from rollbeam.evaluation.support import LoggedChoices
 from rollbeam.evaluation.times import is_calendar
 
 # The rows of `terms`. From GAPS on each policy has two: its ratios less 1, and their squares.
@@ -65,7 +65,7 @@ class StepSums:
     def add_ratios(
         self,
         episodes: Episodes,
-        choices: Choices,
+        choices: LoggedChoices,
         logp: Array,
         log_ratios: Sequence[Array],
         times: Array | None,
@@ -110,7 +110,9 @@ class StepSums:
         }
         self.sample.append(pa.table(sampled | {f"/{name}": values[rows] for name, values in own.items()}))
 
-    def add_coverage(self, choices: Choices, ruled_out: Array, wanted: Sequence[KeyedSums | None]) -> None:
+    def add_coverage(
+        self, choices: LoggedChoices, ruled_out: Array, wanted: Sequence[KeyedSums | None]
+    ) -> None:
         self.steps += len(choices.forced)
         self.is_density |= not choices.is_discrete
         self.has_mask |= choices.barred is not None

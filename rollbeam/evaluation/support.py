@@ -20,7 +20,7 @@ _CERTAIN = 1e-6  # A log-probability this near 0 is one of 1.
 _MOST_LISTED_ACTIONS = 1 << 16
 
 
-class Choices:
+class LoggedChoices:
     """What the log shows of the logging policy's choices in each row of a batch.
 
     `actions` has each row's action if that is a single integer, counted from `start`. `barred` is then
@@ -74,9 +74,9 @@ def _masks(episodes: Episodes) -> list[Array]:
 
 
 class Coverage:
-    """One policy's probabilities beside the logged `Choices`. `visit` is shown each of its predictions."""
+    """One policy's probabilities beside the `LoggedChoices`. `visit` is shown each of its predictions."""
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: LoggedChoices) -> None:
         self._choices, self._on_barred = choices, 0.0
         self._actions: list[Array] = []
         self._masses: list[Array] = []

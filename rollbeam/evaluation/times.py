@@ -24,7 +24,7 @@ def time_columns(episodes: Episodes) -> dict[str, Array]:
     `time` has each row's in seconds since 1970, or failing that the column's plain number, or NaN.
     `UNTIMED` marks the rows with text that has digits, but in no form that is known.
     """
-    names = sorted(matching(TIME, [name for name in episodes.columns if episodes.known(name).any()]))
+    names = sorted(matching(TIME, episodes.columns))
     if not names:
         return {}
     column = episodes.steps[names[0]]

@@ -11,7 +11,7 @@ from rollbeam.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Columns:
+class WantedColumns:
     """The columns in `names`, and any other that `also` accepts."""
 
     names: Collection[str]
@@ -50,7 +50,7 @@ class ReadOptions:
         _check_choice("--decimal", self.decimal, (".", ","), optional=True)
         if self.where is not None and self.columns is not None:
             object.__setattr__(
-                self, "columns", Columns(self.where.columns_to_read, self.columns.__contains__)
+                self, "columns", WantedColumns(self.where.columns_to_read, self.columns.__contains__)
             )
         limit = self.time_limit
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
