@@ -60,8 +60,11 @@ class Gatherer:
         return len(self._episodes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        waiting = [self._load(run) for run, _ in self._runs(self._episodes.items(), cut=True)]
-        return _restore, (self._cut, self._limit, waiting)
+        return _restore, (self._cut, self._limit, [batch.to_bytes("lz4") for batch in self.waiting()])
+
+    def waiting(self) -> Iterator[Episodes]:
+        """All that is unfinished, a batch at a time, each episode's pieces in order. It is kept."""
+        return (self._load(run) for run, _ in self._runs(self._episodes.items(), cut=True))
 
     def add(self, batch: Episodes) -> Iterator[Episodes]:
         """Yield the episodes that `batch` holds whole or completes."""
@@ -207,10 +210,10 @@ def _put_in_order(eps_id: str, episode: _Episode) -> None:
         )
 
 
-def _restore(cut: bool, held_bytes: int, waiting: list[Episodes]) -> Gatherer:
+def _restore(cut: bool, held_bytes: int, waiting: list[bytes]) -> Gatherer:
     gatherer = Gatherer(cut=cut, held_bytes=held_bytes)
-    for batch in waiting:
-        for _ in gatherer.add(batch):
+    for data in waiting:
+        for _ in gatherer.add(Episodes.from_bytes(data)):
             raise AssertionError("an unfinished episode became whole by being copied")
     return gatherer
 

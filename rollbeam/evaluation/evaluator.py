@@ -105,7 +105,7 @@ class Evaluator:
             merged.summary = tally.summary.merged(merged.summary) if tally.summary else merged.summary
             for batch in tally.buffered:
                 self._buffer(merged, batch)
-            for pieces in tally.unfinished_pieces():
+            for pieces in tally.unfinished.waiting():
                 self._gather(merged, pieces)
             merged.ledger.merge(tally.ledger)
         return merged

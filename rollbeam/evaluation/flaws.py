@@ -45,7 +45,7 @@ def open_episodes(tally: Tally, sums: EstimatorSums, options: EvaluationOptions)
     if not ids:
         return OpenEpisodes(0.0, [0.0 for _ in positions])
     tables = []
-    for batch in tally.unfinished_pieces():
+    for batch in tally.unfinished.waiting():
         columns = [np.ones(batch.num_steps), options.gamma**batch.t * optional(batch, "rewards")]
         columns += [_log_ratios(batch.steps, position) for position in positions]
         totals = {str(n): np.add.reduceat(column, batch.offsets[:-1]) for n, column in enumerate(columns)}

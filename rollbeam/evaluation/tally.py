@@ -1,9 +1,8 @@
 """The state of an evaluation under way."""
 
-import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -74,10 +73,6 @@ class Tally:
     def add_likelihoods(self, likelihoods: Mapping[int, Likelihood]) -> None:
         for position, likelihood in likelihoods.items():
             self.likelihoods[position] = self.likelihoods.get(position, Likelihood()) + likelihood
-
-    def unfinished_pieces(self) -> Iterator[Episodes]:
-        """Each episode's pieces together and in order. The tally keeps them."""
-        return copy.copy(self.unfinished).drain()
 
     def open_ids(self) -> list[str]:
         """Of the episodes that lack only their end."""

@@ -91,7 +91,7 @@ def score(evaluator: Evaluator, batch: Episodes) -> Iterator[Share | tuple[str, 
         columns = pieces.first_t, pieces.first_t + pieces.lengths, pieces.endings != Ending.OPEN
         runs = list(zip(*(column.tolist() for column in columns), strict=True))
         tally, problem = _tallied(evaluator, pieces)
-        size = sum(held.nbytes for held in tally.unfinished_pieces())
+        size = sum(held.nbytes for held in tally.unfinished.waiting())
         yield eps_id, Pieces(runs, tally, size, problem)
 
 
