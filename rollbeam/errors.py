@@ -1,23 +1,63 @@
-"""The errors that Rollbeam raises on purpose. Each message gives the place, the cause and the remedy."""
+"""The errors that Rollbeam raises on purpose, and how their messages name options."""
 
+import contextlib
+import contextvars
 import importlib
+import json
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import ClassVar, TypeAlias
 
 
 class RollbeamError(Exception):
-    """A failure that the message explains in full, so the command line prints no traceback."""
+    """A problem that its message explains in full, so the command line prints no traceback.
+
+    Another error can be given as the cause. Its fields are then taken over, with `place` before its own.
+
+    Attributes:
+        code: The kind of problem, for programs to tell them apart.
+        place: The file, record or option concerned. It may be empty, like `remedy`.
+        cause: What is wrong there.
+        remedy: What to do about it.
+    """
+
+    code: ClassVar[str] = "failed"
+    # Beam would otherwise raise a copy that has the step's name in its message, and none of the fields.
+    _tagged_with_step = True
+
+    def __init__(self, cause: str | Exception, remedy: str = "", *, place: object = "") -> None:
+        places = [str(place)]
+        if isinstance(cause, RollbeamError):
+            places.append(cause.place)
+            remedy, cause = _sentences(cause.remedy, remedy), cause.cause
+        self.place: str = ": ".join(filter(None, places))
+        self.cause: str = str(cause)
+        self.remedy: str = remedy
+        super().__init__(_sentences(": ".join(filter(None, (self.place, self.cause))), remedy))
 
 
 class UsageError(RollbeamError, ValueError):
     """A bad option, environment, policy or destination."""
 
+    code = "bad_usage"
+
 
 class DataError(RollbeamError, ValueError):
     """Input that is damaged, contradictory or past a limit."""
 
+    code = "bad_data"
+
 
 class StorageError(RollbeamError):
     """A read or write that failed for good."""
+
+    code = "storage_failed"
+
+
+def _sentences(first: str, second: str) -> str:
+    if not (first and second):
+        return first or second
+    return f"{first} {second}" if first.endswith((".", "?")) else f"{first}. {second}"
 
 
 def describe(error: BaseException) -> str:
@@ -32,6 +72,39 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(
-            f"{purpose} needs {module}, which did not import ({describe(error)}). "
-            f"Install the '{extra}' extra: pip install '.[{extra}]' in a clone of Rollbeam."
+            f"{purpose} needs {module}, which did not import ({describe(error)})",
+            f"Install the '{extra}' extra: pip install '.[{extra}]' in a clone of Rollbeam.",
         ) from error
+
+
+# Spells an option, given its Python keyword and a value or None, as one front end takes it.
+Wording: TypeAlias = Callable[[str, object], str]
+
+
+def as_keyword(name: str, value: object) -> str:
+    if value is None:
+        return f"`{name}`"
+    return f"{name}={json.dumps(value, ensure_ascii=False) if isinstance(value, str | dict) else value}"
+
+
+wording: contextvars.ContextVar[Wording] = contextvars.ContextVar("wording", default=as_keyword)
+
+
+@contextlib.contextmanager
+def worded(how: Wording) -> Iterator[None]:
+    """Within the block, messages spell options in this way."""
+    token = wording.set(how)
+    try:
+        yield
+    finally:
+        wording.reset(token)
+
+
+def option(name: str, value: object = None) -> str:
+    """An option for a message: `on_error="skip"` in Python, and `--on-error skip` on the command line."""
+    return wording.get()(name, value)
+
+
+def mapped(ours: str, theirs: str = "COLUMN") -> str:
+    """The option that says where a table keeps one of our columns."""
+    return option("mapping", {ours: theirs})

@@ -32,7 +32,7 @@ class Actor:
 
     def __init__(self, policy: Policy, slots: int, rng: np.random.Generator, deterministic: bool) -> None:
         if deterministic and isinstance(policy, RandomPolicy | MaskedRandomPolicy):
-            raise UsageError(f"policy {NO_BEST_ACTION}")
+            raise UsageError(*NO_BEST_ACTION)
         self.policy, self.buffer = policy, policy.new_buffer(slots)
         self._slots, self._rng, self._deterministic = slots, rng, deterministic
         self._ahead = self._drawn_ahead(policy) if isinstance(policy, RandomPolicy) else None

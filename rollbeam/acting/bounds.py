@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbeam.acting.policy_failure import refuse
-from rollbeam.acting.space_leaves import DECLARE_SPACES
+from rollbeam.acting.space_leaves import declare_spaces
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Box, Tensor
 
@@ -30,8 +30,9 @@ class Logged(NamedTuple):
 
 
 STATE_THE_ROUTE = (
-    "the logs do not say how their actions reached the environment. Append ,logged=clip or ,logged=rescale "
-    "or ,logged=squash to the policy for what was done to them, or ,logged=action for nothing."
+    "the logs do not say how their actions reached the environment",
+    "Append ,logged=clip or ,logged=rescale or ,logged=squash to the policy for what was done to them, or "
+    ",logged=action for nothing.",
 )
 
 
@@ -76,13 +77,13 @@ class Bounds:
 
         Also gives per row the log-determinant of that map, and whether the result is strictly in bounds.
         """
-        refuse(rows & (logged.routes == Route.UNSTATED), STATE_THE_ROUTE)
+        refuse(rows & (logged.routes == Route.UNSTATED), *STATE_THE_ROUTE)
         if not self.declared:
-            refuse(rows, f"scoring these actions needs their bounds, which the logs lack. {DECLARE_SPACES}")
+            refuse(rows, "scoring these actions needs their bounds, which the logs lack", declare_spaces())
         squashed, rescaled = logged.routes == Route.SQUASH, logged.routes == Route.RESCALE
         stretched = squashed | rescaled
         if not self.closed.all():
-            refuse(stretched, f"{self.leaf} is unbounded, so nothing was scaled to it. Use logged=clip.")
+            refuse(stretched, f"{self.leaf} is unbounded, so nothing was scaled to it", "Use logged=clip.")
         values, log_slope = logged.sample.copy(), np.zeros(len(rows))
         log_slope[squashed] = log_tanh_slope(values[squashed]).sum(axis=1)
         values[squashed] = np.tanh(values[squashed])
@@ -96,5 +97,6 @@ class Bounds:
             refuse(
                 rows,
                 f"an element of {self.leaf} has equal bounds, so the policy and the logs have no density in "
-                "common. Evaluate a policy that bounds its actions as the logged one did.",
+                "common",
+                "Evaluate a policy that bounds its actions as the logged one did.",
             )

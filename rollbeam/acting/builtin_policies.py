@@ -12,14 +12,14 @@ from rollbeam.acting.model_policy import ModelPolicy, mask_leaves
 from rollbeam.acting.policy import Policy, Prediction
 from rollbeam.acting.policy_failure import PolicyFailure, screened
 from rollbeam.acting.policy_options import PolicyOptions
-from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared, split, value_counts
+from rollbeam.acting.space_leaves import declare_spaces, is_declared, split, value_counts
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.acting.uniform import RandomIntegers, RandomReals, RandomText, uniform_over
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Space, Tensor, leaf_spaces
-from rollbeam.errors import describe
+from rollbeam.errors import describe, option
 
-NO_BEST_ACTION = "random has no best action, so it cannot be deterministic. Give a model, or let it sample."
+NO_BEST_ACTION = "random has no best action, so it cannot be deterministic", "Give a model, or let it sample."
 
 
 @dataclass
@@ -33,7 +33,7 @@ class _Rows:
         return self.uniform.draw(rng, self.rows)
 
     def mode(self) -> Draw:
-        raise PolicyFailure(NO_BEST_ACTION)
+        raise PolicyFailure(*NO_BEST_ACTION)
 
     def log_prob(self, logged: Logged) -> Array:
         return self.uniform.log_prob(logged)
@@ -66,7 +66,7 @@ class MaskedRandomPolicy(ModelPolicy):
         self._width = 0
         for _, leaf in leaf_spaces(action_space):
             if not isinstance(leaf, Discrete | MultiDiscrete):
-                raise PolicyFailure(f"a mask cannot apply to {leaf}. Append ,mask=none to the policy.")
+                raise PolicyFailure(f"a mask cannot apply to {leaf}", "Append ,mask=none to the policy.")
             self._width += sum(value_counts(leaf))
         self.expect_width(self._width)
 
@@ -84,8 +84,8 @@ class MaskedRandomPolicy(ModelPolicy):
 def load_random(name: str, observation_space: Space, action_space: Space, options: PolicyOptions) -> Policy:
     if not all(is_declared(leaf) for _, leaf in leaf_spaces(action_space)):
         raise PolicyFailure(
-            f"the logs do not say what values the actions can take. {DECLARE_SPACES} "
-            "For a few choices, list them with --action-names A,B,..."
+            "the logs do not say what values the actions can take",
+            f"{declare_spaces()} For a few choices, list them with {option('action_names', 'A,B,...')}",
         )
     masked = options.mask not in (None, "none") or mask_leaves(observation_space, options.mask)
     return (MaskedRandomPolicy if masked else RandomPolicy)(name, observation_space, action_space, options)
@@ -110,8 +110,8 @@ class TablePolicy(ModelPolicy):
         ):
             raise PolicyFailure(
                 f"the table has {' x '.join(map(str, counts))} states, but the observations are "
-                f"{observation_space}. A table needs Discrete observations and a row for each. "
-                'For the same probabilities everywhere, write one flat list: {"probs": [0.5, 0.5]}.'
+                f"{observation_space}. A table needs Discrete observations and a row for each",
+                'For the same probabilities everywhere, write one flat list: {"probs": [0.5, 0.5]}.',
             )
         self.expect_outputs(["probs"])
         self.expect_width(self._probs.shape[-1])
@@ -125,8 +125,8 @@ class TablePolicy(ModelPolicy):
             wrong = (index < 0) | (index >= count)
             if index.dtype.kind == "f":
                 wrong |= index % 1 != 0
-            message = f"the observation is not one of the table's {count} states. Add a row for it."
-            indices.append(screened(index, wrong, 0, message, active).astype(np.intp, copy=False))
+            message = (f"the observation is not one of the table's {count} states", "Add a row for it.")
+            indices.append(screened(index, wrong, 0, *message, active).astype(np.intp, copy=False))
         probs = self._probs[tuple(indices)] if indices else np.tile(self._probs, (len(buffer.prev_reward), 1))
         return {"probs": probs}
 
@@ -136,14 +136,15 @@ def _read_table(data: bytes) -> Array:
     try:
         probs = np.array(json.loads(data)["probs"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise PolicyFailure(f"it is not a table of probabilities ({describe(error)}). {form}") from error
+        raise PolicyFailure(f"it is not a table of probabilities ({describe(error)})", form) from error
     if not probs.ndim or not probs.size or probs.dtype.kind not in "iuf":
-        raise PolicyFailure(f"probs is not a list of rows of numbers. {form}")
+        raise PolicyFailure("probs is not a list of rows of numbers", form)
     wrong = ~((probs >= 0).all(axis=-1) & (np.abs(probs.sum(axis=-1) - 1) <= SUM_TOLERANCE))
     if wrong.any():
         state = np.argwhere(wrong)[0].tolist()
         raise PolicyFailure(
-            f"probs{''.join(f'[{index}]' for index in state)} has the sum {probs[tuple(state)].sum():g} and "
-            f"the least value {probs[tuple(state)].min():g}. Make each row sum to 1, with nothing negative."
+            f"probs{''.join(f'[{index}]' for index in state)} has the sum {probs[tuple(state)].sum():g} "
+            f"and the least value {probs[tuple(state)].min():g}",
+            "Make each row sum to 1, with nothing negative.",
         )
     return probs.astype(np.float64)

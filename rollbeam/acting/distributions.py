@@ -11,7 +11,7 @@ from rollbeam.acting.policy_failure import refuse
 from rollbeam.acting.space_leaves import flat
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 # Beyond six deviations lies 1e-9 of a Gaussian, less than the rounding of a float32 logit.
@@ -50,10 +50,11 @@ def _over_last_axis(operation: np.ufunc, values: Array) -> Array:
     return functools.reduce(operation, (values[..., column, None] for column in range(width)))
 
 
-def _outside(leaf: Tensor) -> str:
+def _outside(leaf: Tensor) -> tuple[str, str]:
     return (
-        f"the logged action is not one of the policy's, {leaf}. Use a policy made for this environment, or "
-        "list the logged actions in its order with --action-names."
+        f"the logged action is not one of the policy's, {leaf}",
+        "Use a policy made for this environment, or list the logged actions in its order with "
+        f"{option('action_names')}.",
     )
 
 
@@ -80,7 +81,7 @@ class Categorical:
     def log_prob(self, logged: Logged) -> Array:
         values = flat(logged.actions)
         index = values - self._start
-        refuse(~((index >= 0) & (index < self._counts) & (index % 1 == 0)), _outside(self._leaf))
+        refuse(~((index >= 0) & (index < self._counts) & (index % 1 == 0)), *_outside(self._leaf))
         return self._log_prob_at(index.astype(np.int64))
 
     def choices(self) -> tuple[Array, Array]:
@@ -110,7 +111,7 @@ class Bernoulli:
 
     def log_prob(self, logged: Logged) -> Array:
         values = flat(logged.actions)
-        refuse((values != 0) & (values != 1), _outside(self._leaf))
+        refuse((values != 0) & (values != 1), *_outside(self._leaf))
         return self._log_prob_of(values == 1)
 
     def _actions(self, bits: Array) -> Array:
@@ -148,7 +149,7 @@ class Gaussian:
         """The density, over the logged variable, under which the environment gets this policy's actions."""
         unstated = logged.routes == Route.UNSTATED
         if self._route == Route.SQUASH:  # Some trainers log the value before tanh, and some the one after.
-            refuse(unstated, STATE_THE_ROUTE)
+            refuse(unstated, *STATE_THE_ROUTE)
         direct, differs = self._log_density(logged.sample), ~unstated & (logged.routes != self._route)
         if not differs.any():
             return direct
@@ -176,10 +177,10 @@ class Gaussian:
             mass = math.erfc(margin[uncovered][0] / math.sqrt(2)) / 2
             refuse(
                 uncovered,
-                f"the policy clips, which puts probability {mass:.2g} exactly on a bound of the actions, and "
-                "the logged policy never acts there, so the estimates would leave that out. Record with a "
-                "clipped Gaussian or evaluate a squashed one; if the logged actions are samples from before "
-                "clipping, append ,logged=clip to the policy.",
+                f"the policy clips, which puts probability {mass:.2g} exactly on a bound of the actions, "
+                "and the logged policy never acts there, so the estimates would leave that out",
+                "Record with a clipped Gaussian or evaluate a squashed one; if the logged actions are "
+                "samples from before clipping, append ,logged=clip to the policy.",
             )
 
 
@@ -198,7 +199,8 @@ class Chosen:
     def log_prob(self, logged: Logged) -> Array:
         if self._draw.logp is None:
             raise UsageError(
-                "the policy is deterministic over continuous actions, so no logged action has any weight. "
-                "Have it return a Gaussian's mean and log_std, or use a model alone with --estimators dm."
+                "the policy is deterministic over continuous actions, so no logged action has any weight",
+                "Have it return a Gaussian's mean and log_std, or use a model alone with "
+                f"{option('estimators', 'dm')}.",
             )
         return np.where(flat(logged.actions == self._draw.actions).all(axis=1), 0.0, -np.inf)

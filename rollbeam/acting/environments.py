@@ -62,8 +62,9 @@ class EnvMaker:
             env = self._target(**self._kwargs)
         if not isinstance(env, gym.Env | VectorEnv):
             raise UsageError(
-                f"environment {self._name}: the factory returned a {type(env).__name__}. "
-                "Return a gymnasium.Env or a gymnasium.vector.VectorEnv."
+                f"the factory returned a {type(env).__name__}",
+                "Return a gymnasium.Env or a gymnasium.vector.VectorEnv.",
+                place=f"environment {self._name}",
             )
         return env
 
@@ -80,8 +81,9 @@ class EnvMaker:
             if isinstance(env, VectorEnv):
                 if autoreset_mode(env) is None:
                     raise UsageError(
-                        f"environment {self._name}: it does not say when it resets a finished slot. "
-                        "Set metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
+                        "it does not say when it resets a finished slot",
+                        "Set metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode.",
+                        place=f"environment {self._name}",
                     )
                 return EnvFacts(self._source, spec, _vector_horizon(env), fixed_slots=int(env.num_envs))
             horizon = _horizon(env)
@@ -96,7 +98,9 @@ class EnvMaker:
         ):
             space = getattr(env, attribute, None)
             if not isinstance(space, gym.Space):
-                raise UsageError(f"environment {self._name}: set its {attribute} to a Gymnasium space.")
+                raise UsageError(
+                    f"set its {attribute} to a Gymnasium space.", place=f"environment {self._name}"
+                )
             spaces[column] = from_gymnasium(space, f"environment {self._name}: its {attribute}")
         return Spec(spaces)
 
@@ -134,7 +138,7 @@ class EnvMaker:
             else:
                 remedy = "Check the environment's keyword arguments." if self._kwargs else "Correct its code."
             raise UsageError(
-                f"environment {self._name}: it could not be built ({cause}). {remedy}"
+                f"it could not be built ({cause})", remedy, place=f"environment {self._name}"
             ) from error
 
 
@@ -177,7 +181,7 @@ def _resolve(source: str) -> registration.EnvSpec | Callable[..., Any]:
     if colon:
         if not is_reference(f"{module}:name"):
             raise UsageError(
-                f"environment {source}: write it as Id, package.module:Id or package.module:factory."
+                "write it as Id, package.module:Id or package.module:factory.", place=f"environment {source}"
             )
         try:
             namespace = load_attribute(f"{module}:__dict__")
@@ -187,8 +191,9 @@ def _resolve(source: str) -> registration.EnvSpec | Callable[..., Any]:
             factory: Callable[..., Any] = load_attribute(source)
             if not callable(factory):
                 raise UsageError(
-                    f"environment {source}: it is a {type(factory).__name__}. "
-                    "Name a function or class that builds the environment."
+                    f"it is a {type(factory).__name__}",
+                    "Name a function or class that builds the environment.",
+                    place=f"environment {source}",
                 )
             return factory
     found = _find(name)
@@ -196,7 +201,7 @@ def _resolve(source: str) -> registration.EnvSpec | Callable[..., Any]:
         importlib.import_module("ale_py")  # This registers the Atari games.
         found = _find(name)
     if found is None:
-        raise UsageError(f"environment {source}: no such id is registered. {_suggestion(name)}")
+        raise UsageError("no such id is registered", _suggestion(name), place=f"environment {source}")
     return found
 
 

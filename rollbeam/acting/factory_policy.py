@@ -11,7 +11,7 @@ from rollbeam.acting.foreign.torch_runtime import is_module, seeded
 from rollbeam.acting.model_policy import ModelPolicy
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.acting.policy_options import PolicyOptions
-from rollbeam.acting.space_leaves import DECLARE_SPACES, is_declared
+from rollbeam.acting.space_leaves import declare_spaces, is_declared
 from rollbeam.acting.state_buffer import StateBuffer
 from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Array, Nest, map_nest
@@ -44,12 +44,12 @@ class FactoryPolicy(ModelPolicy):
         self.is_recurrent, self.uses_rewards = bool(self._memory), "prev_reward" in wanted
         initial = getattr(self._function, "initial_state", None)
         if ("state" in wanted) != (initial is not None):
-            raise PolicyFailure("it has only one of a state parameter and an initial_state. Give it both.")
+            raise PolicyFailure("it has only one of a state parameter and an initial_state", "Give it both.")
         if initial is not None:
             try:
                 self.initial_state = _arrays(initial() if callable(initial) else initial)
             except Exception as error:
-                raise PolicyFailure(f"its initial_state failed ({describe(error)}). Correct it.") from error
+                raise PolicyFailure(f"its initial_state failed ({describe(error)})", "Correct it.") from error
 
     def run(
         self, obs: Nest, buffer: StateBuffer, active: Array | None, rng: np.random.Generator
@@ -74,7 +74,7 @@ class FactoryPolicy(ModelPolicy):
                 outputs[str(name)] = _arrays(output)
             except (ValueError, TypeError) as error:
                 raise PolicyFailure(
-                    f"the policy's {name} is not an array ({describe(error)}). Return numbers or strings."
+                    f"the policy's {name} is not an array ({describe(error)})", "Return numbers or strings."
                 ) from error
         return outputs
 
@@ -123,7 +123,7 @@ def _required(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
 
 def _build(factory: Callable[..., Any], observation_space: Space, action_space: Space) -> Callable[..., Any]:
     if not callable(factory):
-        raise PolicyFailure(f"it is a {type(factory).__name__}, not a factory. {_FORM}")
+        raise PolicyFailure(f"it is a {type(factory).__name__}, not a factory", _FORM)
     spaces = {"observation_space": observation_space, "action_space": action_space}
     parameters = _parameters(factory)
     required = _required(parameters)
@@ -131,7 +131,7 @@ def _build(factory: Callable[..., Any], observation_space: Space, action_space: 
         return factory  # It is the policy itself.
     by_name = set(required) <= set(spaces)
     if not by_name and len(required) != 2:
-        raise PolicyFailure(f"it takes ({', '.join(required)}), so it is not a factory. {_FORM}")
+        raise PolicyFailure(f"it takes ({', '.join(required)}), so it is not a factory", _FORM)
     try:
         with seeded(0):  # Weights that the factory leaves random are then the same in every worker.
             if by_name:
@@ -141,9 +141,9 @@ def _build(factory: Callable[..., Any], observation_space: Space, action_space: 
                 function = factory(*map(to_gymnasium, spaces.values()))
     except Exception as error:
         declared = all(is_declared(leaf) for space in spaces.values() for _, leaf in leaf_spaces(space))
-        remedy = "Correct it." if declared else f"The logs do not declare their spaces. {DECLARE_SPACES}"
-        raise PolicyFailure(f"the factory raised {describe(error)}. {remedy}") from error
+        remedy = "Correct it." if declared else f"The logs do not declare their spaces. {declare_spaces()}"
+        raise PolicyFailure(f"the factory raised {describe(error)}", remedy) from error
     if not callable(function):
-        raise PolicyFailure(f"it returned a {type(function).__name__}, which cannot be called. {_FORM}")
+        raise PolicyFailure(f"it returned a {type(function).__name__}, which cannot be called", _FORM)
     built: Callable[..., Any] = function
     return built

@@ -30,8 +30,9 @@ def open_stepper(maker: EnvMaker, facts: EnvFacts, slots: int, seed: int, *, inf
     if not isinstance(env, VectorEnv) or env.num_envs != slots:
         env.close()
         raise RollbeamError(
-            f"environment {name_of(facts.source)}: the run was planned for a vector of {slots}, "
-            "but this worker built something else. Make the factory give the same on every machine."
+            f"the run was planned for a vector of {slots}, but this worker built something else",
+            "Make the factory give the same on every machine.",
+            place=f"environment {name_of(facts.source)}",
         )
     return VectorStepper(env, facts.spec, seed, infos=infos)
 
@@ -87,7 +88,7 @@ class Game:
         self._in_policy = True
         if not _STANDARD_COLUMNS.isdisjoint(outputs):
             name = min(_STANDARD_COLUMNS & outputs.keys())
-            raise DataError(f"the policy's output {name!r} has the name of a standard column. Rename it.")
+            raise DataError(f"the policy's output {name!r} has the name of a standard column", "Rename it.")
         columns = {
             "obs": obs,
             "actions": actions,
@@ -122,16 +123,15 @@ class Game:
             if isinstance(error, Misfit | PolicyFailure) and error.slot is not None:
                 slot = error.slot
             if isinstance(error, RollbeamError):
-                cause = str(error)
+                cause, remedy = ": ".join(filter(None, (error.place, error.cause))), error.remedy
             elif self._in_policy:
-                cause = f"policy {self._actor.policy.name} raised {describe(error)}. Correct the policy."
+                cause = f"policy {self._actor.policy.name} raised {describe(error)}"
+                remedy = "Correct the policy."
             else:
-                cause = (
-                    f"environment {self._env_name} raised {describe(error)}. "
-                    "Correct the environment, or the actions that it gets."
-                )
+                cause = f"environment {self._env_name} raised {describe(error)}"
+                remedy = "Correct the environment, or the actions that it gets."
             kind = DataError if isinstance(error, DataError) else RollbeamError
-            raise kind(f"{self._place(slot)}: {without_secrets(cause, self._env_kwargs)}") from error
+            raise kind(without_secrets(cause, self._env_kwargs), remedy, place=self._place(slot)) from error
 
     def _place(self, slot: int | None) -> str:
         suspects = self._playing.nonzero()[0].tolist() if slot is None else [slot]

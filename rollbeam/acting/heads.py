@@ -7,8 +7,8 @@ from rollbeam.acting.distributions import Bernoulli, Categorical, Chosen, Distri
 from rollbeam.acting.policy_failure import PolicyFailure, screened
 from rollbeam.acting.policy_options import PolicyOptions
 from rollbeam.acting.space_leaves import (
-    DECLARE_SPACES,
     Leaf,
+    declare_spaces,
     flat,
     integer_range,
     is_continuous,
@@ -17,17 +17,18 @@ from rollbeam.acting.space_leaves import (
 )
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Discrete, MultiBinary, Space, Tensor, Text, leaf_spaces
+from rollbeam.errors import option
 
 # Admits float16 outputs and tables rounded to three places. What passes is normalised.
 SUM_TOLERANCE = 2e-3
 # Models often mask with the lowest float32 in place of -inf.
 _MASKED_BELOW = -1e30
-_NOT_FINITE = "the policy's output has a NaN or an infinity. Check its weights and the observation."
+_NOT_FINITE = ("the policy's output has a NaN or an infinity", "Check its weights and the observation.")
 _NOT_PROBABILITIES = (
-    "the policy's probabilities are not between 0 and 1 with a sum of 1. If they are logits, say so with "
-    "output=logits."
+    "the policy's probabilities are not between 0 and 1 with a sum of 1",
+    "If they are logits, say so with output=logits.",
 )
-_ALL_MASKED = "every action is masked or has probability 0. Leave at least one allowed."
+_ALL_MASKED = ("every action is masked or has probability 0", "Leave at least one allowed.")
 
 
 class _CategoricalHead:
@@ -36,7 +37,7 @@ class _CategoricalHead:
         counts = value_counts(leaf)
         self.width = sum(counts)
         if self.width >= 2**31:
-            raise PolicyFailure(f"{leaf} has too many values for a logit each. Use output=actions.")
+            raise PolicyFailure(f"{leaf} has too many values for a logit each", "Use output=actions.")
         self._counts, self._start = np.array(counts), integer_range(leaf)[0].astype(np.int64)
         self._real = None if len(set(counts)) == 1 else np.arange(max(counts)) < self._counts[:, None]
 
@@ -48,12 +49,12 @@ class _CategoricalHead:
         return padded
 
     def build(self, values: Array, mask: Array | None, active: Array | None) -> tuple[Distribution, Array]:
-        values = screened(values, ~(values < np.inf), 0.0, _NOT_FINITE, active)
+        values = screened(values, ~(values < np.inf), 0.0, *_NOT_FINITE, active)
         if self._kind == "probs":
-            probs = self._by_choice(screened(values, values < 0, 0.0, _NOT_PROBABILITIES, active), 0.0)
+            probs = self._by_choice(screened(values, values < 0, 0.0, *_NOT_PROBABILITIES, active), 0.0)
             wrong = np.abs(probs.sum(axis=2, keepdims=True) - 1) > SUM_TOLERANCE
             with np.errstate(divide="ignore"):
-                logits = np.log(screened(probs, wrong, 1.0, _NOT_PROBABILITIES, active))
+                logits = np.log(screened(probs, wrong, 1.0, *_NOT_PROBABILITIES, active))
             allowed = self._by_choice(np.ones(values.shape, bool) if mask is None else mask, False)
         else:
             logits = self._by_choice(values, -np.inf)
@@ -63,7 +64,7 @@ class _CategoricalHead:
         if not allowed.all():
             logits = np.where(allowed, logits, -np.inf)
             stuck = logits.max(axis=2, keepdims=True) == -np.inf
-            logits, allowed = screened(logits, stuck, 0.0, _ALL_MASKED, active), allowed | stuck
+            logits, allowed = screened(logits, stuck, 0.0, *_ALL_MASKED, active), allowed | stuck
         if self._kind == "q_values":
             best = np.arange(logits.shape[2]) == logits.argmax(axis=2, keepdims=True)
             logits = np.where(best, 0.0, -np.inf)
@@ -81,9 +82,9 @@ class _BernoulliHead:
         self._leaf, self._kind, self.width = leaf, kind, leaf.size
 
     def build(self, values: Array, mask: Array | None, active: Array | None) -> tuple[Distribution, Array]:
-        values = screened(values, np.isnan(values), 0.0, _NOT_FINITE, active)
+        values = screened(values, np.isnan(values), 0.0, *_NOT_FINITE, active)
         if self._kind == "probs":
-            values = screened(values, (values < 0) | (values > 1), 0.5, _NOT_PROBABILITIES, active)
+            values = screened(values, (values < 0) | (values > 1), 0.5, *_NOT_PROBABILITIES, active)
             with np.errstate(divide="ignore"):
                 values = np.log(values) - np.log1p(-values)
         return Bernoulli(values, self._leaf), values
@@ -98,8 +99,8 @@ class _GaussianHead:
         self._floors = np.repeat([-largest / 2, -150.0], leaf.size)
 
     def build(self, values: Array, mask: Array | None, active: Array | None) -> tuple[Distribution, Array]:
-        message = "the policy's mean or log_std is NaN, infinite or out of range. Check its weights."
-        values = screened(values, ~((values < self._limits) & (values > self._floors)), 0.0, message, active)
+        message = ("the policy's mean or log_std is NaN, infinite or out of range", "Check its weights.")
+        values = screened(values, ~((values < self._limits) & (values > self._floors)), 0.0, *message, active)
         size = self.width // 2
         return Gaussian(values[:, :size], values[:, size:], self._bounds, self._route), values
 
@@ -107,8 +108,8 @@ class _GaussianHead:
 def _bounds_for(leaf: Tensor, route: Route) -> Bounds:
     bounds = Bounds(leaf)
     if route not in bounds.routes:
-        remedy = "Use bounds=clip." if bounds.declared else DECLARE_SPACES
-        raise PolicyFailure(f"bounds={route.name.lower()} needs finite bounds, which {leaf} lacks. {remedy}")
+        remedy = "Use bounds=clip." if bounds.declared else declare_spaces()
+        raise PolicyFailure(f"bounds={route.name.lower()} needs finite bounds, which {leaf} lacks", remedy)
     return bounds
 
 
@@ -119,12 +120,13 @@ def _is_gaussian(leaf: Leaf, kind: str) -> bool:
 def _head(leaf: Leaf, kind: str, options: PolicyOptions) -> _CategoricalHead | _BernoulliHead | _GaussianHead:
     if isinstance(leaf, Text):
         raise PolicyFailure(
-            f"{kind} cannot describe the actions of {leaf}. To evaluate on logs of named actions, list them "
-            "in the policy's order with --action-names A,B,... Otherwise have the policy return actions."
+            f"{kind} cannot describe the actions of {leaf}",
+            "To evaluate on logs of named actions, list them in the policy's order with "
+            f"{option('action_names', 'A,B,...')} Otherwise have the policy return actions.",
         )
     if not is_declared(leaf) and not _is_gaussian(leaf, kind):
         raise PolicyFailure(
-            f"the logs do not say what values the actions, {leaf}, can take. {DECLARE_SPACES}"
+            f"the logs do not say what values the actions, {leaf}, can take", declare_spaces()
         )
     if is_continuous(leaf):
         if _is_gaussian(leaf, kind):
@@ -135,8 +137,8 @@ def _head(leaf: Leaf, kind: str, options: PolicyOptions) -> _CategoricalHead | _
     elif kind != "gaussian":
         return _CategoricalHead(leaf, kind, options.epsilon or 0.0)
     raise PolicyFailure(
-        f"{kind} cannot describe the actions of {leaf}. Use logits for discrete actions, gaussian for "
-        "continuous ones and action_dist_inputs for a mixture."
+        f"{kind} cannot describe the actions of {leaf}",
+        "Use logits for discrete actions, gaussian for continuous ones and action_dist_inputs for a mixture.",
     )
 
 
@@ -164,10 +166,10 @@ class Heads:
             )
         if options.epsilon and self.mask_width != self.width:
             raise PolicyFailure(
-                f"epsilon needs Discrete or MultiDiscrete actions, not {space}. Leave it out."
+                f"epsilon needs Discrete or MultiDiscrete actions, not {space}", "Leave it out."
             )
         if options.bounds and not continuous:
-            raise PolicyFailure(f"bounds needs continuous actions, not {space}. Leave it out.")
+            raise PolicyFailure(f"bounds needs continuous actions, not {space}", "Leave it out.")
 
     def build(
         self, values: Array, mask: Array | None, active: Array | None
@@ -198,31 +200,31 @@ class ChosenHead:
 
     def build(self, values: Array, active: Array | None) -> Chosen:
         leaf, rows = self._leaf, len(values)
-        outside = f"the policy chose an action outside {leaf}."
+        outside = f"the policy chose an action outside {leaf}"
         if isinstance(leaf, Text):
             wrong = np.array([not _spells(text, leaf) for text in values.tolist()])
-            filler, message = leaf.charset[:1] * leaf.min_length, f"{outside} Return one such string per row."
-            strings = screened(values, wrong, filler, message, active).astype(object)
+            filler, message = leaf.charset[:1] * leaf.min_length, (outside, "Return one such string per row.")
+            strings = screened(values, wrong, filler, *message, active).astype(object)
             return Chosen(strings, None, continuous=False)
         if values.size != rows * leaf.size or values.dtype.kind not in "biuf":
             raise PolicyFailure(
-                f"the policy's actions are {values.dtype} of shape {values.shape}. "
-                f"Return numbers of shape {(rows, *leaf.shape)}."
+                f"the policy's actions are {values.dtype} of shape {values.shape}",
+                f"Return numbers of shape {(rows, *leaf.shape)}.",
             )
         values = flat(values)
-        values = screened(values, ~np.isfinite(values), 0, _NOT_FINITE, active)
+        values = screened(values, ~np.isfinite(values), 0, *_NOT_FINITE, active)
         if not is_continuous(leaf):
             wrong = (values < self._low) | (values > self._high)
             if values.dtype.kind == "f":
                 wrong |= values % 1 != 0
-            values = screened(values, wrong, self._low, f"{outside} Correct the policy.", active)
+            values = screened(values, wrong, self._low, outside, "Correct the policy.", active)
             return Chosen(values.astype(leaf.dtype).reshape(rows, *leaf.shape), None, continuous=False)
         bounds, raw = self._bounds, self._bounds.shaped(values)
         if self._route is not None:
             return Chosen(bounds.apply(flat(raw), self._route), raw, continuous=True)
         wrong = (flat(raw) < bounds.low) | (flat(raw) > bounds.high)
-        message = f"{outside} Append ,bounds=clip to have it clipped."
-        inside = screened(flat(raw), wrong, np.clip(0, bounds.low, bounds.high), message, active)
+        message = outside, "Append ,bounds=clip to have it clipped."
+        inside = screened(flat(raw), wrong, np.clip(0, bounds.low, bounds.high), *message, active)
         return Chosen(bounds.shaped(inside), None, continuous=True)
 
 

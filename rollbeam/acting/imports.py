@@ -17,7 +17,7 @@ def is_reference(text: str) -> bool:
 def load_attribute(reference: str) -> Any:
     """Import the module and return the attribute. The working folder is searched last."""
     if not is_reference(reference):
-        raise UsageError(f"{reference!r} does not name a Python object. Write it as package.module:name.")
+        raise UsageError(f"{reference!r} does not name a Python object", "Write it as package.module:name.")
     module_name, _, name = reference.partition(":")
     # `python script.py` finds modules beside the user; an installed command would not.
     if "" not in sys.path and os.getcwd() not in sys.path:
@@ -29,13 +29,13 @@ def load_attribute(reference: str) -> Any:
             remedy = "Install it, or run from its folder."
             if module_name.endswith(".py"):
                 remedy = f"Leave out '.py': {module_name.removesuffix('.py')}:{name}."
-            raise UsageError(f"{reference}: there is no module {module_name!r}. {remedy}") from error
+            raise UsageError(f"there is no module {module_name!r}", remedy, place=reference) from error
         raise UsageError(
-            f"{reference}: importing {module_name} failed ({describe(error)}). Correct that module."
+            f"importing {module_name} failed ({describe(error)})", "Correct that module.", place=reference
         ) from error
     for part in name.split("."):
         try:
             found = getattr(found, part)
         except AttributeError as error:
-            raise UsageError(f"{reference}: {module_name} has no {name!r}. Check the name.") from error
+            raise UsageError(f"{module_name} has no {name!r}", "Check the name.", place=reference) from error
     return found

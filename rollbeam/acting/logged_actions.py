@@ -5,7 +5,7 @@ import numpy as np
 from rollbeam.acting.bounds import Bounds, Logged, Route
 from rollbeam.acting.policy import Policy
 from rollbeam.acting.policy_failure import PolicyFailure, refuse
-from rollbeam.acting.space_leaves import DECLARE_SPACES, flat, is_continuous, is_declared, split
+from rollbeam.acting.space_leaves import declare_spaces, flat, is_continuous, is_declared, split
 from rollbeam.acting.uniform import uniform_over
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
@@ -32,13 +32,13 @@ def logged_actions(policy: Policy, episodes: Episodes) -> list[Logged]:
     try:
         raws = split(episodes.column("raw_actions"), space) if has_raw.any() else None
     except (LookupError, ValueError) as error:
-        raise PolicyFailure("raw_actions is not nested like actions. Correct the logs.") from error
+        raise PolicyFailure("raw_actions is not nested like actions", "Correct the logs.") from error
     for position, leaf in enumerate(found):
         if isinstance(leaf, Tensor) and is_continuous(leaf):
             part = logged[position]._replace(routes=routes)
             if raws is not None:
                 part = _with_raw(part, np.ma.getdata(raws[position]), has_raw, Bounds(leaf), policy, episodes)
-            refuse(~np.isfinite(part.sample), "the logged action is not finite. Leave this episode out.")
+            refuse(~np.isfinite(part.sample), "the logged action is not finite", "Leave this episode out.")
             logged[position] = part
     return logged
 
@@ -66,9 +66,9 @@ def _with_raw(
     part: Logged, raw: Array, has_raw: Array, bounds: Bounds, policy: Policy, episodes: Episodes
 ) -> Logged:
     if raw.size != part.sample.size or raw.dtype.kind != "f":
-        raise PolicyFailure("raw_actions does not have the shape and type of actions. Correct the logs.")
+        raise PolicyFailure("raw_actions does not have the shape and type of actions", "Correct the logs.")
     if not bounds.declared:
-        refuse(has_raw, f"raw_actions cannot be read without the bounds of the actions. {DECLARE_SPACES}")
+        refuse(has_raw, "raw_actions cannot be read without the bounds of the actions", declare_spaces())
     actions, sample = part.sample, np.where(has_raw[:, None], flat(raw), part.sample)
     # Another program may have done the same arithmetic in lower precision.
     precision = 4 * max(float(np.finfo(dtype).eps) for dtype in (raw.dtype, bounds.leaf.dtype))
@@ -86,7 +86,8 @@ def _with_raw(
         routes[rows], settled = route, settled | rows
     refuse(
         ~settled,
-        "this episode's actions are not its raw_actions clipped, rescaled or squashed to "
-        f"{bounds.leaf}, so what action_logp describes is unknown. Check the action space.",
+        f"this episode's actions are not its raw_actions clipped, rescaled or squashed to {bounds.leaf}, so "
+        "what action_logp describes is unknown",
+        "Check the action space.",
     )
     return Logged(part.actions, sample, routes)

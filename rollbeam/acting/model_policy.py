@@ -37,14 +37,14 @@ def name_outputs(names: Sequence[str], declared: Sequence[str], action_space: Sp
     """The outputs' names once `output=` is applied, and the name of the one that gives the distribution."""
     names = list(names)
     if len(declared) > len(names):
-        raise PolicyFailure(f"output= lists {len(declared)} names for {len(names)} outputs. List fewer.")
+        raise PolicyFailure(f"output= lists {len(declared)} names for {len(names)} outputs", "List fewer.")
     if len(declared) == 1 and declared[0] not in names:
         known = [position for position, name in enumerate(names) if name in OUTPUT_KINDS]
         names[known[0] if known else 0] = declared[0]
     elif not set(declared) <= set(names):
         names[: len(declared)] = declared
     if len(set(names)) < len(names):
-        raise PolicyFailure(f"output= leaves two outputs with one name in {names}. List them all.")
+        raise PolicyFailure(f"output= leaves two outputs with one name in {names}", "List them all.")
     kinds = [name for name in declared or names if name in OUTPUT_KINDS]
     if not kinds:
         if any(is_continuous(leaf) for _, leaf in leaf_spaces(action_space)):
@@ -52,17 +52,17 @@ def name_outputs(names: Sequence[str], declared: Sequence[str], action_space: Sp
         else:
             choices = ",output=logits or ,output=probs or ,output=q_values or ,output=actions"
         raise PolicyFailure(
-            f"the policy does not say what its outputs {names} are. Append one of these: {choices}"
+            f"the policy does not say what its outputs {names} are", f"Append one of these: {choices}"
         )
     if len(kinds) > 1 and not declared:
         raise PolicyFailure(
-            f"the policy gives both {kinds[0]} and {kinds[1]}. Append ,output={kinds[0]} to choose."
+            f"the policy gives both {kinds[0]} and {kinds[1]}", f"Append ,output={kinds[0]} to choose."
         )
     kind = kinds[0]
     if kind == "mean" and not {"log_std", "std"} & set(names):
-        raise PolicyFailure("the policy gives a mean but no log_std. Add one, or append ,output=actions.")
+        raise PolicyFailure("the policy gives a mean but no log_std", "Add one, or append ,output=actions.")
     if clashes := sorted(_RESERVED & set(names) - {kind, "action_logp" if kind == "actions" else kind}):
-        raise PolicyFailure(f"its output {clashes[0]!r} has the name of a standard column. Rename it.")
+        raise PolicyFailure(f"its output {clashes[0]!r} has the name of a standard column", "Rename it.")
     return names, kind
 
 
@@ -90,12 +90,12 @@ class ModelPolicy(Policy):
         self._names = dict(zip(names, renamed, strict=True))
         if self.options.mask not in (None, "none", *renamed) and not self.mask_leaves:
             raise PolicyFailure(
-                f"mask={self.options.mask} is neither an output nor a key of {self.observation_space}. "
-                "Check the name."
+                f"mask={self.options.mask} is neither an output nor a key of {self.observation_space}",
+                "Check the name.",
             )
         if self._kind == "actions":
             if self.options.epsilon:
-                raise PolicyFailure("epsilon needs logits, probs or q_values, not actions. Leave it out.")
+                raise PolicyFailure("epsilon needs logits, probs or q_values, not actions", "Leave it out.")
             found = leaf_spaces(self.action_space)
             self._chosen_heads = [ChosenHead(leaf, self.options.bounds) for _, leaf in found]
         return self._names
@@ -117,7 +117,8 @@ class ModelPolicy(Policy):
             self.expect_outputs(list(given))
         if given.keys() != self._names.keys():
             raise PolicyFailure(
-                f"the policy's outputs changed from {list(self._names)} to {list(given)}. Keep them the same."
+                f"the policy's outputs changed from {list(self._names)} to {list(given)}",
+                "Keep them the same.",
             )
         outputs = {name: self._by_row(name, given[own], rows) for own, name in self._names.items()}
         columns = dict(outputs)
@@ -138,7 +139,7 @@ class ModelPolicy(Policy):
         layout = map_nest(lambda leaf: (leaf.dtype, leaf.shape[1:]), columns)
         if self._layout is not None and layout != self._layout:
             changed = next(name for name in layout if layout[name] != self._layout[name])
-            raise PolicyFailure(f"the policy's {changed} changed its dtype or shape. Keep them the same.")
+            raise PolicyFailure(f"the policy's {changed} changed its dtype or shape", "Keep them the same.")
         self._layout, prediction.outputs = layout, outputs
         return prediction
 
@@ -150,8 +151,8 @@ class ModelPolicy(Policy):
                 return values  # It may be shared by all rows.
             if values.shape[:1] != (rows,):
                 raise PolicyFailure(
-                    f"the policy's {name} has shape {values.shape} for {rows} observations. "
-                    "Return one row for each."
+                    f"the policy's {name} has shape {values.shape} for {rows} observations",
+                    "Return one row for each.",
                 )
             return values
 
@@ -164,12 +165,13 @@ class ModelPolicy(Policy):
             return values.astype(initial.dtype, casting="same_kind", copy=False)
 
         if state is None:
-            raise PolicyFailure("the policy has a state but gave no state_out. Return it at each step.")
+            raise PolicyFailure("the policy has a state but gave no state_out", "Return it at each step.")
         try:
             return map_nest(conform, self.initial_state, state)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise PolicyFailure(
-                f"the policy's state_out is not like its initial state ({describe(error)}). Make them agree."
+                f"the policy's state_out is not like its initial state ({describe(error)})",
+                "Make them agree.",
             ) from error
 
     def _leaves(self, name: str, output: Nest) -> list[Any]:
@@ -180,7 +182,9 @@ class ModelPolicy(Policy):
                 return found
         except (LookupError, ValueError, TypeError):
             pass
-        raise PolicyFailure(f"the policy's {name} are not nested like {self.action_space}. Make them agree.")
+        raise PolicyFailure(
+            f"the policy's {name} are not nested like {self.action_space}", "Make them agree."
+        )
 
     def _parameters(self, columns: dict[str, Nest]) -> Array:
         """Take the distribution's outputs out of `columns`, as one vector per row."""
@@ -189,16 +193,16 @@ class ModelPolicy(Policy):
         output = columns[kind] if kind == "q_values" else columns.pop(kind)
         parts = [output] if isinstance(output, np.ndarray) else self._leaves(kind, output)
         if any(part.dtype.kind not in "biuf" for part in parts):
-            raise PolicyFailure(f"the policy's {kind} are not numbers. Return an array of floats.")
+            raise PolicyFailure(f"the policy's {kind} are not numbers", "Return an array of floats.")
         values = flat(parts[0]) if len(parts) == 1 else np.concatenate(list(map(flat, parts)), axis=1)
         if kind != "mean":
             return values
         if isinstance(self.action_space, DictOf | TupleOf):
-            raise PolicyFailure("mean and log_std describe one Box. For a nest, return action_dist_inputs.")
+            raise PolicyFailure("mean and log_std describe one Box", "For a nest, return action_dist_inputs.")
         name = "log_std" if "log_std" in columns else "std"
         spread = np.asarray(columns.pop(name))
         if spread.size not in (values.size, values.shape[1]) or spread.dtype.kind not in "iuf":
-            raise PolicyFailure(f"the policy's {name} has shape {spread.shape}. Give it the mean's shape.")
+            raise PolicyFailure(f"the policy's {name} has shape {spread.shape}", "Give it the mean's shape.")
         spread = np.broadcast_to(spread.reshape(-1, values.shape[1]), values.shape).astype(np.float64)
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.concatenate([values, np.log(spread) if name == "std" else spread], axis=1)
@@ -224,16 +228,18 @@ class ModelPolicy(Policy):
         if logp is not None:
             if not isinstance(logp, np.ndarray) or logp.size != len(logp) or logp.dtype.kind not in "iuf":
                 raise PolicyFailure(
-                    "the policy's action_logp is not one number per row. Sum it over the action."
+                    "the policy's action_logp is not one number per row", "Sum it over the action."
                 )
             logp = logp.astype(np.float64).ravel()
-            refuse(~np.isfinite(logp), "the policy's action_logp is not finite. Correct the policy.", active)
+            refuse(
+                ~np.isfinite(logp), "the policy's action_logp is not finite", "Correct the policy.", active
+            )
         return Prediction(parts, columns, chosen=True, chosen_logp=logp)
 
 
 def _check_mask(width: int, heads: Heads) -> None:
     if width != heads.mask_width:
         raise PolicyFailure(
-            f"the action mask has {width} entries for {heads.mask_width} discrete choices. "
-            "Correct it, or append ,mask=none to the policy."
+            f"the action mask has {width} entries for {heads.mask_width} discrete choices",
+            "Correct it, or append ,mask=none to the policy.",
         )

@@ -29,7 +29,7 @@ def read_policy_file(location: Location, remedy: str = "Check the policy's path.
     try:
         return location.read_bytes()
     except FileNotFoundError as error:
-        raise UsageError(f"{location}: there is no such file. {remedy}") from error
+        raise UsageError("there is no such file", remedy, place=location) from error
 
 
 def _require(module: str) -> Any:
@@ -111,13 +111,16 @@ class OnnxFiles:
         try:
             names = sorted(set(_external_names(outline.FromString(model))))
         except (_require("google.protobuf.message").DecodeError, UnicodeError) as error:
-            raise UsageError(f"{location}: not an ONNX model ({describe(error)}). {_EXPORT_AGAIN}") from error
+            raise UsageError(
+                f"not an ONNX model ({describe(error)})", _EXPORT_AGAIN, place=location
+            ) from error
         external = {}
         for name in names:
             if not _stays_beside(location, name):
                 raise UsageError(
-                    f"{location}: its weights are in {name!r}, outside the model's folder. "
-                    "Export it with the weights beside it."
+                    f"its weights are in {name!r}, outside the model's folder",
+                    "Export it with the weights beside it.",
+                    place=location,
                 )
             external[name] = read_policy_file(
                 location.parent / name, f"It holds the weights of {location.name}, so copy it too."
@@ -140,4 +143,4 @@ class OnnxFiles:
                 return _new_session(model.url)
             except Exception as error:
                 cause = describe(error).replace(model.url, self.location.name)
-                raise UsageError(f"{self.location}: it does not load ({cause}). {_EXPORT_AGAIN}") from error
+                raise UsageError(f"it does not load ({cause})", _EXPORT_AGAIN, place=self.location) from error

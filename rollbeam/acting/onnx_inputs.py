@@ -30,7 +30,7 @@ class Port:
         try:
             dtype = np.dtype(_DTYPES.get(element, element))
         except (TypeError, ValueError, SyntaxError) as error:
-            raise PolicyFailure(f"{node.name} is a {node.type}. Export it as a plain tensor.") from error
+            raise PolicyFailure(f"{node.name} is a {node.type}", "Export it as a plain tensor.") from error
         sizes = tuple(size if isinstance(size, int) else None for size in node.shape)
         return cls(node.name, role, dtype, sizes)
 
@@ -61,8 +61,11 @@ class Feed:
             if codes is not None:
                 elements, part = part.size // len(part), flat(part)[:, codes[0]] == codes[1]
                 if check:
-                    message = f"the observation is out of range for the input {self.port}. Check the spaces."
-                    refuse(part.sum(axis=1) != elements, message, active)
+                    message = (
+                        f"the observation is out of range for the input {self.port}",
+                        "Check the spaces.",
+                    )
+                    refuse(part.sum(axis=1) != elements, *message, active)
             parts.append(part)
         joined = parts[0] if len(parts) == 1 else np.concatenate(list(map(flat, parts)), axis=1)
         return np.ascontiguousarray(joined, self.port.dtype).reshape(len(joined), *self.row_shape)
@@ -133,7 +136,7 @@ def match_inputs(
     if joined:
         groups = [_named(key, paths, prefix) for key in joined]
         if not all(groups):
-            raise PolicyFailure(f"inputs= names a key that {space} lacks. Choose from {', '.join(paths)}.")
+            raise PolicyFailure(f"inputs= names a key that {space} lacks", f"Choose from {', '.join(paths)}.")
         named = {ports[0].name: [position for group in groups for position in group]}
     unnamed = [port for port in ports if not named[port.name]]
     rest = [position for position in range(len(found)) if not any(position in n for n in named.values())]
@@ -152,10 +155,10 @@ def match_inputs(
             plans.append([feed for feed in feeds if feed])
     if not plans:
         raise PolicyFailure(
-            f"{problem}do not fit {space}. Use a model made for this environment, or {naming}."
+            f"{problem}do not fit {space}", f"Use a model made for this environment, or {naming}."
         )
     # A dict passed to an exporter need not have been in the space's order.
     alike = len({port.shape for port in unnamed}) < len(unnamed) and not isinstance(space, TupleOf)
     if len(plans) > 1 or alike:
-        raise PolicyFailure(f"{problem}fit {space} in more than one way. To choose, {naming}.")
+        raise PolicyFailure(f"{problem}fit {space} in more than one way", f"To choose, {naming}.")
     return plans[0]

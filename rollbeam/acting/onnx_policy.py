@@ -38,7 +38,7 @@ class OnnxPolicy(ModelPolicy):
         self._joined = declared if len(inputs) == 1 and len(declared) > 1 else ()
         if not inputs or (len(declared) > len(inputs) and not self._joined):
             raise PolicyFailure(
-                f"it has {len(inputs)} inputs, which is too few. Check the export and inputs=."
+                f"it has {len(inputs)} inputs, which is too few", "Check the export and inputs=."
             )
         names = [*declared, *(node.name for node in inputs[len(declared) :])]
         self._connect([Port.of(node, role) for node, role in zip(inputs, names, strict=False)])
@@ -89,7 +89,7 @@ class OnnxPolicy(ModelPolicy):
                 suffix = port.role.removeprefix("state_in")
                 if f"state_out{suffix}" not in outputs:
                     raise PolicyFailure(
-                        f"it takes {port.role} but gives no state_out{suffix}. Add that output."
+                        f"it takes {port.role} but gives no state_out{suffix}", "Add that output."
                     )
                 # torch's recurrent layers keep the batch on the second axis.
                 axis = port.shape.index(self._batch) if self._batch in port.shape else 0
@@ -151,7 +151,7 @@ class OnnxPolicy(ModelPolicy):
             )
             if values is not None and values.size != np.prod(shape):
                 raise PolicyFailure(
-                    f"the input {port} does not fit values of shape {values.shape}. Correct it."
+                    f"the input {port} does not fit values of shape {values.shape}", "Correct it."
                 )
             inputs[port.name] = (np.zeros(shape) if values is None else values.reshape(shape)).astype(
                 port.dtype
@@ -169,7 +169,7 @@ class OnnxPolicy(ModelPolicy):
             answers = self._session.run(None, inputs)
         except Exception as error:
             raise PolicyFailure(
-                f"the model failed ({describe(error)}). Check how it was exported."
+                f"the model failed ({describe(error)})", "Check how it was exported."
             ) from error
         results = {}
         axes = {port.name: axis for port, axis in self._state_outputs.values()}
@@ -193,7 +193,7 @@ def _row_shape(port: Port, batch_axis: int) -> tuple[int, ...]:
     sizes = port.shape[:batch_axis] + port.shape[batch_axis + 1 :]
     if None in sizes:
         raise PolicyFailure(
-            f"the input {port} has a dynamic size besides the batch. Export it with that fixed."
+            f"the input {port} has a dynamic size besides the batch", "Export it with that fixed."
         )
     return tuple(size or 0 for size in sizes)
 

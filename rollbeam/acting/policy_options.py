@@ -30,11 +30,11 @@ class PolicyOptions:
         values: dict[str, Any] = {}
         for name, text in given.items():
             if name not in valid:
-                raise UsageError(f"{place}: there is no option {name!r} here. Use {', '.join(valid)}.")
+                raise UsageError(f"there is no option {name!r} here", f"Use {', '.join(valid)}.", place=place)
             try:
                 values[name] = _value(name, text)
             except ValueError as error:
-                raise UsageError(f"{place}: {name}={text} is not valid. Give {error}.") from None
+                raise UsageError(f"{name}={text} is not valid", f"Give {error}.", place=place) from None
         return cls(**values)
 
     def given(self) -> dict[str, Any]:

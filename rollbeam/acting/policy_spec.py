@@ -74,7 +74,7 @@ class PolicySpec:
         else:
             source, options = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, "")
             if not callable(source) or not isinstance(options, str):
-                raise UsageError(f"a {type(spec).__name__} is not a policy. {_KINDS}")
+                raise UsageError(f"a {type(spec).__name__} is not a policy", _KINDS)
             kind, name = "factory", _name_of(source)
             with _refusing(name):
                 source = Snapshot(source) if is_module(source) else source
@@ -155,7 +155,7 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except PolicyFailure as error:
-        raise UsageError(f"policy {name}: {error}") from error
+        raise UsageError(error, place=f"policy {name}") from error
 
 
 def _parse_text(
@@ -176,7 +176,7 @@ def _parse_text(
     if folder := _FOLDER.fullmatch(text if isinstance(spec, str) or "/" in text else f"./{text}"):
         location = Location.of(folder[1].strip(), storage_options)
         return location.name, "rllib", location, folder[2] or ""
-    raise UsageError(f"{without_secrets(text)!r} is not a policy. {_KINDS}")
+    raise UsageError(f"{without_secrets(text)!r} is not a policy", _KINDS)
 
 
 def _name_of(factory: Factory) -> str:
@@ -191,6 +191,6 @@ def _pairs(options: str, policy: str) -> dict[str, str]:
     for option in filter(str.strip, options.split(",")):
         name, _, value = (part.strip() for part in option.partition("="))
         if name in pairs:
-            raise UsageError(f"policy {policy}: the option {name} comes twice. Give it once.")
+            raise UsageError(f"the option {name} comes twice", "Give it once.", place=f"policy {policy}")
         pairs[name] = value
     return pairs

@@ -23,8 +23,9 @@ class Player:
         policy = plan.options.policy
         if policy.fingerprint((plan.spec.observation, plan.spec.action)) != plan.policy_hash:
             raise RollbeamError(
-                f"policy {policy.name}: it has changed since the run was planned. "
-                "Run the command again, and leave the policy as it is while recording."
+                "it has changed since the run was planned",
+                "Run the command again, and leave the policy as it is while recording.",
+                place=f"policy {policy.name}",
             )
         self._plan, self._batch_bytes = plan, batch_bytes
         self._maker = EnvMaker(plan.env.source, plan.options.env_kwargs)
@@ -58,6 +59,8 @@ class Player:
             stepper.close()
         except Exception as error:
             raise RollbeamError(
-                f"environment {name_of(plan.env.source)}: closing it after work item {index} failed "
-                f"({without_secrets(describe(error), options.env_kwargs)}). Correct its close method."
+                f"closing it after work item {index} failed "
+                f"({without_secrets(describe(error), options.env_kwargs)})",
+                "Correct its close method.",
+                place=f"environment {name_of(plan.env.source)}",
             ) from error

@@ -66,22 +66,22 @@ class _Replay:
         for ours, theirs in zip(spaces, (episodes.spec.observation, episodes.spec.action), strict=True):
             if _shapes(ours) != _shapes(theirs):
                 raise DataError(
-                    f"policy {policy.name} is for {ours}, but the logs hold {theirs}. Check both."
+                    f"policy {policy.name} is for {ours}, but the logs hold {theirs}", "Check both."
                 )
         self._policy, self._episodes = policy, episodes
         self._per_call = min(max(_CALL_BYTES // max(sum(map(row_bytes, spaces)), 1), 1), _CALL_ROWS)
         self._rng = np.random.default_rng(0)
         with self.placed(DataError, np.arange(episodes.num_steps)):
             for name in ("obs", "actions"):
-                refuse(~episodes.known(name), f"{name} is null. Leave this episode out.")
+                refuse(~episodes.known(name), f"{name} is null", "Leave this episode out.")
             if policy.is_recurrent:
                 late = np.repeat(episodes.first_t != 0, episodes.lengths)
-                refuse(late, "a recurrent policy needs the episode from step 0. Pass whole episodes.")
+                refuse(late, "a recurrent policy needs the episode from step 0", "Pass whole episodes.")
             if policy.uses_rewards:
                 unknown = ~episodes.known("rewards")
                 unknown[episodes.offsets[1:] - 1] = False
                 refuse(
-                    unknown, "the policy takes prev_reward, but the reward is null. Use logs with rewards."
+                    unknown, "the policy takes prev_reward, but the reward is null", "Use logs with rewards."
                 )
         self._obs = episodes.obs
 
@@ -132,13 +132,13 @@ class _Replay:
         try:
             yield
         except UsageError as error:
-            raise UsageError(f"{place}: {error}") from error
+            raise UsageError(error, place=place) from error
         except PolicyFailure as error:
             row = int(rows[error.slot or 0])
             piece = int(np.searchsorted(self._episodes.offsets, row, "right")) - 1
             near = ", in the batch from" if error.slot is None else ","
             step = f"episode {self._episodes.id_column[piece].as_py()}, step {self._episodes.t[row]}"
-            raise kind(f"{place}{near} {step}: {error}") from error
+            raise kind(error, place=f"{place}{near} {step}") from error
 
 
 def _refuse_sampling(first: Prediction, second: Prediction) -> None:
@@ -146,6 +146,6 @@ def _refuse_sampling(first: Prediction, second: Prediction) -> None:
     varies = not all(np.array_equal(one.mode().actions, other.mode().actions) for one, other in pairs)
     if varies or (first.chosen_logp is not None and first.chosen_logp.any()):
         raise UsageError(
-            "it samples its own actions, so the probability of a logged one is unknown. "
-            "Have it return logits, probs, or mean and log_std."
+            "it samples its own actions, so the probability of a logged one is unknown",
+            "Have it return logits, probs, or mean and log_std.",
         )

@@ -18,10 +18,9 @@ from rollbeam.episodes.spaces import (
     TupleOf,
     leaf_spaces,
 )
+from rollbeam.errors import option
 
 Leaf: TypeAlias = Tensor | Text
-
-DECLARE_SPACES = "Name the environment with --spaces ENV."
 
 
 def split(values: Nest, space: Space) -> list[Any]:
@@ -93,3 +92,7 @@ def zeros(space: Space, rows: int) -> Nest:
 def flat(values: Array) -> Array:
     """One vector per row."""
     return values.reshape(len(values), -1)
+
+
+def declare_spaces() -> str:
+    return f"Name the environment with {option('spaces', 'ENV')}."

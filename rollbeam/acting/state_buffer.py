@@ -63,8 +63,8 @@ class StateBuffer:
             self._set(contents)
         except (ValueError, TypeError, KeyError, AttributeError, StopIteration) as error:
             raise DataError(
-                f"the saved policy state does not fit ({describe(error)}). "
-                "Restore it with the policy and number of slots that saved it."
+                f"the saved policy state does not fit ({describe(error)})",
+                "Restore it with the policy and number of slots that saved it.",
             ) from error
 
     def _contents(self) -> tuple[Nest, ...]:

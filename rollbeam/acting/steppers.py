@@ -227,7 +227,7 @@ def _step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
     except (TypeError, ValueError):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
         raise Misfit(
-            f"the environment's step returned {found}. "
-            "Return (observation, reward, terminated, truncated, info)."
+            f"the environment's step returned {found}",
+            "Return (observation, reward, terminated, truncated, info).",
         ) from None
     return obs, reward, terminated, truncated, info

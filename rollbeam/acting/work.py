@@ -55,11 +55,11 @@ class RolloutOptions:
     def __post_init__(self) -> None:
         if not (self.env.strip() if isinstance(self.env, str) else callable(self.env)):
             raise UsageError(
-                f"the environment must be a Gymnasium id or a function that builds one, not {self.env!r}. "
-                "Each worker builds its own."
+                f"the environment must be a Gymnasium id or a function that builds one, not {self.env!r}",
+                "Each worker builds its own.",
             )
         if not isinstance(self.policy, PolicySpec):
-            raise UsageError(f"the policy must be a PolicySpec, not {self.policy!r}. Use PolicySpec.parse.")
+            raise UsageError(f"the policy must be a PolicySpec, not {self.policy!r}", "Use PolicySpec.parse.")
         if (self.episodes is None) == (self.steps is None):
             raise UsageError("give the amount to record as either episodes or steps.")
         for name, least in (("episodes", 1), ("steps", 1), ("num_envs", 1), ("seed", 0)):
@@ -70,7 +70,7 @@ class RolloutOptions:
             object.__setattr__(self, name, int(value))
         if (self.num_envs or 0) > MAX_SLOTS:
             raise UsageError(
-                f"num_envs must be at most {MAX_SLOTS}, not {self.num_envs}. Add workers instead."
+                f"num_envs must be at most {MAX_SLOTS}, not {self.num_envs}", "Add workers instead."
             )
         kwargs: Any = {} if self.env_kwargs is None else self.env_kwargs
         if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
@@ -143,14 +143,15 @@ def plan_rollout(options: RolloutOptions) -> RolloutPlan:
     env = EnvMaker(options.env, options.env_kwargs).inspect()
     if options.num_envs and env.fixed_slots and options.num_envs != env.fixed_slots:
         raise UsageError(
-            f"environment {name_of(env.source)}: the factory builds {env.fixed_slots} environments, but "
-            f"num_envs is {options.num_envs}. Leave num_envs out, or change the factory's arguments."
+            f"the factory builds {env.fixed_slots} environments, but num_envs is {options.num_envs}",
+            "Leave num_envs out, or change the factory's arguments.",
+            place=f"environment {name_of(env.source)}",
         )
     slots, item_count = _divide(options, env)
     if slots * item_count > _SEED_RANGE:
         raise UsageError(
-            f"this run needs {slots * item_count:,} environment seeds, and one run has {_SEED_RANGE:,}. "
-            "Record it in several runs with different seeds."
+            f"this run needs {slots * item_count:,} environment seeds, and one run has {_SEED_RANGE:,}",
+            "Record it in several runs with different seeds.",
         )
     policy_hash = options.policy.fingerprint((env.spec.observation, env.spec.action))
     policy = options.policy.load(env.spec.observation, env.spec.action)

@@ -11,9 +11,10 @@ from rollbeam.cli.commands import convert, record
 from rollbeam.cli.console import tell
 from rollbeam.cli.evaluate import evaluate
 from rollbeam.cli.inspect import inspect
+from rollbeam.cli.options import as_flag
 from rollbeam.cli.train import train
 from rollbeam.cli.upkeep import clean, verify
-from rollbeam.errors import RollbeamError, UsageError, describe
+from rollbeam.errors import RollbeamError, UsageError, describe, worded
 
 app = typer.Typer(
     add_completion=False,
@@ -53,7 +54,8 @@ def run(arguments: Sequence[str]) -> int:
     if "--" in ours and ours[0] in _PIPELINE_COMMANDS:
         ours, beam_args = ours[: ours.index("--")], ours[ours.index("--") + 1 :]
     try:
-        status = app(ours, prog_name="rollbeam", standalone_mode=False, obj=beam_args)
+        with worded(as_flag):
+            status = app(ours, prog_name="rollbeam", standalone_mode=False, obj=beam_args)
     except RollbeamError as error:
         if os.environ.get("ROLLBEAM_TRACEBACK"):
             raise

@@ -8,7 +8,26 @@ import typer
 
 from rollbeam.errors import UsageError
 
+_FLAGS = {
+    "format": "from",
+    "mapping": "map",
+    "settings": "set",
+    "tags": "tag",
+    "format_options": "format-option",
+}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def as_flag(name: str, value: object) -> str:
+    """Spell an option as the command line takes it. See `rollbeam.errors.option`."""
+    if name == "beam_args":
+        return "the options after `--`"
+    flag = _FLAGS.get(name, name.replace("_", "-"))
+    if isinstance(value, dict):
+        return " ".join(f"--{flag} {key}={text}" for key, text in value.items())
+    if value is None or isinstance(value, bool):
+        return f"--no-{flag}" if value is False else f"--{flag}"
+    return f"--{flag} {value!r}" if value in (",", ".") or " " in str(value) else f"--{flag} {value}"
 
 
 def option(name: str, metavar: str | None, text: str) -> Any:
@@ -31,9 +50,9 @@ def json_object(text: str | None, name: str) -> dict[str, Any]:
         value = json.loads(text or "{}")
     except json.JSONDecodeError as error:
         cause = f"{error.msg} at character {error.pos}"
-        raise UsageError(f"{name} is not JSON ({cause}). Write it like '{{\"name\": 1}}'.") from None
+        raise UsageError(f"{name} is not JSON ({cause})", "Write it like '{\"name\": 1}'.") from None
     if not isinstance(value, dict):
-        raise UsageError(f"{name} must be a JSON object. Write it like '{{\"name\": 1}}'.")
+        raise UsageError(f"{name} must be a JSON object", "Write it like '{\"name\": 1}'.")
     return value
 
 
@@ -42,9 +61,9 @@ def pairs(texts: list[str] | None, name: str, form: str) -> dict[str, str]:
     for text in texts or ():
         key, equals, value = text.partition("=")
         if not (key and equals):
-            raise UsageError(f"{name} {text!r} is not of the form {form}. Write it that way.")
+            raise UsageError(f"{name} {text!r} is not of the form {form}", "Write it that way.")
         if found.setdefault(key, value) != value:
-            raise UsageError(f"{name} gives {key!r} two values. Keep one.")
+            raise UsageError(f"{name} gives {key!r} two values", "Keep one.")
     return found
 
 
@@ -52,4 +71,4 @@ def seconds(text: str) -> float:
     """Seconds from text such as `90s`, `30m`, `12h` or `7d`. Only zero may lack its unit."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])|0", text.strip().lower()):
         return float(match[1]) * _SECONDS[match[2]] if match[1] else 0.0
-    raise UsageError(f"{text!r} is not an age. Write it like 90s, 30m, 12h or 7d.")
+    raise UsageError(f"{text!r} is not an age", "Write it like 90s, 30m, 12h or 7d.")

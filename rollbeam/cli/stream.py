@@ -40,7 +40,9 @@ def stream_job(
     from rollbeam.pipelines.stream import StreamJob
 
     if not re.fullmatch(r"projects/[^/]+/subscriptions/[^/]+", subscription):
-        raise UsageError(f"the subscription is {subscription!r}. Write projects/PROJECT/subscriptions/NAME.")
+        raise UsageError(
+            f"the subscription is {subscription!r}", "Write projects/PROJECT/subscriptions/NAME."
+        )
     storage_options = opt.json_object(storage, "--storage-options")
     return StreamJob(
         subscription,

@@ -72,7 +72,9 @@ def parse(template: str, arguments: Sequence[str]) -> tuple[Any, list[str]]:
     ours = {each.name: each for each in parameters(template)}
     given, beam_args = _split(arguments, ours)
     if missing := [name for name, each in ours.items() if each.required and name not in given]:
-        raise UsageError(f"the {template} template lacks {' and '.join(missing)}. Add it to the parameters.")
+        raise UsageError(
+            f"the {template} template lacks {' and '.join(missing)}", "Add it to the parameters."
+        )
     spaces = given.pop("spaces", None) if template != "stream" else None
     options: list[str] = []
     positional: list[str] = []
@@ -111,7 +113,7 @@ def _split(arguments: Sequence[str], ours: dict[str, Parameter]) -> tuple[dict[s
                 _refuse_near_miss(name, ours)
             beam_args.append(word)
         elif name in given:
-            raise UsageError(f"{name} is given twice. Give it once, and a list as a JSON array.")
+            raise UsageError(f"{name} is given twice", "Give it once, and a list as a JSON array.")
         else:
             given[name] = value if equals else next(words, "")
     # A form's blank field arrives as empty text.
@@ -121,16 +123,16 @@ def _split(arguments: Sequence[str], ours: dict[str, Parameter]) -> tuple[dict[s
 def _refuse_near_miss(name: str, ours: dict[str, Parameter]) -> None:
     """Beam only logs an option that it does not know. A launcher may pass some, so those stay allowed."""
     if name in _EXPORT_OPTIONS:
-        raise UsageError(f"{name}: a template writes transitions only. Export with the command line.")
+        raise UsageError("a template writes transitions only", "Export with the command line.", place=name)
     spelt = name.replace("-", "_")
     if near := difflib.get_close_matches(_RENAMED.get(spelt, spelt), ours, n=1, cutoff=0.8):
-        raise UsageError(f"there is no parameter {name!r}. Did you mean {near[0]}?")
+        raise UsageError(f"there is no parameter {name!r}", f"Did you mean {near[0]}?")
 
 
 def _words(parameter: Parameter, text: str) -> list[str]:
     if parameter.kind is bool:
         if text.lower() not in ("true", "false"):
-            raise UsageError(f"{parameter.name} is {text!r}. Give true or false.")
+            raise UsageError(f"{parameter.name} is {text!r}", "Give true or false.")
         return [str(parameter.option)] if text.lower() == "true" else []
     values = _listed(parameter.name, text) if parameter.kind is list else [text]
     return [f"{parameter.option}={value}" if parameter.option else value for value in values]
@@ -143,7 +145,7 @@ def _listed(name: str, text: str) -> list[str]:
         values: list[str] = json.loads(text)
         if all(isinstance(value, str) for value in values):
             return values
-    raise UsageError(f'{name} is not a JSON array of strings. Give one value, or write ["a", "b"].')
+    raise UsageError(f"{name} is not a JSON array of strings", 'Give one value, or write ["a", "b"].')
 
 
 @contextlib.contextmanager

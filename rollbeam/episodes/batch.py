@@ -341,7 +341,9 @@ def build_episodes(
     if not len(ids) == len(endings) == len(starts) == pieces or (np.diff(offsets) < 1).any():
         raise DataError("each piece needs an id, an ending and at least one step.")
     if clashes := sorted(set(extras or ()) & set(RESERVED_COLUMNS)):
-        raise DataError(f"{clashes[0]!r} is the name of a standard column. Give the extra one another name.")
+        raise DataError(
+            f"{clashes[0]!r} is the name of a standard column", "Give the extra one another name."
+        )
     declared = {"rewards": _FLOAT64, "action_logp": _FLOAT64, **(spaces or {})}
     declared["new_obs"] = declared["obs"] = declared.get("obs") or space_of(obs)
     given = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs, **(extras or {})}
@@ -355,7 +357,7 @@ def build_episodes(
             absent = values is None
             columns[name] = pa.nulls(rows, arrow_type(space)) if absent else encode(values, space, rows, name)
         if len(columns[name]) != rows:
-            raise DataError(f"{name}: expected {rows} values, found {len(columns[name])}.")
+            raise DataError(f"expected {rows} values, found {len(columns[name])}.", place=name)
         if missing and name in missing:
             columns[name] = with_nulls(columns[name], missing[name])
         if space is not None and (name in ("obs", "actions") or (name != "new_obs" and not _is_plain(space))):

@@ -66,7 +66,7 @@ def _parts(values: Nest, space: DictOf | TupleOf, name: str) -> list[Nest]:
         return list(values)
     found = f"keys {list(values)}" if isinstance(values, dict) else f"a {type(values).__name__}"
     raise DataError(
-        f"{name}: expected the members of {space}, found {found}. Correct the values or the space."
+        f"expected the members of {space}, found {found}", "Correct the values or the space.", place=name
     )
 
 
@@ -75,9 +75,9 @@ def _encode_text(values: Nest, rows: int, name: str) -> pa.Array:
         # Through a list: Arrow cuts numpy's fixed-width strings at the first NUL.
         column = pa.array(values.tolist() if isinstance(values, np.ndarray) else values, pa.string())
     except (pa.ArrowException, TypeError, UnicodeError) as error:
-        raise DataError(f"{name}: expected one string per step ({describe(error)}).") from error
+        raise DataError(f"expected one string per step ({describe(error)}).", place=name) from error
     if len(column) != rows:
-        raise DataError(f"{name}: expected {rows} strings, found {len(column)}.")
+        raise DataError(f"expected {rows} strings, found {len(column)}.", place=name)
     return column
 
 
@@ -85,14 +85,17 @@ def _checked(values: Nest, space: Tensor, rows: int, name: str) -> Array:
     array = np.asarray(values)
     if array.shape != (rows, *space.shape) or array.dtype.kind not in "biuf":
         raise DataError(
-            f"{name}: expected {rows} values of {space}, found an array of {array.dtype} "
-            f"with shape {array.shape}. Correct the values or the space."
+            f"expected {rows} values of {space}, found an array of {array.dtype} with shape {array.shape}",
+            "Correct the values or the space.",
+            place=name,
         )
     with np.errstate(invalid="ignore", over="ignore"):
         stored = np.ascontiguousarray(array, space.dtype)
     if stored.dtype != array.dtype and not np.array_equal(stored, array, equal_nan=True):
         raise DataError(
-            f"{name}: {array.dtype} values do not fit {space} without loss. Cast them, or widen the space."
+            f"{array.dtype} values do not fit {space} without loss",
+            "Cast them, or widen the space.",
+            place=name,
         )
     return stored
 
@@ -166,8 +169,8 @@ def _check_cells(sizes: Array, expected: int, space: Tensor) -> None:
     # One short cell would shift every later row.
     if (sizes != expected).any():
         raise DataError(
-            f"a cell of {space} has length {sizes[sizes != expected][0]}, not {expected}. "
-            "The rows were changed without changing their space."
+            f"a cell of {space} has length {sizes[sizes != expected][0]}, not {expected}",
+            "The rows were changed without changing their space.",
         )
 
 

@@ -28,7 +28,7 @@ def with_spaces(batch: Episodes, declared: Spec) -> Episodes:
         except DataError as error:
             if same_values(found, space):
                 raise
-            raise DataError(f"{name} is {found}, but its declared space is {space}. {error}") from error
+            raise DataError(f"{name} is {found}, but its declared space is {space}", str(error)) from error
         batch = batch.with_column(name, with_nulls(column, ~original.known(name)))
     spaces = {**batch.spec.spaces, "obs": declared.observation, "actions": declared.action}
     return replace(batch, spec=replace(batch.spec, spaces=spaces))

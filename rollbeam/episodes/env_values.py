@@ -17,8 +17,10 @@ _REALS, _FLAGS = (float, int, np.floating), (bool, np.bool_)
 class Misfit(DataError):
     """A value that its space cannot hold. The caller adds the episode and step of `slot`."""
 
-    def __init__(self, message: str, slot: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, cause: str | Exception, remedy: str = "", *, place: object = "", slot: int | None = None
+    ) -> None:
+        super().__init__(cause, remedy, place=place)
         self.slot = slot
 
 
@@ -123,9 +125,9 @@ class Fitter:
 
     def _misfit(self, found: str, slot: int | None) -> Misfit:
         return Misfit(
-            f"the environment returned {found} for {self._name}, which does not fit {self._space}. "
+            f"the environment returned {found} for {self._name}, which does not fit {self._space}",
             "Correct the environment or its space.",
-            slot,
+            slot=slot,
         )
 
 
@@ -164,9 +166,10 @@ def final_step(infos: Any, slot: int, slots: int) -> Mapping[str, Any]:
     final: Mapping[str, Any] = slot_info(infos, slot, slots)
     if final.get("final_obs") is None:
         raise Misfit(
-            "the environment resets in the same step but gave no info['final_obs'], so the last "
-            "observation is lost. Provide it, or use another autoreset mode.",
-            slot,
+            "the environment resets in the same step but gave no info['final_obs'], so the last observation "
+            "is lost",
+            "Provide it, or use another autoreset mode.",
+            slot=slot,
         )
     return final
 
@@ -181,7 +184,9 @@ def _flags(values: Any, count: int, name: str, slot: int | None) -> Array:
     given = _numbers(values, count, name, slot)
     flags = given.astype(bool)
     if given.dtype.kind != "b" and (flags != given).any():
-        raise Misfit(f"the environment returned {_shown(values)} for {name}. Return True or False.", slot)
+        raise Misfit(
+            f"the environment returned {_shown(values)} for {name}", "Return True or False.", slot=slot
+        )
     return flags
 
 
@@ -193,15 +198,15 @@ def _numbers(values: Any, count: int, name: str, slot: int | None) -> Array:
     if given.size != count or given.dtype.kind not in "biuf":
         wanted = "one number" if name == "reward" else "True or False"
         raise Misfit(
-            f"the environment returned {_shown(values)} for {name}. "
+            f"the environment returned {_shown(values)} for {name}",
             f"Return {wanted}{' for each slot' if slot is None else ''}.",
-            slot,
+            slot=slot,
         )
     return given.reshape(count)
 
 
 def _bad_reward(slot: int) -> Misfit:
-    return Misfit("the environment returned NaN for reward. Return one number.", slot)
+    return Misfit("the environment returned NaN for reward", "Return one number.", slot=slot)
 
 
 def _shown(value: Any) -> str:

@@ -186,8 +186,9 @@ class Gatherer:
             self._spill.flush()
         except OSError as error:
             raise StorageError(
-                f"{tempfile.gettempdir()}: cannot hold unfinished episodes ({describe(error)}). "
-                "Free space there, or point TMPDIR elsewhere."
+                f"cannot hold unfinished episodes ({describe(error)})",
+                "Free space there, or point TMPDIR elsewhere.",
+                place=tempfile.gettempdir(),
             ) from error
         self._spilled += 1
         chunk = _Chunk(None, 1, (start, len(data)))
@@ -200,13 +201,16 @@ def _put_in_order(eps_id: str, episode: _Episode) -> None:
     for piece in episode.pieces:
         if piece.first_t < next_t:
             raise DataError(
-                f"episode {eps_id}: step {piece.first_t} comes twice. Give each episode its own id."
+                f"step {piece.first_t} comes twice",
+                "Give each episode its own id.",
+                place=f"episode {eps_id}",
             )
         next_t = piece.first_t + piece.length
     if episode.length is not None and next_t > episode.length:
         raise DataError(
-            f"episode {eps_id}: it goes on after its end at step {episode.length - 1}. "
-            "Give each episode its own id."
+            f"it goes on after its end at step {episode.length - 1}",
+            "Give each episode its own id.",
+            place=f"episode {eps_id}",
         )
 
 

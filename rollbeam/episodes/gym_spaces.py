@@ -39,13 +39,16 @@ def from_gymnasium(space: gym.Space[Any], place: str = "the space") -> Space:
     if isinstance(space, gym.Dict):
         for key in space.spaces:
             if not isinstance(key, str):
-                raise UsageError(f"{place} has the key {key!r}, which cannot name a column. Use string keys.")
+                raise UsageError(
+                    f"{place} has the key {key!r}, which cannot name a column", "Use string keys."
+                )
         return DictOf(
             tuple((key, from_gymnasium(member, f"{place}[{key!r}]")) for key, member in space.items())
         )
     raise UsageError(
-        f"{place} is a {type(space).__name__} space, which Rollbeam cannot store. Wrap the environment so "
-        "that it uses Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or Tuple."
+        f"{place} is a {type(space).__name__} space, which Rollbeam cannot store",
+        "Wrap the environment so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict or "
+        "Tuple.",
     )
 
 

@@ -23,7 +23,7 @@ def decode_info(text: str) -> Any:
         return json.loads(text, object_hook=_untagged)
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"{text[:60]!r} is not an encoded info ({describe(error)}). Read it with json.loads instead."
+            f"{text[:60]!r} is not an encoded info ({describe(error)})", "Read it with json.loads instead."
         ) from error
 
 

@@ -98,6 +98,6 @@ def _cast(column: pa.Array, field: pa.Field) -> pa.Array:
 
 def _conflict(name: str, ours: object, theirs: object) -> DataError:
     return DataError(
-        f"column {name!r} holds {ours}, but the new rows have {theirs}, and a column's type never changes. "
-        "Write these rows to a dataset of their own."
+        f"column {name!r} holds {ours}, but the new rows have {theirs}, and a column's type never changes",
+        "Write these rows to a dataset of their own.",
     )

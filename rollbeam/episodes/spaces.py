@@ -154,8 +154,8 @@ def space_of(values: Nest) -> Space:
     if array.dtype.kind in "OUT" and array.ndim == 1:
         return Text()
     raise DataError(
-        f"values of dtype {array.dtype} and shape {array.shape[1:]} cannot be stored. "
-        "Use numbers, booleans, one string per step, or dicts and tuples of those."
+        f"values of dtype {array.dtype} and shape {array.shape[1:]} cannot be stored",
+        "Use numbers, booleans, one string per step, or dicts and tuples of those.",
     )
 
 

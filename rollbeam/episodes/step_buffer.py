@@ -58,8 +58,9 @@ class _Column:
             return sum(self._put(ours, time, theirs) for ours, theirs in zip(held, values, strict=True))
         expected = space_of(map_nest(lambda leaf: leaf[0], held))
         raise DataError(
-            f"{self.name}: expected a row of {expected} for each slot, found {space_of(values)}. "
-            "A column keeps its dtype and shape from step to step."
+            f"expected a row of {expected} for each slot, found {space_of(values)}",
+            "A column keeps its dtype and shape from step to step.",
+            place=self.name,
         )
 
     def grow(self, capacity: int) -> None:

@@ -98,12 +98,12 @@ def _checked_spec(rows: pa.RecordBatch) -> Spec:
     encoded = (rows.schema.metadata or {}).get(SPEC_KEY)
     if encoded is None:
         raise DataError(
-            "these rows have lost the schema metadata that gives their spaces. "
-            "Copy it from ToTransitions' output with replace_schema_metadata."
+            "these rows have lost the schema metadata that gives their spaces",
+            "Copy it from ToTransitions' output with replace_schema_metadata.",
         )
     if absent := [name for name in RESERVED_COLUMNS if name not in rows.schema.names]:
         raise DataError(
-            f"these rows have no {absent[0]!r} column. Keep all of {', '.join(RESERVED_COLUMNS)}."
+            f"these rows have no {absent[0]!r} column", f"Keep all of {', '.join(RESERVED_COLUMNS)}."
         )
     spec = decode_spec(encoded)
     expected = {"eps_id": pa.string(), "t": pa.int64(), "rewards": pa.float64()}
@@ -112,8 +112,8 @@ def _checked_spec(rows: pa.RecordBatch) -> Spec:
         space = spec.space(field.name)
         kind = expected.get(field.name, field.type) if space is None else arrow_type(space)
         if field.type != kind:
-            raise DataError(f"column {field.name!r} must be {kind}, but is {field.type}. Cast it back.")
+            raise DataError(f"column {field.name!r} must be {kind}, but is {field.type}", "Cast it back.")
     for name in ("eps_id", "t"):
         if rows.column(name).null_count:
-            raise DataError(f"column {name!r} has nulls. Every row needs its episode and step.")
+            raise DataError(f"column {name!r} has nulls", "Every row needs its episode and step.")
     return spec

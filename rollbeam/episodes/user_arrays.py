@@ -28,7 +28,7 @@ def from_arrays(
     for name, values in (given | outputs).items():
         if name != "obs" and (rows := _rows(name, values)) != steps:
             raise DataError(
-                f"{steps} actions need {steps} values of {name}, found {rows}. Give one per step."
+                f"{steps} actions need {steps} values of {name}, found {rows}", "Give one per step."
             )
     obs, new_obs = _aligned(given.get("obs"), given.get("new_obs"), counts)
     batch = build_episodes(
@@ -57,11 +57,11 @@ def from_arrays(
 def _copied(name: str, values: Nest) -> Nest:
     def leaf(value: Any) -> Array:
         if np.ma.is_masked(value):
-            raise DataError(f"{name} has masked values. Fill them in, or leave those episodes out.")
+            raise DataError(f"{name} has masked values", "Fill them in, or leave those episodes out.")
         try:
             return np.asarray(value).copy()
         except (ValueError, TypeError, RuntimeError) as error:
-            raise DataError(f"{name} does not form an array. Give every step the same shape.") from error
+            raise DataError(f"{name} does not form an array", "Give every step the same shape.") from error
 
     return map_nest(leaf, values)
 
@@ -71,7 +71,7 @@ def _rows(name: str, values: Nest) -> int:
     if len(counts) != 1 or 0 in counts:
         found = " and ".join(map(str, sorted(counts))) or "no"
         raise DataError(
-            f"{name} has {found} rows. Give each of its arrays one row per step, and at least one."
+            f"{name} has {found} rows", "Give each of its arrays one row per step, and at least one."
         )
     return counts.pop()
 
@@ -95,8 +95,9 @@ def _aligned(obs: Nest, new_obs: Nest, lengths: Array) -> tuple[Nest, Nest]:
         return obs, new_obs
     if rows != steps + len(lengths) or new_obs is not None:
         raise DataError(
-            f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, "
-            f"or {steps} with new_obs; found {rows}. End each episode with its final observation."
+            f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, or "
+            f"{steps} with new_obs; found {rows}",
+            "End each episode with its final observation.",
         )
     before = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     return map_nest(lambda leaf: leaf[before], obs), map_nest(lambda leaf: leaf[before + 1], obs)
@@ -116,9 +117,9 @@ def _by_episode(name: str, flag: Any, lengths: Array) -> Array:
     if values.shape in ((), lengths.shape):
         return np.broadcast_to(values, lengths.shape).astype(np.uint8)
     if values.shape != (lasts[-1] + 1,):
-        raise DataError(f"{name} has shape {values.shape}. Give one flag, one per episode or one per step.")
+        raise DataError(f"{name} has shape {values.shape}", "Give one flag, one per episode or one per step.")
     if (early := np.setdiff1d(np.flatnonzero(values), lasts)).size:
-        raise DataError(f"{name} is set at row {early[0]}, inside an episode. Correct it or the lengths.")
+        raise DataError(f"{name} is set at row {early[0]}, inside an episode", "Correct it or the lengths.")
     return np.asarray(values[lasts], np.uint8)
 
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.spaces import Discrete, Tensor, Text
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, UsageError, option
 from rollbeam.evaluation.inputs import place_of
 
 
@@ -18,8 +18,9 @@ def numbered_spec(spec: Spec, names: Sequence[str]) -> Spec:
         return spec
     if not (isinstance(spec.action, Text) or (type(spec.action) is Tensor and not spec.action.shape)):
         raise UsageError(
-            f"--action-names is for one word or number a step, with no declared space, but the actions are "
-            f"{spec.action}. Leave it out."
+            f"{option('action_names')} is for one word or number a step, with no declared space, but the "
+            f"actions are {spec.action}",
+            "Leave it out.",
         )
     return replace(spec, spaces={**spec.spaces, "actions": Discrete("int64", (), len(names))})
 
@@ -34,8 +35,9 @@ def numbered(episodes: Episodes, names: Sequence[str]) -> Episodes:
     if positions.null_count > logged.null_count:
         row = pc.index(pc.and_(positions.is_null(), logged.is_valid()), True).as_py()
         raise DataError(
-            f"{place_of(episodes, row)}: the action {logged[row].as_py()[:60]!r} is not in --action-names. "
-            "List every action, as the logs spell it."
+            f"the action {logged[row].as_py()[:60]!r} is not in {option('action_names')}",
+            "List every action, as the logs spell it.",
+            place=place_of(episodes, row),
         )
     if "action_dist_inputs" in episodes.columns:  # Nothing says that its order is that of the names.
         episodes = replace(episodes, steps=episodes.steps.drop_columns("action_dist_inputs"))

@@ -49,7 +49,7 @@ def _source(spec: Any, storage_options: StorageOptions) -> PolicySpec | Column:
         return PolicySpec.parse(spec, storage_options)
     kind, _, name = spec.partition(":")
     if not name:
-        raise UsageError(f"policy {spec!r} names no column. Write it like {spec}NAME.")
+        raise UsageError(f"policy {spec!r} names no column", f"Write it like {spec}NAME.")
     return Column(name, is_log=kind == "column")
 
 
@@ -64,12 +64,12 @@ def _named_sources(policies: Policies, storage_options: StorageOptions) -> dict[
         # Checkpoints in different folders often share a file name.
         names = [name if short.count(name) == 1 else str(s) for name, s in zip(short, specs, strict=True)]
     if not names:
-        raise UsageError("there is no policy to evaluate. Give at least one.")
+        raise UsageError("there is no policy to evaluate", "Give at least one.")
     for name in names:
         if not isinstance(name, str) or not name:
-            raise UsageError(f"{name!r} cannot name a policy. Use text that is not empty.")
+            raise UsageError(f"{name!r} cannot name a policy", "Use text that is not empty.")
         if names.count(name) > 1:
-            raise UsageError(f"policy {name!r} is given twice. Give each policy once.")
+            raise UsageError(f"policy {name!r} is given twice", "Give each policy once.")
     return dict(zip(names, sources, strict=True))
 
 
@@ -80,13 +80,13 @@ def _by_policy(column: ModelColumn, option: str, names: list[str]) -> Mapping[st
         listed: list[Any] = list(column) if isinstance(column, list | tuple) else [column]
         if len(listed) != len(names):
             raise UsageError(
-                f"{option} holds one policy's values, but there are {len(listed)} for {len(names)} "
-                "policies. Give one for each, in the same order."
+                f"{option} holds one policy's values, but there are {len(listed)} for {len(names)} policies",
+                "Give one for each, in the same order.",
             )
         column = dict(zip(names, listed, strict=True))
     if set(column) != set(names):
-        raise UsageError(f"{option} is given for {list(column)}. Give one for each of {names}.")
+        raise UsageError(f"{option} is given for {list(column)}", f"Give one for each of {names}.")
     for name in column.values():
         if not isinstance(name, str) or not name:
-            raise UsageError(f"{option} is {name!r}. Give a column's name.")
+            raise UsageError(f"{option} is {name!r}", "Give a column's name.")
     return column

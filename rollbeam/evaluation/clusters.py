@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.estimators.contrasts import LOGGED
 from rollbeam.estimators.groups import KeyedSums
 from rollbeam.evaluation.times import is_calendar, time_columns
@@ -68,8 +68,10 @@ def cluster_columns(pieces: Episodes, choice: str | None, seed: int) -> dict[str
         chosen = {f"cluster/{choice}": pa.array(times // 86_400, from_pandas=True)}
     else:
         raise DataError(
-            f"--cluster {choice}: no such column holds one value a step. Check its name. A table's state "
-            "goes by obs and its time by timestamp, and only a log with times can be resampled by date."
+            "no such column holds one value a step",
+            "Check its name. A table's state goes by obs and its time by timestamp, and only a log with "
+            "times can be resampled by date.",
+            place=option("cluster", choice),
         )
     firsts = pieces.offsets[:-1]
     return {

@@ -136,8 +136,9 @@ class Evaluator:
         ):
             if first != second and candidate.is_stored:
                 raise RollbeamError(
-                    f"policy {candidate.name}: it changed while it was being evaluated. "
-                    "Run again, on a copy that nothing writes to."
+                    "it changed while it was being evaluated",
+                    "Run again, on a copy that nothing writes to.",
+                    place=f"policy {candidate.name}",
                 )
 
     def _gather(self, tally: Tally, pieces: Episodes) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.nests import Array
+from rollbeam.errors import mapped, option
 from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.estimates import FEWEST_EPISODES_FOR_INTERVAL
 from rollbeam.evaluation.censoring import CutOff
@@ -153,8 +154,8 @@ def _cut_off_in_words(cut_off: CutOff, episodes: int) -> str:
     found = " and ".join(f"{count:,} {what}" for count, what in kinds if count)
     return (
         f"Of {episodes:,} episodes, {found}, so they seem to be cut off. Their missing rewards could move "
-        f"the mean return by about {cut_off.shift:.2g}. Select with --where those that began long enough "
-        "before the log's end to finish, or give the real limit with --time-limit."
+        f"the mean return by about {cut_off.shift:.2g}. Select with {option('where')} those that began long "
+        f"enough before the log's end to finish, or give the real limit with {option('time_limit')}."
     )
 
 
@@ -163,20 +164,21 @@ def _dependence(sums: EstimatorSums, options: EvaluationOptions, few: float) -> 
     if sessions.repeats and sums.lifetimes.by_length.keys.max() == 1:
         yield Flaw(
             f"Each row was read as an episode, but the column {sessions.name!r} repeats and looks like a "
-            f"session. If an action can change the rest of its session, read sessions as episodes with --map "
-            f"eps_id=COLUMN. If not, confirm that with --cluster COLUMN, or --cluster none.",
+            "session. If an action can change the rest of its session, read sessions as episodes with "
+            f"{mapped('eps_id')}. If not, confirm that with {option('cluster', 'COLUMN')}, or "
+            f"{option('cluster', 'none')}.",
             sessions.repeats > few,
         )
     if clusters.repeats and options.cluster is None:
         yield Flaw(
             f"The column {clusters.name!r} repeats and looks like a user, so each user's episodes are "
-            "resampled together. To turn that off, add --cluster none.",
+            f"resampled together. To turn that off, add {option('cluster', 'none')}.",
             False,
         )
     if (effective := clusters.effective()) < FEWEST_CLUSTERS:
         yield Flaw(
             f"The column {clusters.name!r} gives only {effective:.1f} effective clusters, where an interval "
             f"needs {FEWEST_CLUSTERS}. The largest has {clusters.largest:,} episodes. Log more clusters, "
-            "leave a placeholder empty or, if episodes are independent, add --cluster none.",
+            f"leave a placeholder empty or, if episodes are independent, add {option('cluster', 'none')}.",
             True,
         )

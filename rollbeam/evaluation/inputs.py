@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped, option
 from rollbeam.evaluation.candidates import Column
 
 # Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
@@ -14,8 +14,8 @@ LARGEST_MAGNITUDE = 1e80
 
 def rewards_of(episodes: Episodes) -> Array:
     remedy = (
-        "An estimate needs every reward. Name a table's column with --map rewards=COLUMN, select only the "
-        "episodes that have them, or ask for the likelihood alone with --estimators none."
+        f"An estimate needs every reward. Name a table's column with {mapped('rewards')}, select only the "
+        f"episodes that have them, or ask for the likelihood alone with {option('estimators', 'none')}."
     )
     return _checked(episodes, _floats(episodes, "rewards", remedy), "rewards", remedy)
 
@@ -23,8 +23,8 @@ def rewards_of(episodes: Episodes) -> Array:
 def logged_logp(episodes: Episodes) -> Array:
     remedy = (
         "Log the log-probability that the acting policy gave each action, after exploration and masking. "
-        "Name a table's column of probabilities with --map action_prob=COLUMN, or add --fit-behaviour to "
-        "estimate them by cloning the logged actions."
+        f"Name a table's column of probabilities with {mapped('action_prob')}, or add "
+        f"{option('fit_behaviour', True)} to estimate them by cloning the logged actions."
     )
     return _checked(episodes, _floats(episodes, "action_logp", remedy), "action_logp", remedy)
 
@@ -54,8 +54,9 @@ def truncated_rows(episodes: Episodes) -> Array:
     lasts = episodes.offsets[1:] - 1
     if (unknown := episodes.endings == Ending.UNKNOWN).any():
         raise DataError(
-            f"{place_of(episodes, int(lasts[unknown.argmax()]))}: the episode ends for an unknown reason, so "
-            "whether to bootstrap there is unknown too. Say it with --done-means or --time-limit."
+            "the episode ends for an unknown reason, so whether to bootstrap there is unknown too",
+            f"Say it with {option('done_means')} or {option('time_limit')}.",
+            place=place_of(episodes, int(lasts[unknown.argmax()])),
         )
     return np.asarray(lasts[episodes.endings == Ending.TRUNCATED])
 
@@ -65,7 +66,8 @@ def tails(episodes: Episodes, next_values: Array, what: str) -> Array:
     values, rows = np.zeros(episodes.num_steps), truncated_rows(episodes)
     values[rows] = next_values[rows]
     remedy = (
-        "Going past a truncation needs the value of the final observation. Log it, or use --truncation end."
+        "Going past a truncation needs the value of the final observation. Log it, or use "
+        f"{option('truncation', 'end')}."
     )
     return _checked(episodes, values, what, remedy)
 
@@ -79,8 +81,9 @@ def column_logp(episodes: Episodes, column: Column) -> Array:
     if not (possible := (values >= 0) & (values <= 1)).all():
         row = int(possible.argmin())
         raise DataError(
-            f"{place_of(episodes, row)}: {name} is {values[row]}, not a probability from 0 to 1. Correct it "
-            f"or, for the logarithm of a probability or density, write column:{name}."
+            f"{name} is {values[row]}, not a probability from 0 to 1",
+            f"Correct it or, for the logarithm of a probability or density, write column:{name}.",
+            place=place_of(episodes, row),
         )
     with np.errstate(divide="ignore"):
         return np.log(values)
@@ -97,13 +100,13 @@ def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
 
 def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
     if name not in episodes.columns:
-        raise DataError(f"{place_of(episodes, 0)}: there is no column {name!r}. {remedy}")
+        raise DataError(f"there is no column {name!r}", remedy, place=place_of(episodes, 0))
     known, column = episodes.known(name), episodes.steps.column(name)
     if not known.all():
-        raise DataError(f"{place_of(episodes, int(known.argmin()))}: {name} is missing. {remedy}")
+        raise DataError(f"{name} is missing", remedy, place=place_of(episodes, int(known.argmin())))
     if not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
         raise DataError(
-            f"{place_of(episodes, 0)}: {name} holds {column.type}, not one number a step. {remedy}"
+            f"{name} holds {column.type}, not one number a step", remedy, place=place_of(episodes, 0)
         )
     # A copy, since a view could keep alive one buffer that also holds the images.
     return np.array(column.to_numpy(), np.float64)
@@ -120,7 +123,7 @@ def _checked(episodes: Episodes, values: Array, what: str, remedy: str) -> Array
         return values
     row = int((np.abs(values) <= LARGEST_MAGNITUDE).argmin())
     limit = f", beyond the limit of {LARGEST_MAGNITUDE:g}" if np.isfinite(values[row]) else ""
-    raise DataError(f"{place_of(episodes, row)}: {what} is {values[row]}{limit}. {remedy}")
+    raise DataError(f"{what} is {values[row]}{limit}", remedy, place=place_of(episodes, row))
 
 
 def place_of(episodes: Episodes, row: int) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbeam.episodes.spec import STEP_COLUMNS
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.estimators.registry import ESTIMATORS
 from rollbeam.evaluation.candidates import Candidate, Column, ModelColumn, Policies, candidates_of
 
@@ -57,22 +57,30 @@ class EvaluationOptions:
             UsageError: An option is out of range, or contradicts another.
         """
         if not _is(gamma, numbers.Real) or not 0 <= gamma <= 1:
-            raise UsageError(f"--gamma is {gamma!r}. Give a discount from 0 to 1.")
+            raise UsageError(f"{option('gamma')} is {gamma!r}", "Give a discount from 0 to 1.")
         if not _is(seed, numbers.Integral):
-            raise UsageError(f"--seed is {seed!r}. Give a whole number.")
+            raise UsageError(f"{option('seed')} is {seed!r}", "Give a whole number.")
         if truncation not in ("end", "bootstrap"):
-            raise UsageError(f"--truncation is {truncation!r}. Choose end or bootstrap.")
+            raise UsageError(f"{option('truncation')} is {truncation!r}", "Choose end or bootstrap.")
         if clip_weights is not None and not (_is(clip_weights, numbers.Real) and 1 <= clip_weights <= 1e100):
-            raise UsageError(f"--clip-weights is {clip_weights!r}. Give a number from 1 to 1e100.")
+            raise UsageError(
+                f"{option('clip_weights')} is {clip_weights!r}", "Give a number from 1 to 1e100."
+            )
         if fqe not in (None, "auto", "tabular", "neural"):
-            raise UsageError(f"--fqe is {fqe!r}. Choose auto, tabular or neural.")
+            raise UsageError(f"{option('fqe')} is {fqe!r}", "Choose auto, tabular or neural.")
         if fqe_updates is not None and not (_is(fqe_updates, numbers.Integral) and fqe_updates >= 1):
-            raise UsageError(f"--fqe-updates is {fqe_updates!r}. Give a whole number, 1 or more.")
+            raise UsageError(f"{option('fqe_updates')} is {fqe_updates!r}", "Give a whole number, 1 or more.")
         if cluster is not None and not (isinstance(cluster, str) and cluster):
-            raise UsageError(f"--cluster is {cluster!r}. Give a column's name, or none.")
+            raise UsageError(f"{option('cluster')} is {cluster!r}", "Give a column's name, or none.")
         if (q_column is None) != (v_column is None):
-            raise UsageError("--q-column and --v-column go together. Give both or neither.")
-        columns = {"--q-column": q_column, "--v-column": v_column, "--next-v-column": next_v_column}
+            raise UsageError(
+                f"{option('q_column')} and {option('v_column')} go together", "Give both or neither."
+            )
+        columns = {
+            option("q_column"): q_column,
+            option("v_column"): v_column,
+            option("next_v_column"): next_v_column,
+        }
         candidates = candidates_of(policies, columns, storage_options)
         chosen = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
         needs_values = any(ESTIMATORS[name].model for name in chosen)
@@ -80,13 +88,15 @@ class EvaluationOptions:
         fits = not (q_column or next_v_column) and (needs_values or needs_tails)
         if (fqe or fqe_updates) and not fits:
             raise UsageError(
-                "the FQE options have no use here. Ask for an estimator that needs a model, without columns."
+                "the FQE options have no use here",
+                "Ask for an estimator that needs a model, without columns.",
             )
         if not fits and ((needs_values and not q_column) or needs_tails != bool(next_v_column)):
             raise UsageError(
-                "a model in columns needs --q-column and --v-column for the estimators that use it, and "
-                "--next-v-column if and only if --truncation is bootstrap. Name those, or none to have a "
-                "model fitted."
+                f"a model in columns needs {option('q_column')} and {option('v_column')} for the estimators "
+                f"that use it, and {option('next_v_column')} if and only if {option('truncation')} is "
+                "bootstrap",
+                "Name those, or none to have a model fitted.",
             )
         options = cls(
             candidates,
@@ -113,13 +123,19 @@ class EvaluationOptions:
     def _check_together(self) -> None:
         if self.fqe and (logged := [one.name for one in self.candidates if isinstance(one.source, Column)]):
             raise UsageError(
-                f"policy {logged[0]}: this needs a model's values, and none can be fitted for a policy that "
-                "is only a column. Give the policy itself, or --q-column and --v-column."
+                "this needs a model's values, and none can be fitted for a policy that is only a column",
+                f"Give the policy itself, or {option('q_column')} and {option('v_column')}.",
+                place=f"policy {logged[0]}",
             )
         if (self.fit_behaviour or self.clip_weights) and not self.uses_weights:
-            raise UsageError("no chosen estimator has weights to fit or clip. Add one, or drop that option.")
+            raise UsageError(
+                "no chosen estimator has weights to fit or clip", "Add one, or drop that option."
+            )
         if self.return_range and self.truncation == "bootstrap":
-            raise UsageError("--return-range says nothing of a model's values. Use it with --truncation end.")
+            raise UsageError(
+                f"{option('return_range')} says nothing of a model's values",
+                f"Use it with {option('truncation', 'end')}.",
+            )
 
     @property
     def uses_weights(self) -> bool:
@@ -152,7 +168,9 @@ def _range(given: str | Sequence[float] | None) -> tuple[float, float] | None:
         low, high = map(float, given.split(",") if isinstance(given, str) else given)
         if -1e100 < low < high < 1e100:
             return low, high
-    raise UsageError(f"--return-range is {given!r}. Give the least and the greatest, such as 0,500.")
+    raise UsageError(
+        f"{option('return_range')} is {given!r}", "Give the least and the greatest, such as 0,500."
+    )
 
 
 def _action_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -160,7 +178,9 @@ def _action_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
         return ()
     names = tuple(map(str.strip, given.split(",")) if isinstance(given, str) else map(str, given))
     if not names or not all(names) or len(set(names)) < len(names):
-        raise UsageError(f"--action-names is {given!r}. List each action once, such as call,email,wait.")
+        raise UsageError(
+            f"{option('action_names')} is {given!r}", "List each action once, such as call,email,wait."
+        )
     return names
 
 
@@ -173,8 +193,8 @@ def _chosen(estimators: str | Sequence[str] | None, *, has_model: bool) -> tuple
     if names in (("all",), ("none",)):
         return tuple(ESTIMATORS) if names == ("all",) else ()
     if not names:
-        raise UsageError(f"--estimators is empty. {choices}")
+        raise UsageError(f"{option('estimators')} is empty", choices)
     for name in names:
         if name not in ESTIMATORS:
-            raise UsageError(f"--estimators: there is no estimator {name!r}. {choices}")
+            raise UsageError(f"there is no estimator {name!r}", choices, place=option("estimators"))
     return names

@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.intervals import simultaneous_factor
 from rollbeam.evaluation.audit import audit
@@ -47,11 +47,14 @@ def result_of(tally: Tally, options: EvaluationOptions) -> Json:
     summary, left_out = tally.summary, tally.left_out()
     if summary is None and (options.estimators or not tally.likelihoods):
         if not any(left_out.values()):
-            raise DataError("there are no episodes to evaluate. Check the source and any selection of rows.")
+            raise DataError(
+                "there are no episodes to evaluate", "Check the source and any selection of rows."
+            )
         raise DataError(
-            f"no episode is whole: found {counts_in_words(left_out)}. Include every step of each episode, "
-            "and mark its last one as terminated or truncated. If a table has no column for that, add "
-            "--done-means terminated to end each episode at its last row."
+            f"no episode is whole: found {counts_in_words(left_out)}",
+            "Include every step of each episode, and mark its last one as terminated or truncated. If a "
+            f"table has no column for that, add {option('done_means', 'terminated')} to end each episode at "
+            "its last row.",
         )
     result = empty_result(options, left_out) | {
         "breaks": tally.ledger.breaks,

@@ -129,6 +129,7 @@ class Scorer:
             first, found = self._spec.spaces[name], pieces.spec.spaces[name]
             if not same_values(first, found):
                 raise DataError(
-                    f"episode {pieces.id_column[0].as_py()}: {name} holds {found}, but earlier episodes have "
-                    f"{first}. Evaluate each environment's episodes separately."
+                    f"{name} holds {found}, but earlier episodes have {first}",
+                    "Evaluate each environment's episodes separately.",
+                    place=f"episode {pieces.id_column[0].as_py()}",
                 )

@@ -137,6 +137,7 @@ def _check_range(scored: Episodes, returns: Array, low: float, high: float) -> N
     if (outside := (returns < low - slack) | (returns > high + slack)).any():
         episode = int(outside.argmax())
         raise DataError(
-            f"episode {scored.id_column[episode].as_py()}: its discounted return is {returns[episode]:g}, "
-            f"outside the stated range of {low:g} to {high:g}. Give a range that holds every possible return."
+            f"its discounted return is {returns[episode]:g}, outside the stated range of {low:g} to {high:g}",
+            "Give a range that holds every possible return.",
+            place=f"episode {scored.id_column[episode].as_py()}",
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from rollbeam.errors import option
 from rollbeam.estimators.accumulator import PolicySums, baseline
 from rollbeam.estimators.contrasts import Side
 from rollbeam.estimators.diagnostics import (
@@ -103,7 +104,7 @@ def recommend(estimates: Mapping[str, Mapping[str, Any]], *, can_fit: bool) -> d
     order = sorted(verdicts, key=lambda key: (ESTIMATORS[key].model is not None, ESTIMATORS[key].rank))
     told = [order[0], *(key for key in order if not ESTIMATORS[key].weights)]
     reasons = " ".join(dict.fromkeys(verdicts[key]["reason"] for key in told))
-    offer = " A fitted model may give a rough answer: add --estimators all." if can_fit else ""
+    offer = f" A fitted model may give a rough answer: add {option('estimators', 'all')}." if can_fit else ""
     return {"status": UNUSABLE, "estimator": None, "text": f"The data cannot answer. {reasons}{offer}"}
 
 
@@ -212,7 +213,7 @@ def difference_doubts(sides: Sequence[Side], clusters: float, skewness: Sequence
 def drift_doubt(what: str) -> Doubt:
     return Doubt(
         f"The {what} drifts over the log's time, so its average may not hold today. Select the recent "
-        "episodes with --where on start_time."
+        f"episodes with {option('where')} on start_time."
     )
 
 

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.selection.facts import comparable_columns
+from rollbeam.errors import option
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.records import ENDED, LogState, later_next_t
 from rollbeam.io.sources import SourceReader, Work
@@ -54,12 +55,13 @@ def choose(outlines: Sequence[Outline], reader: SourceReader, state: LogState, n
         work.append(replace(each.work, chosen=tuple(sorted(chosen & seen.keys())), passed_over=passed_over))
     if reader.destination and where.needs_the_end and any(next_t != ENDED for next_t in reached.values()):
         notes.warn(
-            "Some episodes are still open, so --where judged them by their steps so far, once and for all."
+            f"Some episodes are still open, so {option('where')} judged them by their steps so far, once "
+            "and for all."
         )
     if reader.destination and reached.keys() - chosen - state.passed_over.keys() - _begun(ordered):
         notes.warn(
-            "Some episodes lack their beginning, so --where left them out. If it comes in a later file, "
-            "convert all files into a new dataset."
+            f"Some episodes lack their beginning, so {option('where')} left them out. If it comes in a "
+            "later file, convert all files into a new dataset."
         )
     return work
 

@@ -92,8 +92,9 @@ class Committer:
         outcome = self.commit([landed, fresh] if landed.files else [fresh])
         if outcome.dropped:
             raise StorageError(
-                f"{self._log.root}: `rollbeam clean` removed this job's files before they were committed, so "
-                "nothing was added. Run the job again, and give clean a longer --older-than."
+                "`rollbeam clean` removed this job's files before they were committed, so nothing was added",
+                "Run the job again, and give clean a longer --older-than.",
+                place=self._log.root,
             )
         return outcome
 
@@ -144,7 +145,7 @@ class Committer:
             try:
                 schema = state.schema.widened(schema, exact=True)
             except DataError as error:
-                raise DataError(f"{self._log.root}: {error}") from error
+                raise DataError(error, place=self._log.root) from error
         return new_commit(
             self._writer,
             origin=self._origin,
@@ -227,5 +228,7 @@ def _publish_file(root: Location, file: FileRecord) -> None:
     except FileNotFoundError as error:
         if target.size() != file.bytes:  # Otherwise another writer has just moved it.
             raise StorageError(
-                f"{target}: the file is committed but has vanished from {staged}. Restore it from a copy."
+                f"the file is committed but has vanished from {staged}",
+                "Restore it from a copy.",
+                place=target,
             ) from error

@@ -15,7 +15,9 @@ def open_log(root: Location) -> CommitLog:
     log = CommitLog(root)
     if not log.state.version:
         raise UsageError(
-            f"{root}: there is no Rollbeam dataset here. Check the path, or make one with `rollbeam convert`."
+            "there is no Rollbeam dataset here",
+            "Check the path, or make one with `rollbeam convert`.",
+            place=root,
         )
     return log
 
@@ -27,7 +29,7 @@ def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Locatio
     for place in (published, staged, published):
         with contextlib.suppress(FileNotFoundError):
             return place.open(moves_to=published), place
-    raise DataError(f"{published}: this file is missing. Restore it from a copy.")
+    raise DataError("this file is missing", "Restore it from a copy.", place=published)
 
 
 @contextlib.contextmanager
@@ -37,6 +39,8 @@ def open_committed(root: Location, file: FileRecord) -> Iterator[DataFile]:
         data = DataFile(opened, place)
         if (rows := data.metadata.num_rows) != file.totals.steps:
             raise DataError(
-                f"{place}: has {rows} rows, but the log says {file.totals.steps}. Restore it from a copy."
+                f"has {rows} rows, but the log says {file.totals.steps}",
+                "Restore it from a copy.",
+                place=place,
             )
         yield data

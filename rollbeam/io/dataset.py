@@ -97,7 +97,7 @@ class Dataset:
         A batch's column is a masked array if it holds unknown values.
         """
         if not isinstance(batch_size, Integral) or batch_size < 1:
-            raise UsageError(f"batch_size is {batch_size!r}. Give a whole number of at least 1.")
+            raise UsageError(f"batch_size is {batch_size!r}", "Give a whole number of at least 1.")
         names, rng = self._checked(columns), _generator(shuffle, seed, shard)
         rows = _rows(self._batches(names, _checked_shard(shard), rng), to_coded_transitions, names)
         if self._schema is None:
@@ -126,7 +126,7 @@ class Dataset:
             absent = next(
                 (f"there is no column {name!r}" for name in names if name not in known), "columns is empty"
             )
-            raise UsageError(f"{self._root}: {absent}. Choose from {', '.join(known)}.")
+            raise UsageError(absent, f"Choose from {', '.join(known)}.", place=self._root)
         return names
 
     def _batches(
@@ -159,13 +159,13 @@ def _checked_shard(shard: Shard) -> tuple[int, int]:
         or not all(isinstance(part, Integral) for part in parts)
         or not 0 <= parts[0] < parts[1]
     ):
-        raise UsageError(f"shard is {shard!r}. Give (i, n), with i from 0 to n - 1.")
+        raise UsageError(f"shard is {shard!r}", "Give (i, n), with i from 0 to n - 1.")
     return int(parts[0]), int(parts[1])
 
 
 def _generator(shuffle: bool, seed: int | None, shard: Shard) -> np.random.Generator | None:
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
-        raise UsageError(f"seed is {seed!r}. Give a whole number, 0 or more.")
+        raise UsageError(f"seed is {seed!r}", "Give a whole number, 0 or more.")
     return (
         np.random.default_rng(None if seed is None else [seed, *_checked_shard(shard)]) if shuffle else None
     )

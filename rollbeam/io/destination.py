@@ -24,7 +24,7 @@ def open_destination(root: Location) -> CommitLog:
     """
     try:
         if root.size() is not None:
-            raise UsageError(f"{root} is a file, but a dataset is a folder. Choose another destination.")
+            raise UsageError(f"{root} is a file, but a dataset is a folder", "Choose another destination.")
         log = CommitLog(root)
         if not log.state.version:
             ours = (COMMITS, STAGING, SKIPPED)
@@ -32,13 +32,13 @@ def open_destination(root: Location) -> CommitLog:
             log.refresh()  # Another writer may have made the dataset just now.
             if others and not log.state.version:
                 raise UsageError(
-                    f"{root} holds {others[0]!r} and is not a dataset. Choose a new or empty folder."
+                    f"{root} holds {others[0]!r} and is not a dataset", "Choose a new or empty folder."
                 )
         _probe(root)
     except Outage:
         raise
     except StorageError as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(error) from error
     log.renew_checkpoint()
     return log
 
@@ -60,11 +60,14 @@ def _probe(root: Location) -> None:
         probe.create(b"probe")
         overwrites = probe.create(b"again")
     except Outage as error:
-        raise Outage(str(error).replace(probe.url, root.url)) from None
+        raise Outage(error.cause, error.remedy, place=root) from None
     except (StorageError, FileNotFoundError) as error:
         if reason := getattr(error.__cause__ or error, "strerror", None):
-            raise UsageError(f"{root}: cannot write there ({reason}). Choose another destination.") from error
-        raise UsageError(str(error).replace(probe.url, root.url)) from None
+            raise UsageError(
+                f"cannot write there ({reason})", "Choose another destination.", place=root
+            ) from error
+        assert isinstance(error, StorageError)
+        raise UsageError(error.cause, error.remedy, place=root) from None
     if overwrites:
         _logger.warning(
             "%s: this store ignores create-if-absent, so writers that run at once can lose each other's "

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, StorageError
+from rollbeam.errors import DataError, StorageError, option
 from rollbeam.io.committed import open_committed
 from rollbeam.io.ledger import Ledger
 from rollbeam.io.log import COMMITS, CommitLog
@@ -55,9 +55,11 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
 
 def _clash(root: Location, eps_id: str, fault: str) -> DataError:
     return DataError(
-        f"{root}: with the new files, episode {eps_id} {fault}. If each file numbers its own episodes, add "
-        "--id-scope file; otherwise take the repeated rows out of the source. If they are late rows with no "
-        "step numbers, convert all files into a new dataset."
+        f"with the new files, episode {eps_id} {fault}",
+        f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise take the "
+        "repeated rows out of the source. If they are late rows with no step numbers, convert all files "
+        "into a new dataset.",
+        place=root,
     )
 
 

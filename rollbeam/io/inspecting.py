@@ -8,7 +8,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.selection.breakdown import Breakdown
 from rollbeam.episodes.selection.facts import TIME_COLUMNS, comparable_columns
 from rollbeam.episodes.selection.parsing import DERIVED
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.io.choosing import choose, needs_outline, outline
 from rollbeam.io.committed import open_committed
 from rollbeam.io.formats.contract import Notes
@@ -98,4 +98,6 @@ def _check_by(by: str | None, schema: RowSchema | None) -> None:
         and schema is not None
         and by not in (known := [*DERIVED, *comparable_columns(schema.fields)])
     ):
-        raise UsageError(f"--by: no column {by!r} holds single values. Choose from {', '.join(known)}.")
+        raise UsageError(
+            f"no column {by!r} holds single values", f"Choose from {', '.join(known)}.", place=option("by")
+        )

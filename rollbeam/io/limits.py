@@ -16,12 +16,12 @@ MAX_AXES = 32
 
 def check_size(size: int, limit: int, what: str, remedy: str = "Check the file for damage.") -> None:
     if size > limit:
-        raise DataError(f"{what} is {size:,} bytes, over the limit of {limit:,}. {remedy}")
+        raise DataError(f"{what} is {size:,} bytes, over the limit of {limit:,}", remedy)
 
 
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
         raise DataError(
-            f"a value is nested deeper than the limit of {MAX_NESTING} levels, or contains itself. "
-            "Record a flatter value."
+            f"a value is nested deeper than the limit of {MAX_NESTING} levels, or contains itself",
+            "Record a flatter value.",
         )

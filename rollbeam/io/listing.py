@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?![0-9])")
 def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
     paths = [source] if isinstance(source, str | os.PathLike) else source
     if not paths:
-        raise UsageError("there is no source to read. Give at least one path.")
+        raise UsageError("there is no source to read", "Give at least one path.")
     return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
 
 

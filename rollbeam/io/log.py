@@ -58,7 +58,7 @@ class CommitLog:
             self.refresh()
         if self.state.version < last:
             missing = self.path(self.state.version + 1)
-            raise DataError(f"{missing}: this commit is missing, but later ones exist. {_RESTORE}")
+            raise DataError("this commit is missing, but later ones exist", _RESTORE, place=missing)
 
     @property
     def index(self) -> FileIndex:
@@ -80,7 +80,7 @@ class CommitLog:
         except OtherVersion:
             raise
         except _MALFORMED as error:
-            raise DataError(f"{path}: this commit is damaged ({describe(error)}). {_RESTORE}") from error
+            raise DataError(f"this commit is damaged ({describe(error)})", _RESTORE, place=path) from error
 
     def refresh(self) -> None:
         start = self.state.version

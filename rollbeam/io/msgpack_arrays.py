@@ -30,8 +30,9 @@ def check_plain(encoded: Mapping[bytes, Any]) -> np.dtype[Any]:
     dtype = encoded.get(b"type")
     if encoded.get(b"kind") or not (isinstance(dtype, str) and _PLAIN_DTYPE.fullmatch(dtype)):
         raise DataError(
-            f"it holds an array of objects or records (dtype {dtype!r:.40}). msgpack-numpy pickles "
-            "objects, and pickles are never loaded. Use numbers, text, and dicts and tuples of those."
+            f"it holds an array of objects or records (dtype {dtype!r:.40}). msgpack-numpy pickles objects, "
+            "and pickles are never loaded",
+            "Use numbers, text, and dicts and tuples of those.",
         )
     return np.dtype(dtype)
 

@@ -112,7 +112,9 @@ class OpenFile:
             yield
         except OSError as error:
             raise StorageError(
-                f"{self.path}: cannot write ({describe(error)}). Check the free space and permissions there."
+                f"cannot write ({describe(error)})",
+                "Check the free space and permissions there.",
+                place=self.path,
             ) from error
 
     @property

@@ -30,8 +30,9 @@ _FOOTER_BYTES_PER_CHUNK = 256
 def check_version(version: object, place: object) -> None:
     if version != FORMAT_VERSION:
         raise DataError(
-            f"{place}: has format version {version}, and this Rollbeam reads version {FORMAT_VERSION}. "
-            "Upgrade Rollbeam."
+            f"has format version {version}, and this Rollbeam reads version {FORMAT_VERSION}",
+            "Upgrade Rollbeam.",
+            place=place,
         )
 
 
@@ -77,7 +78,7 @@ def _leaf_columns(field: pa.Field) -> list[Any]:
         pq.ParquetWriter(sink, pa.schema([field])).close()
     except pa.ArrowException as error:
         raise DataError(
-            f"column {field.name!r}: Parquet cannot hold {field.type}. Cast or drop it."
+            f"Parquet cannot hold {field.type}", "Cast or drop it.", place=f"column {field.name!r}"
         ) from error
     return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
 
@@ -90,7 +91,7 @@ def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) ->
         if not chosen:
             names = ", ".join(dict.fromkeys(field.name for field, _ in columns))
             raise UsageError(
-                f"compression is set for {name!r}, but there is no such column. Choose from {names}."
+                f"compression is set for {name!r}, but there is no such column", f"Choose from {names}."
             )
         codecs.update(dict.fromkeys(chosen, options.compress[name]))
     # Keys with dots in them can give two leaves one path; those keep the plain encoding.
@@ -156,7 +157,9 @@ def reading(place: object) -> Iterator[None]:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(
-            f"{place}: not a readable Parquet file ({describe(error)}). Restore it from a copy, or remove it."
+            f"not a readable Parquet file ({describe(error)})",
+            "Restore it from a copy, or remove it.",
+            place=place,
         ) from error
 
 

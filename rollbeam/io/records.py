@@ -24,6 +24,8 @@ _LAST_SECOND = 253_402_300_799  # Of the year 9999.
 class OtherVersion(DataError):
     """Stored data that is not damaged, but in a format that this release does not know."""
 
+    code = "other_version"
+
 
 def check_stored_version(document: Json, place: object) -> None:
     if type(version := document["format_version"]) is not int or version < 1:
@@ -31,7 +33,7 @@ def check_stored_version(document: Json, place: object) -> None:
     try:
         check_version(version, place)
     except DataError as error:
-        raise OtherVersion(str(error)) from None
+        raise OtherVersion(error) from None
 
 
 def compact_time(seconds: float) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.declaring import with_spaces
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io import busy
 from rollbeam.io.formats.contract import CutShort, Format, History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.endings import explain_endings
@@ -116,10 +116,11 @@ class SourceReader:
     def _check_selection(self, parts: Sequence[Part], state: LogState) -> None:
         for part in parts:
             if (earlier := state.sources.get(part.key, {}).get("where", self._selection)) != self._selection:
-                how = f"with --where {earlier!r}" if earlier else "without --where"
+                how = f"with {option('where', earlier)}" if earlier else f"without {option('where')}"
                 raise UsageError(
                     f"{part.key} is already converted into {self.destination} {how}, and a file is "
-                    "converted only once. Keep to that, or convert into a new dataset."
+                    "converted only once",
+                    "Keep to that, or convert into a new dataset.",
                 )
 
     def changed_since_read(self, records: Mapping[str, Json]) -> list[str]:
@@ -145,7 +146,7 @@ class SourceReader:
         if not is_dataset and not any(entry.size for entry in source.files):
             # In a cloud store, a folder goes with its last file. On a disk, it may not be mounted.
             if not source.files and not (earlier and not root.is_local) and not root.exists():
-                raise UsageError(f"{root}: there is no such file or folder. Check the path.")
+                raise UsageError("there is no such file or folder", "Check the path.", place=root)
             if earlier or self.min_age:
                 return None
         try:
@@ -156,7 +157,11 @@ class SourceReader:
             name = earlier  # The converted logs were cleared away, and what is left tells no format.
         parts = self._format(name).parts(source)
         if not (parts or earlier or (is_dataset and name == "transitions")):
-            raise DataError(f"{root}: no files in the {name} format were found. Check the path and --from.")
+            raise DataError(
+                f"no files in the {name} format were found",
+                f"Check the path and {option('format')}.",
+                place=root,
+            )
         return name, parts
 
     def survey(self, found: Found) -> Found:
@@ -233,7 +238,7 @@ class SourceReader:
                 batch = with_folder_columns(explain_endings(batch, self.options), shared)
                 batch = batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
             except DataError as error:
-                raise DataError(f"{some(work.task.parts)}: {error}") from error
+                raise DataError(error, place=some(work.task.parts)) from error
             yield batch
 
     def _batches(self, source_format: Format, task: Task, notes: Notes) -> Iterator[Episodes]:

@@ -46,13 +46,13 @@ class Location:
     def of(cls, path: PathLike, options: StorageOptions = None) -> "Location":
         text = os.fspath(path).removeprefix("file://")
         if not text:
-            raise UsageError("the path is empty. Give a local path or a gs://, s3:// or abfs:// URL.")
+            raise UsageError("the path is empty", "Give a local path or a gs://, s3:// or abfs:// URL.")
         if not isinstance(options, Mapping | None):
-            raise UsageError(f"storage_options is a {type(options).__name__}. Give a dict.")
+            raise UsageError(f"storage_options is a {type(options).__name__}", "Give a dict.")
         if url := _URL.fullmatch(text):
             return cls(checked_url(url[1], url[2]), options or {})
         if (prefix := text.partition(":/")[0]) in CLOUDS and prefix != text:
-            raise UsageError(f"{prefix}:/: a slash is missing. Write {prefix}://BUCKET/FOLDER.")
+            raise UsageError("a slash is missing", f"Write {prefix}://BUCKET/FOLDER.", place=f"{prefix}:/")
         # No cloud's credentials need travel with a local path.
         return cls(os.path.abspath(os.path.expanduser(text)))
 
@@ -142,7 +142,7 @@ class Location:
         """
         here, there = (None if each.is_local else address_of(each.url)[:3] for each in (self, target))
         if here != there:
-            raise UsageError(f"{self}: cannot move to {target}. Choose a target in the same bucket.")
+            raise UsageError(f"cannot move to {target}", "Choose a target in the same bucket.", place=self)
         self._store.move(self.url, target.url)
 
     def delete(self) -> None:

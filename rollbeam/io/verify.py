@@ -84,15 +84,16 @@ def _check_file(
             checksum.update(block)
         if opened.tell() != file.bytes:
             raise DataError(
-                f"{published}: has {opened.tell()} bytes, but the log says {file.bytes}. "
-                "Restore it from a copy."
+                f"has {opened.tell()} bytes, but the log says {file.bytes}",
+                "Restore it from a copy.",
+                place=published,
             )
         if checksum.hexdigest() != file.sha256:
-            raise DataError(f"{published}: its checksum differs from the log's. Restore it from a copy.")
+            raise DataError("its checksum differs from the log's", "Restore it from a copy.", place=published)
         data = DataFile(opened, published)
         if (rows := data.metadata.num_rows) != file.totals.steps:
             raise DataError(
-                f"{published}: has {rows} rows, but the log says {file.totals.steps}. Restore the log."
+                f"has {rows} rows, but the log says {file.totals.steps}", "Restore the log.", place=published
             )
         for group in range(data.groups):
             index.add(data.read(group, ()), number, group)

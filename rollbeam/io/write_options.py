@@ -26,14 +26,18 @@ class Codec:
     def parse(cls, text: str) -> "Codec":
         name, colon, level = text.strip().lower().partition(":")
         if name not in CODECS:
-            raise UsageError(f"compression {text!r}: no such codec. Choose from {', '.join(CODECS)}.")
+            raise UsageError(
+                "no such codec", f"Choose from {', '.join(CODECS)}.", place=f"compression {text!r}"
+            )
         if not colon:
             return cls(name, 1 if name == "zstd" else None)
         if name in ("snappy", "none"):
-            raise UsageError(f"compression {text!r}: {name} has no levels. Write just {name}.")
+            raise UsageError(f"{name} has no levels", f"Write just {name}.", place=f"compression {text!r}")
         lowest, highest = pa.Codec.minimum_compression_level(name), pa.Codec.maximum_compression_level(name)
         if not re.fullmatch(r"-?\d{1,9}", level) or not lowest <= int(level) <= highest:
-            raise UsageError(f"compression {text!r}: give a whole-number level from {lowest} to {highest}.")
+            raise UsageError(
+                f"give a whole-number level from {lowest} to {highest}.", place=f"compression {text!r}"
+            )
         return cls(name, int(level))
 
 
@@ -63,12 +67,12 @@ class WriteOptions:
         """Checked options from what a user typed."""
         rows = max_rows_per_file
         if rows is not None and (not isinstance(rows, Integral) or rows < 1):
-            raise UsageError(f"max rows per file is {rows!r}. Give a whole number of at least 1.")
+            raise UsageError(f"max rows per file is {rows!r}", "Give a whole number of at least 1.")
         if layout not in LAYOUTS:
-            raise UsageError(f"layout {layout!r} is unknown. Choose {' or '.join(LAYOUTS)}.")
+            raise UsageError(f"layout {layout!r} is unknown", f"Choose {' or '.join(LAYOUTS)}.")
         for key in tags or {}:
             if not key or key.lower() in RESERVED_COLUMNS:
-                raise UsageError(f"tag {key!r} would replace a standard column. Give it another name.")
+                raise UsageError(f"tag {key!r} would replace a standard column", "Give it another name.")
         return cls(
             None if rows is None else int(rows),
             DEFAULT_FILE_SIZE if max_file_size is None else parse_size(max_file_size),
@@ -80,7 +84,7 @@ class WriteOptions:
 
 def checked_seconds(seconds: object, name: str) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
-        raise UsageError(f"{name} is {seconds!r}. Give a number of seconds above 0.")
+        raise UsageError(f"{name} is {seconds!r}", "Give a number of seconds above 0.")
     return float(seconds)
 
 
@@ -92,4 +96,4 @@ def parse_size(size: int | str) -> int:
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         if (total := int(float(number) * (1024 if binary else 1000) ** power)) > 0:
             return total
-    raise UsageError(f"file size {size!r} is not a positive size. Write it like 500000, 64MB or 1GiB.")
+    raise UsageError(f"file size {size!r} is not a positive size", "Write it like 500000, 64MB or 1GiB.")

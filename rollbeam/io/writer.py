@@ -59,7 +59,7 @@ class Receipt:
 def check_tags(batch: Episodes, tags: Mapping[str, str]) -> None:
     for key in tags:
         if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
-            raise DataError(f"tag {key!r} would replace a column of the rows. Give it another name.")
+            raise DataError(f"tag {key!r} would replace a column of the rows", "Give it another name.")
 
 
 def tagged(batch: Episodes, tags: Mapping[str, str]) -> Episodes:
@@ -136,7 +136,7 @@ class StagingWriter:
         try:
             widened = (self._schema or schema.select(())).widened(schema)
         except DataError as error:
-            raise DataError(f"{self._root}: {error}") from error
+            raise DataError(error, place=self._root) from error
         if widened != self._schema:
             self._schema, self._encoder = widened, None
 
@@ -153,7 +153,7 @@ class StagingWriter:
         try:
             return batch.conformed(self._schema)
         except DataError as error:
-            raise DataError(f"{self._root}: {error}") from error
+            raise DataError(error, place=self._root) from error
 
     def _flush(self) -> None:
         if not self._pending:

@@ -38,8 +38,8 @@ class ActionLayout:
         for _, leaf in leaf_spaces(space):
             if isinstance(leaf, Text) or (not is_continuous(leaf) and sum(value_counts(leaf)) > MAX_CHOICES):
                 raise UsageError(
-                    f"the actions hold {leaf}, and a network takes numbers and up to {MAX_CHOICES:,} "
-                    "choices. Encode them in another way."
+                    f"the actions hold {leaf}, and a network takes numbers and up to {MAX_CHOICES:,} choices",
+                    "Encode them in another way.",
                 )
             if is_continuous(leaf):
                 self._append("gaussian", 2 * leaf.size, leaf.size)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, Self
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import RollbeamError
+from rollbeam.errors import RollbeamError, option
 from rollbeam.learning.actor_process import ActorLost, ActorPlan, ActorProcess
 
 # In a row, with no fragment between them.
@@ -90,8 +90,9 @@ class ActorPool:
                     return
                 if (losses := losses + 1) == MOST_LOSSES:
                     raise RollbeamError(
-                        f"actor {position} was lost {losses} times in a row, and last it {lost}. Check "
-                        "that the environment runs under `rollbeam record`, or raise --actor-timeout."
+                        f"actor {position} was lost {losses} times in a row, and last it {lost}",
+                        "Check that the environment runs under `rollbeam record`, or raise "
+                        f"{option('actor_timeout')}.",
                     ) from None
                 self.losses.append(f"actor {position} {lost}")
                 self._processes[position].close()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, RollbeamError, UsageError, describe
+from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
 from rollbeam.io.storage import Location
 
 FINAL = "final.onnx"
@@ -54,7 +54,9 @@ def save(folder: Location, run: RunState, model: bytes, arrays: Mapping[str, Arr
     """The policy is written last, so every policy in the folder has its state."""
     policy = folder / f"step-{run.steps:010d}.onnx"
     if policy.exists():
-        raise RollbeamError(f"{policy}: another run wrote it meanwhile. Give each run its own --checkpoints.")
+        raise RollbeamError(
+            "another run wrote it meanwhile", f"Give each run its own {option('checkpoints')}.", place=policy
+        )
     content, header = io.BytesIO(), json.dumps({"version": _VERSION, **asdict(run)}).encode()
     np.savez(content, allow_pickle=False, **arrays, **{_RUN: np.frombuffer(header, np.uint8)})
     _state_of(policy).write_bytes(content.getvalue())
@@ -68,7 +70,9 @@ def load(path: Location) -> Checkpoint:
         folder = path.parent if path.name == FINAL else path
         found = [] if folder.name.endswith((".onnx", ".npz")) else policies_in(folder)
         if not found:
-            raise UsageError(f"{path}: it is not a checkpoint. Name a step-N.onnx of `train`, or its folder.")
+            raise UsageError(
+                "it is not a checkpoint", "Name a step-N.onnx of `train`, or its folder.", place=path
+            )
         path = found[-1]
     state = _state_of(path)
     try:
@@ -79,7 +83,9 @@ def load(path: Location) -> Checkpoint:
         if version == _VERSION:
             return Checkpoint(path, RunState(**header), arrays)
     except FileNotFoundError as error:
-        raise UsageError(f"{state}: there is no such file. Training needs it beside {path.name}.") from error
+        raise UsageError(
+            "there is no such file", f"Training needs it beside {path.name}.", place=state
+        ) from error
     except (
         ValueError,
         KeyError,
@@ -91,15 +97,17 @@ def load(path: Location) -> Checkpoint:
     ) as error:
         raise damaged(path, error) from error
     raise DataError(
-        f"{state}: it has checkpoint format {version!r}, and this release reads up to {_VERSION}. "
-        "Upgrade Rollbeam to go on training from it."
+        f"it has checkpoint format {version!r}, and this release reads up to {_VERSION}",
+        "Upgrade Rollbeam to go on training from it.",
+        place=state,
     )
 
 
 def damaged(policy: Location, error: Exception) -> DataError:
     return DataError(
-        f"{_state_of(policy)}: it is damaged ({describe(error)}). "
-        f"Move it and {policy.name} away, to go on from the checkpoint before."
+        f"it is damaged ({describe(error)})",
+        f"Move it and {policy.name} away, to go on from the checkpoint before.",
+        place=_state_of(policy),
     )
 
 

@@ -65,7 +65,7 @@ class Features:
         for path, leaf in leaf_spaces(space):
             if not isinstance(leaf, Tensor):
                 raise UsageError(
-                    f"the {role} holds {leaf}, which a network cannot take. Encode it as numbers."
+                    f"the {role} holds {leaf}, which a network cannot take", "Encode it as numbers."
                 )
             self.members.append(Member(path, leaf))
         self.images = [member for member in self.members if member.image_shape]
@@ -74,7 +74,8 @@ class Features:
         if self.width > MAX_VECTOR_WIDTH or not (self.width or self.images):
             raise UsageError(
                 f"the {role} {space} makes {self.width:,} inputs, and a network takes 1 to "
-                f"{MAX_VECTOR_WIDTH:,}. Encode it in another way."
+                f"{MAX_VECTOR_WIDTH:,}",
+                "Encode it in another way.",
             )
         self._codes = {member: one_hot_codes(member.leaf) for member in self.vectors if member.is_choice}
 

@@ -99,6 +99,7 @@ def _check_finite(played: Episodes, values: Array, rows: Array, what: str) -> No
     row = rows[np.isfinite(values).reshape(len(values), -1).all(axis=1).argmin()]
     piece = int(np.searchsorted(played.offsets, row, "right")) - 1
     raise DataError(
-        f"episode {played.id_column[piece].as_py()}, step {played.t[row]}: the {what} has a NaN or an "
-        "infinity, which nothing can be learnt from. Correct the environment."
+        f"the {what} has a NaN or an infinity, which nothing can be learnt from",
+        "Correct the environment.",
+        place=f"episode {played.id_column[piece].as_py()}, step {played.t[row]}",
     )

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeAlias
 
-from rollbeam.errors import StorageError, UsageError, describe, require
+from rollbeam.errors import StorageError, UsageError, describe, option, require
 from rollbeam.io.storage import Location
 
 Metrics: TypeAlias = Mapping[str, float | None]
@@ -51,7 +51,7 @@ class MetricsLog:
             self._file.write(json.dumps(metrics, allow_nan=False).encode() + b"\n")
             self._file.flush()
         except OSError as error:
-            raise StorageError(f"{self._location}: {describe(error)}. Make room, and run again.") from error
+            raise StorageError(describe(error), "Make room, and run again.", place=self._location) from error
 
     def publish(self) -> None:
         if not self._location.is_local:
@@ -72,8 +72,8 @@ def _steps_of(line: bytes) -> float:
 @contextlib.contextmanager
 def prometheus_endpoint(port: int, current: Callable[[], Metrics]) -> Iterator[str]:
     """Serve the metrics on loopback, and give the address. Port 0 takes a free one."""
-    client = require("prometheus_client", extra="learn", purpose="--metrics-port")
-    core = require("prometheus_client.core", extra="learn", purpose="--metrics-port")
+    client = require("prometheus_client", extra="learn", purpose=option("metrics_port"))
+    core = require("prometheus_client.core", extra="learn", purpose=option("metrics_port"))
 
     class Collector:
         def collect(self) -> Iterator[Any]:
@@ -87,7 +87,9 @@ def prometheus_endpoint(port: int, current: Callable[[], Metrics]) -> Iterator[s
     try:
         server, thread = client.start_http_server(port, "127.0.0.1", registry)
     except OSError as error:
-        raise UsageError(f"--metrics-port {port}: {describe(error)}. Choose a free port.") from error
+        raise UsageError(
+            describe(error), "Choose a free port.", place=f"{option('metrics_port')} {port}"
+        ) from error
     try:
         yield f"http://127.0.0.1:{server.server_port}/metrics"
     finally:

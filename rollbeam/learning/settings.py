@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.learning.schedules import Schedule
 
 
@@ -41,7 +41,7 @@ class Settings:
         for name in texts.keys() - fields.keys():
             near = difflib.get_close_matches(name, fields, n=1)
             remedy = f"Did you mean {near[0]}?" if near else f"Choose from {', '.join(fields)}."
-            raise UsageError(f"--set: there is no setting {name!r}. {remedy}")
+            raise UsageError(f"there is no setting {name!r}", remedy, place=option("settings"))
         return dataclasses.replace(
             self, **{name: _parsed(fields[name], text) for name, text in texts.items()}
         )
@@ -66,4 +66,4 @@ def _parsed(setting: dataclasses.Field[Any], text: str) -> Any:
             return value if setting.type is float else int(value)
     except (ValueError, KeyError):
         pass
-    raise UsageError(f"--set {setting.name}={text} is not valid. Give {wanted}.")
+    raise UsageError(f"{option('settings', {setting.name: text})} is not valid", f"Give {wanted}.")

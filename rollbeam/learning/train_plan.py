@@ -15,7 +15,7 @@ from rollbeam.acting.environments import EnvFacts, EnvMaker
 from rollbeam.acting.identity import digest, masked, name_of
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
-from rollbeam.errors import UsageError, require
+from rollbeam.errors import UsageError, option, require
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.learning import checkpoints
@@ -65,13 +65,17 @@ class TrainOptions:
         }
         for name, (low, high) in ranges.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise UsageError(
-                    f"--{name.replace('_', '-')} is {value}. Give a number from {low:,} to {high:,}."
-                )
+                raise UsageError(f"{option(name)} is {value}", f"Give a number from {low:,} to {high:,}.")
         if self.record is None and self.writing != WriteOptions():
-            raise UsageError("the options for writing rows need a dataset. Add --record DATASET.")
+            raise UsageError(
+                "the options for writing rows need a dataset", f"Add {option('record', 'DATASET')}."
+            )
         if self.record is not None and f"{self.folder}/".startswith(f"{self.record}/"):
-            raise UsageError(f"{self.folder}: it is inside the dataset. Keep --checkpoints beside --record.")
+            raise UsageError(
+                "it is inside the dataset",
+                f"Keep {option('checkpoints')} beside {option('record')}.",
+                place=self.folder,
+            )
 
 
 @dataclass(frozen=True)
@@ -128,8 +132,9 @@ def plan_training(options: TrainOptions) -> TrainPlan:
     for name in _SHAPING_SETTINGS:
         if start is not None and getattr(settings, name) != getattr(before, name):
             raise UsageError(
-                f"{start.policy}: it was trained with {name}={getattr(before, name)}, which cannot change. "
-                "Keep that, or start afresh in another folder."
+                f"it was trained with {name}={getattr(before, name)}, which cannot change",
+                "Keep that, or start afresh in another folder.",
+                place=start.policy,
             )
     slots = _slots(options, env, settings, _IMAGE_SLOTS if has_images else _SLOTS)
     first_seed = int(digest("train", run.seed, run.steps), 16) % (1 << 30)
@@ -152,42 +157,52 @@ def _starting_point(options: TrainOptions, run: RunState) -> Checkpoint | None:
     named = checkpoints.load(options.resume) if options.resume else None
     if own and named and str(named.policy) not in (str(own.policy), own.run.parent):
         raise UsageError(
-            f"{options.folder}: it holds a run that does not go on from {named.policy}. "
-            "Give a new --checkpoints folder, or leave out --resume."
+            f"it holds a run that does not go on from {named.policy}",
+            f"Give a new {option('checkpoints')} folder, or leave out {option('resume')}.",
+            place=options.folder,
         )
     for name in (checkpoints.FINAL, METRICS_FILE) if own is None else ():
         # A run that was killed before its first checkpoint leaves an empty log.
         if any(entry.size for entry in (options.folder / name).files()):
             raise UsageError(
-                f"{options.folder}: training would replace its {name}. Give a new --checkpoints folder."
+                f"training would replace its {name}",
+                f"Give a new {option('checkpoints')} folder.",
+                place=options.folder,
             )
     if own and (own.run.env, own.run.env_kwargs) != (run.env, run.env_kwargs):
         raise UsageError(
-            f"{options.folder}: it holds a run on {own.run.env} with the arguments {own.run.env_kwargs}. "
-            "Give a new --checkpoints folder, and --resume to start from those weights."
+            f"it holds a run on {own.run.env} with the arguments {own.run.env_kwargs}",
+            f"Give a new {option('checkpoints')} folder, and {option('resume')} to start from those weights.",
+            place=options.folder,
         )
     if own and options.seed not in (None, own.run.seed):
         raise UsageError(
-            f"{options.folder}: it holds a run with seed {own.run.seed}. "
-            "Go on with that seed, or give a new --checkpoints folder."
+            f"it holds a run with seed {own.run.seed}",
+            f"Go on with that seed, or give a new {option('checkpoints')} folder.",
+            place=options.folder,
         )
     start = own or named
     if start and start.run.spec != run.spec:
-        raise UsageError(f"{start.policy}: it was trained for other spaces than {run.env} has. Start afresh.")
+        raise UsageError(
+            f"it was trained for other spaces than {run.env} has", "Start afresh.", place=start.policy
+        )
     return start
 
 
 def _slots(options: TrainOptions, env: EnvFacts, settings: Settings, usual: int) -> int:
     if env.fixed_slots and options.num_envs not in (None, env.fixed_slots):
         raise UsageError(
-            f"environment {name_of(env.source)}: the factory builds {env.fixed_slots} environments, but "
-            f"--num-envs is {options.num_envs}. Leave it out, or change the factory's arguments."
+            f"the factory builds {env.fixed_slots} environments, but {option('num_envs')} is "
+            f"{options.num_envs}",
+            "Leave it out, or change the factory's arguments.",
+            place=f"environment {name_of(env.source)}",
         )
     slots = env.fixed_slots or options.num_envs or usual
     most = MAX_FRAGMENT_BYTES // max(1, 2 * row_bytes(env.spec.observation))
     if max(slots, settings.batch_steps) > most:
         raise UsageError(
             f"a batch of {max(slots, settings.batch_steps):,} such observations would pass "
-            f"{MAX_FRAGMENT_BYTES >> 20} MiB. Give --set batch_steps={max(most, 2)} or fewer, or shrink them."
+            f"{MAX_FRAGMENT_BYTES >> 20} MiB",
+            f"Give {option('settings')} batch_steps={max(most, 2)} or fewer, or shrink them.",
         )
     return slots

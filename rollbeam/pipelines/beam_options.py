@@ -23,7 +23,7 @@ def runner_choice(arguments: Sequence[str]) -> tuple[str, argparse.Namespace, li
     try:
         known, others = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
-        raise UsageError(f"{error}. Correct the options after `--`.") from error
+        raise UsageError(error, "Correct the options after `--`.") from error
     return known.runner.rpartition(".")[2].lower().removesuffix("runner"), known, others
 
 
@@ -34,7 +34,7 @@ def pipeline_options(arguments: Sequence[str]) -> Any:
     for argument in arguments:
         name = argument.partition("=")[0]
         if name.startswith("--") and "-" in name[2:] and name[2:].replace("-", "_") not in known:
-            raise UsageError(f"{name} is not one of Beam's options. Put Rollbeam's own before `--`.")
+            raise UsageError(f"{name} is not one of Beam's options", "Put Rollbeam's own before `--`.")
     return options
 
 
@@ -43,5 +43,5 @@ def new_pipeline(options: Any) -> Any:
         return import_beam().Pipeline(options=options)
     except (ValueError, ImportError) as error:
         raise UsageError(
-            f"Beam refused its options ({describe(error)}). Correct those after `--`."
+            f"Beam refused its options ({describe(error)})", "Correct those after `--`."
         ) from error

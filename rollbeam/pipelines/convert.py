@@ -57,7 +57,8 @@ class ConvertJob:
         for root in self.reader.roots:
             if root.is_within(self.destination):
                 raise UsageError(
-                    f"{root} is both a source and the destination, or inside it. Choose another destination."
+                    f"{root} is both a source and the destination, or inside it",
+                    "Choose another destination.",
                 )
 
     def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from rollbeam.errors import RollbeamError, UsageError, describe, require
+from rollbeam.errors import RollbeamError, UsageError, describe, option, require
 from rollbeam.io.records import Json
 from rollbeam.pipelines.lanes import import_beam, plain_errors
 
@@ -23,11 +23,12 @@ def run_on_dask(job: Any, parse_options: Callable[[], Any]) -> Json:
     given = options.view_as(module.DaskOptions)
     if not (given.address or given.scheduler_file):  # Dask would start a cluster with a public dashboard.
         raise UsageError(
-            "--runner=DaskRunner needs a cluster. Add --dask_client_address=tcp://HOST:PORT after `--`, "
-            "or use --workers to run on this machine."
+            "--runner=DaskRunner needs a cluster",
+            f"Add --dask_client_address=tcp://HOST:PORT after `--`, or use {option('workers')} to run on "
+            "this machine.",
         )
     if given.npartitions is not None and given.npartitions < 1:
-        raise UsageError(f"--dask_npartitions is {given.npartitions}. Give 1 or more.")
+        raise UsageError(f"--dask_npartitions is {given.npartitions}", "Give 1 or more.")
     if given.npartitions is None:  # Which also stops Beam's warning about its default, once for each Create.
         given.npartitions = None if given.partition_size else DASK_PARTITIONS
     pipeline = beam.Pipeline(runner=module.DaskRunner(), options=options)
@@ -37,7 +38,9 @@ def run_on_dask(job: Any, parse_options: Callable[[], Any]) -> Json:
         running = pipeline.run()
     except OSError as error:
         raise UsageError(
-            f"{place}: no Dask scheduler answered ({describe(error)}). Start one, or correct the address."
+            f"no Dask scheduler answered ({describe(error)})",
+            "Start one, or correct the address.",
+            place=place,
         ) from error
     try:
         with running.client, plain_errors():
@@ -45,8 +48,9 @@ def run_on_dask(job: Any, parse_options: Callable[[], Any]) -> Json:
             (result,) = future.result()
     except (distributed.KilledWorker, concurrent.futures.CancelledError) as error:
         raise RollbeamError(
-            f"{place}: Dask gave up on the job ({describe(error)}). See the cluster's logs, then run the "
-            "same command again."
+            f"Dask gave up on the job ({describe(error)})",
+            "See the cluster's logs, then run the same command again.",
+            place=place,
         ) from error
     document: Json = job.conclude(result) if hasattr(job, "conclude") else result
     return document

@@ -26,7 +26,8 @@ def prepare(job: Any, options: Any) -> None:
     if PipelineOptionsValidator(options, None).validate_gcs_path(cloud, "temp_location"):
         raise UsageError(
             f"--temp_location is {cloud.temp_location or 'missing'}, and Dataflow needs a folder in Cloud "
-            "Storage. Give it as gs://BUCKET/FOLDER."
+            "Storage",
+            "Give it as gs://BUCKET/FOLDER.",
         )
     setup = options.view_as(SetupOptions)
     if setup.save_main_session is None:  # Beam would pickle the calling script's variables for the workers.
@@ -35,11 +36,12 @@ def prepare(job: Any, options: Any) -> None:
         try:
             listed = Path(setup.requirements_file).read_text("utf-8-sig", errors="replace")
         except OSError as error:
-            raise UsageError(f"--requirements_file: {describe(error)}. Check the path.") from error
+            raise UsageError(describe(error), "Check the path.", place="--requirements_file") from error
         if _FROM_A_REGISTRY.search(listed):
             raise UsageError(
                 f"{setup.requirements_file} lists rollbeam, which is on no registry, so pip would fetch "
-                "someone else's package. Remove that line: Rollbeam sends itself to the workers."
+                "someone else's package",
+                "Remove that line: Rollbeam sends itself to the workers.",
             )
 
 
@@ -53,8 +55,9 @@ def stage_code(job: Any, options: Any, folder: Path) -> list[str]:
     code, staged, warnings = find_user_code(needs.modules(job)), [], []
     if code.missing and not brings_packages:
         raise UsageError(
-            f"there is no module {min(code.missing)!r} to send to the workers. Run from its folder, or name "
-            "its package with --requirements_file or --extra_package after `--`."
+            f"there is no module {min(code.missing)!r} to send to the workers",
+            "Run from its folder, or name its package with --requirements_file or --extra_package after "
+            "`--`.",
         )
     if not image:
         requires, known = wheels.requirements({"gcs", *needs.extras(job)}), wheels.requirements({"all"})
@@ -87,9 +90,9 @@ def plain_errors() -> Iterator[None]:
     except DataflowRuntimeException as error:
         # The service's message is a worker's whole traceback, which ends with the cause.
         cause = without_secrets(str(error).strip().splitlines()[-1])
-        raise RollbeamError(f"the Dataflow job did not finish ({cause}). See the job's log.") from error
+        raise RollbeamError(f"the Dataflow job did not finish ({cause})", "See the job's log.") from error
     except (GoogleAPIError, GoogleAuthError) as error:
         raise RollbeamError(
-            f"Google Cloud refused the job ({without_secrets(describe(error))}). "
-            "Check the credentials, the project and the account's roles."
+            f"Google Cloud refused the job ({without_secrets(describe(error))})",
+            "Check the credentials, the project and the account's roles.",
         ) from error

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, UsageError, option
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.tally import Tally
@@ -82,7 +82,9 @@ class EvaluateJob:
             self.report.size()
         if self.output is not None and self.output.exists() and not _is_a_result(self.output):
             raise UsageError(
-                f"--output {self.output}: something that is not a result is there. Give a new name."
+                "something that is not a result is there",
+                "Give a new name.",
+                place=f"{option('output')} {self.output}",
             )
 
     def _read(self, work: Iterable[Work], notes: Notes) -> Iterator[Episodes]:

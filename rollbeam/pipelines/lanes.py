@@ -199,7 +199,7 @@ class Lanes:
                 lane.result()
         except concurrent.futures.process.BrokenProcessPool as error:
             raise RollbeamError(
-                "a worker process died, perhaps for lack of memory or in the environment's native code. "
-                "What was committed is safe: run the same command again to go on."
+                "a worker process died, perhaps for lack of memory or in the environment's native code",
+                "What was committed is safe: run the same command again to go on.",
             ) from error
         return [lane.result() for lane in lanes]

@@ -39,7 +39,9 @@ def launch(job: Graph, beam_args: Sequence[str], *, streaming: bool = False) -> 
 
             dataflow.prepare(job, options)
             if not options.get_all_options()["sdk_container_image"]:
-                raise UsageError("the workers have no image. Set sdk_container_image to the template's own.")
+                raise UsageError(
+                    "the workers have no image", "Set sdk_container_image to the template's own."
+                )
             stack.enter_context(dataflow.plain_errors())
         pipeline = new_pipeline(options)
         result = job.graph(pipeline)

@@ -86,8 +86,9 @@ def refuse_secrets(job: Any) -> None:
         for name, value in _settings(location.options):
             if isinstance(value, str) and without_secrets(value) != value:
                 raise UsageError(
-                    f"storage option {name!r} holds a secret, which would be stored with the job. Leave it "
-                    f"out, and give the workers a service account, or set {VARIABLE} in their environment."
+                    f"storage option {name!r} holds a secret, which would be stored with the job",
+                    f"Leave it out, and give the workers a service account, or set {VARIABLE} in their "
+                    "environment.",
                 )
     for rollout in _found(job, RolloutOptions):
         for name, given in rollout.env_kwargs.items():
@@ -95,7 +96,8 @@ def refuse_secrets(job: Any) -> None:
             if '"' in text and masked({name: given}) != {name: given}:
                 raise UsageError(
                     f"the environment's argument {name!r} looks like a secret, which would be stored with "
-                    "the job. Name a factory as the environment, and have it fetch that value on the worker."
+                    "the job",
+                    "Name a factory as the environment, and have it fetch that value on the worker.",
                 )
 
 
@@ -103,8 +105,8 @@ def refuse_local_paths(job: Any) -> None:
     for location in _found(job, Location):
         if location.is_local:
             raise UsageError(
-                f"{location} is a local path, which Dataflow's workers cannot reach. "
-                "Give a gs://, s3:// or abfs:// URL, and copy what the job reads there."
+                f"{location} is a local path, which Dataflow's workers cannot reach",
+                "Give a gs://, s3:// or abfs:// URL, and copy what the job reads there.",
             )
 
 

@@ -97,8 +97,10 @@ class RecordJob:
             for name, theirs in plan.spec.spaces.items():
                 if not same_values(ours := log.state.schema.spec.spaces[name], theirs):
                     raise UsageError(
-                        f"{self.destination}: column {name!r} holds {ours}, but this environment has "
-                        f"{theirs}, and a column's type never changes. Record into a new dataset."
+                        f"column {name!r} holds {ours}, but this environment has {theirs}, and a column's "
+                        "type never changes",
+                        "Record into a new dataset.",
+                        place=self.destination,
                     )
         publish(log)
         return log, plan

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from rollbeam.errors import RollbeamError, UsageError
+from rollbeam.errors import RollbeamError, UsageError, option
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
 from rollbeam.pipelines.beam_options import (
@@ -62,12 +62,12 @@ class Runner:
 
     def run(self, job: Job, progress: Progress = no_progress) -> Json | NoResult:
         if self.workers < 1:
-            raise UsageError(f"--workers is {self.workers}. Give 1 or more.")
+            raise UsageError(f"{option('workers')} is {self.workers}", "Give 1 or more.")
         name, known, others = runner_choice(self.beam_args)
         if name not in DATAFLOW_RUNNERS and (known.dry_run or known.template_location):
             raise UsageError(
-                "only Dataflow knows --dry_run and --template_location, so the job would really run. "
-                "Add --runner=DataflowRunner, or leave them out."
+                "only Dataflow knows --dry_run and --template_location, so the job would really run",
+                "Add --runner=DataflowRunner, or leave them out.",
             )
         if name not in (*LOCAL_RUNNERS, *IN_PROCESS_RUNNERS):
             from rollbeam.pipelines.needs import refuse_secrets
@@ -99,7 +99,7 @@ class Runner:
             pipeline = new_pipeline(options)
             if not folder:
                 raise UsageError(
-                    "this runner needs a folder that its workers share. Add --temp_location after `--`."
+                    "this runner needs a folder that its workers share", "Add --temp_location after `--`."
                 )
             result = Location.of(folder) / f"rollbeam-result-{uuid.uuid4().hex}.json"
             keep = log_result if given["template_location"] else functools.partial(_save, result)
@@ -119,7 +119,7 @@ class Runner:
             try:
                 document: Json = json.loads(result.read_bytes())
             except FileNotFoundError as error:
-                raise RollbeamError("the job ended without a result. See the runner's own log.") from error
+                raise RollbeamError("the job ended without a result", "See the runner's own log.") from error
             result.delete()
             return document
 

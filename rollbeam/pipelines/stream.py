@@ -63,13 +63,15 @@ class StreamJob:
 
     def _evaluation(self) -> EvaluationOptions | None:
         if bool(self.policies) != (self.results is not None):
-            raise UsageError("policies and a folder for their results go together. Give both or neither.")
+            raise UsageError("policies and a folder for their results go together", "Give both or neither.")
         if self.results is None:
             return None
         if self.results.is_within(self.destination):
-            raise UsageError(f"{self.results}: the results would lie in the dataset. Put them beside it.")
+            raise UsageError(
+                "the results would lie in the dataset", "Put them beside it.", place=self.results
+            )
         if checked_seconds(self.window_seconds, "the window") % 1:
-            raise UsageError(f"the window is {self.window_seconds:g} seconds. Give whole seconds.")
+            raise UsageError(f"the window is {self.window_seconds:g} seconds", "Give whole seconds.")
         options = self.destination.options or self.results.options
         return EvaluationOptions.create(list(self.policies), gamma=self.gamma, storage_options=options)
 

@@ -44,11 +44,13 @@ def find_user_code(modules: Iterable[str]) -> UserCode:
             continue
         for inside, file in (entry for root in roots for entry in files_of(name, root)):
             if file.suffix in (".so", ".pyd", ".dylib"):
-                raise UsageError(f"{file}: compiled code cannot be copied to the workers. {_USE_AN_IMAGE}")
+                raise UsageError("compiled code cannot be copied to the workers", _USE_AN_IMAGE, place=file)
             if (size := size + file.stat().st_size) > MOST_BYTES:
                 raise UsageError(
-                    f"{file}: with it your modules pass {MOST_BYTES >> 20} MiB, the most that is copied to "
-                    f"the workers. {_USE_AN_IMAGE}"
+                    f"with it your modules pass {MOST_BYTES >> 20} MiB, the most that is copied to the "
+                    "workers",
+                    _USE_AN_IMAGE,
+                    place=file,
                 )
             code.files[inside] = file
             waiting += _imports(file) if file.suffix == ".py" else ()
@@ -94,7 +96,7 @@ def _imports(file: Path) -> list[str]:
     try:
         tree = ast.parse(file.read_bytes(), file.name)
     except (SyntaxError, ValueError) as error:
-        raise UsageError(f"{file}: it is not valid Python ({describe(error)}). Correct it.") from error
+        raise UsageError(f"it is not valid Python ({describe(error)})", "Correct it.", place=file) from error
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -181,7 +181,7 @@ class Background:
         if self._started:
             self._wait(lambda: self._finished or (deadline is not None and time.monotonic() > deadline))
             if not self._finished:
-                raise StorageError(f"{self._settings.root}: the store did not answer in time. {self._kept}")
+                raise StorageError("the store did not answer in time", self._kept, place=self._settings.root)
         exits.forget(self)
 
     @staticmethod
@@ -200,20 +200,24 @@ class Background:
 
     def _refuse(self) -> None:
         if not self._failed:
-            raise UsageError(f"{self._settings.root}: the recorder is closed. Make a new one to record more.")
+            raise UsageError(
+                "the recorder is closed", "Make a new one to record more.", place=self._settings.root
+            )
         self._stop()  # So that the message is true, and a new recorder can take the spool over.
         error = self._spool_error or self._store_error
         assert error is not None
         cause = (
-            str(error) if isinstance(error, RollbeamError) else f"{self._settings.root}: {describe(error)}."
+            error
+            if isinstance(error, RollbeamError)
+            else RollbeamError(describe(error), place=self._settings.root)
         )
-        parts = [cause, "Recording has stopped."]
+        parts = ["Recording has stopped."]
         if self._saved_rows > self._sent.rows_written:
             parts.append(self._kept)
         if self._spool_error is not None:
             lost = self.stats.buffered_rows + self._sent.rows_written - self._saved_rows
             parts.append(f"The last {lost} rows did not reach local disk and are lost.")
-        raise (DataError if isinstance(error, DataError) else StorageError)(" ".join(parts)) from error
+        raise (DataError if isinstance(error, DataError) else StorageError)(cause, " ".join(parts)) from error
 
     def _run(self) -> None:
         if not self._first_thread.acquire(blocking=False):  # An interrupted start was tried again.

@@ -31,8 +31,9 @@ def deliver(log: CommitLog, parcels: Sequence[Parcel]) -> int:
     while waiting := _uncommitted(log, parcels):
         if (uploads := uploads + 1) > _UPLOADS:
             raise StorageError(
-                f"{log.root}: `rollbeam clean` keeps removing files before they are committed. "
-                "Give it a longer --older-than."
+                "`rollbeam clean` keeps removing files before they are committed",
+                "Give it a longer --older-than.",
+                place=log.root,
             )
         merged = Receipt()  # As one receipt, so that an episode's later steps never land before its first.
         for parcel in waiting:
@@ -56,7 +57,7 @@ def _check_fits(log: CommitLog, parcel: Parcel) -> None:
         try:
             log.state.schema.widened(parcel.receipt.schema, exact=True)
         except DataError as error:
-            raise DataError(f"{log.root}: {error}") from error
+            raise DataError(error, place=log.root) from error
 
 
 def _upload(parcel: Parcel, file: FileRecord, root: Location) -> FileRecord:
@@ -105,4 +106,4 @@ def _check_intact(parcel: Parcel) -> None:
     for file in parcel.receipt.files:
         with open(parcel.path_of(file).url, "rb") as opened:
             if hashlib.file_digest(opened, "sha256").hexdigest() != file.sha256:
-                raise DataError(f"{parcel.path_of(file)}: this file has changed since it was written.")
+                raise DataError("this file has changed since it was written.", place=parcel.path_of(file))

@@ -98,7 +98,7 @@ class LiveWriter:
             schema = (self.background.schema or batch.schema.select(())).widened(batch.schema)
             schema.conform(batch.steps)
         except DataError as error:
-            raise DataError(f"{self._settings.root}: {error}") from error
+            raise DataError(error, place=self._settings.root) from error
         self.background.schema = schema
 
     def check_codecs(self, batch: Episodes) -> None:

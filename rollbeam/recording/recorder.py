@@ -43,7 +43,7 @@ class Recorder:
         try:
             writer.admit(self._example({}))
         except DataError as error:
-            raise UsageError(str(error)) from error
+            raise UsageError(error) from error
         sizes = 2 * row_bytes(self._spaces["obs"]) + row_bytes(self._spaces["actions"]) + 32
         self.step_bytes = STEP_OVERHEAD + sizes * (slots or 1)
         self._attach()
@@ -105,7 +105,7 @@ class Recorder:
 
     def _new_output(self, name: str, value: Any) -> Freeze:
         if not name or name.lower() in (*RESERVED_COLUMNS, "infos") or name in self.writer.tags:
-            raise UsageError(f"{name!r} is a standard column or a tag. Give the output another name.")
+            raise UsageError(f"{name!r} is a standard column or a tag", "Give the output another name.")
         place = f"the output {name!r}"
         space = self._spaces.get(name) or self._space_for(name, value, place)
         freeze = freezer(space, place, self._slots, rounding=False)
@@ -129,12 +129,12 @@ class Recorder:
         try:
             return space_of(batch)
         except DataError as error:
-            raise DataError(f"{place}: {error}") from error
+            raise DataError(error, place=place) from error
 
     def _batched(self, value: Any, place: str) -> Nest:
         if isinstance(value, Mapping):
             if not all(isinstance(key, str) for key in value):
-                raise DataError(f"{place} has the keys {list(value)}. Use string keys.")
+                raise DataError(f"{place} has the keys {list(value)}", "Use string keys.")
             return {key: self._batched(member, place) for key, member in value.items()}
         texts = self._slots is not None and isinstance(value, tuple) and value and isinstance(value[0], str)
         if isinstance(value, tuple) and not texts:

@@ -47,8 +47,8 @@ def rllib_recorder(
         from ray.rllib.callbacks.callbacks import RLlibCallback
     except ImportError as error:
         raise UsageError(
-            f"rllib_recorder needs RLlib, which did not import ({describe(error)}). "
-            "Install it: pip install 'ray[rllib]'."
+            f"rllib_recorder needs RLlib, which did not import ({describe(error)})",
+            "Install it: pip install 'ray[rllib]'.",
         ) from error
     options = files | {
         "max_file_seconds": checked_seconds(max_file_seconds, "max_file_seconds"),

@@ -24,12 +24,13 @@ class Settings:
 def check_config(config: Any) -> None:
     if not config.enable_env_runner_and_connector_v2:
         raise UsageError(
-            "rllib_recorder needs RLlib's new API stack. Remove the config's api_stack(...) settings, "
-            "or wrap the environment in rollbeam.RecordEpisodes instead."
+            "rllib_recorder needs RLlib's new API stack",
+            "Remove the config's api_stack(...) settings, or wrap the environment in "
+            "rollbeam.RecordEpisodes instead.",
         )
     if config.is_multi_agent:
         raise UsageError(
-            "rllib_recorder records single-agent runs, and this config is multi-agent. Remove the recorder."
+            "rllib_recorder records single-agent runs, and this config is multi-agent", "Remove the recorder."
         )
 
 

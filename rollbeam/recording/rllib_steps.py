@@ -51,7 +51,8 @@ class Tap(VectorWrapper):
         if mode != AutoresetMode.NEXT_STEP:
             raise UsageError(
                 f"the vector environment's autoreset mode is {mode.name}, but RLlib reads it as NEXT_STEP, "
-                "so its episodes are wrong. Create the environment in that mode."
+                "so its episodes are wrong",
+                "Create the environment in that mode.",
             )
         self.spaces = {
             "obs": from_gymnasium(env.single_observation_space, "the observation space"),
@@ -135,8 +136,10 @@ def _output_names(episode: Any) -> tuple[str, ...]:
     for name, count in counts.items():
         if count != len(episode):
             raise DataError(
-                f"episode {episode.id_}: the model gave {name!r} on {count} of {len(episode)} steps, and "
-                "RLlib does not say on which. Return it from every forward pass."
+                f"the model gave {name!r} on {count} of {len(episode)} steps, and RLlib does not say on "
+                "which",
+                "Return it from every forward pass.",
+                place=f"episode {episode.id_}",
             )
     return tuple(counts)
 

@@ -26,7 +26,9 @@ def as_array(value: Any, name: str) -> Array:
             return np.asarray(value.numpy())
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise DataError(f"{name} is not an array ({describe(error)}). Give numbers of one shape.") from error
+        raise DataError(
+            f"{name} is not an array ({describe(error)})", "Give numbers of one shape."
+        ) from error
 
 
 def freezer(space: Space, name: str, slots: int | None = None, *, rounding: bool = True) -> Freeze:
@@ -63,7 +65,7 @@ def frozen_bytes(frozen: Any) -> int:
 
 def _misfit(name: str, found: str, space: Space, slots: int | None = None) -> DataError:
     wanted = str(space) if slots is None else f"{space} for each of {slots} environments"
-    return DataError(f"{name} is {found}, which does not fit {wanted}. Correct the value or its space.")
+    return DataError(f"{name} is {found}, which does not fit {wanted}", "Correct the value or its space.")
 
 
 def _nest_freezer(space: DictOf | TupleOf, name: str, parts: dict[Any, Freeze]) -> Freeze:

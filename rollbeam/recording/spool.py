@@ -46,7 +46,7 @@ def spool_home(chosen: PathLike | None) -> str:
     state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     home = Location.of(chosen or os.environ.get("ROLLBEAM_SPOOL") or f"{state}/rollbeam/spool")
     if not home.is_local:
-        raise UsageError(f"spool {home} is not on local disk. Give a local folder.")
+        raise UsageError(f"spool {home} is not on local disk", "Give a local folder.")
     return home.url
 
 
@@ -55,7 +55,7 @@ def check_writable(home: str) -> None:
         os.makedirs(home, mode=0o700, exist_ok=True)
         tempfile.TemporaryFile(dir=home).close()
     except OSError as error:
-        raise UsageError(f"{home}: cannot keep a spool there ({describe(error)}). {_REMEDY}") from error
+        raise UsageError(f"cannot keep a spool there ({describe(error)})", _REMEDY, place=home) from error
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Spool:
         try:
             yield
         except OSError as error:
-            raise StorageError(f"{self.folder}: cannot {action} ({describe(error)}). {_REMEDY}") from error
+            raise StorageError(f"cannot {action} ({describe(error)})", _REMEDY, place=self.folder) from error
 
 
 def _key(root: Location) -> str:
@@ -179,6 +179,6 @@ def _load(saved: Location) -> Parcel:
     except DataError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
-        raise DataError(f"{saved}: this receipt is damaged ({describe(error)}).") from error
+        raise DataError(f"this receipt is damaged ({describe(error)}).", place=saved) from error
     ledger = Ledger(totals=draft.totals, fragments=fragments)
     return Parcel(saved, draft.origin, Receipt(draft.files, ledger, draft.schema, draft.work))

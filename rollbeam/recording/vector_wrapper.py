@@ -46,14 +46,14 @@ class RecordVectorEpisodes(VectorWrapper):
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise UsageError(
-                f"RecordVectorEpisodes was given a {type(envs).__name__}. Give it a "
-                "gymnasium.vector.VectorEnv, or wrap each plain environment in RecordEpisodes."
+                f"RecordVectorEpisodes was given a {type(envs).__name__}",
+                "Give it a gymnasium.vector.VectorEnv, or wrap each plain environment in RecordEpisodes.",
             )
         super().__init__(envs)
         if (mode := autoreset_mode(envs)) is None:
             raise UsageError(
-                f"{type(envs.unwrapped).__name__} does not say when it resets. "
-                "Set its metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode."
+                f"{type(envs.unwrapped).__name__} does not say when it resets",
+                "Set its metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode.",
             )
         self._mode, self._slots, self._infos = mode, int(envs.num_envs), infos
         writer = LiveWriter(
@@ -135,7 +135,7 @@ class RecordVectorEpisodes(VectorWrapper):
         except DataError as error:
             slot = getattr(error, "slot", None) or 0
             place = f"episode {tape.episode_id(slot, self._episode[slot])}, step {max(0, t[slot])}"
-            raise DataError(f"{place}: {error}") from None
+            raise DataError(error, place=place) from None
         if self._infos:
             others = {"infos": self._encoded(infos, finals, playing), **(others or {})}
         if count := int(np.count_nonzero(playing)):

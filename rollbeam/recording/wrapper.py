@@ -39,8 +39,8 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
     ) -> None:
         if not isinstance(env, gym.Env):
             raise UsageError(
-                f"RecordEpisodes was given a {type(env).__name__}. Give it a gymnasium.Env, "
-                "or use RecordVectorEpisodes for a gymnasium.vector.VectorEnv."
+                f"RecordEpisodes was given a {type(env).__name__}",
+                "Give it a gymnasium.Env, or use RecordVectorEpisodes for a gymnasium.vector.VectorEnv.",
             )
         super().__init__(env)
         writer = LiveWriter(
@@ -149,7 +149,7 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _placed(self, error: DataError, t: int) -> DataError:
-        return DataError(f"episode {self._recorder.tape.episode_id(0, self._episode)}, step {t}: {error}")
+        return DataError(error, place=f"episode {self._recorder.tape.episode_id(0, self._episode)}, step {t}")
 
 
 def _autoreset_inside(env: gym.Env[Any, Any]) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollbeam.errors import option
+
 Json = Mapping[str, Any]
 
 
@@ -33,7 +35,9 @@ def rarest_outcome(policy: Json, result: Json) -> str | None:
         return None
     episodes = float(f"{1 / share:.2g}")
     remedy = (
-        "The interval allows for one." if result["return_range"] else "To allow for one, give --return-range."
+        "The interval allows for one."
+        if result["return_range"]
+        else f"To allow for one, give {option('return_range')}."
     )
     return f"An outcome as rare as 1 in {episodes:,.0f} episodes could be missing from the logs. {remedy}"
 

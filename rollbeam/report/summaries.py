@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from rollbeam.errors import option
 from rollbeam.io.commit import Outcome
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.ledger import Ledger, Totals
@@ -49,8 +50,8 @@ def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
         )
     if totals.ended_unknown:
         yield (
-            f"The source does not say why {counted(totals.ended_unknown, 'episode')} ended, "
-            "so both end flags are null there. Say it with --done-means or --time-limit."
+            f"The source does not say why {counted(totals.ended_unknown, 'episode')} ended, so both end "
+            f"flags are null there. Say it with {option('done_means')} or {option('time_limit')}."
         )
     if totals.rewarded_steps < totals.steps:
         yield f"{counted(totals.steps - totals.rewarded_steps, 'step')} had no reward, which is null there."

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,22 +24,6 @@ from rollbeam.transforms.dask_checks import check_before_running
 
 _logger = logging.getLogger(__name__)
 _Share = tuple[int, tuple[bytes, bytes]]
-# The table code words its remedies for the command line.
-_IN_PYTHON = {
-    r"--map (\w+)=(\.\.\.|\S*,\.\.\.|\S*[^\s.,:])": r'mapping={"\1": "\2"}',
-    r"--map (\w+)": r'mapping["\1"]',
-    r"--done-means (terminated|truncated)": r'done_means="\1"',
-    r"--(done|time)-(means|limit)": r"\1_\2",
-    r"leave such rows out with --on-error skip": "filter such steps out",
-    r" The decimal mark is '.'; see --decimal\.": "",
-    r" If the dataset's type is too narrow, convert all files into a new dataset\.": "",
-}
-
-
-def _in_python_terms(message: str) -> str:
-    for pattern, replacement in _IN_PYTHON.items():
-        message = re.sub(pattern, replacement, message)
-    return f"AssembleEpisodes: {message}"
 
 
 @contextlib.contextmanager
@@ -49,9 +32,9 @@ def _reported() -> Iterator[Notes]:
     try:
         yield notes
     except (DataError, UsageError) as error:
-        raise type(error)(_in_python_terms(str(error))) from error.__cause__
+        raise type(error)(error, place="AssembleEpisodes") from error.__cause__
     for warning in notes.warnings:
-        _logger.warning("%s", _in_python_terms(warning))
+        _logger.warning("AssembleEpisodes: %s", warning)
 
 
 class _ChunkFn(beam.DoFn):
@@ -102,8 +85,9 @@ def _assemble(share: tuple[int, Iterable[Any]], plans: list[elements.Plan]) -> I
 def _check_bounded(steps: beam.PCollection) -> None:
     if not getattr(steps, "is_bounded", True):
         raise UsageError(
-            "AssembleEpisodes: the input is unbounded, so it must be step events, and bad ones need a place "
-            "to go. Give dead_letters, and the bytes of JSON objects or of rollbeam.encode_step."
+            "the input is unbounded, so it must be step events, and bad ones need a place to go",
+            "Give dead_letters, and the bytes of JSON objects or of rollbeam.encode_step.",
+            place="AssembleEpisodes",
         )
 
 
@@ -155,11 +139,12 @@ class AssembleEpisodes(beam.PTransform):
             )
             find_roles((), self._options.mapping)  # Refuses a name that is not one of ours.
             if dead_letters is None and like is not None:
-                raise UsageError("like is for events. Give dead_letters too, or leave it out.")
+                raise UsageError("like is for events", "Give dead_letters too, or leave it out.")
             if dead_letters is not None and (mapping or done_means or time_limit):
                 raise UsageError(
                     "events use the dataset's own column names and end flags, so mapping, done_means and "
-                    "time_limit do not apply. Translate each step with rollbeam.encode_step."
+                    "time_limit do not apply",
+                    "Translate each step with rollbeam.encode_step.",
                 )
         self._events = None
         if dead_letters is None:

@@ -46,8 +46,9 @@ class _CheckFn(_ReadingFn):
     def size_of(self, element: Any) -> int:
         if not isinstance(element, bytes | str):
             raise UsageError(
-                f"AssembleEpisodes: an event is a {type(element).__name__}. Give the messages' bytes; "
-                "rollbeam.encode_step makes them from a step's values."
+                f"an event is a {type(element).__name__}",
+                "Give the messages' bytes; rollbeam.encode_step makes them from a step's values.",
+                place="AssembleEpisodes",
             )
         return len(element)
 
@@ -173,7 +174,9 @@ class AssembleEvents(beam.PTransform):
     ) -> None:
         super().__init__()
         if like is not None and dead_letters.is_within(like):
-            raise UsageError(f"{dead_letters}: this would lie in the dataset. Put dead letters beside it.")
+            raise UsageError(
+                "this would lie in the dataset", "Put dead letters beside it.", place=dead_letters
+            )
         self._folder, self._timeout = dead_letters, checked_seconds(episode_timeout, "episode_timeout")
         self._reader = EventReader(dead_letters / f"_columns/{uuid.uuid4().hex}.json", declared, like, tags)
 

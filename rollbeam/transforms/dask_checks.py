@@ -38,7 +38,8 @@ def _checked_run(run: Callable[..., Any], pipeline: beam.Pipeline, options: Any)
     if dask.config.get("dataframe.shuffle.method", None) == "disk":
         raise UsageError(
             "Dask's setting dataframe.shuffle.method is 'disk', which loses rows unless all workers share "
-            "one disk. Unset it, or set it to 'tasks'."
+            "one disk",
+            "Unset it, or set it to 'tasks'.",
         )
     steps = _Steps()
     pipeline.visit(steps)
@@ -62,9 +63,10 @@ def _refuse_skipped(steps: list[AppliedPTransform]) -> None:
     for step in reversed(steps):
         if step not in needed:
             raise UsageError(
-                f"{step.full_label}: Beam's Dask runner would skip this step, because it runs only what "
-                f"leads to the last one, {steps[-1].full_label}. Join the branches with beam.Flatten, or run "
-                "one pipeline for each."
+                "Beam's Dask runner would skip this step, because it runs only what leads to the last one, "
+                f"{steps[-1].full_label}",
+                "Join the branches with beam.Flatten, or run one pipeline for each.",
+                place=step.full_label,
             )
 
 
@@ -85,9 +87,11 @@ def _refuse_shared_side_input(step: AppliedPTransform) -> None:
     shared = sides & _leading_to(value.producer for value in step.inputs)
     if any(isinstance(each.transform, beam.ParDo) and not _is_in_create(each) for each in shared):
         raise UsageError(
-            f"{step.full_label}: Beam's Dask runner would repeat elements in this side input, because it "
-            "comes from the same steps as the main input. Use another runner or, to fit models or assemble "
-            "steps, `rollbeam evaluate` or `rollbeam convert`."
+            "Beam's Dask runner would repeat elements in this side input, because it comes from the same "
+            "steps as the main input",
+            "Use another runner or, to fit models or assemble steps, `rollbeam evaluate` or `rollbeam "
+            "convert`.",
+            place=step.full_label,
         )
 
 
@@ -99,12 +103,15 @@ def _is_in_create(step: AppliedPTransform | None) -> bool:
 def _refuse_mistranslated(step: AppliedPTransform) -> None:
     if len(step.outputs) > 1:
         raise UsageError(
-            f"{step.full_label}: Beam's Dask runner would give every tagged output all the elements. "
-            "Put the tag in the element, and filter on it."
+            "Beam's Dask runner would give every tagged output all the elements",
+            "Put the tag in the element, and filter on it.",
+            place=step.full_label,
         )
     if isinstance(step.transform, beam.GroupByKey) and not isinstance(
         step.inputs[0].windowing.windowfn, GlobalWindows
     ):
         raise UsageError(
-            f"{step.full_label}: Beam's Dask runner would group across windows. Put the window in the key."
+            "Beam's Dask runner would group across windows",
+            "Put the window in the key.",
+            place=step.full_label,
         )

@@ -190,13 +190,21 @@ class EvaluateWindows(beam.PTransform):
     def _check(self, windowing: Any) -> None:
         remedy = "Put beam.WindowInto(FixedWindows(seconds)) or SlidingWindows before it"
         if isinstance(windowing.windowfn, GlobalWindows):
-            raise UsageError(f"Evaluate: an unbounded input in the global window never ends. {remedy}.")
+            raise UsageError(
+                "an unbounded input in the global window never ends", f"{remedy}.", place="Evaluate"
+            )
         if not isinstance(windowing.windowfn, FixedWindows | SlidingWindows):
-            raise UsageError(f"Evaluate: it cannot use {type(windowing.windowfn).__name__}. {remedy}.")
+            raise UsageError(
+                f"it cannot use {type(windowing.windowfn).__name__}", f"{remedy}.", place="Evaluate"
+            )
         if windowing.triggerfn != beam.trigger.DefaultTrigger():
-            raise UsageError(f"Evaluate: it gives one result for each window. {remedy}, with no trigger.")
+            raise UsageError(
+                "it gives one result for each window", f"{remedy}, with no trigger.", place="Evaluate"
+            )
         if self._options.fits:
             raise UsageError(
-                "Evaluate: models are not fitted per window. Use is, pdis, wis and wpdis with logged "
-                "action_logp, name a model's q_column and v_column, or evaluate the dataset in a batch job."
+                "models are not fitted per window",
+                "Use is, pdis, wis and wpdis with logged action_logp, name a model's q_column and v_column, "
+                "or evaluate the dataset in a batch job.",
+                place="Evaluate",
             )

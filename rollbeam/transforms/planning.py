@@ -38,8 +38,8 @@ def check_all_ticked_off(notes: Notes) -> None:
     """Refuse a result unless it comes from each item of one plan, once."""
     if notes.counts[_OUTSTANDING]:
         raise RollbeamError(
-            "the runner planned the work again after losing a worker, and the data had changed in between. "
-            "Run the same command again: no row is lost or repeated."
+            "the runner planned the work again after losing a worker, and the data had changed in between",
+            "Run the same command again: no row is lost or repeated.",
         )
 
 

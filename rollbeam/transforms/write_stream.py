@@ -134,7 +134,7 @@ class WriteStream(beam.PTransform):
     def __init__(self, root: Location, options: WriteOptions, max_file_seconds: float, shards: int) -> None:
         super().__init__()
         if type(shards) is not int or shards < 1:
-            raise UsageError(f"shards is {shards!r}. Give a whole number of at least 1.")
+            raise UsageError(f"shards is {shards!r}", "Give a whole number of at least 1.")
         self._root, self._options, self._shards = root, options, shards
         self._seconds = checked_seconds(max_file_seconds, "max_file_seconds")
 

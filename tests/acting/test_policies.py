@@ -98,7 +98,7 @@ def test_undeclared_spaces_suit_a_table_but_not_random(tmp_path):
     bare = Tensor("int64", ())
     assert act(load(table(tmp_path / "t.json", [[0, 0, 1]]), bare, bare), np.array([0])).actions == [2]
     for spec in ("random", lambda action_space: action_space.n):
-        with pytest.raises(UsageError, match="--spaces ENV"):
+        with pytest.raises(UsageError, match='spaces="ENV"'):
             load(spec, bare)
 
 

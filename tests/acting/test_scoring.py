@@ -85,7 +85,7 @@ def test_imported_actions_are_the_raw_sample():
 def test_unknown_bounds_and_unknown_transforms_are_refused():
     bare = load(constant(gaussian=[0.0, 0.0]), Tensor("float32", (1,)))
     episodes = logs(bare, act(bare, slots=2))
-    with pytest.raises(DataError, match="--spaces ENV"):
+    with pytest.raises(DataError, match='spaces="ENV"'):
         score_actions(bare, episodes)
     imported = dataclasses.replace(episodes, spec=dataclasses.replace(episodes.spec, actions_as_logged=True))
     np.testing.assert_allclose(score_actions(bare, imported), stats.norm.logpdf(episodes.actions[:, 0]))

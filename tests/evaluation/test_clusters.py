@@ -94,7 +94,7 @@ def test_the_command_reads_the_column_from_a_table_and_from_a_dataset(cli, tmp_p
 
 
 def test_a_column_that_is_not_there_is_refused():
-    with pytest.raises(DataError, match="--cluster shop: no such column"):
+    with pytest.raises(DataError, match="cluster=.shop.: no such column"):
         copies(pa.array(USERS), cluster="shop")
     with pytest.raises(UsageError, match="Give a column's name, or none"):
         copies(pa.array(USERS), cluster="")

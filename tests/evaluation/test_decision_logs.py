@@ -70,7 +70,7 @@ def test_a_function_and_a_table_over_named_actions_equal_their_columns(tmp_path)
     assert anonymous(run) == close_to(evaluate(batches, {"a": "prob:p_tailored", "b": "prob:p_fixed"}))
     uniform = evaluate(batches, "random", action_names="email, call, wait")["policies"][0]
     assert uniform["nll"]["value"] == pytest.approx(np.log(3))
-    with pytest.raises(DataError, match=r"step 0: the action 'wait' is not in --action-names"):
+    with pytest.raises(DataError, match=r"step 0: the action 'wait' is not in `action_names`"):
         evaluate(batches, "random", action_names=OFFERS[:2])
 
 
@@ -84,12 +84,12 @@ def test_a_model_is_fitted_over_named_actions(tmp_path):
 
 def test_text_that_a_policy_or_a_network_cannot_take_is_named_with_the_remedy(tmp_path):
     batches = concat(read_source(write_log(tmp_path / "log.csv", 100, 1), mapping=MAPPING).episodes)
-    with pytest.raises(RollbeamError, match="list them in the policy's order with --action-names"):
+    with pytest.raises(RollbeamError, match="list them in the policy's order with action_names="):
         evaluate(batches, {"a": tailored})
-    with pytest.raises(UsageError, match=r"obs\.device holds text.* leave it out of --map obs="):
+    with pytest.raises(UsageError, match=r"obs\.device holds text.* leave it out of mapping=..obs"):
         evaluate(batches, {"a": tailored}, action_names=OFFERS, estimators="dm", fqe="neural")
     numeric = concat(read_source(tmp_path / "log.csv", mapping=MAPPING | {"obs": "age"}).episodes)
-    with pytest.raises(UsageError, match=r"actions holds text.* --action-names"):
+    with pytest.raises(UsageError, match=r"actions holds text.* action_names="):
         evaluate(numeric, "prob:p_fixed", fit_behaviour=True)
 
 

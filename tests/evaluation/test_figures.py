@@ -162,7 +162,7 @@ def test_the_likelihood_needs_no_rewards_no_action_logp_and_no_ends():
 def test_dm_needs_no_action_logp_and_the_others_offer_cloning():
     episodes = logged([1], 1, 0.5, q=np.ones(1), v=np.full(1, 4.0)).with_column("action_logp", pa.nulls(1))
     assert values(evaluate(episodes, estimators="dm", **MODEL)) == {"dm": 4}
-    with pytest.raises(DataError, match=r"action_logp is missing.* --fit-behaviour"):
+    with pytest.raises(DataError, match=r"action_logp is missing.* fit_behaviour=True"):
         evaluate(episodes, **MODEL)
 
 
@@ -173,7 +173,7 @@ def test_bootstrapping_needs_the_reason_for_an_end_and_the_value_after_it():
 
     assert numbers(run(Ending.TRUNCATED, 8.0)["policies"][0]["estimates"]["is"])[0] == 1.5 + 0.25 * 8
     assert values(run(Ending.BOTH, None))["is"] == 1.5
-    with pytest.raises(DataError, match=r"step 1: after is nan.*--truncation end"):
+    with pytest.raises(DataError, match=r"step 1: after is nan.*truncation=.end."):
         run(Ending.TRUNCATED, None)
-    with pytest.raises(DataError, match="--done-means"):
+    with pytest.raises(DataError, match="`done_means`"):
         run(Ending.UNKNOWN, 8.0)

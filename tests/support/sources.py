@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from rollbeam.cli.options import as_flag
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.transitions import to_transitions
+from rollbeam.errors import worded
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.listing import source_roots
@@ -36,7 +38,9 @@ def shipped(value):
     return pickle.loads(pickle.dumps(value))
 
 
+@worded(as_flag)
 def read_source(path, storage_options=None, **options):
+    """Read as `rollbeam convert` does, and with its wording."""
     reader, state, notes = (
         SourceReader(source_roots(path, storage_options), ReadOptions(**options)),
         LogState(),

@@ -330,7 +330,7 @@ def test_messages_name_python_arguments(caplog):
     with pipeline() as p:
         p | beam.Create(episode({})) | rb.AssembleEpisodes()
     assert 'add done_means="terminated"' in caplog.text
-    with pytest.raises(rb.RollbeamError, match="time_limit is 0"):
+    with pytest.raises(rb.RollbeamError, match="`time_limit` is 0"):
         rb.AssembleEpisodes(time_limit=0)
     with pytest.raises(rb.RollbeamError, match=r"colour.*no such column of ours"):
         rb.AssembleEpisodes(mapping={"colour": "x"})

@@ -40,7 +40,7 @@ def _module(saved: RllibFiles) -> Any:
     module, state = recipe["class"](*arguments, **keywords), saved_state(saved, "module/module_state")
     if missing := sorted(module.state_dict().keys() - state.keys()):
         raise PolicyFailure(
-            f"the checkpoint lacks {missing[0]}. Use the code and version of Ray that saved it."
+            f"the checkpoint lacks {missing[0]}", "Use the code and version of Ray that saved it."
         )
     module.set_state(state)
     return module.eval()
@@ -56,7 +56,7 @@ def _route(module: Any, normalizes: bool | None, stated: Route | None) -> Route 
     squashes = issubclass(module.get_exploration_action_dist_cls(), TorchSquashedGaussian)
     closed = [bool(box.closed.all()) for box in boxes]
     if squashes and (stated or Route.SQUASH) != Route.SQUASH:
-        raise PolicyFailure("its distribution is squashed. Use bounds=squash, or leave bounds out.")
+        raise PolicyFailure("its distribution is squashed", "Use bounds=squash, or leave bounds out.")
     if stated is not None:
         return stated
     if all((box.low == -1).all() and (box.high == 1).all() for box in boxes):
@@ -71,7 +71,7 @@ def _route(module: Any, normalizes: bool | None, stated: Route | None) -> Route 
     if normalizes and all(closed):
         return Route.SQUASH if squashes else Route.RESCALE
     if squashes or (normalizes and any(closed)):
-        raise PolicyFailure(f"RLlib does not scale all of its actions to their bounds. {WRITE_A_FACTORY}")
+        raise PolicyFailure("RLlib does not scale all of its actions to their bounds", WRITE_A_FACTORY)
     return Route.CLIP
 
 
@@ -94,7 +94,7 @@ def _forward(module: Any, connectors: Connectors, obs: Nest, state: Nest | None)
         else:
             given = module.forward_exploration(convert_to_torch_tensor(inputs), t=0)
             if "actions" in given or "action_dist_inputs" not in given:
-                raise PolicyFailure(f"the RLModule picks its own actions. {WRITE_A_FACTORY}")
+                raise PolicyFailure("the RLModule picks its own actions", WRITE_A_FACTORY)
             distribution = module.get_exploration_action_dist_cls().from_logits(
                 given["action_dist_inputs"][now]
             )
@@ -120,4 +120,4 @@ def _parameters(distribution: Any, nested: bool = False) -> Nest:
     squashed = logp is known.TorchSquashedGaussian.logp and (distribution.low, distribution.high) == (-1, 1)
     if logp is known.TorchDiagGaussian.logp or (squashed and not nested):
         return gaussian_parameters(distribution._dist)
-    raise PolicyFailure(f"Rollbeam does not know its {type(distribution).__name__}. {WRITE_A_FACTORY}")
+    raise PolicyFailure(f"Rollbeam does not know its {type(distribution).__name__}", WRITE_A_FACTORY)

@@ -42,7 +42,7 @@ def saved_state(saved: RllibFiles, stem: str) -> Any:
 
         return try_import_msgpack(error=True).unpackb(saved.files[f"{stem}.msgpack"], strict_map_key=False)
     if f"{stem}.pkl" not in saved.files:
-        raise PolicyFailure(f"the checkpoint lacks its {stem}.pkl. Copy it whole.")
+        raise PolicyFailure(f"the checkpoint lacks its {stem}.pkl", "Copy it whole.")
     return pickle.loads(saved.files[f"{stem}.pkl"])
 
 
@@ -56,7 +56,7 @@ def read_connectors(saved: RllibFiles) -> Connectors:
     connectors = Connectors(normalizes, observations if to_module else None)
     for kind, arguments, keywords in to_module:
         if keywords.get("multi_agent"):
-            raise PolicyFailure(f"its {kind.__name__} connector is for several agents. {WRITE_A_FACTORY}")
+            raise PolicyFailure(f"its {kind.__name__} connector is for several agents", WRITE_A_FACTORY)
         connector = kind(*arguments, **keywords)
         connector.input_action_space, connector.input_observation_space = actions, observations
         observations = connector.observation_space
@@ -72,7 +72,7 @@ def _from_config(config: dict[str, Any]) -> Connectors:
     """An offline algorithm without an environment saves no connectors."""
     for pipeline in (TO_MODULE, TO_ENV):
         if config.get(f"_{pipeline}") is not None:
-            raise PolicyFailure(f"its config has a {pipeline} that was not saved with it. {WRITE_A_FACTORY}")
+            raise PolicyFailure(f"its config has a {pipeline} that was not saved with it", WRITE_A_FACTORY)
     return Connectors(bool(config["normalize_actions"]))
 
 
@@ -87,7 +87,7 @@ def _pipeline(saved: RllibFiles, name: str) -> tuple[Any, list[Any]]:
             continue
         # Two connectors of one class are saved to the same folder, so one's state is lost.
         if not built_in or kind.__name__ not in _APPLIED[name] or any(kind is each[0] for each in applied):
-            raise PolicyFailure(f"Rollbeam cannot apply its {kind.__name__} connector. {WRITE_A_FACTORY}")
+            raise PolicyFailure(f"Rollbeam cannot apply its {kind.__name__} connector", WRITE_A_FACTORY)
         applied.append(connector)
     return spaces, applied
 

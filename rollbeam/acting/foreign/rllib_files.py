@@ -40,7 +40,7 @@ class RllibFiles:
             else:
                 files["config"] = (algorithm / CONSTRUCTOR).read_bytes()
         elif "learner_group" in names:
-            raise UsageError(f"{location}: the checkpoint has no {CONSTRUCTOR}. Copy it whole.")
+            raise UsageError(f"the checkpoint has no {CONSTRUCTOR}", "Copy it whole.", place=location)
         return cls(files)
 
     @property
@@ -51,17 +51,23 @@ class RllibFiles:
 def _check_module_folder(location: Location, names: list[str]) -> None:
     if "policies" in names or any(re.fullmatch(r"policy_state\.\w+|checkpoint-\d+", name) for name in names):
         raise UsageError(
-            f"{location}: this checkpoint is from RLlib's old API stack. Restore it there, export it with "
-            "policy.export_model(folder, onnx=OPSET) and give the .onnx file, or train on the new stack."
+            "this checkpoint is from RLlib's old API stack",
+            "Restore it there, export it with policy.export_model(folder, onnx=OPSET) and give the .onnx "
+            "file, or train on the new stack.",
+            place=location,
         )
     if CONSTRUCTOR in names and any(name.startswith("module_state.") for name in names):
         return
     if checkpoints := [name for name in names if re.fullmatch(r"checkpoint_\d+", name)]:
-        raise UsageError(f"{location}: it holds checkpoints. Give one, such as {location / checkpoints[-1]}.")
+        raise UsageError(
+            "it holds checkpoints", f"Give one, such as {location / checkpoints[-1]}.", place=location
+        )
     found = "it is not an RLlib checkpoint" if names else "there is no such folder"
     raise UsageError(
-        f"{location}: {found}. Give the whole folder of an algorithm or an RLModule, or a file that ends in "
-        ".json, .onnx, .pt, .pth, .pt2 or .zip."
+        found,
+        "Give the whole folder of an algorithm or an RLModule, or a file that ends in .json, .onnx, .pt, "
+        ".pth, .pt2 or .zip.",
+        place=location,
     )
 
 
@@ -71,7 +77,9 @@ def _single_module(folder: Location) -> Location:
     modules = [name for name in members if CONSTRUCTOR in (folder / name).children()]
     if len(modules) > 1:
         raise UsageError(
-            f"{folder}: it holds the modules {', '.join(modules)}. Give one, such as {folder / modules[0]}."
+            f"it holds the modules {', '.join(modules)}",
+            f"Give one, such as {folder / modules[0]}.",
+            place=folder,
         )
     return folder / modules[0] if modules else folder
 
@@ -84,5 +92,5 @@ def _read_folder(folder: Location, role: str) -> dict[str, bytes]:
         if entry.location.name.endswith((".pkl", ".msgpack")) and not entry.location.name.startswith(".")
     }
     if f"{role}/{CONSTRUCTOR}" not in files:
-        raise UsageError(f"{folder}: there is no {CONSTRUCTOR}. Copy the checkpoint whole.")
+        raise UsageError(f"there is no {CONSTRUCTOR}", "Copy the checkpoint whole.", place=folder)
     return files

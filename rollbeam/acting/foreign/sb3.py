@@ -45,7 +45,7 @@ def _saved_attributes(data: bytes) -> list[str]:
             return list(json.loads(archive.read("data")))
     except Exception as error:
         raise PolicyFailure(
-            f"it is not a Stable-Baselines3 model ({describe(error)}). {_SAVE_AGAIN}"
+            f"it is not a Stable-Baselines3 model ({describe(error)})", _SAVE_AGAIN
         ) from error
 
 
@@ -74,8 +74,8 @@ def _policy(data: bytes, saved: list[str]) -> Any:
 
 def _unsupported(kind: type) -> PolicyFailure:
     return PolicyFailure(
-        f"its {kind.__module__}.{kind.__name__} is not a policy of PPO, A2C, DQN, SAC, TD3 or DDPG. "
-        "Give package.module:factory for a function that loads and calls it."
+        f"its {kind.__module__}.{kind.__name__} is not a policy of PPO, A2C, DQN, SAC, TD3 or DDPG",
+        "Give package.module:factory for a function that loads and calls it.",
     )
 
 
@@ -122,11 +122,11 @@ def _normalizer(statistics: bytes, policy: Any) -> Any:
     with unpickling("a model with VecNormalize statistics", remedy):
         normalizer = pickle.loads(statistics)
     if not isinstance(normalizer, VecNormalize):
-        raise PolicyFailure(f"its statistics file holds a {type(normalizer).__name__}. {remedy}")
+        raise PolicyFailure(f"its statistics file holds a {type(normalizer).__name__}", remedy)
     theirs, ours = (_shapes(each.observation_space) for each in (normalizer, policy))
     # Images are transposed either before or after they are normalised.
     if map_nest(sorted, theirs) != map_nest(sorted, ours):
-        raise PolicyFailure(f"its statistics are for observations of shape {theirs}, not {ours}. {remedy}")
+        raise PolicyFailure(f"its statistics are for observations of shape {theirs}, not {ours}", remedy)
     return normalizer
 
 

@@ -28,8 +28,9 @@ def load_torch_file(data: bytes) -> ModuleFunction:
         return ModuleFunction.of(saved)
     found = "a state_dict or another dict" if isinstance(saved, Mapping) else f"a {type(saved).__name__}"
     raise PolicyFailure(
-        f"the file holds {found}, not a module. Save the module itself with torch.save(module, path), or "
-        "give package.module:factory for a function that builds it and loads these weights."
+        f"the file holds {found}, not a module",
+        "Save the module itself with torch.save(module, path), or give package.module:factory for a "
+        "function that builds it and loads these weights.",
     )
 
 
@@ -41,7 +42,7 @@ class _Exported(ModuleFunction):
         for node in nodes:
             position = TRAINING_FLAGS.get(str(node.target).removeprefix("aten.").partition(".")[0])
             if node.op == "call_function" and position and node.args[position]:
-                raise PolicyFailure(SAVED_IN_TRAINING)
+                raise PolicyFailure(*SAVED_IN_TRAINING)
         module, (arguments, keywords) = program.module(), program.example_inputs
         self._names = list(inspect.signature(module.forward).parameters)
         self._positional = len(arguments)
@@ -54,8 +55,8 @@ class _Exported(ModuleFunction):
         self._row_by_row = isinstance(rows, int)
         if self._row_by_row and rows != 1:
             raise PolicyFailure(
-                f"it was exported for exactly {rows} rows. Export it with a batch axis first, and "
-                "dynamic_shapes=({0: torch.export.Dim('batch')},)."
+                f"it was exported for exactly {rows} rows",
+                "Export it with a batch axis first, and dynamic_shapes=({0: torch.export.Dim('batch')},).",
             )
         super().__init__(module, self._names, state)
 

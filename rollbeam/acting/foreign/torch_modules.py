@@ -20,7 +20,8 @@ from rollbeam.errors import describe
 # Where these operators take the flag that tracing turns into a constant.
 TRAINING_FLAGS = {"dropout": 2, "dropout_": 2, "feature_dropout": 2, "alpha_dropout": 2, "batch_norm": 5}
 SAVED_IN_TRAINING = (
-    "it was traced or exported in training mode, which is now part of it. Call eval() before saving it."
+    "it was traced or exported in training mode, which is now part of it",
+    "Call eval() before saving it.",
 )
 
 
@@ -39,8 +40,8 @@ def private_copy(module: Any) -> Any:
             copied = copy.deepcopy(module, computed).cpu().eval()
     except Exception as error:
         raise PolicyFailure(
-            f"the module cannot be copied in eval mode ({describe(error)}). "
-            "Save it, and give the file; or give a factory that returns a function."
+            f"the module cannot be copied in eval mode ({describe(error)})",
+            "Save it, and give the file; or give a factory that returns a function.",
         ) from error
     copied.zero_grad()
     return copied
@@ -108,14 +109,14 @@ class ModuleFunction:
         if not isinstance(module, import_torch().jit.ScriptModule):
             parameters = list(inspect.signature(module.forward).parameters)
         elif not hasattr(module, "forward"):
-            raise PolicyFailure("the TorchScript module has no forward method. Script or trace that one.")
+            raise PolicyFailure("the TorchScript module has no forward method", "Script or trace that one.")
         else:
             parameters = [argument.name for argument in module.forward.schema.arguments[1:]]
             graph = module.inlined_graph  # Its nodes are valid only while it is held.
             for operator, position in TRAINING_FLAGS.items():
                 nodes = graph.findAllNodes(f"aten::{operator}")
                 if any(node.inputsAt(position).toIValue() for node in nodes):
-                    raise PolicyFailure(SAVED_IN_TRAINING)
+                    raise PolicyFailure(*SAVED_IN_TRAINING)
         return cls(module, parameters, getattr(module, "initial_state", None))
 
     def __call__(self, obs: Nest, rng: np.random.Generator, **memory: Nest) -> Any:
@@ -149,8 +150,8 @@ def _declared(result: Any) -> Any:
     )
     if len(outputs) < len(result):
         raise PolicyFailure(
-            "the module returns several distributions, or one beside its own parameters. "
-            "Return one, or join their parameters as action_dist_inputs."
+            "the module returns several distributions, or one beside its own parameters",
+            "Return one, or join their parameters as action_dist_inputs.",
         )
     return map_nest(_for_numpy, outputs)
 
@@ -169,6 +170,7 @@ def _parameters(distribution: Any) -> tuple[str, Any]:
     if type(distribution).log_prob is known.Normal.log_prob:
         return "gaussian", gaussian_parameters(distribution)
     raise PolicyFailure(
-        f"the module returns a {type(distribution).__name__} distribution. Return a Categorical, Bernoulli "
-        "or Normal; for tanh of a Normal, return the Normal and append ,bounds=squash."
+        f"the module returns a {type(distribution).__name__} distribution",
+        "Return a Categorical, Bernoulli or Normal; for tanh of a Normal, return the Normal and append "
+        ",bounds=squash.",
     )

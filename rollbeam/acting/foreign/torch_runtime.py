@@ -68,7 +68,7 @@ def unpickling(what: str, remedy: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ImportError) or "Can't get attribute" in str(error):
             remedy = "Put the classes that it uses in a module that can be imported here."
-        raise PolicyFailure(f"it does not load as {what} ({describe(error)}). {remedy}") from error
+        raise PolicyFailure(f"it does not load as {what} ({describe(error)})", remedy) from error
 
 
 def gaussian_parameters(normal: Any) -> Any:

@@ -28,7 +28,8 @@ def require_library(module: str, package: str) -> None:
         importlib.import_module(module)
     except ImportError as error:
         raise PolicyFailure(
-            f"it needs {module}, which did not import ({describe(error)}). Install it: pip install {package}"
+            f"it needs {module}, which did not import ({describe(error)})",
+            f"Install it: pip install {package}",
         ) from error
 
 
@@ -54,7 +55,8 @@ def check_actions(saved: Any, given: Space) -> None:
     for _, leaf in leaf_spaces(from_gymnasium(saved)):
         if isinstance(leaf, Discrete | MultiDiscrete) and np.any(leaf.start):
             raise PolicyFailure(
-                f"its library counts actions from 0, but they are {leaf}. Wrap the environment to start at 0."
+                f"its library counts actions from 0, but they are {leaf}",
+                "Wrap the environment to start at 0.",
             )
 
 
@@ -65,7 +67,7 @@ def _check(role: str, saved: Any, given: Space, fits: Callable[[Any, Any], bool]
         isinstance(leaf, Tensor) and isinstance(ours[path], Tensor) and fits(leaf, ours[path])
         for path, leaf in theirs.items()
     ):
-        raise PolicyFailure(f"it was trained on the {role} {space}, not {given}. {_SAME_ENVIRONMENT}")
+        raise PolicyFailure(f"it was trained on the {role} {space}, not {given}", _SAME_ENVIRONMENT)
 
 
 def _same_values(theirs: Leaf, ours: Leaf) -> bool:

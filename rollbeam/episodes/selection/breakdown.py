@@ -8,7 +8,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.selection.facts import column_key, derived, joined_facts, piece_facts
 from rollbeam.episodes.selection.parsing import DERIVED
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 MOST_GROUPS = 10_000
 _SUMS = [("length", "count"), ("length", "sum"), ("return", "count"), ("return", "sum")]
@@ -67,5 +67,7 @@ class Breakdown:
             ]
         if len(self._sums) > MOST_GROUPS:
             raise UsageError(
-                f"--by {self._by}: there are over {MOST_GROUPS:,} values. Choose a coarser column."
+                f"there are over {MOST_GROUPS:,} values",
+                "Choose a coarser column.",
+                place=option("by", self._by),
             )

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 LONGEST_PREDICATE = 20_000
 DERIVED = ("return", "length", "terminated", "truncated", "ending", "start_time", "hash", "eps_id")
@@ -41,7 +41,9 @@ def parse_time(text: str) -> datetime.datetime:
     try:
         moment = datetime.datetime.fromisoformat(text)
     except ValueError:
-        raise UsageError(f"--where: {text!r} is not a time. Write it like '2026-01-31 12:00'.") from None
+        raise UsageError(
+            f"{text!r} is not a time", "Write it like '2026-01-31 12:00'.", place=option("where")
+        ) from None
     return moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
 
 
@@ -49,20 +51,22 @@ def parse(text: str, now: datetime.datetime) -> Node:
     import sqlglot
 
     if not isinstance(text, str) or not 0 < len(text.strip()) <= LONGEST_PREDICATE:
-        raise UsageError(f"--where takes 1 to {LONGEST_PREDICATE:,} characters of text. {_EXAMPLE}")
+        raise UsageError(f"{option('where')} takes 1 to {LONGEST_PREDICATE:,} characters of text", _EXAMPLE)
     try:
         # As a condition, so that no statement is even recognised.
         trees = sqlglot.Dialect.get_or_raise("duckdb").parse_into(sqlglot.exp.Condition, text)
         if len(trees) != 1 or trees[0] is None:
-            raise UsageError(f"--where takes one condition. {_EXAMPLE}")
+            raise UsageError(f"{option('where')} takes one condition", _EXAMPLE)
         return _Translator(now).node(trees[0], 0)
     except sqlglot.errors.SqlglotError as error:
         near = next((each.get("highlight") for each in getattr(error, "errors", ())), None)
         raise UsageError(
-            f"--where is not a condition{f' (near {near!r})' if near else ''}. {_EXAMPLE}"
+            f"{option('where')} is not a condition{f' (near {near!r})' if near else ''}", _EXAMPLE
         ) from None
     except (RecursionError, OverflowError):
-        raise UsageError("--where is nested too deeply, or has too large an interval. Simplify it.") from None
+        raise UsageError(
+            f"{option('where')} is nested too deeply, or has too large an interval", "Simplify it."
+        ) from None
 
 
 def _constant(value: Any) -> Node:
@@ -80,7 +84,7 @@ class _Translator:
             raise RecursionError
         found = self._operation(tree, depth + 1) or self._leaf(tree)
         if found is None:
-            raise UsageError(f"--where cannot use {tree.sql()[:80]}. {_EXAMPLE}")
+            raise UsageError(f"{option('where')} cannot use {tree.sql()[:80]}", _EXAMPLE)
         return Node("not", (found,)) if tree.args.get("negate") else found
 
     def _operation(self, tree: Any, depth: int) -> Node | None:
@@ -136,7 +140,9 @@ class _Translator:
             case "Interval" if re.fullmatch(r"\d+(\.\d+)?", tree.name):
                 unit = tree.text("unit").lower().removesuffix("s")
                 if unit not in _UNITS:
-                    raise UsageError(f"--where: give an interval in one of these units: {', '.join(_UNITS)}.")
+                    raise UsageError(
+                        f"give an interval in one of these units: {', '.join(_UNITS)}.", place=option("where")
+                    )
                 return _constant(datetime.timedelta(**{f"{unit}s": float(tree.name)}))
         return None
 
@@ -150,5 +156,5 @@ def _folded(node: Node) -> Node:
                 return _constant(left + right if node.operation == "add" else left - right)
         except TypeError:
             pass
-        raise UsageError(f"--where cannot {node.operation} {left} and {right}. {_EXAMPLE}")
+        raise UsageError(f"{option('where')} cannot {node.operation} {left} and {right}", _EXAMPLE)
     return node

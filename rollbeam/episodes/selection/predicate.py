@@ -23,7 +23,7 @@ from rollbeam.episodes.selection.facts import (
 from rollbeam.episodes.selection.parsing import DERIVED, Node, parse, parse_time
 from rollbeam.episodes.selection.statistics import WHOLE_EPISODE_FACTS, Statistics, ends_of
 from rollbeam.episodes.spec import OutcomeFilter
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 _ORDERINGS = {
     "less": "greater",
@@ -52,7 +52,9 @@ class Where:
                 for value in (side.arguments[0] for side in node.arguments if side.operation == "constant"):
                     if value not in _ENDINGS:
                         raise UsageError(
-                            f"--where: no ending is {value!r}. Choose from {', '.join(_ENDINGS)}."
+                            f"no ending is {value!r}",
+                            f"Choose from {', '.join(_ENDINGS)}.",
+                            place=option("where"),
                         )
         return where
 
@@ -66,7 +68,8 @@ class Where:
     @property
     def none_selected(self) -> str:
         return (
-            f"No episode meets the condition {self.text!r}. `rollbeam inspect --by` shows a column's values."
+            f"No episode meets the condition {self.text!r}. `rollbeam inspect {option('by')}` shows a "
+            "column's values."
         )
 
     @property
@@ -94,13 +97,15 @@ class Where:
         """Refuse a name or a comparison that data with these comparable columns could never answer."""
         if absent := sorted(self.columns - columns.keys()):
             raise UsageError(
-                f"--where: no column {absent[0]!r} holds single values; text goes in 'single quotes'. "
-                f"Choose from {', '.join([*DERIVED, *columns])}."
+                f"no column {absent[0]!r} holds single values; text goes in 'single quotes'",
+                f"Choose from {', '.join([*DERIVED, *columns])}.",
+                place=option("where"),
             )
         if self.uses_time and "timestamp" not in columns and columns.get("date") != TIME:
             raise UsageError(
-                "--where: start_time needs a timestamp or date column, and this data has neither. "
-                "Select by another column."
+                "start_time needs a timestamp or date column, and this data has neither",
+                "Select by another column.",
+                place=option("where"),
             )
         own = {"eps_id": pa.string(), "length": pa.int64(), "return": pa.float64(), "ended_as": pa.uint8()}
         named = {column_key(name): columns[name] for name in self.columns}
@@ -144,7 +149,9 @@ def _walk(node: Node) -> Iterator[Node]:
 def _truth(node: Node, facts: pa.Table) -> Any:
     value = _value(node, facts)
     if value.type not in (pa.bool_(), pa.null()):
-        raise UsageError(f"--where: {_shown(node)} is not true or false. Compare it with something.")
+        raise UsageError(
+            f"{_shown(node)} is not true or false", "Compare it with something.", place=option("where")
+        )
     return value.cast(pa.bool_())
 
 
@@ -186,7 +193,7 @@ def _binary(operation: str, left: Any, right: Any, node: Node) -> Any:
             for side, value in zip(node.arguments, (left, right), strict=True)
         )
         raise UsageError(
-            f"--where cannot combine {first} with {second}. Only text and times go in 'quotes'."
+            f"{option('where')} cannot combine {first} with {second}", "Only text and times go in 'quotes'."
         ) from None
 
 

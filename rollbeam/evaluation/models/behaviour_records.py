@@ -32,12 +32,13 @@ def _scored_variable(episodes: Episodes, space: Space) -> tuple[Array, Array]:
                     parts[place] = np.where(has_raw[:, None], raw, flat(parts[place]))
         except (LookupError, ValueError) as error:
             raise DataError(
-                f"episode {episodes.id_column[0].as_py()}: raw_actions is not shaped like actions. "
-                "Correct the logs."
+                "raw_actions is not shaped like actions",
+                "Correct the logs.",
+                place=f"episode {episodes.id_column[0].as_py()}",
             ) from error
     vectors = joined(parts)
     refuse_rows(
-        episodes, ~np.isfinite(vectors).all(axis=1), "the action is not finite. Leave this episode out."
+        episodes, ~np.isfinite(vectors).all(axis=1), "the action is not finite", "Leave this episode out."
     )
     return vectors, has_raw
 

@@ -118,18 +118,18 @@ def received_actions(policy: Policy, episodes: Episodes) -> Array:
         try:
             logged = logged_actions(policy, episodes)
         except PolicyFailure as error:
-            raise DataError(f"policy {policy.name}: {error}") from error
+            raise DataError(error, place=f"policy {policy.name}") from error
         own = policy.options.bounds or Route.CLIP
         for position, (leaf, part) in enumerate(zip(tensors_of(space), logged, strict=True)):
             if is_continuous(leaf):
                 unstated = part.routes == Route.UNSTATED
-                refuse_rows(episodes, unstated & (own == Route.SQUASH), STATE_THE_ROUTE)
+                refuse_rows(episodes, unstated & (own == Route.SQUASH), *STATE_THE_ROUTE)
                 routes, parts[position] = np.where(unstated, own, part.routes), np.array(part.actions)
                 for route in (Route.CLIP, Route.SQUASH, Route.RESCALE):
                     if (rows := routes == route).any():
                         parts[position][rows] = Bounds(leaf).apply(part.sample[rows], route)
     actions = joined(parts)
     refuse_rows(
-        episodes, ~np.isfinite(actions).all(axis=1), "the action is not finite. Leave this episode out."
+        episodes, ~np.isfinite(actions).all(axis=1), "the action is not finite", "Leave this episode out."
     )
     return actions

@@ -103,8 +103,8 @@ class ClonedBehaviour:
         held_out = _first(spool, self._checked, lambda chunk: chunk["held_out"])
         if not len(sample) or not len(held_out):
             raise DataError(
-                "there are too few episodes to fit the logging policy and check it on others. "
-                "Log 50 or more, or log action_logp."
+                "there are too few episodes to fit the logging policy and check it on others",
+                "Log 50 or more, or log action_logp.",
             )
         clone = _Clone(records.observed.completed(), records.taken.completed(), sample)
         average = TargetNetwork(clone, _AVERAGING)

@@ -9,14 +9,13 @@ from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.evaluation.models.steps import Steps
 
 # Past this many pairs of state and action, logs seldom fill a table.
 _MOST_DECLARED_PAIRS = 100_000
 _MOST_TRANSITIONS, _MOST_BYTES = 1_000_000, 96 << 20
 _MERGE_ROWS = 1 << 17
-USE_A_NETWORK = "Fit a neural value model, or declare the spaces with --spaces ENV."
 
 
 def declared_size(space: Space) -> int | None:
@@ -95,7 +94,11 @@ class Counts:
         if len(table["key"]) > _MOST_TRANSITIONS or _bytes(table) > _MOST_BYTES:
             raise UsageError(
                 f"the logs hold {len(table['key']):,} different transitions or more, too many for a table. "
-                + (USE_A_NETWORK if self._outcomes else "Declare the spaces with --spaces ENV.")
+                + (
+                    use_a_network()
+                    if self._outcomes
+                    else f"Declare the spaces with {option('spaces', 'ENV')}."
+                )
             )
         return table
 
@@ -110,3 +113,7 @@ def _summed(rows: dict[str, Array]) -> dict[str, Array]:
         name: np.bincount(inverse, column) if name in ("count", "reward") else column[first]
         for name, column in rows.items()
     }
+
+
+def use_a_network() -> str:
+    return f"Fit a neural value model, or declare the spaces with {option('spaces', 'ENV')}."

@@ -60,7 +60,7 @@ class FittedModels:
     def behaviour_logp(self, episodes: Episodes) -> Array:
         """Per row, over the same variable as `score_actions`."""
         if self._behaviour is None:
-            raise UsageError("the logging policy was not fitted. Ask for it in the options.")
+            raise UsageError("the logging policy was not fitted", "Ask for it in the options.")
         return self._behaviour.logp(Steps(episodes, self._options)) if episodes.num_steps else np.zeros(0)
 
 
@@ -79,7 +79,7 @@ def fit_models(
     remaining = (batch for batch in batches if batch.num_steps)
     first = next(remaining, None)
     if first is None:
-        raise DataError("there are no steps to fit a model to. Check the source and the selection.")
+        raise DataError("there are no steps to fit a model to", "Check the source and the selection.")
     spec, timeline = first.spec, Timeline()
     loaded = [policy.load(spec.observation, spec.action) for policy in policies]
     tabular = [place for place, policy in enumerate(loaded) if _takes_a_table(policy, spec, options)]
@@ -141,14 +141,15 @@ def _takes_a_table(policy: Policy, spec: Spec, options: FitOptions) -> bool:
         return options.values == "auto" and suits_a_table(spec) and not policy.is_recurrent
     if policy.is_recurrent:
         raise UsageError(
-            f"policy {policy.name} is recurrent, so its values are no table of observations. "
-            "Fit a neural value model."
+            f"policy {policy.name} is recurrent, so its values are no table of observations",
+            "Fit a neural value model.",
         )
     observed, taken = ([leaf for _, leaf in leaf_spaces(space)] for space in (spec.observation, spec.action))
     if any(isinstance(leaf, Text) for leaf in observed + taken) or any(map(is_continuous, taken)):
         raise UsageError(
-            f"a table needs numbers as observations and discrete actions, but the logs hold "
-            f"{spec.observation} and {spec.action}. Fit a neural value model."
+            "a table needs numbers as observations and discrete actions, but the logs hold "
+            f"{spec.observation} and {spec.action}",
+            "Fit a neural value model.",
         )
     return True
 
@@ -170,8 +171,8 @@ def _alike(batches: Iterable[Episodes], spec: Spec) -> Iterator[Episodes]:
         for name in ("obs", "actions"):
             if not same_values(spec.spaces[name], batch.spec.spaces[name]):
                 raise DataError(
-                    f"episode {batch.id_column[0].as_py()}: {name} holds {batch.spec.spaces[name]}, but "
-                    f"earlier episodes have {spec.spaces[name]}. "
-                    "Evaluate each environment's episodes separately."
+                    f"{name} holds {batch.spec.spaces[name]}, but earlier episodes have {spec.spaces[name]}",
+                    "Evaluate each environment's episodes separately.",
+                    place=f"episode {batch.id_column[0].as_py()}",
                 )
         yield from batch.split()

@@ -9,7 +9,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, mapped, option
 from rollbeam.evaluation.models.choices import tensors_of
 from rollbeam.evaluation.models.ranges import Ranges
 from rollbeam.evaluation.models.spool import Spool
@@ -33,18 +33,18 @@ def finite_observations(episodes: Episodes, space: Space) -> list[Array]:
     for leaf in found:
         if leaf.dtype.kind == "f":
             wrong = ~(np.abs(flat(leaf)) <= np.finfo(np.float32).max).all(axis=1)
-            refuse_rows(episodes, wrong, "a network needs a finite observation. Leave this episode out.")
+            refuse_rows(episodes, wrong, "a network needs a finite observation", "Leave this episode out.")
     return found
 
 
 def _refuse_text(spec: Spec) -> None:
     for column, remedy in (
-        ("obs", "Encode it as numbers, or leave it out of --map obs=."),
-        ("actions", "List the actions with --action-names A,B,..."),
+        ("obs", f"Encode it as numbers, or leave it out of {mapped('obs', '...')}."),
+        ("actions", f"List the actions with {option('action_names', 'A,B,...')}"),
     ):
         for path, leaf in leaf_spaces(spec.spaces[column], column):
             if isinstance(leaf, Text):
-                raise UsageError(f"{path} holds text, which a network cannot take. {remedy}")
+                raise UsageError(f"{path} holds text, which a network cannot take", remedy)
 
 
 class Records:

@@ -94,6 +94,7 @@ def _storing() -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"{tempfile.gettempdir()}: cannot hold the steps that a model is fitted to ({describe(error)}). "
-            "Free space there, or point TMPDIR elsewhere."
+            f"cannot hold the steps that a model is fitted to ({describe(error)})",
+            "Free space there, or point TMPDIR elsewhere.",
+            place=tempfile.gettempdir(),
         ) from error

@@ -34,11 +34,13 @@ def step_keys(episodes: Episodes, seed: int) -> Array:
     return mix(keys + mix(episodes.t.astype(np.uint64) + np.uint64(1)))
 
 
-def refuse_rows(episodes: Episodes, wrong: Array | np.bool_, message: str) -> None:
+def refuse_rows(episodes: Episodes, wrong: Array | np.bool_, cause: str, remedy: str) -> None:
     if wrong.any():
         row = int(wrong.argmax())
         piece = int(np.searchsorted(episodes.offsets, row, "right")) - 1
-        raise DataError(f"episode {episodes.id_column[piece].as_py()}, step {episodes.t[row]}: {message}")
+        raise DataError(
+            cause, remedy, place=f"episode {episodes.id_column[piece].as_py()}, step {episodes.t[row]}"
+        )
 
 
 def single_steps(episodes: Episodes, rows: Array) -> Episodes:
@@ -57,7 +59,7 @@ class Steps:
     def __init__(self, episodes: Episodes, options: FitOptions, *, past_cuts: bool = False) -> None:
         """With `past_cuts`, the observation after a truncation counts even where the return ends there."""
         for name in ("obs", "actions"):
-            refuse_rows(episodes, ~episodes.known(name), f"{name} is null. Leave this episode out.")
+            refuse_rows(episodes, ~episodes.known(name), f"{name} is null", "Leave this episode out.")
         self.episodes, self.t, self._seed = episodes, episodes.t, options.seed
         lengths, last = episodes.lengths, episodes.offsets[1:] - 1
         self.episode_keys = np.repeat(episode_keys(episodes.id_column, options.seed), lengths)
@@ -80,9 +82,9 @@ class Steps:
     @functools.cached_property
     def rewards(self) -> Array:
         remedy = "A value model needs every reward: select only the episodes that have them."
-        refuse_rows(self.episodes, ~self.episodes.known("rewards"), f"rewards is missing. {remedy}")
+        refuse_rows(self.episodes, ~self.episodes.known("rewards"), "rewards is missing", remedy)
         rewards = np.ma.getdata(self.episodes.rewards)
-        refuse_rows(self.episodes, ~np.isfinite(rewards), f"rewards is not finite. {remedy}")
+        refuse_rows(self.episodes, ~np.isfinite(rewards), "rewards is not finite", remedy)
         return np.asarray(rewards)
 
     @functools.cached_property

@@ -14,7 +14,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.errors import UsageError
 from rollbeam.evaluation.models.checks import FoldFit, value_report
-from rollbeam.evaluation.models.counts import USE_A_NETWORK, Counts, codes_of, places_in
+from rollbeam.evaluation.models.counts import Counts, codes_of, places_in, use_a_network
 from rollbeam.evaluation.models.options import FitOptions, ModelValues
 from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline
 
@@ -129,7 +129,7 @@ class _Solution:
             if len(rows) * len(values) > _MOST_VALUES or len(rows) > 4 * _MOST_SWEEPS:
                 raise UsageError(
                     f"a table of {len(values) - 1:,} states at each of {times[0]:,} steps is too large. "
-                    + USE_A_NETWORK
+                    + use_a_network()
                 )
         return np.array(times[::-1]), np.array(rows[::-1]), settled
 

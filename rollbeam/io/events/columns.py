@@ -52,7 +52,7 @@ def _at(eps_id: str, t: int) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"episode {eps_id}, step {t}: {error}") from error
+        raise DataError(error, place=f"episode {eps_id}, step {t}") from error
 
 
 class EventColumns:
@@ -74,14 +74,14 @@ class EventColumns:
             values = {name: self._value(name, value) for name, value in fields.items() if value is not None}
             check_choices(values["actions"], self.schema.spec.action, "actions")
             if "rewards" in values and np.isnan(values["rewards"][0]):
-                raise DataError("rewards is NaN. Send a number, or null if it is unknown.")
+                raise DataError("rewards is NaN", "Send a number, or null if it is unknown.")
         return Step(eps_id, t, ending, values)
 
     def _value(self, name: str, value: Any) -> Nest:
         if name not in self._spaces:
             raise DataError(
-                f"{name!r:.60} is not among this stream's columns, which are {', '.join(self._spaces)}. "
-                "Put it in infos, or give such events a stream of their own."
+                f"{name!r:.60} is not among this stream's columns, which are {', '.join(self._spaces)}",
+                "Put it in infos, or give such events a stream of their own.",
             )
         if name == "infos":
             value = info_text(value)
@@ -127,10 +127,10 @@ def suggested_schema(event: bytes, declared: Spec | None) -> RowSchema:
         names = {name.lower() for name in (*RESERVED_COLUMNS, *_OPTIONAL)}
         for name in (name for name in extras if name not in _OPTIONAL):
             if not (name.isprintable() and 0 < len(name) <= 256) or name.lower() in names:
-                raise DataError(f"{name!r:.60} cannot name a column. Use a short name that no other has.")
+                raise DataError(f"{name!r:.60} cannot name a column", "Use a short name that no other has.")
             names.add(name.lower())
         if sum(map(_count_leaves, spaces.values())) > _MOST_LEAVES:
-            raise DataError(f"it has over {_MOST_LEAVES:,} separate values. Gather them into arrays.")
+            raise DataError(f"it has over {_MOST_LEAVES:,} separate values", "Gather them into arrays.")
     types = {"rewards": pa.float64(), **_OPTIONAL} | {name: arrow_type(each) for name, each in spaces.items()}
     types["new_obs"] = types["obs"]
     order = ("obs", "actions", "rewards", "new_obs", *extras)
@@ -160,7 +160,7 @@ def _plain_space(kind: pa.DataType) -> Space | None:
 def _check_required(fields: dict[str, Any]) -> None:
     for name in ("obs", "actions"):
         if fields.get(name) is None:
-            raise DataError(f"{name} is missing. Every event needs obs and actions.")
+            raise DataError(f"{name} is missing", "Every event needs obs and actions.")
 
 
 def _ending(*flags: Any) -> int:

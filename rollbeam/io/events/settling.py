@@ -58,8 +58,10 @@ class EventReader:
         for name, space in self.declared.spaces.items():
             if not same_values(schema.spec.spaces[name], space):
                 raise UsageError(
-                    f"{self.like}: {name} holds {schema.spec.spaces[name]}, but the environment given for "
-                    f"spaces has {space}. Leave spaces out, or write to another dataset."
+                    f"{name} holds {schema.spec.spaces[name]}, but the environment given for spaces has "
+                    f"{space}",
+                    "Leave spaces out, or write to another dataset.",
+                    place=self.like,
                 )
         return schema
 

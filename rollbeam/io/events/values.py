@@ -21,7 +21,7 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 def suggested_space(value: Any, name: str, *, counts: bool, depth: int = 0) -> Space:
     """Numpy's values keep their dtype. Others are float64, or with `counts` int64 if single and whole."""
     if depth > _MAX_NESTING:
-        raise DataError(f"{name} is nested over {_MAX_NESTING} levels deep. Send a flatter value.")
+        raise DataError(f"{name} is nested over {_MAX_NESTING} levels deep", "Send a flatter value.")
 
     def inner(key: Any, member: Any) -> Space:
         return suggested_space(member, f"{name}.{key}", counts=counts, depth=depth + 1)
@@ -34,7 +34,7 @@ def suggested_space(value: Any, name: str, *, counts: bool, depth: int = 0) -> S
         return TupleOf(tuple(inner(position, member) for position, member in enumerate(value)))
     array = _numbers(value)
     if array is None:
-        raise DataError(f"{name} is {shown(value)}. Send numbers, text, or maps and lists of those.")
+        raise DataError(f"{name} is {shown(value)}", "Send numbers, text, or maps and lists of those.")
     if isinstance(value, np.ndarray | np.generic) or array.dtype.kind == "b":
         return Tensor(array.dtype.name, array.shape)
     return Tensor("int64" if counts and type(value) is int else "float64", array.shape)
@@ -116,8 +116,8 @@ def _cast(given: Array, space: Tensor, name: str, *, typed: bool) -> Array:
 
 def _misfit(name: str, found: str, space: Space) -> DataError:
     return DataError(
-        f"{name} {found}, which does not fit this stream's {space}. "
-        "Correct the producer, or give its events a stream of their own."
+        f"{name} {found}, which does not fit this stream's {space}",
+        "Correct the producer, or give its events a stream of their own.",
     )
 
 
@@ -137,7 +137,7 @@ def info_text(value: Any) -> str:
             return value
         return encode_info(value)
     except (ValueError, RecursionError) as error:
-        raise DataError(f"infos cannot be stored as JSON ({describe(error)}). Send a map.") from error
+        raise DataError(f"infos cannot be stored as JSON ({describe(error)})", "Send a map.") from error
 
 
 def microseconds(value: Any) -> int:
@@ -150,4 +150,4 @@ def microseconds(value: Any) -> int:
             moment = datetime.datetime.fromtimestamp(float(value), datetime.UTC)
         return (moment.astimezone(datetime.UTC) - _EPOCH) // _MICROSECOND
     except (ValueError, TypeError, OverflowError, OSError) as error:
-        raise DataError(f"timestamp is {shown(value)}. Give Unix seconds or ISO 8601 text.") from error
+        raise DataError(f"timestamp is {shown(value)}", "Give Unix seconds or ISO 8601 text.") from error

@@ -70,8 +70,9 @@ def encode_step(
         event = bytes(msgpack.packb(fields, default=_packable))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"{place}: a value cannot be encoded ({describe(error)}). "
-            "Use numbers, arrays of numbers, text, and dicts and tuples of those."
+            f"a value cannot be encoded ({describe(error)})",
+            "Use numbers, arrays of numbers, text, and dicts and tuples of those.",
+            place=place,
         ) from error
     _check_size(event, f"{place}: the event")
     return event
@@ -91,15 +92,16 @@ def parse(event: bytes) -> tuple[str, int, dict[str, Any]]:
         raise
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"the event is neither a msgpack map nor JSON ({describe(error)}). Make it with encode_step."
+            f"the event is neither a msgpack map nor JSON ({describe(error)})", "Make it with encode_step."
         ) from error
     if not isinstance(fields, dict) or not all(isinstance(name, str) for name in fields):
-        raise DataError("the event is not a map from column names to values. Send one step in each event.")
+        raise DataError("the event is not a map from column names to values", "Send one step in each event.")
     version = fields.pop("format_version", None)
     if version is not None and not (_is_whole(version) and version == _EVENT_VERSION):
         raise DataError(
             f"the event's format_version is {shown(version)}, and this Rollbeam reads version "
-            f"{_EVENT_VERSION}. Upgrade Rollbeam, and send the event again."
+            f"{_EVENT_VERSION}",
+            "Upgrade Rollbeam, and send the event again.",
         )
     eps_id, t = _identified(fields)
     del fields["eps_id"], fields["t"]
@@ -112,14 +114,18 @@ def _identified(fields: Mapping[str, Any]) -> tuple[str, int]:
         eps_id = str(eps_id)
     if not (isinstance(eps_id, str) and eps_id.isprintable() and 0 < len(eps_id.encode()) <= _MAX_ID_BYTES):
         raise DataError(
-            f"eps_id is {shown(eps_id)}. Give a whole number, or printable text of up to "
-            f"{_MAX_ID_BYTES:,} bytes."
+            f"eps_id is {shown(eps_id)}",
+            f"Give a whole number, or printable text of up to {_MAX_ID_BYTES:,} bytes.",
         )
     step: Any = int(t) if isinstance(t, float) and t.is_integer() else t
     if not (_is_whole(step) and 0 <= step < _MAX_T):
-        raise DataError(f"episode {eps_id}: t is {shown(t)}. Give the step's number, counted from 0.")
+        raise DataError(
+            f"t is {shown(t)}", "Give the step's number, counted from 0.", place=f"episode {eps_id}"
+        )
     for name in sorted(fields.keys() & _NEAR_MISSES.keys()):
-        raise DataError(f"episode {eps_id}, step {step}: it has {name!r}. Name it {_NEAR_MISSES[name]!r}.")
+        raise DataError(
+            f"it has {name!r}", f"Name it {_NEAR_MISSES[name]!r}.", place=f"episode {eps_id}, step {step}"
+        )
     return str(eps_id), int(step)
 
 
@@ -141,8 +147,8 @@ def _is_whole(value: Any) -> bool:
 def _check_size(event: bytes, what: str) -> None:
     if len(event) > MAX_EVENT_BYTES:
         raise DataError(
-            f"{what} is {len(event):,} bytes, over the limit of {MAX_EVENT_BYTES:,}. "
-            "Leave out new_obs on all steps but the last, or send smaller observations."
+            f"{what} is {len(event):,} bytes, over the limit of {MAX_EVENT_BYTES:,}",
+            "Leave out new_obs on all steps but the last, or send smaller observations.",
         )
 
 

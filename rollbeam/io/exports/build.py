@@ -132,14 +132,16 @@ def _scratch(staged: Location) -> Iterator[str]:
             yield folder
     except OSError as error:
         raise StorageError(
-            f"{parent}: cannot write the export ({describe(error)}). Check the free space and permissions."
+            f"cannot write the export ({describe(error)})",
+            "Check the free space and permissions.",
+            place=parent,
         ) from error
 
 
 def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable[[int], None]) -> Written:
     kind, state, others = options.exporter, rows.state, len(outlet.files)
     if state.schema is None or not state.files:
-        raise DataError(f"{options.destination}: there are no rows to export. Check the source.")
+        raise DataError("there are no rows to export", "Check the source.", place=options.destination)
     kind.check_spec(state.schema.spec)
     whole_only = not kind.holds_open_episodes
     contents = rows.contents(state.schema, whole_only=whole_only)
@@ -155,8 +157,9 @@ def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable
     if not episodes:
         causes = " ".join(warning for warning in exporter.warnings if warning.startswith("Left out"))
         raise DataError(
-            f"{options.destination}: {kind.name} can hold none of the episodes. {causes} "
-            "Export to rllib-rows or jsonl instead."
+            f"{kind.name} can hold none of the episodes",
+            f"{causes} Export to rllib-rows or jsonl instead.",
+            place=options.destination,
         )
     files = outlet.files[others:]
     totals, size = replace(exporter.totals, episodes=episodes), sum(file.bytes for file in files)

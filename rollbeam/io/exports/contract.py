@@ -12,7 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.ledger import Totals
@@ -67,7 +67,7 @@ class Exporter(abc.ABC):
             batch,
             batch.endings == Ending.UNKNOWN,
             "the source does not say why it ended",
-            "Say it with --done-means or --time-limit",
+            f"Say it with {option('done_means')} or {option('time_limit')}",
         )
         for name in ("obs", "actions", *(() if cls.holds_unknown_rewards else ("rewards",))):
             other = "rllib-rows or jsonl" if name == "rewards" else "jsonl"
@@ -93,7 +93,9 @@ class Exporter(abc.ABC):
     def _refuse(cls, batch: Episodes, pieces: Array, cause: str, remedy: str) -> None:
         if pieces.any():
             eps_id = batch.id_column[int(pieces.argmax())].as_py()
-            raise DataError(f"episode {eps_id}: {cause}, which {cls.name} cannot express. {remedy}.")
+            raise DataError(
+                f"{cause}, which {cls.name} cannot express", f"{remedy}.", place=f"episode {eps_id}"
+            )
 
     @abc.abstractmethod
     def write(self, batch: Episodes) -> None:

@@ -35,8 +35,8 @@ class D4rl(Exporter):
         for name in ("obs", "actions"):
             if not isinstance(spec.spaces[name], Tensor):
                 raise UsageError(
-                    f"{name} is {spec.spaces[name]}, but d4rl holds one array of numbers for it. "
-                    "Export to minari instead, or flatten the space."
+                    f"{name} is {spec.spaces[name]}, but d4rl holds one array of numbers for it",
+                    "Export to minari instead, or flatten the space.",
                 )
 
     def write(self, batch: Episodes) -> None:

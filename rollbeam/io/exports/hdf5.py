@@ -64,7 +64,9 @@ class Hdf5File:
     def _append_array(self, group: Any, name: str, values: Array, is_all: bool) -> None:
         is_text = values.dtype == object
         if is_text and "\0" in "".join(values):
-            raise DataError(f"{name}: HDF5 cannot hold text with a NUL character. Export to jsonl instead.")
+            raise DataError(
+                "HDF5 cannot hold text with a NUL character", "Export to jsonl instead.", place=name
+            )
         dtype, shape = self._h5py.string_dtype() if is_text else values.dtype, values.shape[1:]
         if is_all and values.nbytes < _SMALL_BYTES:
             group.create_dataset(name, data=values, dtype=dtype)

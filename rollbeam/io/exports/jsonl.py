@@ -44,8 +44,8 @@ class JsonLines(Exporter):
             for _, leaf in leaf_spaces(space):
                 if isinstance(leaf, Tensor) and np.dtype(leaf.dtype).itemsize > 8:
                     raise UsageError(
-                        f"{name} holds {leaf.dtype}, which JSON readers would round. "
-                        "Export to minari instead."
+                        f"{name} holds {leaf.dtype}, which JSON readers would round",
+                        "Export to minari instead.",
                     )
 
     @classmethod

@@ -14,7 +14,7 @@ from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.io.exports.contract import Contents
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns, unusable_name
 from rollbeam.io.exports.options import ExportOptions
@@ -45,8 +45,8 @@ class Minari(SequenceExporter):
         for name in ("obs", "actions"):
             if (key := unusable_name(name, spec.spaces[name])) is not None:
                 raise UsageError(
-                    f"{name} has the key {key!r}, which cannot name an array in minari's HDF5 file. "
-                    "Rename it, or export to another format."
+                    f"{name} has the key {key!r}, which cannot name an array in minari's HDF5 file",
+                    "Rename it, or export to another format.",
                 )
 
     def arrays(self, batch: Episodes) -> dict[str, Nest]:
@@ -84,7 +84,7 @@ class Minari(SequenceExporter):
         if any(type(leaf) is Tensor or leaf == Text() for leaf in leaves):
             self.warn(
                 "Minari needs spaces, which the source does not declare, so they span each type's whole "
-                "range. Give the real ones with --spaces ENV."
+                f"range. Give the real ones with {option('spaces', 'ENV')}."
             )
         self.outlet.add_data(self._file.finish(), "main_data.hdf5")
         metadata = {

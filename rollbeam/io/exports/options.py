@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rollbeam.episodes.spec import PIECE_COLUMNS
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import DEFAULT_FILE_SIZE, WriteOptions
 
@@ -34,20 +34,20 @@ class ExportOptions:
     def __post_init__(self) -> None:
         if self.format not in FORMATS:
             raise UsageError(
-                f"there is no export format {self.format!r}. Choose from {', '.join(FORMATS)}, "
-                "or write a dataset of transitions."
+                f"there is no export format {self.format!r}",
+                f"Choose from {', '.join(FORMATS)}, or write a dataset of transitions.",
             )
         if self.writing.layout != "full" or self.writing.compress:
-            option = "--compress" if self.writing.compress else "--layout"
-            raise UsageError(f"{option} applies to transitions, not to {self.format}. Leave it out.")
+            given = option("compress") if self.writing.compress else option("layout")
+            raise UsageError(f"{given} applies to transitions, not to {self.format}", "Leave it out.")
         check_packing(self.format, self.pack)
         capped = self.writing.max_rows_per_file or self.writing.max_file_size != DEFAULT_FILE_SIZE
         if capped and not self.exporter.rotates:
-            raise UsageError(f"{self.format} keeps its rows in one file. Leave out the limits on files.")
+            raise UsageError(f"{self.format} keeps its rows in one file", "Leave out the limits on files.")
         if capped and self.is_one_file:
             raise UsageError(
-                f"{self.destination} names one file, which cannot be split. "
-                "Name a folder, or leave out the limits on files."
+                f"{self.destination} names one file, which cannot be split",
+                "Name a folder, or leave out the limits on files.",
             )
         self.exporter.check_installed()
 
@@ -64,7 +64,9 @@ class ExportOptions:
 
 def check_packing(format_name: str, pack: Sequence[str]) -> None:
     if pack and format_name != "rllib-rows":
-        raise UsageError(f"--pack applies to rllib-rows, not to {format_name}. Leave it out.")
+        raise UsageError(f"{option('pack')} applies to rllib-rows, not to {format_name}", "Leave it out.")
     for name in pack:
         if name in (*PIECE_COLUMNS, "rewards", "infos", "agent_id", "module_id"):
-            raise UsageError(f"--pack {name}: RLlib never unpacks it. Pack obs, actions or a model output.")
+            raise UsageError(
+                "RLlib never unpacks it", "Pack obs, actions or a model output.", place=option("pack", name)
+            )

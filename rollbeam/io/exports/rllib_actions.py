@@ -12,7 +12,7 @@ import numpy as np
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Tensor, TupleOf, leaf_spaces
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.exports.contract import Exporter
 from rollbeam.io.exports.extras import Extra, choose_extras, has_floats
 from rollbeam.io.records import Json
@@ -30,9 +30,10 @@ class ModuleColumns:
         if spec.actions_as_logged and has_floats(spec.action):
             if exporter.contents.has_received_actions:
                 raise DataError(
-                    f"{exporter.options.destination}: the source mixes actions on the environment's scale "
-                    "with imported ones on the scale of RLlib's module. Export each kind from a dataset of "
-                    "its own."
+                    "the source mixes actions on the environment's scale with imported ones on the scale of "
+                    "RLlib's module",
+                    "Export each kind from a dataset of its own.",
+                    place=exporter.options.destination,
                 )
             exporter.warn(
                 "The actions are as they were logged, so they are taken to be on the module's scale "
@@ -42,7 +43,8 @@ class ModuleColumns:
             self._environment = {"normalize_actions": False, "clip_actions": True}
             exporter.warn(
                 "The source does not declare the actions' bounds, so they stay on the environment's scale "
-                "and RLlib needs normalize_actions=False. Give --spaces ENV to have them scaled."
+                f"and RLlib needs normalize_actions=False. Give {option('spaces', 'ENV')} to have them "
+                "scaled."
             )
         elif not spec.actions_as_logged:
             self._stretched = [leaf for leaf in leaves if isinstance(leaf, Box) and _is_stretched(leaf)]

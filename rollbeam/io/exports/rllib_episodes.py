@@ -64,8 +64,9 @@ class RllibEpisodes(SequenceExporter):
     def _check_size(self, stretch: Stretch, size: int) -> None:
         if size > MAX_EPISODE_BYTES:
             raise DataError(
-                f"episode {stretch.eps_id}: it takes more than {MAX_EPISODE_BYTES:,} bytes, the limit for "
-                f"one cell of {self.name}. Export to rllib-rows or minari instead."
+                f"it takes more than {MAX_EPISODE_BYTES:,} bytes, the limit for one cell of {self.name}",
+                "Export to rllib-rows or minari instead.",
+                place=f"episode {stretch.eps_id}",
             )
 
     def _state(self, last: Stretch, columns: dict[str, Nest]) -> Json:
@@ -139,6 +140,6 @@ def _encoded(value: Array | np.generic) -> Any:
     """Text goes as numpy's own strings, since an array of objects would be pickled."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         if any(text.endswith("\0") for text in value):
-            raise DataError("numpy's strings cannot end in a NUL character. Export to jsonl instead.")
+            raise DataError("numpy's strings cannot end in a NUL character", "Export to jsonl instead.")
         value = value.astype(str)
     return encode_array(value)

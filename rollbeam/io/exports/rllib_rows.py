@@ -14,7 +14,7 @@ from rollbeam.episodes.columns import decode
 from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.spaces import Space, Tensor, Text
 from rollbeam.episodes.transitions import to_transitions
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
@@ -39,7 +39,9 @@ class RllibRows(Exporter):
         spaces |= {name: extra.space for name, extra in self._columns.extras.items()}
         if unknown := [name for name in options.pack if name not in spaces]:
             raise UsageError(
-                f"--pack {unknown[0]}: there is no such column. Choose from {', '.join(spaces)}."
+                "there is no such column",
+                f"Choose from {', '.join(spaces)}.",
+                place=option("pack", unknown[0]),
             )
         packed = {*options.pack, *(name for name, space in spaces.items() if _only_packed(space))}
         if packed & {"obs", "new_obs"}:  # RLlib unpacks both or neither.

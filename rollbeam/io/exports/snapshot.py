@@ -60,12 +60,11 @@ class Snapshot:
                     raise self._taken("now holds an export that another run had built")
             self.refuse_if_taken()
         except StorageError as error:
-            raise UsageError(str(error)) from error
+            raise UsageError(error) from error
         try:
             open_destination(self.staging / "probe")
         except UsageError as error:
-            message = str(error).replace((self.staging / "probe").url, self.destination.url)
-            raise UsageError(message) from error
+            raise UsageError(error.cause, error.remedy, place=self.destination) from error
         return None
 
     def refuse_if_taken(self) -> None:
@@ -88,7 +87,7 @@ class Snapshot:
                 moved = self._move(holder) and holder.attempt == built.attempt
             except FileNotFoundError as error:
                 raise StorageError(
-                    f"{self.staging}: files vanished before they were published. Run the export again."
+                    "files vanished before they were published", "Run the export again.", place=self.staging
                 ) from error
         if not (moved or self._holds(built)):
             raise self._taken("was written by another run in the meantime")
@@ -108,8 +107,8 @@ class Snapshot:
 
     def _taken(self, state: str) -> UsageError:
         return UsageError(
-            f"{self.destination} {state}, and an export is never added to or replaced. "
-            "Remove it, or choose another destination."
+            f"{self.destination} {state}, and an export is never added to or replaced",
+            "Remove it, or choose another destination.",
         )
 
     def _claimed(self) -> Built | None:
@@ -122,7 +121,9 @@ class Snapshot:
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise DataError(f"{self._claim}: damaged ({describe(error)}). Remove {self.staging}.") from error
+            raise DataError(
+                f"damaged ({describe(error)})", f"Remove {self.staging}.", place=self._claim
+            ) from error
         return built
 
     def _holds(self, built: Built) -> bool:

@@ -12,7 +12,6 @@ import abc
 import collections
 import contextlib
 import hashlib
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
@@ -24,16 +23,21 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import OutcomeFilter
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.ledger import Fragment, LastRow
 from rollbeam.io.storage import Entry, Location
 
-_ADVICE_TO_SKIP = re.compile(r", or [a-z ]+ with --on-error skip")
-
 
 class CutShort(DataError):
     """A file that stops in the middle, as one does while it is being written."""
+
+    code = "cut_short"
+
+
+def skippable(error: DataError) -> DataError:
+    """The error of one bad record, with the way to go on without it."""
+    return DataError(error, f"To leave such records out, add {option('on_error', 'skip')}.")
 
 
 @contextlib.contextmanager
@@ -42,9 +46,9 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        if str(error).startswith(str(place)):
+        if error.place.startswith(str(place)):
             raise
-        raise (CutShort if isinstance(error, CutShort) else DataError)(f"{place}: {error}") from error
+        raise (CutShort if isinstance(error, CutShort) else DataError)(error, place=place) from error
 
 
 @dataclass(frozen=True)
@@ -156,8 +160,7 @@ class Notes:
             self.warnings.append(message)
 
     def skip(self, problem: object) -> None:
-        """List what was left out, less any advice to do just that."""
-        self.skipped.append(_ADVICE_TO_SKIP.sub("", str(problem)))
+        self.skipped.append(str(problem))
 
     def merge(self, other: "Notes") -> None:
         self.counts.update(other.counts)
@@ -215,7 +218,7 @@ class Format(abc.ABC):
         The steps after a skipped one keep their `t`, so that the gap shows and nothing shifts.
         """
         if self.options.on_error == "fail":
-            raise error
+            raise skippable(error) from error.__cause__
         notes.skip(error)
 
 
@@ -233,4 +236,4 @@ def open_source(location: Location) -> IO[bytes]:
     try:
         return location.open()
     except FileNotFoundError as error:
-        raise DataError(f"{location}: the file has gone since it was listed. Run again.") from error
+        raise DataError("the file has gone since it was listed", "Run again.", place=location) from error

@@ -8,7 +8,7 @@ from rollbeam.episodes.batch import Ending, Episodes, build_episodes
 from rollbeam.episodes.columns import encode, same_bytes
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spec import RESERVED_COLUMNS
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, content_hash, located
 from rollbeam.io.formats.flat_format import FlatFormat, Outline
@@ -84,8 +84,9 @@ def _stretches(
             )
         if "timeouts" not in arrays.columns and options.time_limit is None:
             notes.warn(
-                "A D4RL file has no timeouts, so episodes that reached the time limit run into the next one, "
-                "and why the others ended is unknown. Give the environment's limit with --time-limit."
+                "A D4RL file has no timeouts, so episodes that reached the time limit run into the next "
+                "one, and why the others ended is unknown. Give the environment's limit with "
+                f"{option('time_limit')}."
             )
         for pieces in flat.windows(
             flat.Stretch(0, arrays.rows), arrays.task_rows(task_bytes), arrays.find_ends
@@ -107,7 +108,8 @@ class _Arrays:
         if absent := [name for name in _REQUIRED if name not in names]:
             raise DataError(
                 f"there is no {absent[0]} array, so this is not a D4RL file (it has "
-                f"{some(names, 8) or 'nothing'}). Remove it, or name its format with --from."
+                f"{some(names, 8) or 'nothing'})",
+                f"Remove it, or name its format with {option('format')}.",
             )
         self.columns = {name: root.tree(name) for name in _STANDARD if name in names}
         self.rows = self._checked_length()
@@ -135,13 +137,13 @@ class _Arrays:
     def _checked_length(self) -> int:
         for name, tree in self.columns.items():
             if not list(leaves(tree)) or (name in _NUMBERS and not isinstance(tree, Column)):
-                raise DataError(f"{name} is a group. Save it as an array with one value per row.")
+                raise DataError(f"{name} is a group", "Save it as an array with one value per row.")
         first, *others = leaves(self.columns)
         for column in others:
             if column.rows != first.rows:
                 raise DataError(
-                    f"{column.path} has {column.rows} rows, but {first.path} has {first.rows}. "
-                    "Save one value per step in each."
+                    f"{column.path} has {column.rows} rows, but {first.path} has {first.rows}",
+                    "Save one value per step in each.",
                 )
         return int(first.rows)
 

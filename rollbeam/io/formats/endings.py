@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.options import ReadOptions
 
 
@@ -19,8 +19,9 @@ def explain_endings(batch: Episodes, options: ReadOptions) -> Episodes:
         lengths = batch.first_t + batch.lengths
         if (longer := np.flatnonzero(lengths > options.time_limit)).size:
             raise DataError(
-                f"episode {batch.id_column[int(longer[0])].as_py()} has at least {lengths[longer[0]]} steps, "
-                f"more than --time-limit {options.time_limit}. Give the environment's real limit."
+                f"episode {batch.id_column[int(longer[0])].as_py()} has at least {lengths[longer[0]]} "
+                f"steps, more than {option('time_limit', options.time_limit)}",
+                "Give the environment's real limit.",
             )
         endings[(lengths == options.time_limit) & (unknown | (endings == Ending.OPEN))] = Ending.TRUNCATED
     return replace(batch, endings=endings)

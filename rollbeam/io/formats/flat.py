@@ -25,7 +25,7 @@ def as_numbers(values: Array, name: str) -> Array:
     """One number per row, also from a column of shape (N, 1)."""
     if values.dtype.kind not in "biuf" or values.size != len(values):
         raise DataError(
-            f"{name} holds {values.dtype} of shape {list(values.shape[1:])}. Save one number per row."
+            f"{name} holds {values.dtype} of shape {list(values.shape[1:])}", "Save one number per row."
         )
     return values.reshape(-1)
 
@@ -33,7 +33,7 @@ def as_numbers(values: Array, name: str) -> Array:
 def as_flags(values: Array, name: str, first_row: int) -> Array:
     numbers = as_numbers(values, name)
     if numbers.dtype != bool and (odd := np.flatnonzero((numbers != 0) & (numbers != 1))).size:
-        raise DataError(f"{name} is {numbers[odd[0]]} in row {first_row + odd[0]}. Save flags as 0 or 1.")
+        raise DataError(f"{name} is {numbers[odd[0]]} in row {first_row + odd[0]}", "Save flags as 0 or 1.")
     return np.asarray(numbers != 0)
 
 

@@ -88,7 +88,7 @@ def open_hdf5(location: Location) -> Iterator["Group"]:
                 opened.seek(0)
                 begun = blocks.size < _LONGEST_SUPERBLOCK and _SIGNATURE.startswith(opened.read(8))
                 if begun or "truncated file" in str(error):
-                    raise CutShort("the HDF5 file is cut short. Restore it or remove it.") from error
+                    raise CutShort("the HDF5 file is cut short", "Restore it or remove it.") from error
                 raise
         try:
             with _library(blocks, "the file"):
@@ -110,7 +110,7 @@ def _library(blocks: _Blocks, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise blocks.failure or DataError(
-            f"{what} is not readable HDF5 ({describe(error)}). Restore the file from a copy, or remove it."
+            f"{what} is not readable HDF5 ({describe(error)})", "Restore the file from a copy, or remove it."
         ) from error
     finally:
         # Its traceback leads back here through libhdf5, a cycle that is never collected and crashes at exit.
@@ -153,7 +153,7 @@ class Group:
     def _tree(self, name: str, depth: int, visited: Iterator[int]) -> Nest:
         check_nesting(depth)
         if next(visited) > MAX_MEMBERS:
-            raise DataError(f"a group has over the limit of {MAX_MEMBERS:,} members. Record fewer arrays.")
+            raise DataError(f"a group has over the limit of {MAX_MEMBERS:,} members", "Record fewer arrays.")
         member = self.member(name)
         if isinstance(member, Column):
             return member
@@ -172,7 +172,7 @@ def _follow(group: Any, name: str, path: str, hops: Iterator[int]) -> Any:
             h5py.Group(found) if isinstance(found, h5py.h5g.GroupID) else h5py.Dataset(found, readonly=True)
         )
     if kind != h5py.h5l.TYPE_SOFT:
-        raise DataError(f"{path} is an external link to another file. {_COPY_IN}")
+        raise DataError(f"{path} is an external link to another file", _COPY_IN)
     check_nesting(next(hops))
     target = group.id.links.get_val(key).decode()
     found = group["/"] if target.startswith("/") else group
@@ -188,9 +188,9 @@ class Column:
     def __init__(self, dataset: Any, path: str, blocks: _Blocks) -> None:
         self._dataset, self.path, self._blocks = dataset, path, blocks
         if dataset.is_virtual:  # First, because asking for the shape can open the other files.
-            raise DataError(f"{path} is a virtual dataset, made of other files. {_COPY_IN}")
+            raise DataError(f"{path} is a virtual dataset, made of other files", _COPY_IN)
         if dataset.external:
-            raise DataError(f"{path} has external storage in another file. {_COPY_IN}")
+            raise DataError(f"{path} has external storage in another file", _COPY_IN)
         self.rows: int = (dataset.shape or (0,))[0]
         self.shape: tuple[int, ...] = (dataset.shape or ())[1:]
         self.dtype: np.dtype[Any] = dataset.dtype
@@ -208,7 +208,8 @@ class Column:
             if declared > MAX_EXPANSION * stored:
                 raise DataError(
                     f"{path} declares {declared:,} bytes but stores {stored:,}, over the limit of "
-                    f"{MAX_EXPANSION:,} to 1. Shrink the array to the rows that were written."
+                    f"{MAX_EXPANSION:,} to 1",
+                    "Shrink the array to the rows that were written.",
                 )
         self._held, self._held_from = np.empty((0, *self.shape), np.uint8), 0
 
@@ -220,7 +221,7 @@ class Column:
 
     def _load(self, start: int, stop: int) -> None:
         if not (self.is_numbers or self.is_text or self.is_bytes):
-            raise DataError(f"{self.path} holds {self.dtype}. Save it as numbers, or one string per step.")
+            raise DataError(f"{self.path} holds {self.dtype}", "Save it as numbers, or one string per step.")
         if self.is_numbers:  # A chunk is decompressed whole, so take the rest of its rows too.
             chunk_end = min(self.rows, stop + -stop % self.chunk_rows)
             stop = max(stop, min(chunk_end, start + _READ_AHEAD_BYTES // self.row_bytes))

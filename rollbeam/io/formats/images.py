@@ -21,8 +21,10 @@ _PNG_BIT_DEPTH_AT = 24
 class ImageError(DataError):
     """A cell that does not decode. `index` is its position, for the caller to name the file and row."""
 
-    def __init__(self, message: str, index: int = 0) -> None:
-        super().__init__(message)
+    def __init__(
+        self, cause: str | Exception, remedy: str = "", *, place: object = "", index: int = 0
+    ) -> None:
+        super().__init__(cause, remedy, place=place)
         self.index = index
 
 
@@ -50,7 +52,7 @@ def decode_images(
                 check_size(size, MAX_BATCH_BYTES, f"a run of {len(cells):,} decoded images")
                 frames = np.empty((len(cells), *shape), dtype)
         except DataError as error:
-            raise ImageError(str(error), index) from error
+            raise ImageError(error, index=index) from error
         frames[index] = pixels
     return frames
 
@@ -71,20 +73,20 @@ def _decode(cell: bytes, shape: tuple[int, ...] | None) -> Array:
     except DataError:
         raise
     except pillow.UnidentifiedImageError as error:
-        raise DataError("the image is not a JPEG or a PNG. Check the file for damage.") from error
+        raise DataError("the image is not a JPEG or a PNG", "Check the file for damage.") from error
     except pillow.DecompressionBombError as error:
         raise DataError(
-            f"the image is over the limit of {MAX_PIXELS:,} pixels. Check the file for damage."
+            f"the image is over the limit of {MAX_PIXELS:,} pixels", "Check the file for damage."
         ) from error
     except Exception as error:  # Pillow reports damage with many types, SyntaxError among them.
-        raise DataError(f"the image is damaged ({describe(error)}). Restore the file.") from error
+        raise DataError(f"the image is damaged ({describe(error)})", "Restore the file.") from error
 
 
 def _check_header(height: int, width: int, shape: tuple[int, ...] | None) -> None:
     if height * width > MAX_PIXELS:
         raise DataError(
-            f"the image is {height:,} by {width:,}, over the limit of {MAX_PIXELS:,} pixels. "
-            "Check the file for damage."
+            f"the image is {height:,} by {width:,}, over the limit of {MAX_PIXELS:,} pixels",
+            "Check the file for damage.",
         )
     if shape is not None and tuple(shape[:2]) != (height, width):
         raise _wrong_shape((height, width), shape)
@@ -95,14 +97,16 @@ def _sixteen_bits(image: Any, again: Any) -> Array:
         return np.asarray(image).astype(np.uint16)
     # Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one.
     if (layout := image.tile[0].args) not in ("RGB;16B", "RGBA;16B"):
-        raise DataError("16-bit grey with alpha cannot be read without loss. Save the image without alpha.")
+        raise DataError("16-bit grey with alpha cannot be read without loss", "Save the image without alpha.")
     again.tile = [again.tile[0]._replace(args=layout[:-1] + "L")]
     return np.asarray(np.asarray(image).astype(np.uint16) << 8 | np.asarray(again))
 
 
 def _fitted(pixels: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     if not np.can_cast(pixels.dtype, dtype):
-        raise DataError(f"the image holds {pixels.dtype}, which {dtype} cannot. Correct the declared dtype.")
+        raise DataError(
+            f"the image holds {pixels.dtype}, which {dtype} cannot", "Correct the declared dtype."
+        )
     if pixels.shape == shape:
         return pixels
     channels, wanted = np.atleast_3d(pixels), shape[2:] or (1,)
@@ -117,5 +121,5 @@ def _fitted(pixels: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Arra
 
 def _wrong_shape(found: tuple[int, ...], shape: tuple[int, ...]) -> DataError:
     return DataError(
-        f"the image has shape {list(found)}, where {list(shape)} is expected. Save every frame at one size."
+        f"the image has shape {list(found)}, where {list(shape)} is expected", "Save every frame at one size."
     )

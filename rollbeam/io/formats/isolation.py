@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from rollbeam.errors import DataError, RollbeamError
+from rollbeam.errors import DataError, RollbeamError, wording
 from rollbeam.io.formats.contract import Notes
 
 # Processor time without progress. Waiting for a slow store or a busy machine does not count.
@@ -39,7 +39,7 @@ def isolated(place: object, notes: Notes, function: Callable[..., Iterator[T]], 
     assert child.stdin is not None and child.stdout is not None
     try:
         try:
-            _send(child.stdin, (STALL_SECONDS, function, args))
+            _send(child.stdin, (STALL_SECONDS, wording.get(), function, args))
             while (reply := pickle.load(child.stdout))[0] == "item":
                 notes.merge(reply[2])
                 yield reply[1]
@@ -49,7 +49,9 @@ def isolated(place: object, notes: Notes, function: Callable[..., Iterator[T]], 
         notes.merge(last_notes)
         finished = True
         if isinstance(error, MemoryError):
-            raise DataError(f"{place}: reading takes over the limit of {MAX_MEMORY_BYTES:,} bytes. {_REMEDY}")
+            raise DataError(
+                f"reading takes over the limit of {MAX_MEMORY_BYTES:,} bytes", _REMEDY, place=place
+            )
         if error is not None:
             raise error
     finally:
@@ -95,11 +97,11 @@ os.register_at_fork(after_in_child=_idle.clear)
 
 def _cause_of_death(place: object, status: int) -> RollbeamError:
     if status == -signal.SIGPROF:
-        return DataError(f"{place}: reading made no progress in {STALL_SECONDS:g} seconds. {_REMEDY}")
+        return DataError(f"reading made no progress in {STALL_SECONDS:g} seconds", _REMEDY, place=place)
     if -status in _CRASHES:
-        return DataError(f"{place}: reading it crashed ({signal.Signals(-status).name}). {_REMEDY}")
+        return DataError(f"reading it crashed ({signal.Signals(-status).name})", _REMEDY, place=place)
     # Not the file's fault, so `--on-error skip` must not leave it out.
-    return RollbeamError(f"{place}: the process that read it ended with status {status}. Run again.")
+    return RollbeamError(f"the process that read it ended with status {status}", "Run again.", place=place)
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
@@ -119,7 +121,8 @@ def serve() -> None:
             resource.setrlimit(kind, (most, most))
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            _stall_seconds, function, args = pickle.load(sys.stdin.buffer)
+            _stall_seconds, how, function, args = pickle.load(sys.stdin.buffer)
+            wording.set(how)
             _answer(function, args, replies)
             signal.setitimer(signal.ITIMER_PROF, 0)
     os._exit(0)  # Closing a damaged file can crash too.

@@ -24,7 +24,9 @@ def interpreting(place: object) -> Iterator[None]:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"{place}: the metadata is damaged or incomplete ({describe(error)}). Restore it from a copy."
+            f"the metadata is damaged or incomplete ({describe(error)})",
+            "Restore it from a copy.",
+            place=place,
         ) from error
 
 

@@ -103,5 +103,7 @@ class StepCounter:
     def _goes_on(self, place: tuple[object, int], runs: Runs, run: int) -> DataError:
         row = place[1] + int(runs.lengths[:run].sum())
         return DataError(
-            f"{place[0]}, row {row}: episode {runs.ids[run].as_py()} goes on after its end. {self._remedy}"
+            f"episode {runs.ids[run].as_py()} goes on after its end",
+            self._remedy,
+            place=f"{place[0]}, row {row}",
         )

@@ -31,7 +31,9 @@ def open_parquet(location: Location) -> Iterator[pq.ParquetFile]:
             ends = [opened.read(4) for _ in map(opened.seek, (0, max(0, size - 4)))]
             if _MAGIC.startswith(ends[0]) and (ends[1] != _MAGIC or size == 4):
                 raise CutShort(
-                    f"{location}: the Parquet file is cut short, with no footer. Restore it or remove it."
+                    "the Parquet file is cut short, with no footer",
+                    "Restore it or remove it.",
+                    place=location,
                 ) from error
             raise
         yield file

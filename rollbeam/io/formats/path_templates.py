@@ -23,17 +23,17 @@ class PathTemplate:
     def parse(cls, text: str, fields: Collection[str]) -> "PathTemplate":
         if not isinstance(text, str) or len(text) > MAX_TEMPLATE_LENGTH:
             raise DataError(
-                f"a path template must be text of at most {MAX_TEMPLATE_LENGTH:,} characters. Correct it."
+                f"a path template must be text of at most {MAX_TEMPLATE_LENGTH:,} characters", "Correct it."
             )
         rest = _FIELD.sub(lambda field: "x" if field[1] in fields else "{", text)
         if "{" in rest or "}" in rest:
             raise DataError(
-                f"the path template {text!r} has a field that is not understood. "
-                f"Use only {', '.join(f'{{{name}}}' for name in fields)}, with any width as in :03d."
+                f"the path template {text!r} has a field that is not understood",
+                f"Use only {', '.join(f'{{{name}}}' for name in fields)}, with any width as in :03d.",
             )
         text = text.replace("\\", "/").removeprefix("./")
         if text.startswith("/") or "://" in text or ".." in text.split("/"):
-            raise DataError(f"the path template {text!r} leads outside the dataset. Make it a path inside.")
+            raise DataError(f"the path template {text!r} leads outside the dataset", "Make it a path inside.")
         return cls(text)
 
     def expand(self, values: Mapping[str, str | int]) -> str:

@@ -3,7 +3,7 @@
 import functools
 from importlib.metadata import EntryPoint, entry_points
 
-from rollbeam.errors import DataError, UsageError, describe
+from rollbeam.errors import DataError, UsageError, describe, option
 from rollbeam.io.formats.contract import Format, Source
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
@@ -35,7 +35,9 @@ def _formats() -> dict[str, EntryPoint]:
 
 def check_format_name(name: str | None) -> None:
     if name is not None and name not in _formats():
-        raise UsageError(f"--from: there is no format {name!r}. Choose from {', '.join(_formats())}.")
+        raise UsageError(
+            f"there is no format {name!r}", f"Choose from {', '.join(_formats())}.", place=option("format")
+        )
 
 
 def load_format(name: str, options: ReadOptions) -> Format:
@@ -43,8 +45,9 @@ def load_format(name: str, options: ReadOptions) -> Format:
     check_format_name(name)
     if options.mapping and name not in _MAPPABLE:
         raise UsageError(
-            f"--map: the {name} format has fixed names, so nothing would be mapped. "
-            "Leave it out, and convert any tables with a command of their own."
+            f"the {name} format has fixed names, so nothing would be mapped",
+            "Leave it out, and convert any tables with a command of their own.",
+            place=option("mapping"),
         )
     return _loaded(name, options)
 
@@ -54,8 +57,8 @@ def _loaded(name: str, options: ReadOptions) -> Format:
         loaded: Format = _formats()[name].load()(options)
     except Exception as error:
         raise UsageError(
-            f"the format {name!r} did not load ({describe(error)}). "
-            "Repair or uninstall its package, or name another format with --from."
+            f"the format {name!r} did not load ({describe(error)})",
+            f"Repair or uninstall its package, or name another format with {option('format')}.",
         ) from error
     return loaded
 
@@ -68,6 +71,7 @@ def detect(source: Source, options: ReadOptions) -> str:
         with open_parquet(entry.location):  # Damage is the likelier cause, so say that.
             pass
     raise DataError(
-        f"{source.root}: no episodes in a known format were found ({', '.join(_formats())}). "
-        "Check the path, or name the format with --from."
+        f"no episodes in a known format were found ({', '.join(_formats())})",
+        f"Check the path, or name the format with {option('format')}.",
+        place=source.root,
     )

@@ -47,7 +47,9 @@ class CloudStore:
                     if len(data) == len(span):
                         return data
                 del places[0]
-            raise StorageError(f"{url}: cannot read (it was removed or replaced while open). Run it again.")
+            raise StorageError(
+                "cannot read (it was removed or replaced while open)", "Run it again.", place=url
+            )
 
         return io.BufferedReader(RangeReader(url, size, fetch))
 

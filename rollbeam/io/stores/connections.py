@@ -50,7 +50,7 @@ def _connect(url: str, options: dict[str, Any]) -> "Client":
         client.filesystem.loop.set_default_executor(LateExecutor())
         return client
     # Outside the handler, so that no traceback shows the client's own error.
-    raise StorageError(f"{url}: cannot connect ({cause}). Check the credentials and storage options.")
+    raise StorageError(f"cannot connect ({cause})", "Check the credentials and storage options.", place=url)
 
 
 def _forget_clients() -> None:

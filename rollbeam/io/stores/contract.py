@@ -8,6 +8,8 @@ from rollbeam.errors import StorageError
 class Outage(StorageError):
     """The store kept failing in a way that passes, so the same call may work later."""
 
+    code = "store_down"
+
 
 class Listed(NamedTuple):
     path: str

@@ -59,8 +59,9 @@ class LocalStore:
                 if error.errno not in _NO_HARD_LINKS:
                     raise
                 raise StorageError(
-                    f"{url}: cannot write (this file system has no hard links, which commits need). "
-                    "Use another disk, or the gs://, s3:// or abfs:// URL of a mounted bucket."
+                    "cannot write (this file system has no hard links, which commits need)",
+                    "Use another disk, or the gs://, s3:// or abfs:// URL of a mounted bucket.",
+                    place=url,
                 ) from None
         return True
 
@@ -111,7 +112,7 @@ def _doing(action: str, path: str) -> Iterator[None]:
             raise FileNotFoundError(errno.ENOENT, "a part of the path is a file", path) from error
         full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space." if full else "Check the path and your permissions."
-        raise StorageError(f"{path}: cannot {action} ({describe(error)}). {remedy}") from error
+        raise StorageError(f"cannot {action} ({describe(error)})", remedy, place=path) from error
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -23,7 +23,7 @@ def _chosen(cloud: str, options: Mapping[str, Any], place: str) -> dict[str, Any
     for name, section in options.items():
         if _SECTIONS.get(name) == cloud:
             if not isinstance(section, Mapping):
-                raise UsageError(f"{place}: {name!r} must hold an object. {_EXAMPLE}")
+                raise UsageError(f"{name!r} must hold an object", _EXAMPLE, place=place)
             chosen.update(section)
     return chosen
 
@@ -38,4 +38,4 @@ def _from_environment() -> dict[str, Any]:
             return options
         problem = "must be a JSON object"
     # Outside the handler, because the decoder's error carries the whole text.
-    raise UsageError(f"{VARIABLE} {problem}. {_EXAMPLE}")
+    raise UsageError(f"{VARIABLE} {problem}", _EXAMPLE)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 # The values are also the names of the extras that install each client.
 CLOUDS = {
@@ -18,7 +18,6 @@ CLOUDS = {
 _AZURE_HOST = re.compile(r"([\w$-]+)@([a-z0-9]+)\.(?:dfs|blob)\.core\.windows\.net")
 _BUCKET = re.compile(r"[\w$][\w.-]*")
 _SIGNED = re.compile(r"[?&](?:sig|signature|x-amz-signature|x-goog-signature|access_token)=", re.IGNORECASE)
-_USE_OPTIONS = "Put credentials in ROLLBEAM_STORAGE_OPTIONS or --storage-options."
 
 
 class Address(NamedTuple):
@@ -40,16 +39,25 @@ def checked_url(scheme: str, rest: str) -> str:
     """The URL in its usual form. Errors never repeat it, since it may hold a secret."""
     scheme = scheme.lower()
     if scheme not in CLOUDS or not rest.strip("/"):
-        raise UsageError(f"{scheme}://: give a local path, or a bucket under gs://, s3://, abfs:// or az://.")
+        raise UsageError(
+            "give a local path, or a bucket under gs://, s3://, abfs:// or az://.", place=f"{scheme}://"
+        )
     url = f"{scheme}://{rest.strip('/')}"
     if _SIGNED.search(url):
-        raise UsageError(f"{scheme}://: the URL holds a signature, which would be logged. {_USE_OPTIONS}")
+        raise UsageError(
+            "the URL holds a signature, which would be logged", _use_options(), place=f"{scheme}://"
+        )
     if not _BUCKET.fullmatch(address_of(url).bucket):
         forms = f"{scheme}://BUCKET/FOLDER"
         if CLOUDS[scheme] == "azure":
             forms = f"{scheme}://CONTAINER/FOLDER or {scheme}://CONTAINER@ACCOUNT.dfs.core.windows.net/FOLDER"
         raise UsageError(
-            f"{scheme}://: the URL must start with a bucket's name, and no password or port. "
-            f"Write {forms}. {_USE_OPTIONS}"
+            "the URL must start with a bucket's name, and no password or port",
+            f"Write {forms}. {_use_options()}",
+            place=f"{scheme}://",
         )
     return url
+
+
+def _use_options() -> str:
+    return f"Put credentials in ROLLBEAM_STORAGE_OPTIONS or {option('storage_options')}."

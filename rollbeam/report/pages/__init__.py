@@ -1,6 +1,6 @@
 """Results as HTML pages that stand alone. The modules below need the `report` extra; this one does not."""
 
-from rollbeam.errors import UsageError, require
+from rollbeam.errors import UsageError, option, require
 from rollbeam.io.storage import Location, StorageOptions
 
 
@@ -8,7 +8,11 @@ def report_location(path: str, storage_options: StorageOptions) -> Location:
     """Checked before any work is done. A report replaces what is there, so data must not have its name."""
     target = Location.of(path, storage_options)
     if not target.name.lower().endswith((".html", ".htm")):
-        raise UsageError(f"--report {target}: a report is one HTML file. Give a name that ends in .html.")
+        raise UsageError(
+            "a report is one HTML file",
+            "Give a name that ends in .html.",
+            place=f"{option('report')} {target}",
+        )
     for module in ("jinja2", "matplotlib", "PIL"):
-        require(module, extra="report", purpose="--report")
+        require(module, extra="report", purpose=option("report"))
     return target

@@ -92,8 +92,9 @@ def _image_cells(name: str, column: pa.Array) -> list[bytes]:
     is_binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
     if column.null_count or not is_binary:
         raise RowError(
-            f"{name} holds no image bytes, and a path is not followed. Save it with images embedded.",
-            int(np.argmin(is_known(column))),
+            f"{name} holds no image bytes, and a path is not followed",
+            "Save it with images embedded.",
+            row=int(np.argmin(is_known(column))),
         )
     return list(column.to_pylist())
 
@@ -104,7 +105,7 @@ def numbers(name: str, column: pa.Array, space: Tensor) -> Array:
     while True:
         if column.null_count:
             raise RowError(
-                f"{name} lacks a value. Repair the row.", int(np.argmin(is_known(column))) // width
+                f"{name} lacks a value", "Repair the row.", row=int(np.argmin(is_known(column))) // width
             )
         if not isinstance(column.type, _LISTS):
             break
@@ -113,13 +114,13 @@ def numbers(name: str, column: pa.Array, space: Tensor) -> Array:
         expected = int(lengths[0]) if inner and len(lengths) else space.size // max(1, width)
         if (wrong := np.flatnonzero(lengths != expected)).size:
             raise RowError(
-                f"{name} has a list of {lengths[wrong[0]]} values, where {space} needs {expected}. "
+                f"{name} has a list of {lengths[wrong[0]]} values, where {space} needs {expected}",
                 "Repair the row.",
-                int(wrong[0]) // width,
+                row=int(wrong[0]) // width,
             )
         column, width = column.flatten(), width * expected
     if len(column) != rows * space.size:
-        raise RowError(f"{name} has {width} values, which do not make {space}. Repair the row.", 0)
+        raise RowError(f"{name} has {width} values, which do not make {space}", "Repair the row.", row=0)
     return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(rows, *space.shape)
 
 
@@ -130,7 +131,7 @@ def converted(name: str, stored: pa.Array, column: Column, nullable: bool) -> pa
         try:
             present = converted(name, stored.drop_null(), column, False)
         except RowError as error:
-            raise RowError(str(error), int(np.flatnonzero(known)[error.row])) from error
+            raise RowError(error, row=int(np.flatnonzero(known)[error.row])) from error
         return present.take(pa.array(np.cumsum(known) - 1, mask=~known))
     if not isinstance(column.space, Tensor):
         texts = (
@@ -142,5 +143,5 @@ def converted(name: str, stored: pa.Array, column: Column, nullable: bool) -> pa
     try:
         pixels = decode_images(_image_cells(name, stored), column.space.shape, column.space.dtype)
     except ImageError as error:
-        raise RowError(f"{name}: {error}", error.index) from error
+        raise RowError(error, place=name, row=error.index) from error
     return encode(pixels, column.space, len(stored), name)

@@ -28,7 +28,7 @@ class EpisodeTable:
     numbers: Array
     offsets: Array
     padded: Array
-    problems: Mapping[int, str]
+    problems: Mapping[int, DataError]
 
     def at(self, row: int) -> int:
         return int(np.searchsorted(self.offsets, row, "right")) - 1
@@ -50,7 +50,7 @@ def scan(
 ) -> tuple[EpisodeTable, set[int]]:
     """The episodes, and the task numbers that they use. The file has at least one row."""
     if _EPISODE not in columns or not columns[_EPISODE].is_number:
-        raise DataError(f"there is no column {_EPISODE} with a number in each row. Check data_path.")
+        raise DataError(f"there is no column {_EPISODE} with a number in each row", "Check data_path.")
     wanted = (_EPISODE, _FRAME, DONE, TERMINATED, TRUNCATED, TASK_INDEX)
     names = [name for name in wanted if name in columns and columns[name].is_number]
     cursor, rows = RowCursor(file, names, _SCAN_ROWS), file.metadata.num_rows
@@ -69,7 +69,7 @@ def scan(
         before = {name: values[name][-1] for name in wanted}
         episode = values[_EPISODE]
         if not (whole := _is_whole(episode[1:])).all():
-            raise DataError(f"row {start + np.argmin(whole)} has no whole {_EPISODE}. Repair the row.")
+            raise DataError(f"row {start + np.argmin(whole)} has no whole {_EPISODE}", "Repair the row.")
         same = episode[1:] == episode[:-1]
         with np.errstate(invalid="ignore"):
             advance = np.diff(values[_FRAME])
@@ -111,12 +111,14 @@ def _padded(file: pq.ParquetFile, layout: Layout, offsets: Array, repeats: Array
     return padded
 
 
-def _out_of_order(table: EpisodeTable, backwards: Array) -> dict[int, str]:
+def _out_of_order(table: EpisodeTable, backwards: Array) -> dict[int, DataError]:
     remedy = f"Sort the file by {_EPISODE} and {_FRAME}."
     episodes, firsts = np.unique(np.searchsorted(table.offsets, backwards, "right") - 1, return_index=True)
     problems = {
-        number: f"{_FRAME} goes backwards at row {row}. {remedy}"
+        number: DataError(f"{_FRAME} goes backwards at row {row}", remedy)
         for number, row in zip(table.numbers[episodes].tolist(), backwards[firsts].tolist(), strict=True)
     }
     numbers, counts = np.unique(table.numbers, return_counts=True)
-    return problems | dict.fromkeys(numbers[counts > 1].tolist(), f"its rows are not together. {remedy}")
+    return problems | dict.fromkeys(
+        numbers[counts > 1].tolist(), DataError("its rows are not together", remedy)
+    )

@@ -12,7 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes, build_episodes
 from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import Survey
 from rollbeam.io.formats.lerobot.columns import converted, numbers
 from rollbeam.io.formats.lerobot.episode_table import as_numbers
@@ -77,7 +77,8 @@ class Decoder:
             if video.space != space:
                 raise DataError(
                     f"{clip.entry.location} has frames of {video.space}, but the camera's first video has "
-                    f"{space}. Encode them at one size, or pass --no-videos."
+                    f"{space}",
+                    f"Encode them at one size, or pass {option('videos', False)}.",
                 )
             pixels = np.empty((stop - start, *space.shape), space.dtype)
             for row, stamp in enumerate(self._matches[name][1][start - first : stop - first].tolist()):
@@ -94,7 +95,7 @@ class Decoder:
                     stored = self._times.take(start, stop)[_TIMESTAMP]
                     times = numbers(_TIMESTAMP, stored, Tensor("float64", ())).astype(np.float64)
                 except RowError as error:
-                    raise DataError(f"step {error.row}: {error}") from error
+                    raise DataError(error, place=f"step {error.row}") from error
             if self._contents.table.padded[episode]:
                 times[-1] = times[-2] + 1 / self._contents.fps
             self._episode_times = episode, times

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rollbeam.episodes.spaces import DictOf, Space, row_bytes
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, UsageError, mapped, option
 from rollbeam.io.formats.lerobot.columns import Column
 from rollbeam.io.formats.names import free_name, some
 from rollbeam.io.formats.options import ReadOptions
@@ -41,7 +41,9 @@ class Layout:
 
 def check_mapping(options: ReadOptions) -> None:
     if unknown := [name for name in options.mapping if name not in _MAPPABLE]:
-        raise UsageError(f"--map {unknown[0]} does not apply to LeRobot. Map only {', '.join(_MAPPABLE)}.")
+        raise UsageError(
+            f"{mapped(unknown[0], '...')} does not apply to LeRobot", f"Map only {', '.join(_MAPPABLE)}."
+        )
 
 
 def lay_out(
@@ -57,7 +59,7 @@ def lay_out(
         globs = [glob.strip() for glob in given.split(",")] if isinstance(given, str) else list(given)
         for glob in globs:
             if not any(_fits(name, [glob]) for name in names):
-                raise DataError(f"--map {ours}={glob} matches no feature. Choose from {some(names, 30)}.")
+                raise DataError(f"{mapped(ours, glob)} matches no feature", f"Choose from {some(names, 30)}.")
         return [name for name in names if _fits(name, globs)]
 
     observation = chosen("obs", ["observation", "observation.*"])
@@ -71,10 +73,10 @@ def lay_out(
     for ours, found in (("obs", observation), ("actions", action)):
         if not found:
             raise DataError(
-                f"no feature is named as {ours} are. Pass --map {ours}=NAME, from {some(names, 30)}."
+                f"no feature is named as {ours} are", f"Pass {mapped(ours, 'NAME')}, from {some(names, 30)}."
             )
     if set(observation) <= set(unread):
-        warn("every observation is a video, so with --no-videos obs is an empty dict.")
+        warn(f"every observation is a video, so with {option('videos', False)} obs is an empty dict.")
     rewards = chosen("rewards", ["next.reward"], ["reward"])
     reward = rewards[0] if len(rewards) == 1 and rewards[0] in columns else None
     if rewards and (reward is None or not columns[reward].is_number):

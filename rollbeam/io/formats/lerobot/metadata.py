@@ -75,7 +75,7 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
         version = info["codebase_version"]
         if not version.startswith(("v2.", "v3.")):
             raise DataError(
-                f"LeRobot's format {version!r} is not read, only v2 and v3. Upgrade it with LeRobot."
+                f"LeRobot's format {version!r} is not read, only v2 and v3", "Upgrade it with LeRobot."
             )
         is_v2 = version.startswith("v2.")
         fields = _V2_FIELDS if is_v2 else _V3_FIELDS
@@ -85,14 +85,15 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
         video_path = PathTemplate.parse(info["video_path"] if cameras else "", (*fields, "video_key"))
         fps, chunk_size = float(info["fps"]), int(info.get("chunks_size") or 1000)
         if not 1e-6 < fps < 1e9:
-            raise DataError(f"fps is {fps}. Give the number of frames in a second.")
+            raise DataError(f"fps is {fps}", "Give the number of frames in a second.")
     tasks = files.get("meta/tasks.parquet") if not is_v2 else None
     dataset = Dataset(folder, fps, features, cameras, tasks or files.get("meta/tasks.jsonl"))
     found = {name: numbers for name in files if (numbers := data_path.numbers_in(name)) is not None}
     if not found:
         raise DataError(
-            f"{folder}: no file has a name like {data_path.text}. "
-            f"Fetch the data files, or correct data_path in {INFO}."
+            f"no file has a name like {data_path.text}",
+            f"Fetch the data files, or correct data_path in {INFO}.",
+            place=folder,
         )
     if is_v2:
         listed, unfinished = _v2_episodes(files, found, data_path, video_path, cameras, chunk_size), None

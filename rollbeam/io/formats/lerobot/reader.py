@@ -48,7 +48,9 @@ class LeRobot(Format):
         check_mapping(self.options)
         datasets = datasets_in(source, INFO)
         if not datasets:
-            raise DataError(f"{source.root}: there is no {INFO}. Name the folder that holds meta/ and data/.")
+            raise DataError(
+                f"there is no {INFO}", "Name the folder that holds meta/ and data/.", place=source.root
+            )
         videos = self.options.videos
         return [part for folder, files in datasets.items() for part in find_data_files(folder, files, videos)]
 
@@ -126,6 +128,6 @@ def _episode_block(
         features = decoder.stored(stored, rows.start - first, rows.stop - first)
         return Block(rows.start, rows.stop, features | decoder.filmed(episode, rows.start, rows.stop))
     except RowError as error:
-        raise DataError(f"{place}, row {rows.start + error.row}: {error}") from error
+        raise DataError(error, place=f"{place}, row {rows.start + error.row}") from error
     except DataError as error:
-        raise DataError(f"{place}: {error}") from error
+        raise DataError(error, place=place) from error

@@ -49,8 +49,8 @@ class RowCursor:
 class RowError(DataError):
     """A bad value. `row` is its position in the column that was given."""
 
-    def __init__(self, message: str, row: int) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str | Exception, remedy: str = "", *, place: object = "", row: int = 0) -> None:
+        super().__init__(cause, remedy, place=place)
         self.row = row
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import CutShort, Part, Survey, content_hash, located
 from rollbeam.io.formats.lerobot.columns import Column, describe_column
 from rollbeam.io.formats.lerobot.episode_table import EpisodeTable, scan
@@ -135,9 +135,9 @@ def _with_videos(
     for number in contents.table.numbers.tolist():
         try:
             if number not in data.episodes:
-                cause = data.unfinished or "Restore the list in meta/, or pass --no-videos."
+                cause = data.unfinished or f"Restore the list in meta/, or pass {option('videos', False)}."
                 kind = CutShort if data.unfinished else DataError
-                raise kind(f"the metadata does not say where its videos are. {cause}")
+                raise kind("the metadata does not say where its videos are", cause)
             for camera in contents.layout.cameras:
                 clip = data.episodes[number].clips[camera]
                 if clip.entry is None:
@@ -154,8 +154,8 @@ def _with_videos(
                     raise errors[clip.name].with_traceback(None)
             clips[number] = data.episodes[number].clips
         except DataError as error:
-            problems[number] = str(error)
-            first_error = first_error or type(error)(f"{part.location}, episode {number}: {error}")
+            problems[number] = error
+            first_error = first_error or type(error)(error, place=f"{part.location}, episode {number}")
     if first_error and (options.on_error == "fail" or not clips):
         raise first_error
     for camera, space in spaces.items():

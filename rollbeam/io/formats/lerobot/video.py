@@ -10,13 +10,12 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError, RollbeamError, describe, require
+from rollbeam.errors import DataError, RollbeamError, describe, option, require
 from rollbeam.io.formats.contract import CutShort, open_source
 from rollbeam.io.formats.images import MAX_PIXELS
 from rollbeam.io.formats.lerobot.metadata import Clip
 from rollbeam.io.storage import Entry
 
-_REMEDY = "Restore the video, or go on without videos with --no-videos."
 # The container is fixed, so nothing is taken for a playlist, and it may open no file of its own.
 _OPTIONS = {"enable_drefs": "0", "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}
 # Up to this far ahead, decoding on is likely to cost less than starting again from a key frame.
@@ -47,12 +46,12 @@ def _check_whole(opened: IO[bytes], entry: Entry) -> None:
             and len(header) >= 8
             and header[4:8] not in (b"ftyp", b"moov", b"mdat", b"free", b"wide")
         ):
-            raise DataError(f"{entry.location}: not an MP4 file. {_REMEDY}")
+            raise DataError("not an MP4 file", _remedy(), place=entry.location)
         size = int.from_bytes(header[:4])
         position += max(8, int.from_bytes(header[8:]) if size == 1 else size or entry.size - position)
         names.append(header[4:8])
     if position > entry.size or (position == entry.size and b"moov" not in names):
-        raise CutShort(f"{entry.location}: the video is cut short. {_REMEDY}")
+        raise CutShort("the video is cut short", _remedy(), place=entry.location)
     opened.seek(0)
 
 
@@ -61,7 +60,9 @@ class Video:
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
-        self._av = require("av", extra="formats", purpose="Reading video (or pass --no-videos)")
+        self._av = require(
+            "av", extra="formats", purpose=f"Reading video (or pass {option('videos', False)})"
+        )
         self._frames: Iterator[Any] = iter(())
         self._position: int | None = None
         with contextlib.ExitStack() as stack, self._reading():
@@ -78,7 +79,9 @@ class Video:
             )
             self._stream = next(iter(self._container.streams.video), None)
             if self._stream is None or self._stream.codec_context is None or not self._stream.time_base:
-                raise DataError(f"{entry.location}: there is no video stream that can be decoded. {_REMEDY}")
+                raise DataError(
+                    "there is no video stream that can be decoded", _remedy(), place=entry.location
+                )
             self._tick, self._origin = float(self._stream.time_base), self._stream.start_time or 0
             self.rate = float(self._stream.average_rate or 0)
             self.space = self._space(self._stream.codec_context)
@@ -89,8 +92,10 @@ class Video:
     def _space(self, codec: Any) -> Tensor:
         if not 0 < codec.height * codec.width <= MAX_PIXELS:
             raise DataError(
-                f"{self.entry.location}: the frames are {codec.height:,} by {codec.width:,}, which is empty "
-                f"or over the limit of {MAX_PIXELS:,} pixels. {_REMEDY}"
+                f"the frames are {codec.height:,} by {codec.width:,}, which is empty or over the limit of "
+                f"{MAX_PIXELS:,} pixels",
+                _remedy(),
+                place=self.entry.location,
             )
         is_depth = (codec.pix_fmt or "").startswith("gray1")  # 10 to 16 bits, which RGB would narrow.
         return Tensor("uint16" if is_depth else "uint8", (codec.height, codec.width, 1 if is_depth else 3))
@@ -104,7 +109,7 @@ class Video:
         except (self._av.FFmpegError, ValueError, OverflowError, IndexError) as error:
             self._position = None
             raise DataError(
-                f"{self.entry.location}: the video is damaged ({describe(error)}). {_REMEDY}"
+                f"the video is damaged ({describe(error)})", _remedy(), place=self.entry.location
             ) from error
 
     def _packets_from(self, stamp: int) -> Iterator[Any]:
@@ -160,7 +165,8 @@ class Video:
 
 def missing_video(folder: object, clip: Clip) -> DataError:
     return DataError(
-        f"the video {folder}/{clip.name} is missing. Fetch it, or go on without videos with --no-videos."
+        f"the video {folder}/{clip.name} is missing",
+        f"Fetch it, or go on without videos with {option('videos', False)}.",
     )
 
 
@@ -177,7 +183,7 @@ def match_frames(video: Video, clip: Clip, times: Array, fps: float) -> Array:
     if len(stamps) < len(times):
         span = "" if clip.stop == math.inf else f" from {clip.start:.3f} s to {clip.stop:.3f} s"
         raise DataError(
-            f"{video.entry.location} has {len(stamps)} frames{span}, too few for {len(times)} rows. {_REMEDY}"
+            f"{video.entry.location} has {len(stamps)} frames{span}, too few for {len(times)} rows", _remedy()
         )
     offered = video.seconds(stamps) - clip.start
     nearest = np.searchsorted((offered[:-1] + offered[1:]) / 2, times)
@@ -185,8 +191,9 @@ def match_frames(video: Video, clip: Clip, times: Array, fps: float) -> Array:
     if not fits.all():
         step = int(np.argmin(fits))
         raise DataError(
-            f"{video.entry.location} has {len(stamps)} frames for {len(times)} rows, and none of its own for "
-            f"step {step} at {times[step]:.3f} s. Correct the timestamps, or pass --no-videos."
+            f"{video.entry.location} has {len(stamps)} frames for {len(times)} rows, and none of its own "
+            f"for step {step} at {times[step]:.3f} s",
+            f"Correct the timestamps, or pass {option('videos', False)}.",
         )
     return np.asarray(stamps[nearest])
 
@@ -207,3 +214,7 @@ class Camera:
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
+
+
+def _remedy() -> str:
+    return f"Restore the video, or go on without videos with {option('videos', False)}."

@@ -44,7 +44,7 @@ def check_complete(entry: Entry) -> None:
         opened.seek(max(len(magic), entry.size - len(magic)))
         if magic.startswith(begins) and opened.read() != magic:
             raise CutShort(
-                f"{entry.location}: the file is cut short, with no footer. Restore it or remove it."
+                "the file is cut short, with no footer", "Restore it or remove it.", place=entry.location
             )
 
 
@@ -85,7 +85,7 @@ def windows(
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise DataError(
-            f"the table is not readable ({describe(error)}). Restore it from a copy, or remove it."
+            f"the table is not readable ({describe(error)})", "Restore it from a copy, or remove it."
         ) from error
 
 
@@ -107,7 +107,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 def _values(column: pa.Array, name: str) -> Nest:
     if column.null_count:
-        raise DataError(f"{name} has an empty cell. Restore the dataset from a copy.")
+        raise DataError(f"{name} has an empty cell", "Restore the dataset from a copy.")
     if pa.types.is_struct(column.type):
         members = zip(column.type.names, column.flatten(), strict=True)
         return {key: _values(member, f"{name}.{key}") for key, member in members}
@@ -116,7 +116,7 @@ def _values(column: pa.Array, name: str) -> Nest:
     values = _values(column.flatten(), name)
     uneven = not pa.types.is_fixed_size_list(column.type) and len(column.value_lengths().unique()) > 1
     if uneven or isinstance(values, dict):
-        raise DataError(f"{name} has cells of different shapes. Correct the data or its space.")
+        raise DataError(f"{name} has cells of different shapes", "Correct the data or its space.")
     return values.reshape(len(column), len(values) // len(column), *values.shape[1:])
 
 
@@ -194,5 +194,7 @@ def _mapped(opened: IO[bytes], entry: Entry) -> mmap.mmap:
             return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise StorageError(
-            f"{entry.location}: cannot map a local copy ({describe(error)}). Free some space, or set TMPDIR."
+            f"cannot map a local copy ({describe(error)})",
+            "Free some space, or set TMPDIR.",
+            place=entry.location,
         ) from error

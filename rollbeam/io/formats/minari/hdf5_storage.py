@@ -9,7 +9,7 @@ import numpy as np
 
 from rollbeam.episodes.nests import Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Box, DictOf, Space, Tensor, Text, TupleOf, named_members, row_bytes
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, located
 from rollbeam.io.formats.hdf5 import Column, Group, open_hdf5, per_row
@@ -34,7 +34,7 @@ class Episode:
     def __init__(self, root: Group, number: int, notes: Notes, with_infos: bool = True) -> None:
         group = root.member(f"episode_{number}")
         if not isinstance(group, Group):
-            raise DataError("it is an array, not a group. Restore the dataset from a copy.")
+            raise DataError("it is an array, not a group", "Restore the dataset from a copy.")
         steps.check_columns(names := group.names(), notes)
         self.trees = {name: group.tree(name) for name in steps.COLUMNS}
         self.steps: int = next((column.rows for column in leaves(self.trees["rewards"])), 0)
@@ -42,8 +42,8 @@ class Episode:
             for column in leaves(tree):
                 if column.rows != (expected := self.steps + (name == "observations")):
                     raise DataError(
-                        f"{self.steps} rewards need {expected} {name}, but {column.path} has {column.rows}. "
-                        "Restore the dataset from a copy."
+                        f"{self.steps} rewards need {expected} {name}, but {column.path} has {column.rows}",
+                        "Restore the dataset from a copy.",
                     )
         if not self.steps:
             notes.warn(steps.NO_STEPS)
@@ -92,7 +92,9 @@ def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Share]
         if len(numbers) < len(names):
             others = [name for name in names if not _EPISODE.fullmatch(name)]
             if not numbers:
-                raise DataError("there are no episode groups. Name the file's format with --from.")
+                raise DataError(
+                    "there are no episode groups", f"Name the file's format with {option('format')}."
+                )
             notes.warn(f"{location}: left out, as not episodes: {some(others, 8)}.")
         if warning := declared.disagreement(len(numbers)):
             notes.warn(f"{location}: {warning}")
@@ -169,5 +171,5 @@ def _undeclared(tree: Nest) -> Space:
     if tree.is_text:
         return Text()
     if not tree.is_numbers:
-        raise DataError(f"{tree.path} cannot be read without its space. Restore {metadata.FILE_NAME}.")
+        raise DataError(f"{tree.path} cannot be read without its space", f"Restore {metadata.FILE_NAME}.")
     return Tensor(tree.dtype.name, tree.shape)

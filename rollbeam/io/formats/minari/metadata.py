@@ -49,7 +49,9 @@ def read_json(location: Location) -> dict[str, Any] | None:
         return {**json.loads(text)}
     except (ValueError, TypeError, RecursionError) as error:
         kind = DataError if text.rstrip().endswith(b"}") else CutShort
-        raise kind(f"{location}: not a JSON object ({describe(error)}). Restore it from a copy.") from error
+        raise kind(
+            f"not a JSON object ({describe(error)})", "Restore it from a copy.", place=location
+        ) from error
 
 
 def parse_metadata(document: Mapping[str, Any]) -> Metadata:
@@ -72,7 +74,7 @@ def _declared(document: Mapping[str, Any], key: str) -> Space | None:
         raise
     except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
         raise DataError(
-            f"{key} is not a space that Minari writes ({describe(error)}). Correct the dataset's metadata."
+            f"{key} is not a space that Minari writes ({describe(error)})", "Correct the dataset's metadata."
         ) from error
     check_size(spaces.row_bytes(space), MAX_CELL_BYTES, f"one value of {key}")
     return space

@@ -97,7 +97,7 @@ class Minari(Format):
         declared, own = self._declared(folder.parent), metadata.read_json(folder / metadata.FILE_NAME) or {}
         if declared.observations is None or declared.actions is None:
             raise DataError(
-                f"{folder.parent / metadata.FILE_NAME}: it has no spaces. Restore it from a copy."
+                "it has no spaces", "Restore it from a copy.", place=folder.parent / metadata.FILE_NAME
             )
         # Short episodes of a small environment often have the same bytes, within a dataset and across them.
         identity = [declared.dataset_id, folder.name, own.get("seed"), content_hash(part.files)]
@@ -115,7 +115,7 @@ class Minari(Format):
             with located(location):
                 if (document := metadata.read_json(location)) is None:
                     raise DataError(
-                        "the file is missing, and only it has the shapes. Restore it from a copy."
+                        "the file is missing, and only it has the shapes", "Restore it from a copy."
                     )
                 self._metadata[folder] = metadata.parse_metadata(document)
         return self._metadata[folder]

@@ -46,7 +46,7 @@ class Window:
 
 def check_columns(names: list[str], notes: Notes) -> None:
     if absent := [name for name in COLUMNS if name not in names]:
-        raise DataError(f"there are no {absent[0]}. Restore the dataset from a copy.")
+        raise DataError(f"there are no {absent[0]}", "Restore the dataset from a copy.")
     if others := [name for name in names if name not in (*COLUMNS, "infos", "episode_id")]:
         notes.warn(f"Left out, as no standard part of a Minari episode: {some(others, 8)}.")
 
@@ -85,7 +85,7 @@ def to_episodes(window: Window, ids: pa.StringArray, spaces: tuple[Space, Space]
 
 def _array(stored: Nest, name: str) -> Array:
     if not isinstance(stored, np.ndarray):
-        raise DataError(f"{name} has members, where one array is expected. Correct the data or its space.")
+        raise DataError(f"{name} has members, where one array is expected", "Correct the data or its space.")
     return stored
 
 
@@ -110,7 +110,8 @@ def _members(stored: Nest, space: DictOf | TupleOf, name: str) -> Iterator[tuple
     declared, found = named_members(space), stored if isinstance(stored, dict) else {}
     if {stored_name(space, key, found) for key, _ in declared} != found.keys():
         raise DataError(
-            f"{name} has the members {list(found)}, but its space is {space}. Correct the data or its space."
+            f"{name} has the members {list(found)}, but its space is {space}",
+            "Correct the data or its space.",
         )
     return ((key, found[stored_name(space, key, found)], inner) for key, inner in declared)
 
@@ -130,10 +131,10 @@ def _is_encoded(array: Array, space: Tensor) -> bool:
 def _decoded(array: Array, space: Tensor, name: str, first_t: int, notes: Notes) -> Array:
     cells = [cell.tobytes() if isinstance(cell, np.ndarray) else cell for cell in array]
     if not all(isinstance(cell, bytes) for cell in cells):
-        raise DataError(f"{name} holds neither pixels nor images. Correct the data or its space.")
+        raise DataError(f"{name} holds neither pixels nor images", "Correct the data or its space.")
     if is_jpeg(cells[0]):
         notes.warn(LOSSY)
     try:
         return decode_images(cells, space.shape)
     except ImageError as error:
-        raise DataError(f"{name}, step {first_t + error.index}: {error}") from error
+        raise DataError(error, place=f"{name}, step {first_t + error.index}") from error

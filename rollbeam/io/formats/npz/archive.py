@@ -35,7 +35,7 @@ def _library(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise DataError(
-            f"{what} is damaged ({describe(error)}). Restore the file from a copy, or remove it."
+            f"{what} is damaged ({describe(error)})", "Restore the file from a copy, or remove it."
         ) from error
 
 
@@ -46,15 +46,15 @@ def open_archive(location: Location) -> Iterator[dict[str, "Member"]]:
         begins, size = opened.read(len(_MAGIC)), opened.seek(0, 2)
         if not _MAGIC.startswith(begins):
             raise DataError(
-                "the file is not an npz archive with arrays. If it is a pickle, which is never loaded, "
-                "save its arrays with numpy.savez."
+                "the file is not an npz archive with arrays",
+                "If it is a pickle, which is never loaded, save its arrays with numpy.savez.",
             )
         with _library("the archive"):
             try:
                 archive = cleanup.enter_context(zipfile.ZipFile(opened))
             except zipfile.BadZipFile as error:
                 if not zipfile.is_zipfile(opened):
-                    raise CutShort("the npz archive is cut short. Restore it or remove it.") from error
+                    raise CutShort("the npz archive is cut short", "Restore it or remove it.") from error
                 raise
             listed = archive.infolist()
             # Members that overlap could make a small file unpack the same bytes without end.
@@ -92,7 +92,7 @@ class Member:
         self._opened, self._archive, self._info, self._cleanup = opened, archive, info, cleanup
         self.name = info.filename.removesuffix(".npy")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise DataError(f"{self.name} is not compressed as numpy does. Save it with savez_compressed.")
+            raise DataError(f"{self.name} is not compressed as numpy does", "Save it with savez_compressed.")
         check_size(info.file_size, MAX_EXPANSION * info.compress_size, f"{self.name}, unpacked,")
         with _library(self.name), archive.open(info) as stream:
             shape, self._by_column, self.dtype = _header(stream)
@@ -112,12 +112,13 @@ class Member:
     def check_readable(self) -> None:
         if self.dtype.hasobject:
             raise DataError(
-                f"{self.name} is a pickled object array, which is never loaded because it could run code. "
-                "Save it as an array of numbers."
+                f"{self.name} is a pickled object array, which is never loaded because it could run code",
+                "Save it as an array of numbers.",
             )
         if self.dtype.kind not in "biufUS" or self.dtype.shape or not self.row_bytes:
             raise DataError(
-                f"{self.name} holds {self.dtype} of shape {list(self.shape)}. Save it as an array of numbers."
+                f"{self.name} holds {self.dtype} of shape {list(self.shape)}",
+                "Save it as an array of numbers.",
             )
         check_size(self.row_bytes, MAX_CELL_BYTES, f"one row of {self.name}")
 
@@ -166,8 +167,8 @@ class Member:
                 shutil.copyfileobj(stream, spool)
         except OSError as error:
             raise StorageError(
-                f"cannot unpack {self.name} to a temporary file ({describe(error)}). "
-                "Free some space, or set TMPDIR."
+                f"cannot unpack {self.name} to a temporary file ({describe(error)})",
+                "Free some space, or set TMPDIR.",
             ) from error
         return spool, 0
 

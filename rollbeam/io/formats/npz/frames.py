@@ -31,7 +31,7 @@ class Frames:
             frames = decode_images(cells, self._shape)
         except ImageError as error:
             raise DataError(
-                f"row {first_row + error.index}, {entries[error.index].location}: {error}"
+                error, place=f"row {first_row + error.index}, {entries[error.index].location}"
             ) from error
         if frames.ndim == 3:
             return frames[..., np.newaxis]
@@ -46,8 +46,8 @@ class Frames:
             if entry := self._files.get("/".join(names[start:])):
                 return entry
         raise DataError(
-            f"row {row} names the image {text[:200]!r}, which is not inside the source. Put the images' "
-            "folder beside the npz file, and give the folder that holds both as the source."
+            f"row {row} names the image {text[:200]!r}, which is not inside the source",
+            "Put the images' folder beside the npz file, and give the folder that holds both as the source.",
         )
 
 

@@ -44,8 +44,8 @@ class Layout(abc.ABC):
     def _check_length(self, member: Member, expected: int) -> None:
         if member.rows != expected:
             raise DataError(
-                f"{member.name} has {member.rows} rows where {expected} are needed for {self.rows} actions. "
-                "Save arrays that belong together."
+                f"{member.name} has {member.rows} rows where {expected} are needed for {self.rows} actions",
+                "Save arrays that belong together.",
             )
 
     def values(self, member: Member, start: int, stop: int) -> Array:
@@ -126,10 +126,10 @@ class Imitation(Layout):
         super().__init__(members)
         splits = flat.as_numbers(members["indices"].whole(), "indices")
         if not ((splits > 0) & (splits < self.rows) & (splits == np.floor(splits))).all():
-            raise DataError(f"indices must be whole numbers from 1 to {self.rows - 1}. Save them again.")
+            raise DataError(f"indices must be whole numbers from 1 to {self.rows - 1}", "Save them again.")
         self._last_rows = np.append(splits.astype(np.int64), self.rows) - 1
         if (stuck := np.flatnonzero(np.diff(self._last_rows) < 1)).size:
-            raise DataError(f"indices gives episode {stuck[0] + 1} no steps. Save them in rising order.")
+            raise DataError(f"indices gives episode {stuck[0] + 1} no steps", "Save them in rising order.")
         episodes = len(self._last_rows)
         self._check_length(self.obs, self.rows + episodes)
         # `terminal` is set at time limits too. Without it, the trajectory is a fragment.

@@ -106,12 +106,13 @@ def _layout(members: dict[str, Member]) -> Layout:
         return kind(members)
     if members.keys() >= _EVALUATIONS:
         raise DataError(
-            "these are Stable-Baselines3's evaluation scores, which hold no steps. "
-            "Record episodes with `rollbeam record` instead."
+            "these are Stable-Baselines3's evaluation scores, which hold no steps",
+            "Record episodes with `rollbeam record` instead.",
         )
     raise DataError(
         f"the arrays ({some(list(members), 8)}) are neither Stable Baselines' (obs, actions, "
-        "episode_starts) nor imitation's (obs, acts, indices). Save them under those names."
+        "episode_starts) nor imitation's (obs, acts, indices)",
+        "Save them under those names.",
     )
 
 

@@ -56,7 +56,7 @@ def _parse(message: str, data: bytes) -> Any:
         if not isinstance(error, DecodeError):
             raise
         raise DataError(
-            f"the record is not a tf.train.Example ({describe(error)}). Write the dataset again."
+            f"the record is not a tf.train.Example ({describe(error)})", "Write the dataset again."
         ) from error
 
 
@@ -88,12 +88,12 @@ class Example:
             check_size(size, MAX_DECOMPRESSED_BYTES, key, "Store shorter episodes.")
             # TFDS stores uint64 by its bits, which the cast restores.
             if kind.itemsize < wide.itemsize and (runs[-1] != wide).any():
-                raise DataError(f"{key} holds a value outside {dtype}. Correct its dtype in features.json.")
+                raise DataError(f"{key} holds a value outside {dtype}", "Correct its dtype in features.json.")
         return np.concatenate(runs)
 
     def _feature(self, key: str) -> Any:
         if key not in self._features:
-            raise DataError(f"{key} is absent. Check that features.json belongs to this shard.")
+            raise DataError(f"{key} is absent", "Check that features.json belongs to this shard.")
         return self._features[key]
 
 

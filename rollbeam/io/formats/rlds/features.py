@@ -70,10 +70,10 @@ def parse_features(document: Any) -> list[Leaf]:
     kind, body = _kind_of(document)
     steps = _members(body).get("steps") if kind == "featuresDict" else None
     if steps is None or _kind_of(steps)[0] != "sequence":
-        raise DataError("there is no sequence named steps, so this is not an RLDS dataset. Check the path.")
+        raise DataError("there is no sequence named steps, so this is not an RLDS dataset", "Check the path.")
     leaves = [replace(leaf, per_step=True) for leaf in _leaves(_kind_of(steps)[1]["feature"], (), (), 1)]
     if not all(leaf.path for leaf in leaves):
-        raise DataError("a step is not a dict, so this is not an RLDS dataset. Check the path.")
+        raise DataError("a step is not a dict, so this is not an RLDS dataset", "Check the path.")
     for name, member in _members(body).items():
         leaves += _leaves(member, (name,), (), 1) if name != "steps" else ()
     # Writers list a dict's members in no fixed order.
@@ -131,7 +131,7 @@ def _tensor(path: tuple[str, ...], kind: str, body: Any, sequences: tuple[int, .
         return Leaf(path)
     name = "/".join(path)
     if len(shape) + len(sequences) >= MAX_AXES:
-        raise DataError(f"{name} reaches the limit of {MAX_AXES} axes. Check the file for damage.")
+        raise DataError(f"{name} reaches the limit of {MAX_AXES} axes", "Check the file for damage.")
     itemsize = 1 if dtype == "string" else np.dtype(dtype).itemsize
     size = math.prod(max(1, length) for length in (*sequences, *shape)) * itemsize
     check_size(size, MAX_CELL_BYTES, f"one value of {name}")

@@ -51,7 +51,7 @@ def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> Layout:
             extras[free_name("_".join(path), taken)] = leaf
     for field, members in groups.items():
         if not members:
-            raise DataError(f"the steps have no {field} that can be read. Only steps with one make rows.")
+            raise DataError(f"the steps have no {field} that can be read", "Only steps with one make rows.")
     extras = {name: leaf for name, leaf in extras.items() if columns is None or name in columns}
     observation, action = map(tuple, groups.values())
     return Layout(observation, action, reward, flags, extras, free_name("split", taken), tuple(warnings))

@@ -86,8 +86,9 @@ class Rlds(Format):
                     first, offset = count, opened.tell()
         if count < (shard.records or 0):
             raise CutShort(
-                f"{part.location}: the file ends after {count} of the {shard.records} records that {INFO} "
-                "lists. Restore it, or correct shardLengths there."
+                f"the file ends after {count} of the {shard.records} records that {INFO} lists",
+                "Restore it, or correct shardLengths there.",
+                place=part.location,
             )
         stretches += [_Stretch(offset, range(first, count))] * (count > first)
         return Survey(part, digest.hexdigest(), stretches)
@@ -124,7 +125,7 @@ class Rlds(Format):
             for number in survey.detail.records:
                 place, rows = f"{survey.part.location}, record {number}", 0
                 if (found := records.next(place)) is None:
-                    raise DataError(f"{place}: the file has shrunk since it was listed. Run again.")
+                    raise DataError("the file has shrunk since it was listed", "Run again.", place=place)
                 try:
                     records.check(*found)
                     example = Example(found[0])
@@ -140,13 +141,14 @@ class Rlds(Format):
                     del example, record
                 except DataError as error:
                     rest = f" (from step {rows} on)" if rows else ""
-                    self.reject(DataError(f"{place}{rest}: {error}"), notes)
+                    self.reject(DataError(error, place=f"{place}{rest}"), notes)
 
 
 def _without_features(shard: object) -> DataError:
     return DataError(
-        f"{shard}: there is no {FEATURES} beside it, and only that file gives the shapes. "
-        "Copy it from the dataset's folder."
+        f"there is no {FEATURES} beside it, and only that file gives the shapes",
+        "Copy it from the dataset's folder.",
+        place=shard,
     )
 
 

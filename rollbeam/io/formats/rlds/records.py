@@ -29,16 +29,16 @@ class RecordReader:
             length, checksum = _HEADER.unpack(header)
             if checksum != self._masked(header[:8]):
                 remedy = "Unzip the file." if header.startswith(b"\x1f\x8b\x08") else "Restore the file."
-                raise DataError(f"{place}: the length fails its checksum, so this is no TFRecord. {remedy}")
+                raise DataError("the length fails its checksum, so this is no TFRecord", remedy, place=place)
             check_size(length, MAX_RECORD_BYTES, f"{place}: the record", "Store shorter episodes.")
             data, footer = self._opened.read(length), self._opened.read(_CHECKSUM_BYTES)
             if len(footer) == _CHECKSUM_BYTES:
                 return data, int.from_bytes(footer, "little")
-        raise CutShort(f"{place}: the file is cut short inside this record. Restore it or remove it.")
+        raise CutShort("the file is cut short inside this record", "Restore it or remove it.", place=place)
 
     def check(self, data: bytes, checksum: int) -> None:
         if checksum != self._masked(data):
-            raise DataError("the record fails its checksum. Restore the file.")
+            raise DataError("the record fails its checksum", "Restore the file.")
 
     def _masked(self, data: bytes) -> int:
         crc: int = self._crc(data)

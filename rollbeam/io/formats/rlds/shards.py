@@ -62,8 +62,8 @@ def find_shards(folder: Location, files: Mapping[str, Entry], columns: Container
 def _listed(info: Any) -> Iterator[tuple[str, tuple[str, str, int]]]:
     if (kind := info.get("fileFormat") or "tfrecord") != "tfrecord":
         raise DataError(
-            f"the shards are {kind!r} files, and only TFRecord is read. "
-            "Rewrite them with `tfds convert_format --out_file_format=tfrecord`."
+            f"the shards are {kind!r} files, and only TFRecord is read",
+            "Rewrite them with `tfds convert_format --out_file_format=tfrecord`.",
         )
     for split in info.get("splits", ()):
         template = PathTemplate.parse(split.get("filepathTemplate") or _USUAL_TEMPLATE, _FIELDS)

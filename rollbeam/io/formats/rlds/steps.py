@@ -62,7 +62,7 @@ class Record:
         for leaf, count in counts.items():
             if count != (steps if leaf.per_step else 1):
                 found = f"{count} steps, but {first} has {steps}" if leaf.per_step else f"{count} values"
-                raise DataError(f"{leaf.key} has {found}. Check that features.json belongs to this shard.")
+                raise DataError(f"{leaf.key} has {found}", "Check that features.json belongs to this shard.")
         return steps
 
     def _flag(self, name: str) -> Array | None:
@@ -81,7 +81,8 @@ class Record:
         kinds = [_SAR] if flag is None else np.unique(flag).tolist()
         if len(kinds) > 1 or kinds[0] not in _DELAYS:
             raise DataError(
-                f"the steps' alignment is {kinds[:5]}. Give all of them one of 2 (SAR), 3 (ARS) and 4 (RSA)."
+                f"the steps' alignment is {kinds[:5]}",
+                "Give all of them one of 2 (SAR), 3 (ARS) and 4 (RSA).",
             )
         if kinds[0] == _UNKNOWN_ALIGNMENT:
             warn("steps of unknown alignment were read as an observation, its action and that one's reward.")

@@ -94,8 +94,8 @@ def _count(values: int, size: int, leaf: Leaf) -> int | None:
 
 def _mismatch(leaf: Leaf, found: str) -> DataError:
     return DataError(
-        f"{leaf.key} is declared as {leaf.dtype}{list(leaf.shape)}, but has {found}. "
-        "Check that features.json belongs to this shard."
+        f"{leaf.key} is declared as {leaf.dtype}{list(leaf.shape)}, but has {found}",
+        "Check that features.json belongs to this shard.",
     )
 
 
@@ -106,11 +106,13 @@ def _unzipped(cell: bytes, leaf: Leaf, limit: int) -> bytes:
     try:
         raw = stream.decompress(cell, limit + 1)
     except zlib.error as error:
-        raise DataError(f"{leaf.key} does not unzip ({describe(error)}). Write the dataset again.") from error
+        raise DataError(
+            f"{leaf.key} does not unzip ({describe(error)})", "Write the dataset again."
+        ) from error
     if len(raw) > limit:
         raise _mismatch(leaf, f"a step that unzips to more than the limit of {limit:,} bytes")
     if not stream.eof:
-        raise DataError(f"{leaf.key} has a zipped step that is cut short. Write the dataset again.")
+        raise DataError(f"{leaf.key} has a zipped step that is cut short", "Write the dataset again.")
     return raw
 
 
@@ -164,7 +166,7 @@ def _images(cells: Sequence[bytes], leaf: Leaf) -> Values:
         try:
             return decode_images(cells[start:stop], shape, "uint8" if is_float else leaf.dtype)
         except ImageError as error:
-            raise DataError(f"{leaf.key}, image {start + error.index}: {error}") from error
+            raise DataError(error, place=f"{leaf.key}, image {start + error.index}") from error
 
     shape = leaf.shape
     if -1 in shape:

@@ -28,8 +28,8 @@ _SAME_FORM = "Every row of a column needs the same form: pad the values, or conv
 class CellError(DataError):
     """A value that cannot be decoded. `row` is its index in the array that was given."""
 
-    def __init__(self, message: str, row: int = 0) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str | Exception, remedy: str = "", *, place: object = "", row: int = 0) -> None:
+        super().__init__(cause, remedy, place=place)
         self.row = row
 
 
@@ -40,7 +40,7 @@ def at_row(row: int) -> Iterator[None]:
     except CellError:
         raise
     except DataError as error:
-        raise CellError(str(error), row) from error
+        raise CellError(error, row=row) from error
 
 
 def check_batch_size(size: int) -> None:
@@ -104,7 +104,7 @@ class _Stack:
         if not self._like_model(pickles[:1])[0]:
             value = locate_arrays(pickles[0].tobytes())
             if _form(value) != self._form:
-                raise DataError(f"this value's keys or members differ from the first row's. {_SAME_FORM}")
+                raise DataError("this value's keys or members differ from the first row's", _SAME_FORM)
             self._model, self._leaves = pickles[0], list(_leaves(value, like=self._first))
         if len(pickles) > 1 and not (alike := self._like_model(pickles)).all():
             pickles, rows = pickles[alike], rows[alike]
@@ -132,7 +132,8 @@ class _Stack:
         if example.shape != array.shape[1:] or (example.dtype == object) != (array.dtype == object):
             raise DataError(
                 f"this value is {example.dtype.name} with shape {example.shape}, but the first row's is "
-                f"{array.dtype.name} with shape {array.shape[1:]}. {_SAME_FORM}"
+                f"{array.dtype.name} with shape {array.shape[1:]}",
+                _SAME_FORM,
             )
         # Environments often reset with one dtype and step with another.
         wider = np.promote_types(array.dtype, example.dtype)
@@ -177,7 +178,9 @@ def _as_array(leaf: Stored) -> Array:
         return array.astype(object)
     if array.dtype.kind not in "biuf":
         found = "an integer over 64 bits" if isinstance(leaf.value, int) else type(leaf.value).__name__
-        raise DataError(f"the value holds {found}, which no array can. Record numbers, booleans or strings.")
+        raise DataError(
+            f"the value holds {found}, which no array can", "Record numbers, booleans or strings."
+        )
     return array
 
 
@@ -189,9 +192,9 @@ def _widened(values: Array, dtype: np.dtype[Any], rows: Array) -> Array:
         changed = np.nonzero(widened.astype(values.dtype) != values)[0]
     if len(changed):
         raise CellError(
-            f"this {values.dtype.name} value does not fit {dtype.name}, which other rows need. "
+            f"this {values.dtype.name} value does not fit {dtype.name}, which other rows need",
             "Record one dtype.",
-            int(rows[changed[0]]),
+            row=int(rows[changed[0]]),
         )
     return widened
 

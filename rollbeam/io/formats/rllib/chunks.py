@@ -40,7 +40,7 @@ class Header(NamedTuple):
 def read_header(cell: bytes | None) -> Header:
     """What planning needs of a chunk. Its values are stepped over."""
     if not isinstance(cell, bytes):
-        raise DataError(f"the cell is empty, or not bytes. {RESTORE}")
+        raise DataError("the cell is empty, or not bytes", RESTORE)
     limits.check_size(len(cell), limits.MAX_CELL_BYTES, "the episode")
     unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(cell) + 1, read_size=1)
     unpacker.feed(cell)
@@ -54,14 +54,14 @@ def read_header(cell: bytes | None) -> Header:
     except _MSGPACK_ERRORS as error:
         raise _not_msgpack(error) from error
     if absent := [key for key in _HEADER if key not in spots]:
-        raise DataError(f"the cell has no {absent[0]!r}, so it is not a single-agent episode. Remove it.")
+        raise DataError(f"the cell has no {absent[0]!r}, so it is not a single-agent episode", "Remove it.")
     eps_id, first_t, t, *flags = (decoded(unpack(spots[key])) for key in _HEADER)
     if not isinstance(eps_id, str | int) or not all(isinstance(n, int | np.integer) for n in (first_t, t)):
-        raise DataError(f"the episode's id_, t_started or t is of the wrong kind. {RESTORE}")
+        raise DataError("the episode's id_, t_started or t is of the wrong kind", RESTORE)
     if not 0 <= first_t <= t < LAST_STEP or t - first_t > len(cell):
-        raise DataError(f"the episode cannot run from step {first_t} to step {t}. {RESTORE}")
+        raise DataError(f"the episode cannot run from step {first_t} to step {t}", RESTORE)
     if not all(np.size(flag) == 1 and np.asarray(flag).dtype.kind in "biuf" for flag in flags):
-        raise DataError(f"is_terminated or is_truncated is not a boolean. {RESTORE}")
+        raise DataError("is_terminated or is_truncated is not a boolean", RESTORE)
     digest = int.from_bytes(hashlib.sha256(cell).digest()[:7])
     return Header(
         str(eps_id), int(first_t), int(t) - int(first_t), bool(flags[0]) + 2 * bool(flags[1]), digest
@@ -77,7 +77,8 @@ def unpack(cell: bytes) -> Any:
         left -= len(container)
         if left < 0:
             raise DataError(
-                f"the episode has more values than the limit of {MAX_CHUNK_VALUES:,}. Record shorter chunks."
+                f"the episode has more values than the limit of {MAX_CHUNK_VALUES:,}",
+                "Record shorter chunks.",
             )
         return container
 
@@ -100,16 +101,16 @@ def unpack(cell: bytes) -> Any:
 
 
 def _not_msgpack(error: Exception) -> DataError:
-    return DataError(
-        f"the cell is not a msgpack map, or is past a limit ({describe(error)[:200]}). {RESTORE}"
-    )
+    return DataError(f"the cell is not a msgpack map, or is past a limit ({describe(error)[:200]})", RESTORE)
 
 
 def decode_chunks(states: Sequence[State], steps: Sequence[int]) -> Columns:
     """The steps of chunks that have the same spaces and model outputs, without their lookback."""
     layouts = list(map(_layout, states))
     if layouts.count(layouts[0]) != len(layouts):
-        raise DataError("the episodes differ in their spaces or model outputs. Convert each kind separately.")
+        raise DataError(
+            "the episodes differ in their spaces or model outputs", "Convert each kind separately."
+        )
     columns, (observation_spaces, action_spaces, outputs) = Columns(), layouts[0]
     observations = _declared_column(columns, "obs", states, "observations", observation_spaces, steps, 1)
     lengths = np.array(steps, np.int64)
@@ -140,9 +141,9 @@ def _layout(state: State) -> tuple[list[Any], list[Any], list[str]]:
 
     outputs = state.get("extra_model_outputs") or {}
     if not isinstance(outputs, dict) or not all(isinstance(name, str) for name in outputs):
-        raise DataError(f"extra_model_outputs is not a map of names. {RESTORE}")
+        raise DataError("extra_model_outputs is not a map of names", RESTORE)
     if clashes := sorted(outputs.keys() & {"obs", "new_obs", "actions", "rewards", "infos"}):
-        raise DataError(f"a model output is named {clashes[0]!r}, as a standard column is. Rename it.")
+        raise DataError(f"a model output is named {clashes[0]!r}, as a standard column is", "Rename it.")
     return (
         spaces(state.get("observations"), state.get("_observation_space")),
         spaces(state.get("actions"), state.get("_action_space")),
@@ -173,22 +174,23 @@ def _declared_column(
 def _contents(buffer: Any) -> tuple[Any, int]:
     lookback = decoded(buffer.get("lookback")) if isinstance(buffer, dict) and "data" in buffer else None
     if not isinstance(lookback, int | np.integer) or lookback < 0:
-        raise DataError(f"it is missing, or has no data and lookback. {RESTORE}")
+        raise DataError("it is missing, or has no data and lookback", RESTORE)
     return buffer["data"], int(lookback)
 
 
 def _check_length(found: set[int], lookback: int, count: int) -> None:
     if wrong := found - {lookback + count}:
         raise DataError(
-            f"it has {min(wrong)} entries, but the episode's t and a lookback of {lookback} "
-            f"need {lookback + count}. {RESTORE}"
+            f"it has {min(wrong)} entries, but the episode's t and a lookback of {lookback} need "
+            f"{lookback + count}",
+            RESTORE,
         )
 
 
 def _entries(buffer: Any, count: int) -> tuple[Any, ...]:
     data, lookback = _contents(buffer)
     if not isinstance(data, tuple):
-        raise DataError(f"its data is not a list, although it is not finalized. {RESTORE}")
+        raise DataError("its data is not a list, although it is not finalized", RESTORE)
     _check_length({len(data)}, lookback, count)
     return data[lookback:]
 

@@ -141,15 +141,16 @@ def _decode_cells(column: pa.Array, *, are_packed: bool) -> Nest:
     is_dictionary = pa.types.is_dictionary(column.type)
     distinct = column.dictionary if is_dictionary else column
     if distinct.type not in (*_TEXT, *_BINARY):
-        raise DataError(f"pickled cells are stored as {column.type}, not bytes. Check the file for damage.")
+        raise DataError(f"pickled cells are stored as {column.type}, not bytes", "Check the file for damage.")
     distinct = distinct.cast(pa.large_binary())
     lengths = pc.binary_length(distinct)
     if is_dictionary:
         lengths = lengths.take(column.indices)
     if lengths.null_count:
         raise CellError(
-            "the cell is null, but the column's values are pickled. Fill it in, or remove the row.",
-            pc.index(lengths.is_null(), True).as_py(),
+            "the cell is null, but the column's values are pickled",
+            "Fill it in, or remove the row.",
+            row=pc.index(lengths.is_null(), True).as_py(),
         )
     sizes = lengths.to_numpy()
     with at_row(int(sizes.argmax())):
@@ -187,7 +188,7 @@ def _tensor_layout(extension: str, metadata: bytes) -> tuple[tuple[int, ...], li
         declared: Any = load_arrays(metadata) if metadata.startswith(b"\x80") else json.loads(metadata)
     except (ValueError, RecursionError) as error:
         raise DataError(
-            f"the tensor column's shape, {metadata[:40]!r}, cannot be read. Check the file for damage."
+            f"the tensor column's shape, {metadata[:40]!r}, cannot be read", "Check the file for damage."
         ) from error
     axes = None
     if extension == _ARROW_TENSOR and isinstance(declared, dict):
@@ -197,18 +198,19 @@ def _tensor_layout(extension: str, metadata: bytes) -> tuple[tuple[int, ...], li
     if axes and not (
         isinstance(axes, list) and all(type(axis) is int for axis in axes) and sorted(axes) == in_order
     ):
-        raise DataError("the tensor column's axes are not a permutation. Check the file for damage.")
+        raise DataError("the tensor column's axes are not a permutation", "Check the file for damage.")
     return shape, axes or in_order
 
 
 def _decode_tensors(column: pa.Array, shape: tuple[int, ...], axes: list[int]) -> Array:
     if not isinstance(column.type, _LISTS):
-        raise DataError(f"tensors are stored as {column.type}, not as lists. Check the file for damage.")
+        raise DataError(f"tensors are stored as {column.type}, not as lists", "Check the file for damage.")
     lengths = pc.list_value_length(column).to_numpy()
     if len(wrong := np.flatnonzero(lengths != math.prod(shape))):
         raise CellError(
-            f"a tensor of shape {shape} has {lengths[wrong[0]]} values. Check the file for damage.",
-            int(wrong[0]),
+            f"a tensor of shape {shape} has {lengths[wrong[0]]} values",
+            "Check the file for damage.",
+            row=int(wrong[0]),
         )
     values = _numbers(column.flatten()).reshape(len(column), *shape)
     return values.transpose(0, *(axis + 1 for axis in axes))
@@ -219,7 +221,7 @@ def _decode_variable_tensors(column: pa.Array) -> Array:
     parts = dict(zip(column.type.names, column.flatten(), strict=True)) if is_struct else {}
     if parts.keys() != {"data", "shape"} or not all(isinstance(part.type, _LISTS) for part in parts.values()):
         raise DataError(
-            f"tensors are stored as {column.type}, not data and shape. Check the file for damage."
+            f"tensors are stored as {column.type}, not data and shape", "Check the file for damage."
         )
     if parts["data"].null_count or parts["shape"].null_count:
         raise _NotANest

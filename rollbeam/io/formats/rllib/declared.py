@@ -45,7 +45,7 @@ def declared_space(stored: Any) -> Space | None:
     except DataError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, SyntaxError, TokenError, zlib.error) as error:
-        raise DataError(f"the declared space is damaged ({describe(error)[:200]}). {RESTORE}") from error
+        raise DataError(f"the declared space is damaged ({describe(error)[:200]})", RESTORE) from error
 
 
 def _space(stored: Any) -> Space | None:

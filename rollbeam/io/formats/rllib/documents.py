@@ -48,7 +48,7 @@ class Spot(NamedTuple):
 class Unparsed(NamedTuple):
     """A line that is not JSON. `is_cut` says that the file ends in it."""
 
-    cause: str
+    problem: DataError
     is_cut: bool = False
 
 
@@ -101,7 +101,7 @@ def _parquet_blocks(spot: Spot) -> Generator[Block, None, None]:
                         for field, column in zip(batch.schema, batch.columns, strict=True)
                     }
                 except DataError as error:
-                    document = Unparsed(str(error))
+                    document = Unparsed(error)
                 here = spot._replace(offset=row + index, line=row + index)
                 yield Block(here, extent.size // extent.rows, [(row + index, document)])
 
@@ -121,8 +121,9 @@ def _text_blocks(spot: Spot) -> Generator[Block, None, None]:
             if len(rest) > limits.MAX_CELL_BYTES:
                 line = spot.line + text.count(b"\n")
                 raise DataError(
-                    f"{spot.place(line)}: the line is longer than the limit of {limits.MAX_CELL_BYTES:,} "
-                    "bytes. Record smaller batches."
+                    f"the line is longer than the limit of {limits.MAX_CELL_BYTES:,} bytes",
+                    "Record smaller batches.",
+                    place=spot.place(line),
                 )
             text += rest
             _check_expansion(spot.location, spot.offset + len(text), most)
@@ -141,18 +142,26 @@ def _lines(text: bytes, line: int) -> Iterator[tuple[int, Any]]:
 def parsed(text: bytes, is_last: bool = False) -> Any:
     if len(text) > MAX_LINE_VALUES and text.count(b",") + text.count(b"[") > MAX_LINE_VALUES:
         return Unparsed(
-            f"the line has more values than the limit of {MAX_LINE_VALUES:,}. Record smaller batches, or "
-            "list large columns in output_compress_columns."
+            DataError(
+                f"the line has more values than the limit of {MAX_LINE_VALUES:,}",
+                "Record smaller batches, or list large columns in output_compress_columns.",
+            )
         )
     try:
         return json.loads(text.decode())
     except RecursionError:
-        return Unparsed(f"the line is nested deeper than the limit of {limits.MAX_NESTING}. Remove it.")
+        return Unparsed(
+            DataError(f"the line is nested deeper than the limit of {limits.MAX_NESTING}", "Remove it.")
+        )
     except ValueError as error:
         cause = f"{error.msg} at character {error.pos}" if isinstance(error, json.JSONDecodeError) else error
         if is_last:
-            return Unparsed("the file is cut short in this line. Restore it, or remove the line.", True)
-        return Unparsed(f"the line is not JSON ({str(cause)[:200]}). RLlib writes a batch a line: repair it.")
+            return Unparsed(
+                DataError("the file is cut short in this line", "Restore it, or remove the line."), True
+            )
+        return Unparsed(
+            DataError(f"the line is not JSON ({str(cause)[:200]})", "RLlib writes a batch a line: repair it.")
+        )
 
 
 def _check_expansion(location: Location, size: int, most: int) -> None:
@@ -177,7 +186,9 @@ def _stream(spot: Spot) -> Iterator[tuple[IO[bytes] | gzip.GzipFile, int]]:
                 member = archive.infolist()[spot.member]
                 # Python unpacks the other methods without a bound.
                 if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise DataError(f"{location}: {spot.member_name!r} is not deflated. Unpack it first.")
+                    raise DataError(
+                        f"{spot.member_name!r} is not deflated", "Unpack it first.", place=location
+                    )
                 with archive.open(member) as inner:
                     yield inner, most
 
@@ -199,9 +210,10 @@ def _unpacking(location: Location) -> Iterator[None]:
     except DataError:
         raise
     except EOFError as error:
-        raise CutShort(f"{location}: the archive is cut short. Restore it or remove it.") from error
+        raise CutShort("the archive is cut short", "Restore it or remove it.", place=location) from error
     except (zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, IndexError) as error:
         raise DataError(
-            f"{location}: the archive is damaged or encrypted ({describe(error)[:200]}). "
-            "Restore it, or unpack it first."
+            f"the archive is damaged or encrypted ({describe(error)[:200]})",
+            "Restore it, or unpack it first.",
+            place=location,
         ) from error

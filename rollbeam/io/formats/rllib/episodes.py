@@ -74,15 +74,16 @@ class RllibEpisodes(RecordedFormat):
             extent = Extent.of(file)
             if extent.rows and not _has_cells(file.schema_arrow):
                 raise DataError(
-                    f"{part.location}: there is no binary column {_COLUMN!r}, so this is not one of RLlib's "
-                    f"episode files. {ONE_FORMAT}"
+                    f"there is no binary column {_COLUMN!r}, so this is not one of RLlib's episode files",
+                    ONE_FORMAT,
+                    place=part.location,
                 )
         for row, cell in _cells(Stretch(part.location, 0, extent.rows)):
             try:
                 with malformed():
                     headers[row] = read_header(cell)
             except DataError as error:
-                self.reject(DataError(f"{part.location}, row {row}: {error}"), notes)
+                self.reject(DataError(error, place=f"{part.location}, row {row}"), notes)
         ids = pa.array([header.eps_id for header in headers.values()], pa.string())
         numbers = np.array([(row, *header[1:]) for row, header in headers.items()], _NUMBERS)
         return Survey(part, named_fingerprint(part), _File(_Chunks(ids, numbers), extent, notes.skipped))
@@ -126,8 +127,10 @@ class RllibEpisodes(RecordedFormat):
         notes.counts["repeats_dropped"] += int(steps[copies[exact & is_new[copies]]].sum())
         for copy, original in np.stack([copies, originals], 1)[~exact & is_new[copies]].tolist():
             error = DataError(
-                f"{place(copy)}: episode {chunks.ids[copy].as_py()} has other values from step "
-                f"{first_t[copy]} on than in {place(original)}. Remove one of the two."
+                f"episode {chunks.ids[copy].as_py()} has other values from step {first_t[copy]} on than in "
+                f"{place(original)}",
+                "Remove one of the two.",
+                place=place(copy),
             )
             self.reject(error, notes)
 
@@ -185,8 +188,10 @@ class RllibEpisodes(RecordedFormat):
             columns = decode_chunks(states, some.numbers["steps"].tolist())
             return to_episodes(Numbered(some.runs, some.numbers["first_t"].copy()), columns)
 
-        def reject(index: int, cause: str) -> None:
-            self.reject(DataError(f"{cells[index][1]}, row {chunks.numbers['row'][index]}: {cause}"), notes)
+        def reject(index: int, cause: DataError) -> None:
+            self.reject(
+                DataError(cause, place=f"{cells[index][1]}, row {chunks.numbers['row'][index]}"), notes
+            )
 
         return salvaged(len(cells), decode, reject)
 

@@ -34,7 +34,7 @@ def decompress(cell: str | bytes) -> bytes:
     try:
         frame = binascii.a2b_base64(cell, strict_mode=True)
     except ValueError as error:
-        raise DataError(f"the packed cell is not base64 ({describe(error)}). {RESTORE}") from error
+        raise DataError(f"the packed cell is not base64 ({describe(error)})", RESTORE) from error
     limit = limits.MAX_DECOMPRESSED_BYTES
     try:
         declared = lz4.frame.get_frame_info(frame)["content_size"]
@@ -44,8 +44,8 @@ def decompress(cell: str | bytes) -> bytes:
             lz4.frame.create_decompression_context(), frame, room
         )
     except RuntimeError as error:
-        raise DataError(f"the packed cell is not a valid LZ4 frame ({describe(error)}). {RESTORE}") from error
+        raise DataError(f"the packed cell is not a valid LZ4 frame ({describe(error)})", RESTORE) from error
     limits.check_size(len(content), limit, "the start of a packed cell's content")
     if not ended or used != len(frame):
-        raise DataError(f"the packed cell does not end where its LZ4 frame does. {RESTORE}")
+        raise DataError("the packed cell does not end where its LZ4 frame does", RESTORE)
     return bytes(content)

@@ -62,10 +62,11 @@ def locate_arrays(data: bytes) -> Any:
 
 def checked_shape(shape: Any, itemsize: int = 1) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list) or not all(type(size) is int and size >= 0 for size in shape):
-        raise DataError("an array's shape is not a list of sizes. Check the file for damage.")
+        raise DataError("an array's shape is not a list of sizes", "Check the file for damage.")
     if len(shape) > limits.MAX_AXES:
         raise DataError(
-            f"an array has {len(shape)} axes, over the limit of {limits.MAX_AXES}. Check the file for damage."
+            f"an array has {len(shape)} axes, over the limit of {limits.MAX_AXES}",
+            "Check the file for damage.",
         )
     # An empty axis must not hide a huge one.
     extent = itemsize * math.prod(min(size, 1 << 64) or 1 for size in shape)
@@ -79,7 +80,7 @@ def _view(raw: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _damaged(cause: str) -> DataError:
-    return DataError(f"the pickle is damaged: {cause}. {RESTORE}")
+    return DataError(f"the pickle is damaged: {cause}", RESTORE)
 
 
 @dataclass(slots=True)
@@ -190,7 +191,8 @@ class _Reader:
             if code not in _OPCODES:
                 raise DataError(
                     f"the pickle has opcode {code:#04x} at byte {self._position - 1}, which arrays never "
-                    f"use, so it is damaged or holds another kind of object. {_RECORD_PLAIN_VALUES}"
+                    "use, so it is damaged or holds another kind of object",
+                    _RECORD_PLAIN_VALUES,
                 )
             opcode, width = _OPCODES[code]
             if opcode == "STOP":
@@ -199,8 +201,8 @@ class _Reader:
                 return self._finish(self._stack[0], on_leaf, 0)
             self._step(opcode, int.from_bytes(self._take(width), "little") if width else 0)
         raise DataError(
-            f"the pickle has more parts than the limit of {limits.MAX_CELL_ITEMS:,}. "
-            "Record long lists as arrays."
+            f"the pickle has more parts than the limit of {limits.MAX_CELL_ITEMS:,}",
+            "Record long lists as arrays.",
         )
 
     def _step(self, opcode: str, argument: int) -> None:
@@ -286,7 +288,8 @@ class _Reader:
         if self._values_left < 0 or self._bytes_left < 0:
             raise DataError(
                 "the pickle repeats its values until they are far larger than itself, which is over the "
-                "limit. Check the file for damage."
+                "limit",
+                "Check the file for damage.",
             )
 
     def _set_items(self, items: list[Any]) -> None:
@@ -298,7 +301,7 @@ class _Reader:
             if isinstance(key, str):
                 self._spend(0, len(key))
             elif not (isinstance(key, int | np.integer) and abs(int(key)) < 1 << 64):
-                raise DataError("a pickled dict has a key that is not a string or an integer. Use those.")
+                raise DataError("a pickled dict has a key that is not a string or an integer", "Use those.")
             target[key] = value
 
     def _call(self, function: Any, arguments: Any) -> Any:
@@ -309,8 +312,8 @@ class _Reader:
                 if not _PLAIN_DTYPE.fullmatch(code):
                     kind = {"O": "object", "V": "structured"}.get(code[:1], "unsupported")
                     raise DataError(
-                        f"the pickle holds the {kind} dtype {code[:20]!r}, which is never loaded. "
-                        f"{_RECORD_PLAIN_VALUES}"
+                        f"the pickle holds the {kind} dtype {code[:20]!r}, which is never loaded",
+                        _RECORD_PLAIN_VALUES,
                     )
                 return _Dtype(code)
             case "_frombuffer", (content, dtype, shape, "C" | "F" as order):
@@ -342,7 +345,7 @@ class _Reader:
                     target.dtype = np.dtype(order + target.code)
                 except TypeError:
                     raise DataError(
-                        f"this machine's numpy has no dtype {target.code!r}. Record float64 values."
+                        f"this machine's numpy has no dtype {target.code!r}", "Record float64 values."
                     ) from None
             case _Rebuilt(stored=None), (_, shape, dtype, bool(fortran), content):
                 target.stored = self._array(content, dtype, shape, fortran=fortran)
@@ -392,7 +395,7 @@ class _Reader:
             case None | bool() | str():
                 self._spend(0, len(node) if isinstance(node, str) else 0)
                 return on_leaf(Stored(node))
-        raise DataError(f"the pickle holds a type or an unfinished array, not data. {_RECORD_PLAIN_VALUES}")
+        raise DataError("the pickle holds a type or an unfinished array, not data", _RECORD_PLAIN_VALUES)
 
 
 def _text(raw: memoryview) -> str:
@@ -408,8 +411,8 @@ def _allowed(module: Any, name: Any) -> _Global:
     qualified = f"{module[:100]}.{name[:100]}"
     if qualified not in _GLOBALS:
         raise DataError(
-            f"the pickle refers to {qualified!r}, which is never loaded, as it could run code. "
-            f"{_RECORD_PLAIN_VALUES}"
+            f"the pickle refers to {qualified!r}, which is never loaded, as it could run code",
+            _RECORD_PLAIN_VALUES,
         )
     return _Global(_GLOBALS[qualified])
 

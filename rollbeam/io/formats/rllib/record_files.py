@@ -47,8 +47,8 @@ class RecordFile:
     problems: list[str] = field(default_factory=list)
 
     def add(self, block: Block, reject: Callable[[DataError], None]) -> None:
-        def reject_line(line: int, cause: str) -> None:
-            reject(DataError(f"{block.spot.place(line)}: {cause}"))
+        def reject_line(line: int, cause: DataError) -> None:
+            reject(DataError(cause, place=block.spot.place(line)))
 
         count = 0
         for records, found in indexed_groups(block, reject_line):
@@ -64,7 +64,11 @@ class RecordFile:
         self.blocks.append(Surveyed(block.spot, block.size, count))
 
     def _look_at_values(
-        self, records: Sequence[Record], found: RecordRuns, spot: Spot, reject: Callable[[int, str], None]
+        self,
+        records: Sequence[Record],
+        found: RecordRuns,
+        spot: Spot,
+        reject: Callable[[int, DataError], None],
     ) -> Array:
         """Note the columns' types, and return a checksum for each run."""
         offsets = offsets_of([record.steps for record in records])
@@ -121,7 +125,7 @@ def _checksums(columns: Columns) -> Array:
 
 
 def indexed_groups(
-    block: Block, reject: Callable[[int, str], None]
+    block: Block, reject: Callable[[int, DataError], None]
 ) -> Iterator[tuple[list[Record], RecordRuns]]:
     """The block's records in groups with the same columns. `reject` gets a line's number and its fault."""
     records = []
@@ -130,13 +134,13 @@ def indexed_groups(
             with malformed():
                 records += [record for record in records_of(document, line) if record.steps]
         except DataError as error:
-            reject(line, str(error))
+            reject(line, error)
     for group in like_groups(records):
         yield from _indexed(group, reject)
 
 
 def _indexed(
-    group: list[Record], reject: Callable[[int, str], None]
+    group: list[Record], reject: Callable[[int, DataError], None]
 ) -> Iterator[tuple[list[Record], RecordRuns]]:
     def index(start: int, stop: int) -> RecordRuns:
         return record_runs(group[start:stop])
@@ -154,7 +158,7 @@ def record_blocks(start: Spot, *, salvage_cut: bool) -> Iterator[Block]:
         for block in itertools.chain([first], stream):
             line, last = block.documents[-1] if block.documents else (0, None)
             if isinstance(last, Unparsed) and last.is_cut and not salvage_cut:
-                raise CutShort(f"{start.place(line)}: {last.cause}")
+                raise CutShort(last.problem, place=start.place(line))
             yield block
 
 

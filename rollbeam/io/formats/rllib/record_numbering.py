@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, offsets_of
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import History, Notes
 from rollbeam.io.formats.rllib.losses import next_steps, report_gaps
 
@@ -80,7 +80,8 @@ class Numbering:
             self._notes.warn(
                 f"{runs['steps'][copies[stays]].sum()} step(s) of agents that had finished are logged a "
                 f"second time, first those of {self._ids[first].as_py()} in {self._place(first)}. They are "
-                "kept as logged, which makes those episodes too long. --on-error skip leaves them out."
+                f"kept as logged, which makes those episodes too long. {option('on_error', 'skip')} leaves "
+                "them out."
             )
 
     def number(
@@ -129,8 +130,10 @@ class Numbering:
         for run in np.sort(order[late]).tolist():
             reject(
                 DataError(
-                    f"{self._place(run)}: episode {self._ids[run].as_py()} goes on after its end. If each "
-                    "file numbers its own episodes, add --id-scope file; otherwise remove those steps."
+                    f"episode {self._ids[run].as_py()} goes on after its end",
+                    f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise "
+                    "remove those steps.",
+                    place=self._place(run),
                 )
             )
             first_t[run] = LEFT_OUT

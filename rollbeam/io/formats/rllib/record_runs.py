@@ -75,7 +75,7 @@ def _labels(records: Sequence[Record], name: str) -> pa.StringArray:
             values = [int(value) if _is_exact(value) else value for value in values]
             kinds = set(map(type, values))
         if not kinds <= {int, str} or "" in values:
-            raise DataError("a value is empty, rounded, or neither an integer nor text. Correct it.")
+            raise DataError("a value is empty, rounded, or neither an integer nor text", "Correct it.")
     return pa.array(list(map(str, values)), pa.string())
 
 
@@ -97,7 +97,7 @@ def _flags(records: Sequence[Record], name: str, rows: int) -> Array:
         values, known = stacked(records, name)
         if values is not None:
             if not isinstance(values, np.ndarray) or values.ndim != 1 or not np.isin(values, (0, 1)).all():
-                raise DataError("a value is neither true nor false. Correct it.")
+                raise DataError("a value is neither true nor false", "Correct it.")
             flags[slice(None) if known is None else known] = values != 0
     return flags
 

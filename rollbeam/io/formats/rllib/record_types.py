@@ -12,7 +12,7 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, space_of, undeclared
 from rollbeam.episodes.spec import STEP_COLUMNS, Spec
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.rllib.records import Record, listed, stacked
@@ -43,10 +43,10 @@ def record_columns(records: Sequence[Record]) -> Columns:
                     raise
                 values, known = _as_text(records, name)
             if name in ("obs", "actions") and known is not None:
-                raise DataError("a value is null. Every step needs one: fill it in or remove the line.")
+                raise DataError("a value is null", "Every step needs one: fill it in or remove the line.")
             if name in _SCALARS and values is not None:
                 if not isinstance(values, np.ndarray) or values.dtype == object or values.size != len(values):
-                    raise DataError("it is not one number for each step. Correct it.")
+                    raise DataError("it is not one number for each step", "Correct it.")
                 values = values.ravel()
             if values is not None:
                 columns.put(name, values, known)
@@ -104,9 +104,11 @@ class SeenTypes:
     def _conflict(self, name: str, spaces: list[Space]) -> DataError:
         one, other = spaces[:2]
         return DataError(
-            f"{self.places[name, other]}: {name} is {other}, but {one} in {self.places[name, one]}. "
-            "A dataset has one observation space and one action space. Put each policy's batches in a "
-            "source of its own, or keep the commonest with --on-error skip."
+            f"{name} is {other}, but {one} in {self.places[name, one]}. A dataset has one observation space "
+            "and one action space",
+            "Put each policy's batches in a source of its own, or keep the commonest with "
+            f"{option('on_error', 'skip')}.",
+            place=self.places[name, other],
         )
 
 
@@ -143,7 +145,7 @@ def typed_columns(records: Sequence[Record], types: Mapping[str, Space], notes: 
             elif wanted == Text() and name not in STEP_COLUMNS:
                 columns.put(name, *_as_text(records, name))
             else:
-                raise DataError(f"it is {found} here, but {wanted} in most steps. Convert it separately.")
+                raise DataError(f"it is {found} here, but {wanted} in most steps", "Convert it separately.")
     if "infos" in records[0].cells:
         with in_column("infos"):
             columns.put("infos", pa.array(map(info_text, listed(records, "infos")), pa.string()))
@@ -169,6 +171,6 @@ def _cast(values: Nest, space: Space, name: str, notes: Notes) -> Nest:
         notes.warn(f"Values of {name!r} were rounded to {space.dtype}, the type that the column has.")
         return cast
     raise DataError(
-        f"its {values.dtype} values do not fit {space.dtype}, the type that the column has. "
-        "Convert all the files into a new dataset."
+        f"its {values.dtype} values do not fit {space.dtype}, the type that the column has",
+        "Convert all the files into a new dataset.",
     )

@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import Format, Notes, Part, Source, Survey, content_hash
 from rollbeam.io.formats.parquet_files import parquet_files
 from rollbeam.io.storage import Location
@@ -54,7 +54,7 @@ def report_missing_blocks(surveys: Iterable[Survey], notes: Notes) -> None:
         notes.warn(
             f"The recorder's block numbers skip {sum(part.detail for part in after)} file(s), the first "
             f"just before {after[0].location}. Those rows are missing. If files were still arriving, "
-            "convert into a new dataset with --min-age."
+            f"convert into a new dataset with {option('min_age')}."
         )
 
 
@@ -64,7 +64,7 @@ class RecordedFormat(Format):
     def parts(self, source: Source) -> list[Part]:
         for entry in source.files if self.options.format is None else ():
             if JSON_FILE.fullmatch(entry.location.name):
-                raise DataError(f"{entry.location}: it is RLlib's JSON, among Parquet files. {ONE_FORMAT}")
+                raise DataError("it is RLlib's JSON, among Parquet files", ONE_FORMAT, place=entry.location)
         parts = []
         listed = (Part((entry,)) for entry in parquet_files(source))
         for _, folder in itertools.groupby(listed, lambda part: part.location.parent):

@@ -51,21 +51,21 @@ def is_rllibs(document: Any) -> bool:
 
 def records_of(document: Any, line: int) -> list[Record]:
     if isinstance(document, Unparsed):
-        raise DataError(document.cause)
+        raise DataError(document.problem)
     if not is_record(document):
-        raise DataError("the line is neither a SampleBatch, a MultiAgentBatch nor a step. Remove it.")
+        raise DataError("the line is neither a SampleBatch, a MultiAgentBatch nor a step", "Remove it.")
     if document.get("type") != "MultiAgentBatch":
         return [_record(document, line, None)]
     batches = document.get("policy_batches")
     if not isinstance(batches, dict) or not all(isinstance(batch, dict) for batch in batches.values()):
-        raise DataError("the MultiAgentBatch has no map of policy_batches. Repair or remove the line.")
+        raise DataError("the MultiAgentBatch has no map of policy_batches", "Repair or remove the line.")
     return [_record(batch, line, module) for module, batch in batches.items() if batch]
 
 
 def _record(batch: dict[str, Any], line: int, module: str | None) -> Record:
     for name in ("obs", "actions"):
         if batch.get(name) is None:
-            raise DataError(f"there is no {name!r}. Every step needs it: repair or remove the line.")
+            raise DataError(f"there is no {name!r}", "Every step needs it: repair or remove the line.")
     probe = next((batch[name] for name in _ONE_NUMBER_A_STEP if batch.get(name) is not None), None)
     if (
         module is None
@@ -84,7 +84,7 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> Record:
     probe = batch["actions"] if probe is None else probe
     first = next(leaves(packed.unpack(probe) if packed.is_packed(probe) else probe), None)
     if not isinstance(first, list | np.ndarray):
-        raise DataError("the batch's columns are not lists of steps. Repair or remove the line.")
+        raise DataError("the batch's columns are not lists of steps", "Repair or remove the line.")
     return Record(line, module, cells, len(first), False)
 
 
@@ -164,7 +164,7 @@ def _whole(cell: Any, steps: int, depth: int = 0) -> Nest:
     if isinstance(cell, tuple) or (is_members and all(_has_steps(member, steps) for member in cell)):
         return tuple(_whole(member, steps, depth + 1) for member in cell)
     if len(cell) != steps:
-        raise DataError(f"it has {len(cell)} values for {steps} steps. Repair or remove the line.")
+        raise DataError(f"it has {len(cell)} values for {steps} steps", "Repair or remove the line.")
     if isinstance(cell, list):
         return stack([item.tolist() if isinstance(item, np.ndarray | np.generic) else item for item in cell])
     return cell.astype(object if cell.dtype.kind == "U" else cell.dtype.newbyteorder("="), copy=False)

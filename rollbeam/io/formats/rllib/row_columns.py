@@ -26,7 +26,7 @@ from rollbeam.io.formats.rllib.steps import FLAGS, Columns, in_column, take
 def decode_rows(batch: pa.RecordBatch) -> Columns:
     for name in ("eps_id", "obs", "actions"):
         if batch[name].null_count:
-            raise DataError(f"{name} is empty. Fill it in or remove the row.")
+            raise DataError(f"{name} is empty", "Fill it in or remove the row.")
     columns = Columns()
     with in_column("obs"):
         _put_both_observations(batch, columns)
@@ -77,7 +77,7 @@ def _put_both_observations(batch: pa.RecordBatch, columns: Columns) -> None:
 
 def _plain(column: pa.Array) -> Nest:
     if pa.types.is_nested(column.type):
-        raise DataError("values are missing or differ in shape. Every step needs one of the same shape.")
+        raise DataError("values are missing or differ in shape", "Every step needs one of the same shape.")
     values: Array = column.to_numpy(zero_copy_only=False)
     return values
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import BATCH_BYTES, Ending
 from rollbeam.episodes.columns import is_known
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import decoded_row_bytes
@@ -65,10 +65,11 @@ def survey_rows(location: Location, *, skips: bool) -> RowFile:
             return RowFile(Runs.concat([]), extent)
         if fault := schema_fault(file.schema_arrow):
             if file.schema_arrow.names == ["item"]:
-                raise DataError(f"{location}: it holds RLlib's episodes, not its rows. {ONE_FORMAT}")
+                raise DataError("it holds RLlib's episodes, not its rows", ONE_FORMAT, place=location)
             raise DataError(
-                f"{location}: {fault}, so this is not one of RLlib's row files. "
-                "Move it out of the source, or try --from table."
+                f"{fault}, so this is not one of RLlib's row files",
+                f"Move it out of the source, or try {option('format', 'table')}.",
+                place=location,
             )
         wanted = [name for name in ("eps_id", *FLAGS) if name in file.schema_arrow.names]
         for batch in file.iter_batches(1 << 18, columns=wanted, use_threads=False):
@@ -77,11 +78,15 @@ def survey_rows(location: Location, *, skips: bool) -> RowFile:
             ids.validate(full=True)
             if ids.null_count and not skips:
                 row = start + pc.index(ids.is_null(), True).as_py()
-                raise DataError(f"{location}, row {row}: eps_id is empty. Fill it in or remove the row.")
+                raise DataError(
+                    "eps_id is empty", "Fill it in or remove the row.", place=f"{location}, row {row}"
+                )
             runs.append(Runs.of_rows(_filled(ids, endings, f"{location} {start}"), endings))
             start += len(batch)
     if start != extent.rows:
-        raise DataError(f"{location}: the footer counts {extent.rows} rows, not {start}. Restore the file.")
+        raise DataError(
+            f"the footer counts {extent.rows} rows, not {start}", "Restore the file.", place=location
+        )
     return RowFile(Runs.concat(runs), extent)
 
 

@@ -103,8 +103,8 @@ class RllibRows(RecordedFormat):
             pieces = numbered.at(positions[chosen])
             return to_episodes(_with_logged_t(pieces, batch), decode_rows(batch)).joined()
 
-        def reject(row: int, cause: str) -> None:
-            self.reject(DataError(f"{rows.place(row)}: {cause}"), notes)
+        def reject(row: int, cause: DataError) -> None:
+            self.reject(DataError(cause, place=rows.place(row)), notes)
 
         return salvaged(len(rows.batch), decode, reject)
 
@@ -141,7 +141,7 @@ def _with_logged_t(pieces: Numbered, batch: pa.RecordBatch) -> Numbered:
         return pieces
     logged = batch["t"].cast(pa.int64()).fill_null(-1).to_numpy()
     if (logged < 0).any():
-        raise DataError("t is empty or below zero. Number each episode's steps from 0.")
+        raise DataError("t is empty or below zero", "Number each episode's steps from 0.")
     runs = pieces.runs
     endings = np.zeros(len(batch), np.uint8)
     endings[np.cumsum(runs.lengths) - 1] = runs.endings
@@ -179,6 +179,8 @@ def _check_order(left_open: dict[str, Survey], converted: Survey, skipped: int) 
     for eps_id in runs.slice_rows(skipped, runs.rows).ids.to_pylist() if left_open else ():
         if eps_id in left_open:
             raise DataError(
-                f"{left_open[eps_id].part.location}: it holds earlier steps of episode {eps_id} than "
-                f"{converted.part.location}, which is already converted. Convert into a new dataset."
+                f"it holds earlier steps of episode {eps_id} than {converted.part.location}, which is "
+                "already converted",
+                "Convert into a new dataset.",
+                place=left_open[eps_id].part.location,
             )

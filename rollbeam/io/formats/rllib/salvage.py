@@ -15,7 +15,7 @@ from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.rllib.steps import form_of
 
 _T = TypeVar("_T")
-Reject = Callable[[int, str], None]
+Reject = Callable[[int, DataError], None]
 
 
 @contextlib.contextmanager
@@ -27,24 +27,24 @@ def malformed() -> Iterator[None]:
         raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"a value is not of the kind that RLlib writes ({describe(error)[:200]}). Correct or remove it."
+            f"a value is not of the kind that RLlib writes ({describe(error)[:200]})", "Correct or remove it."
         ) from error
 
 
 def sound_spans(
     start: int, stop: int, decode: Callable[[int, int], _T], reject: Reject
 ) -> Iterator[tuple[int, int, _T]]:
-    """The spans of records that decode, with their values. `reject` gets each other record and the cause."""
+    """The spans of records that decode, with their values. `reject` gets each other record and its error."""
     try:
         with malformed():
             value = decode(start, stop)
     except DataError as error:
-        cause = str(error)
+        problem = error
     else:
         yield start, stop, value
         return
     if stop - start == 1:
-        reject(start, cause)
+        reject(start, problem)
         return
     middle = (start + stop) // 2
     yield from sound_spans(start, middle, decode, reject)
@@ -67,11 +67,11 @@ def salvaged(count: int, decode: Callable[[Array], Episodes], reject: Reject) ->
         kept[start:stop] = not odd
         batches += [] if odd else [batch]
         for record in range(start, stop) if odd else ():
-            reject(
-                record,
-                f"column {odd[0]!r} is {form_of(batch.spec.spaces[odd[0]])} here, but {usual[odd[0]]} "
-                "nearby. Every step needs the same form: pad the values, or convert these separately.",
+            found = (
+                f"column {odd[0]!r} is {form_of(batch.spec.spaces[odd[0]])} here, but {usual[odd[0]]} nearby"
             )
+            remedy = "Every step needs the same form: pad the values, or convert these separately."
+            reject(record, DataError(found, remedy))
     # Together where possible, so that they share the widest dtype.
     with contextlib.suppress(DataError), malformed():
         return [decode(np.flatnonzero(kept))] if batches else []

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io import busy
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.formats.folders import partition
@@ -197,9 +197,9 @@ class RllibJson(Format):
             in_order = np.array_equal(order, np.arange(len(batch)))
             return (batch if in_order else batch.take(order)).joined()
 
-        def reject(index: int, cause: str) -> None:
+        def reject(index: int, cause: DataError) -> None:
             if not _failed_survey(records[index]):
-                self.reject(DataError(f"{spot.place(records[index].line)}: {cause}"), notes)
+                self.reject(DataError(cause, place=spot.place(records[index].line)), notes)
 
         for *_, batch in sound_spans(0, len(records), decode, reject):
             yield batch
@@ -231,7 +231,7 @@ def _stream(part: Part) -> str:
 
 
 def _changed(spot: Spot) -> DataError:
-    return DataError(f"{spot.location}: the file changed while it was being read. Run again.")
+    return DataError("the file changed while it was being read", "Run again.", place=spot.location)
 
 
 def _report_files_without_steps(surveys: Sequence[Survey], history: History, notes: Notes) -> None:
@@ -239,8 +239,9 @@ def _report_files_without_steps(surveys: Sequence[Survey], history: History, not
     is_all = len(empty) == len(surveys) and not (notes.skipped or notes.counts["waiting_sources"])
     if empty and is_all and history.schema is None:
         raise DataError(
-            f"{empty[0].part.location}: there is no SampleBatch or MultiAgentBatch in it or beside it. "
-            "Check the path and --from."
+            "there is no SampleBatch or MultiAgentBatch in it or beside it",
+            f"Check the path and {option('format')}.",
+            place=empty[0].part.location,
         )
     # A .json file without steps is a sidecar. In another kind, it may be data in another format.
     others = [each.part.key for each in empty if not each.converted and not each.part.key.endswith(".json")]

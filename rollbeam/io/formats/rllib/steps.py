@@ -62,7 +62,7 @@ def in_column(name: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"column {name!r}: {error}") from error
+        raise DataError(error, place=f"column {name!r}") from error
 
 
 def take(nest: Nest, rows: Array | slice | int) -> Nest:
@@ -83,7 +83,7 @@ def concat_nests(nests: Sequence[Nest]) -> Nest:
     if len(nests) == 1:
         return nests[0]
     if len({form_of(space_of(nest)) for nest in nests}) > 1:
-        raise DataError("the values differ in shape. Every step needs one of the same shape.")
+        raise DataError("the values differ in shape", "Every step needs one of the same shape.")
     return map_nest(lambda *parts: np.concatenate(parts), *nests)
 
 
@@ -132,6 +132,6 @@ def _logarithms(probabilities: Nest | pa.Array) -> pa.Array:
     column = probabilities if isinstance(probabilities, pa.Array) else pa.array(probabilities)
     values = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
     if (values < 0).any():
-        raise DataError(f"action_prob is {values[values < 0][0]}, below zero. Correct it.")
+        raise DataError(f"action_prob is {values[values < 0][0]}, below zero", "Correct it.")
     with np.errstate(divide="ignore", invalid="ignore"):
         return pa.array(np.log(values), mask=column.is_null().to_numpy(zero_copy_only=False))

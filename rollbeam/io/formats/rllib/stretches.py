@@ -85,7 +85,7 @@ def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[t
         row += len(batch)
         if row >= stop:
             return
-    raise DataError(f"{location}: the file is damaged, or changed while it was being read. Run again.")
+    raise DataError("the file is damaged, or changed while it was being read", "Run again.", place=location)
 
 
 def first_rows(file: pq.ParquetFile, count: int = 1) -> pa.RecordBatch | None:

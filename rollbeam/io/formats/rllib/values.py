@@ -126,7 +126,7 @@ def _arrays(maps: Sequence[Any]) -> Array:
         raise Irregular
     shape = checked_shape(distinct.pop(), dtype.itemsize)
     if set(map(type, contents)) != {bytes} or set(map(len, contents)) != {dtype.itemsize * math.prod(shape)}:
-        raise DataError(f"an array of {dtype} with shape {shape} has the wrong size. {RESTORE}")
+        raise DataError(f"an array of {dtype} with shape {shape} has the wrong size", RESTORE)
     joined = {
         b"nd": True,
         b"type": types[0],

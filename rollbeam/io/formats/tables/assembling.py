@@ -12,7 +12,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import is_known, same_bytes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.folders import with_folder_columns
 from rollbeam.io.formats.tables.continuing import Continuation, Earlier
@@ -22,16 +22,6 @@ from rollbeam.io.formats.tables.numbers import mask_of
 from rollbeam.io.formats.tables.rows import UNSAID, Origin, Reject, has_ended
 from rollbeam.io.formats.tables.steps import Steps
 from rollbeam.io.ledger import LastRow
-
-_SCOPE = "If each file numbers its own episodes, add --id-scope file; otherwise correct or remove the row."
-_GAPS = (
-    "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives the "
-    "order, add --map sequence_number=COLUMN."
-)
-_JUMPS = (
-    "Sequence numbers jump within some episodes. t counts the rows that are there, and the numbers are kept "
-    "in sequence_number. If a jump means lost steps, add --map t=COLUMN."
-)
 
 
 @dataclass(frozen=True)
@@ -191,10 +181,10 @@ class Assembler:
 
     def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
         key = steps.keys.slice(row, 1).to_pylist()[0]
-        remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _SCOPE)
+        remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _scope_remedy())
         if not key["lost"]:
             place = self._origins[key["table"]].place(key["line"])
-            self._reject(DataError(f"{place}: episode {key['id']} {fault}. {remedy}"))
+            self._reject(DataError(f"episode {key['id']} {fault}", remedy, place=place))
 
     def _without_misfits(self, steps: Steps) -> Steps:
         misfits = self._earlier.misfits(steps, self._rules.steps, self._rules.first_step)
@@ -226,11 +216,11 @@ class Assembler:
             t = numbers - self._rules.first_step
             jumps[firsts[new]] = True
             if (jumps & (t > next_t)).any():
-                self._notes.warn(_GAPS)
+                self._notes.warn(_gaps_warning())
             return t
         jumps[firsts[new]] = self._earlier.jumps_to(ids, numbers[firsts])[new]
         if not _are_times(numbers[jumps]).all():
-            self._notes.warn(_JUMPS)
+            self._notes.warn(_jumps_warning())
         bases = next_t[firsts]
         if carried:
             bases[0] = self._held_t
@@ -250,3 +240,24 @@ class Assembler:
             name = "sequence_number" if rules.steps == "order" else STEP_FROM_1
             values = values.append_column(name, steps.keys["step"])
         return values
+
+
+def _scope_remedy() -> str:
+    return (
+        f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise correct or "
+        "remove the row."
+    )
+
+
+def _gaps_warning() -> str:
+    return (
+        "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives "
+        f"the order, add {mapped('sequence_number')}."
+    )
+
+
+def _jumps_warning() -> str:
+    return (
+        "Sequence numbers jump within some episodes. t counts the rows that are there, and the numbers are "
+        f"kept in sequence_number. If a jump means lost steps, add {mapped('t')}."
+    )

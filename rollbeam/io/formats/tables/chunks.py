@@ -35,7 +35,7 @@ def merge_places(found: Iterable[Mapping[str, int]]) -> dict[str, int]:
         for name, place in each.items():
             places[name] = max(place, places.get(name, 0))
         if len(places) > MAX_COLUMNS:
-            raise DataError(f"the steps have over the limit of {MAX_COLUMNS:,} keys. Use lists.")
+            raise DataError(f"the steps have over the limit of {MAX_COLUMNS:,} keys", "Use lists.")
     return places
 
 
@@ -52,8 +52,8 @@ class Chunker:
             return
         if (record := as_record(element)) is None:
             raise DataError(
-                f"a step is a {type(element).__name__}: {repr(element)[:60]}. "
-                "Give dicts, Beam Rows, NamedTuples, or Arrow batches or tables."
+                f"a step is a {type(element).__name__}: {repr(element)[:60]}",
+                "Give dicts, Beam Rows, NamedTuples, or Arrow batches or tables.",
             )
         self._records.append(record)
         self._size += rough_size(record)
@@ -62,7 +62,7 @@ class Chunker:
 
     def _add_arrow(self, element: pa.RecordBatch | pa.Table) -> Iterator[Chunk]:
         if len(set(element.schema.names)) < element.num_columns:
-            raise DataError("two columns have the same name. Rename one.")
+            raise DataError("two columns have the same name", "Rename one.")
         for batch in element.to_batches() if isinstance(element, pa.Table) else [element]:
             rows = max(1, BATCH_BYTES * len(batch) // max(1, batch.nbytes))
             for start in range(0, len(batch), rows):

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.nests import Array
+from rollbeam.errors import option
 from rollbeam.io.formats.contract import History
 from rollbeam.io.formats.tables.rows import has_ended
 from rollbeam.io.formats.tables.steps import Steps
@@ -118,8 +119,8 @@ class Continuation:
             yield Misfit(
                 row,
                 f"has number {numbers[row]} here, but is converted up to {last.number} of {last.source}",
-                f"{_START_AGAIN}. If the row is a repeat, remove it; if each file numbers its own "
-                "episodes, add --id-scope file.",
+                f"{_START_AGAIN}. If the row is a repeat, remove it; if each file numbers its own episodes, "
+                f"add {option('id_scope', 'file')}.",
             )
 
     def _unnumbered_misfits(self, steps: Steps, episodes: Array) -> Iterator[Misfit]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, describe
+from rollbeam.errors import DataError, describe, option
 from rollbeam.io.formats.contract import CutShort
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.cells import spread_out
@@ -21,7 +21,7 @@ from rollbeam.io.formats.tables.mapping import find_roles
 from rollbeam.io.formats.tables.numbers import mask_of, matching, only
 from rollbeam.io.formats.tables.objects import MAX_COLUMNS, UNTYPED
 from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.streams import WRONG_ENCODING, open_text, whole_records
+from rollbeam.io.formats.tables.streams import name_the_encoding, open_text, whole_records
 from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
 from rollbeam.io.storage import Location
 
@@ -50,7 +50,7 @@ class Delimited(TableFile):
     def of(cls, location: Location, head: bytes, options: ReadOptions) -> "Delimited":
         """The header is the line, among the first, in which most columns are recognised."""
         if b"\0" in head[:4]:
-            raise DataError(f"{location}, line 1: this is not UTF-8 text. {WRONG_ENCODING}")
+            raise DataError("this is not UTF-8 text", name_the_encoding(), place=f"{location}, line 1")
         lines = head.splitlines(keepends=True)[: 2 * _HEADER_LINES]
         texts = [line.decode(errors="replace") for line in lines]
         best: tuple[tuple[int, int], int, str, list[str]] | None = None
@@ -63,7 +63,7 @@ class Delimited(TableFile):
                     continue
                 if len(cells) > MAX_COLUMNS:
                     raise DataError(
-                        f"{location}: it has over the limit of {MAX_COLUMNS:,} columns. Use lists."
+                        f"it has over the limit of {MAX_COLUMNS:,} columns", "Use lists.", place=location
                     )
                 score = len(find_roles(cells, options.mapping).columns), sum(map(bool, cells[1:]))
                 if best is None or score[0] > best[0][0] or (score > best[0] and not score[0]):
@@ -71,14 +71,18 @@ class Delimited(TableFile):
             if best and best[0][0] > 3:
                 break
         if best is None:
-            raise NotATable("no header with commas, semicolons or tabs was found. Give --delimiter.")
+            raise NotATable(
+                "no header with commas, semicolons or tabs was found", f"Give {option('delimiter')}."
+            )
         _, used, delimiter, header = best
         _check_text(b"".join(lines[:used]), location, 1)
         names = _distinct(header)
         roles = find_roles(names, options.mapping)
         numeric = frozenset(name for group in roles.columns.values() for name in group)
         if twice := [name for name in header if name in numeric and header.count(name) > 1]:
-            raise DataError(f"{location}, line {used}: two columns are called {twice[0]!r}. Rename one.")
+            raise DataError(
+                f"two columns are called {twice[0]!r}", "Rename one.", place=f"{location}, line {used}"
+            )
         first = Position(sum(map(len, lines[:used])), used + 1, 0)
         return cls(location, options.encoding, delimiter, options.decimal, header, names, numeric, first)
 
@@ -105,14 +109,17 @@ class Delimited(TableFile):
         lines = line + np.append(0, counts)
         if not len(ends) or ends[-1] < len(data) - 1:
             raise CutShort(
-                f"{self.location}, line {lines[-1]}: a quote opens here and the file stops before it is "
-                "closed. Restore the file, or close the quote."
+                "a quote opens here and the file stops before it is closed",
+                "Restore the file, or close the quote.",
+                place=f"{self.location}, line {lines[-1]}",
             )
         if not is_tidy:
             data = _quoted_cell(self.delimiter).sub(rb"\1", data)
         columns, faults = self._cells(data, lines[:-1])
         if not is_ended and len(ends) - 1 in faults:
-            raise CutShort(f"{self.location}, line {lines[-2]}: the file stops within this row. Restore it.")
+            raise CutShort(
+                "the file stops within this row", "Restore it.", place=f"{self.location}, line {lines[-2]}"
+            )
         blank = np.logical_and.reduce([mask_of(column.is_null()) for column in columns])
         blank[list(faults)] = False
         # The header comes again where files were joined end to end.
@@ -133,7 +140,7 @@ class Delimited(TableFile):
         origin = Origin(str(self.location), "line", decimal=self.decimal)
         return Rows(batch, origin, lines[kept], row, faults)
 
-    def _cells(self, data: bytes, lines: Array) -> tuple[list[pa.Array], dict[int, str]]:
+    def _cells(self, data: bytes, lines: Array) -> tuple[list[pa.Array], dict[int, DataError]]:
         """A row for every record, and what is wrong with those that have too few or too many cells."""
         width, odd = len(self.names), dict[int, str]()
 
@@ -158,11 +165,12 @@ class Delimited(TableFile):
                 raise pa.ArrowInvalid("its quotes do not pair up")
         except pa.ArrowException as error:
             raise DataError(
-                f"{self.location}, line {lines[0]} onwards: not a table ({describe(error)}). "
-                "Check --delimiter."
+                f"not a table ({describe(error)})",
+                f"Check {option('delimiter')}.",
+                place=f"{self.location}, line {lines[0]} onwards",
             ) from error
         columns = [column.combine_chunks() for column in table.columns]
-        faults: dict[int, str] = {}
+        faults: dict[int, DataError] = {}
         if odd:
             columns = self._with_odd_records(columns, odd, faults)
         trimmed = [pc.utf8_trim_whitespace(column) for column in columns]
@@ -172,7 +180,7 @@ class Delimited(TableFile):
         ], faults
 
     def _with_odd_records(
-        self, columns: list[pa.Array], odd: dict[int, str], faults: dict[int, str]
+        self, columns: list[pa.Array], odd: dict[int, str], faults: dict[int, DataError]
     ) -> list[pa.Array]:
         """Records of another width are sound if blank, comments, or different only in cells with no name."""
         width, mended = len(columns), {}
@@ -189,9 +197,10 @@ class Delimited(TableFile):
             if len(cells) >= named and not "".join(cells[width:]).strip():
                 mended[record] = [*cells, *[""] * width][:width]
             else:
-                faults[record] = (
-                    f"the row has {len(cells)} cells, but the header has {width}. Correct the row, put "
-                    f"quotes around cells that hold {self.delimiter!r}, or give --delimiter."
+                faults[record] = DataError(
+                    f"the row has {len(cells)} cells, but the header has {width}",
+                    f"Correct the row, put quotes around cells that hold {self.delimiter!r}, or give "
+                    f"{option('delimiter')}.",
                 )
         regular = np.ones(len(columns[0]) + len(odd), bool)
         regular[list(odd)] = False
@@ -226,8 +235,9 @@ class Delimited(TableFile):
         cell = batch[matters[0]][row].as_py()
         cause = "other numbers have a decimal point" if has_points else "that may set thousands apart"
         raise DataError(
-            f"{self.location}, line {lines[row]}, column {matters[0]!r}: {cell!r} has "
-            f"a comma, but {cause}. Give the decimal mark: --decimal ',' or --decimal '.'."
+            f"{cell!r} has a comma, but {cause}",
+            f"Give the decimal mark: {option('decimal', ',')} or {option('decimal', '.')}.",
+            place=f"{self.location}, line {lines[row]}, column {matters[0]!r}",
         )
 
 
@@ -255,9 +265,11 @@ def _check_text(data: bytes, location: Location, line: int) -> None:
         line += len((data[: error.start] + b".").splitlines()) - 1
         if error.reason == "unexpected end of data":
             raise CutShort(
-                f"{location}, line {line}: the file stops within a character. Restore it."
+                "the file stops within a character", "Restore it.", place=f"{location}, line {line}"
             ) from error
-        raise DataError(f"{location}, line {line}: the text is not UTF-8. {WRONG_ENCODING}") from error
+        raise DataError(
+            "the text is not UTF-8", name_the_encoding(), place=f"{location}, line {line}"
+        ) from error
 
 
 @functools.cache

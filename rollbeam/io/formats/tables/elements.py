@@ -16,7 +16,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.declaring import with_spaces
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats.contract import History, Notes
 from rollbeam.io.formats.endings import explain_endings
 from rollbeam.io.formats.options import ReadOptions
@@ -37,7 +37,6 @@ from rollbeam.io.formats.tables.surveying import fail
 # Half of what sorts in memory. Every chunk is cut into as many parts as there are shares, hence the cap.
 SHARE_BYTES, _MOST_SHARES = IN_MEMORY_BYTES // 2, 1024
 _NAME = "the steps"
-_NAME_THE_ORDER = "Name the column that orders them with --map t=COLUMN or --map sequence_number=COLUMN."
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ class _ByKeys(Origin):
     """Elements have no row numbers, so a message gives the cells that identify the step."""
 
     keys: Mapping[str, pa.Array] = field(default_factory=dict)
+    is_file = False
 
     def place(self, line: int) -> str:
         cells = (f"{name}={as_text(cells[line : line + 1])[0].as_py()}" for name, cells in self.keys.items())
@@ -65,7 +65,7 @@ def _rows(chunk: Chunk, roles: Roles) -> Iterator[Rows]:
 def roles_of(places: Mapping[str, int], options: ReadOptions) -> Roles:
     roles = find_roles(sorted(places, key=lambda name: (places[name], name)), options.mapping)
     if roles.fault:
-        raise DataError(roles.fault)
+        raise roles.fault
     return roles
 
 
@@ -131,8 +131,8 @@ def make_plan(roles: Roles, census: Census, options: ReadOptions, notes: Notes) 
         found = [name for role in telling for name in roles.columns.get(role, ())]
         raise DataError(
             f"the steps have {shown(found)} but no episode id, and they come in no order, so their episodes "
-            f"cannot be known. The columns are {shown(roles.names)}. Name the id with --map eps_id=COLUMN "
-            "or, for a bandit log, map those roles to 'none'."
+            f"cannot be known. The columns are {shown(roles.names)}",
+            f"Name the id with {mapped('eps_id')} or, for a bandit log, map those roles to 'none'.",
         )
     layout = decide_layout([Contents(_NAME, roles, census.tallies)], {}, notes, options.spaces)
     remark_on([roles], options, notes)
@@ -182,10 +182,11 @@ def _time_order(times: pa.Array, rows: Rows, roles: Roles) -> Array:
     if not (is_float or pa.types.is_integer(times.type) or pa.types.is_temporal(times.type)):
         raise DataError(
             f"column {name!r} is not all times or all numbers, and there is no step number, so the order of "
-            f"the steps cannot be known. {_NAME_THE_ORDER}"
+            "the steps cannot be known",
+            _name_the_order(),
         )
     unknown = times.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-    faults.add(unknown, name, f"leaves the order of the steps unknown. Fill it in. {_NAME_THE_ORDER}")
+    faults.add(unknown, name, "leaves the order of the steps unknown", f"Fill it in. {_name_the_order()}")
     faults.report(fail)
     if not is_float:
         whole = times.view(f"int{times.type.bit_width}") if pa.types.is_temporal(times.type) else times
@@ -205,7 +206,9 @@ class _ElementAssembler(Assembler):
 
     def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
         eps_id, number = steps.keys["id"][row].as_py(), steps["step"][row]
-        remedy = "Remove the step or, if ids are reused, join several columns with --map eps_id=A,B."
+        remedy = (
+            f"Remove the step or, if ids are reused, join several columns with {mapped('eps_id', 'A,B')}."
+        )
         is_repeat, place = number == steps["step"][row - 1], f"step {number}"
         if self._plan.is_unnumbered:
             has_times = "timestamp" in steps.values.schema.names
@@ -213,9 +216,9 @@ class _ElementAssembler(Assembler):
             if is_repeat:
                 cause = f"two steps at {place}" if has_times else "several steps, with no step number or time"
                 raise DataError(
-                    f"episode {eps_id} has {cause}, so their order cannot be known. {_NAME_THE_ORDER}"
+                    f"episode {eps_id} has {cause}, so their order cannot be known", _name_the_order()
                 )
-        raise DataError(f"episode {eps_id} {fault}{'' if is_repeat else f', at {place}'}. {remedy}")
+        raise DataError(f"episode {eps_id} {fault}{'' if is_repeat else f', at {place}'}", remedy)
 
 
 def _received(parts: Iterable[tuple[bytes, bytes]], layout: Layout) -> Iterator[Steps]:
@@ -238,3 +241,7 @@ def assemble(parts: Iterable[tuple[bytes, bytes]], plan: Plan, notes: Notes) -> 
             batch = replace(batch, steps=batch.steps.drop_columns("sequence_number"))
         batch = explain_endings(batch, plan.options)
         yield from (batch if plan.options.spaces is None else with_spaces(batch, plan.options.spaces)).split()
+
+
+def _name_the_order() -> str:
+    return f"Name the column that orders them with {mapped('t')} or {mapped('sequence_number')}."

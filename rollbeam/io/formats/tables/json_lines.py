@@ -15,7 +15,7 @@ from rollbeam.io.formats.tables.numbers import mask_of, try_cast
 from rollbeam.io.formats.tables.objects import split_objects
 from rollbeam.io.formats.tables.packed_cells import unpacked
 from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.streams import WRONG_ENCODING, open_text, whole_records
+from rollbeam.io.formats.tables.streams import name_the_encoding, open_text, whole_records
 from rollbeam.io.formats.tables.table_file import Block, Position, TableFile
 
 _FIRST_OBJECT = re.compile(rb'\A\s*\{[ \t]*"|^\{[ \t]*".*\}[ \t\r]*$', re.MULTILINE)
@@ -54,9 +54,11 @@ class JsonLines(TableFile):
         try:
             objects, valid = split_objects(text)
         except DataError as error:
-            raise DataError(f"{origin.place(line)} onwards: {error}") from error
+            raise DataError(error, place=f"{origin.place(line)} onwards") from error
         if len(kept) and kept[-1] == len(records) - 1 and not valid[-1] and not data.endswith(b"}"):
-            raise CutShort(f"{origin.place(line + kept[-1])}: the file stops within this line. Restore it.")
+            raise CutShort(
+                "the file stops within this line", "Restore it.", place=origin.place(line + kept[-1])
+            )
         faults = {index: _fault(text[index].as_py()) for index in np.flatnonzero(~valid).tolist()}
         batch = pa.RecordBatch.from_arrays(objects.flatten(), schema=pa.schema(list(objects.type)))
         return Rows(
@@ -79,9 +81,9 @@ def _decoded(record: bytes) -> str | None:
         return None
 
 
-def _fault(text: str | None) -> str:
+def _fault(text: str | None) -> DataError:
     if text is None:
-        return f"the text is not UTF-8. {WRONG_ENCODING}"
+        return DataError("the text is not UTF-8", name_the_encoding())
     cause = ""
     try:
         json.loads(text)
@@ -89,4 +91,4 @@ def _fault(text: str | None) -> str:
         cause = f" ({error.msg.removesuffix(' at')} at character {error.pos + 1})"
     except (RecursionError, ValueError):
         pass
-    return f"the line is not a JSON object{cause}. Write one a line, or leave it out with --on-error skip."
+    return DataError(f"the line is not a JSON object{cause}", "Write one a line.")

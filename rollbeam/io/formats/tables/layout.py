@@ -10,7 +10,7 @@ import pyarrow as pa
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.cells import type_of
@@ -66,7 +66,7 @@ def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -
                 tallies[source.name] = tally_of(source, column, decimal, source.name in role_of)
         except DataError as error:
             place = rows.origin.place(int(rows.lines[0]))
-            raise DataError(f"{place} onwards, column {source.name!r}: {error}") from error
+            raise DataError(error, place=f"{place} onwards, column {source.name!r}") from error
     return tallies
 
 
@@ -95,16 +95,19 @@ def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
         kind = whole.kind(by_majority=True)
         if kind == Text() and whole.first_word.startswith(("[", "array(")) and "..." in whole.first_word:
             raise DataError(
-                f"{groups[0][0].name}, column {groups[0][1][0]!r}: numpy left values out of "
-                f"{whole.first_word!r}. Write the table again, with .tolist() on each array."
+                f"numpy left values out of {whole.first_word!r}",
+                "Write the table again, with .tolist() on each array.",
+                place=f"{groups[0][0].name}, column {groups[0][1][0]!r}",
             )
         return None if kind is None else as_space(kind)
     first, names = spread[0]
     for table, others in spread:
         if len(others) != len(names):
             raise DataError(
-                f"{table.name}: {shown(others)} are {len(others)} columns, but {shown(names)} of "
-                f"{first.name} are {len(names)}. Choose as many for each with --map {roles[0]}=A,B,..."
+                f"{shown(others)} are {len(others)} columns, but {shown(names)} of {first.name} are "
+                f"{len(names)}",
+                f"Choose as many for each with {mapped(roles[0], 'A,B,...')}",
+                place=table.name,
             )
     found = [_sum((table, group[i]) for table, group in spread).kind(True) for i in range(len(names))]
     scalars = [kind.dtype for kind in found if isinstance(kind, Tensor) and not kind.shape]
@@ -135,8 +138,10 @@ def decide_layout(
     for table in tables:
         if "obs" not in table.roles and given & {"obs", "new_obs"}:
             raise DataError(
-                f"{table.name}: no column has a usual name for obs, which the other rows have. "
-                f"The columns are {shown(table.roles.names)}. Name it with --map obs=COLUMN."
+                "no column has a usual name for obs, which the other rows have. The columns are "
+                f"{shown(table.roles.names)}",
+                f"Name it with {mapped('obs')}.",
+                place=table.name,
             )
     obs, actions = _role_kind(tables, "obs", "new_obs"), _role_kind(tables, "actions")
     if isinstance(obs, Tensor) and len(obs.shape) == 1 and obs.dtype == "int64" and _is_written(tables):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from rollbeam.episodes.spec import RESERVED_COLUMNS
-from rollbeam.errors import DataError, UsageError
+from rollbeam.errors import DataError, UsageError, mapped
 from rollbeam.io.listing import natural_key
 
 UserMapping: TypeAlias = Mapping[str, str | Sequence[str]]
@@ -63,7 +63,7 @@ class Roles:
     names: tuple[str, ...]
     columns: Mapping[str, tuple[str, ...]]
     extras: Mapping[str, str]
-    unmatched: tuple[str, ...]
+    unmatched: tuple[tuple[str, str], ...]
     remarks: tuple[str, ...]
 
     def __contains__(self, role: str) -> bool:
@@ -84,15 +84,21 @@ class Roles:
         return len(found) > 1 and ("actions" in found or "obs" in found)
 
     @property
-    def fault(self) -> str | None:
+    def fault(self) -> DataError | None:
         """Why these columns do not make steps."""
-        listed = f"The columns are {shown(self.names)}."
+        listed = f"The columns are {shown(self.names)}"
         if self.unmatched:
-            return f"no column matches --map {self.unmatched[0]}. {listed}"
+            return DataError(
+                f"no column matches {mapped(*self.unmatched[0])}. {listed}", "Name one of those."
+            )
         if "actions" not in self:
-            return f"no column has a usual name for the action. {listed} Name it with --map actions=COLUMN."
+            return DataError(
+                f"no column has a usual name for the action. {listed}", f"Name it with {mapped('actions')}."
+            )
         if not self.looks_like_steps:
-            return f"only the action has a usual name. {listed} Add --map obs=COLUMN or --map rewards=COLUMN."
+            return DataError(
+                f"only the action has a usual name. {listed}", f"Add {mapped('obs')} or {mapped('rewards')}."
+            )
         return None
 
 
@@ -110,7 +116,9 @@ def _role_named(name: str) -> str:
     for role, usual in _USUAL.items():
         if _plain(name) in usual:
             return role
-    raise UsageError(f"--map {name}=...: there is no such column of ours. Choose from {', '.join(_USUAL)}.")
+    raise UsageError(
+        "there is no such column of ours", f"Choose from {', '.join(_USUAL)}.", place=mapped(name, "...")
+    )
 
 
 def _in_order(names: Sequence[str]) -> list[str]:
@@ -140,10 +148,12 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
     for ours, theirs in mapping.items():
         role, patterns = _role_named(ours), _patterns(theirs, names)
         found = [_matches(pattern, names) for pattern in patterns]
-        unmatched += [f"{ours}={pattern}" for pattern, hits in zip(patterns, found, strict=True) if not hits]
+        unmatched += [(ours, pattern) for pattern, hits in zip(patterns, found, strict=True) if not hits]
         chosen[role] = list(dict.fromkeys(name for hits in found for name in hits))
         if len(chosen[role]) > 1 and role not in (*_SPREAD, "eps_id"):
-            raise DataError(f"--map {ours} matches {shown(chosen[role])}. Name one column.")
+            raise DataError(
+                f"{mapped(ours, ','.join(patterns))} matches {shown(chosen[role])}", "Name one column."
+            )
     given = {role for role, columns in chosen.items() if columns}
     for pair in ({"t", "sequence_number"}, {"action_logp", "action_prob"}):
         if given & pair:
@@ -172,8 +182,8 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
             take(role, hits[:1])
         if len(hits) > 1 and role != "timestamp":
             remarks.append(
-                f"Column {hits[0]!r} is read as {role}, and {hits[1]!r} is kept beside it. "
-                f"To change that, add --map {role}=COLUMN."
+                f"Column {hits[0]!r} is read as {role}, and {hits[1]!r} is kept beside it. To change that, "
+                f"add {mapped(role)}."
             )
     stems = {name: match[1] for name in names if (match := _NUMBERED.fullmatch(plain[name]))}
     for role in _SPREAD:
@@ -187,7 +197,9 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
         hits = _in_order([name for name in names if name not in taken and _PREFIXES[role].match(name)])
         if hits and role not in chosen and (role != "actions" or chosen.get("obs")):
             take(role, hits)
-            remarks.append(f"{role} is read from {shown(hits)}. To change that, add --map {role}=A,B,...")
+            remarks.append(
+                f"{role} is read from {shown(hits)}. To change that, add {mapped(role, 'A,B,...')}"
+            )
     roles = {role: tuple(columns) for role, columns in chosen.items() if columns}
     extras = _extras([name for name in names if name not in taken and not _INDEX.fullmatch(name)], roles)
     remarks += [

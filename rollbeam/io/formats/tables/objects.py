@@ -39,7 +39,7 @@ def split_objects(text: pa.Array, opening: str = "{") -> tuple[pa.StructArray, A
     try:
         return _split(text, opening)
     except duckdb.Error as error:
-        raise DataError(f"the JSON cannot be read ({describe(error)}). Check it for damage.") from error
+        raise DataError(f"the JSON cannot be read ({describe(error)})", "Check it for damage.") from error
 
 
 def _split(text: pa.Array, opening: str) -> tuple[pa.StructArray, Array]:
@@ -49,8 +49,8 @@ def _split(text: pa.Array, opening: str) -> tuple[pa.StructArray, Array]:
     distinct = pc.unique(keys.flatten())
     if len(distinct) > MAX_COLUMNS or len(distinct) * len(text) > _MOST_CELLS:
         raise TooManyKeys(
-            f"{len(text):,} objects have {len(distinct):,} different keys, too many for columns. "
-            "Give every row the same keys."
+            f"{len(text):,} objects have {len(distinct):,} different keys, too many for columns",
+            "Give every row the same keys.",
         )
     names = [name for name in distinct.to_pylist() if name and "\0" not in name]
     if not names:
@@ -87,4 +87,6 @@ def as_json(column: pa.Array) -> pa.Array:
     try:
         return query("SELECT CASE WHEN cell IS NOT NULL THEN to_json(cell)::VARCHAR END FROM cells", column)
     except duckdb.Error as error:
-        raise DataError(f"values of {column.type} cannot be kept ({describe(error)}). Cast them.") from error
+        raise DataError(
+            f"values of {column.type} cannot be kept ({describe(error)})", "Cast them."
+        ) from error

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Nest
+from rollbeam.errors import DataError
 from rollbeam.io.formats.rllib.columns import CellError, decode_column
 from rollbeam.io.formats.rllib.packed import PATTERN
 from rollbeam.io.formats.tables.cells import as_lists, spread_out
@@ -36,14 +37,14 @@ def _as_arrow(values: Nest | pa.Array) -> pa.Array:
     return as_lists(values) if isinstance(values, np.ndarray) else values
 
 
-def _decoded(field: pa.Field, column: pa.Array, faults: dict[int, str]) -> pa.Array:
+def _decoded(field: pa.Field, column: pa.Array, faults: dict[int, DataError]) -> pa.Array:
     known = mask_of(column.is_valid())
     while known.any():
         try:
             return spread_out(_as_arrow(decode_column(field, column.filter(known))), known)
         except CellError as error:
             row = int(np.flatnonzero(known)[error.row])
-            faults.setdefault(row, f"in column {field.name!r}, {error}")
+            faults.setdefault(row, DataError(error, place=f"column {field.name!r}"))
             known[row] = False
     return pa.nulls(len(column))
 

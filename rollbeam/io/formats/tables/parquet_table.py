@@ -23,7 +23,7 @@ class ParquetTable(TableFile):
         origin = Origin(str(self.location))
         with open_parquet(self.location) as file:
             if len(set(names := file.schema_arrow.names)) < len(names):
-                raise DataError(f"{self.location}: two columns have the same name. Rename one.")
+                raise DataError("two columns have the same name", "Rename one.", place=self.location)
             for group in range(first, file.num_row_groups):
                 stored = file.metadata.row_group(group)
                 if not stored.num_rows:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.ids import hash_ids
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.formats.contract import History, Notes, Survey
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import surveying
@@ -25,12 +25,6 @@ from rollbeam.io.storage import Location
 _TASK_FILES = 500
 # Each sorting task parses every file to find its share of the episodes, so there are few.
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
-_INFERRED = {
-    "breaks": "With no episode id, step or end flag, an episode is taken to end where new_obs differs from "
-    "the next row's obs. If a column tells, name it with --map eps_id=COLUMN or --map dones=COLUMN.",
-    "rows": "With no episode id, step, end flag or next observation, each row is read as a one-step episode, "
-    "as in a bandit log. If a column tells episodes apart, name it with --map eps_id=COLUMN.",
-}
 
 
 class Stretch(NamedTuple):
@@ -97,7 +91,7 @@ def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
         if split == "marks" and roles.has_ends and not scan.ends_with_flag and len(scans) > 1:
             notes.warn(
                 "Some files stop within an episode. With no episode id, the next file's rows are not joined "
-                "to it. If a column holds ids, name it with --map eps_id=COLUMN."
+                f"to it. If a column holds ids, name it with {mapped('eps_id')}."
             )
 
 
@@ -105,15 +99,19 @@ def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> No
     for roles in tables:
         for remark in roles.remarks:
             notes.warn(remark)
-        if (split := split_of(roles)) in _INFERRED:
-            notes.warn(_INFERRED[split])
+        if (split := split_of(roles)) in _inference_warnings():
+            notes.warn(_inference_warnings()[split])
         if "obs" not in roles:
-            notes.warn("No column has a usual name for obs, so it is 0. To name some, add --map obs=COLUMNS.")
+            notes.warn(
+                "No column has a usual name for obs, so it is 0. To name some, add "
+                f"{mapped('obs', 'COLUMNS')}."
+            )
     named = [roles for roles in tables if "eps_id" in roles]
     if named and options.done_means is None and not any(roles.has_ends for roles in named):
         notes.warn(
             "No column says where episodes end, so they stay open for later files to continue. To end each "
-            "at its last row, add --done-means terminated or --done-means truncated."
+            f"at its last row, add {option('done_means', 'terminated')} or "
+            f"{option('done_means', 'truncated')}."
         )
 
 
@@ -136,8 +134,9 @@ def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rul
             if (role in scan.roles) != (role in roles):
                 having, lacking = (scan, scans[0]) if role in scan.roles else (scans[0], scan)
                 raise DataError(
-                    f"{lacking.file.location}: it has no step column, but {having.file.location} has. "
-                    f"Go by row order with --map {role}=none, or add --id-scope file."
+                    f"it has no step column, but {having.file.location} has",
+                    f"Go by row order with {mapped(role, 'none')}, or add {option('id_scope', 'file')}.",
+                    place=lacking.file.location,
                 )
     return rules_of([scan.roles for scan in scans], numbering, options)
 
@@ -206,3 +205,17 @@ def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> I
                 continued |= here
             size += end.size - cut.size
     yield reading(is_last=True)
+
+
+def _inference_warnings() -> dict[str, str]:
+    return {
+        "breaks": (
+            "With no episode id, step or end flag, an episode is taken to end where new_obs differs from the "
+            f"next row's obs. If a column tells, name it with {mapped('eps_id')} or {mapped('dones')}."
+        ),
+        "rows": (
+            "With no episode id, step, end flag or next observation, each row is read as a one-step "
+            "episode, as in a bandit log. If a column tells episodes apart, name it with "
+            f"{mapped('eps_id')}."
+        ),
+    }

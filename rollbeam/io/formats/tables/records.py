@@ -76,12 +76,12 @@ def to_batches(records: Sequence[Record], infos: Collection[str] = ()) -> Iterat
                 columns[name] = _as_json(values), True
                 continue
         except (DataError, pa.ArrowException, UnicodeError) as error:
-            raise DataError(f"column {name!r}: {error}") from error
+            raise DataError(error, place=f"column {name!r}") from error
         for group in groups.values():
             yield from to_batches(group, infos)
         return
     if not columns:
-        raise DataError("a step has no columns. Give each an id, a step number and an action.")
+        raise DataError("a step has no columns", "Give each an id, a step number and an action.")
     yield pa.RecordBatch.from_struct_array(_struct(columns))
 
 
@@ -89,8 +89,8 @@ def _keys(records: Sequence[Record]) -> list[Any]:
     keys = list(dict.fromkeys(itertools.chain.from_iterable(records)))
     if len(keys) > MAX_COLUMNS or len(keys) * len(records) > _MOST_CELLS:
         raise DataError(
-            f"{len(records):,} dicts have {len(keys):,} different keys, too many for columns. "
-            "Give every step the same keys, or use lists."
+            f"{len(records):,} dicts have {len(keys):,} different keys, too many for columns",
+            "Give every step the same keys, or use lists.",
         )
     return keys
 
@@ -101,7 +101,7 @@ def _struct(columns: Mapping[Any, tuple[pa.Array, bool]]) -> pa.StructArray:
         for name, (column, untyped) in columns.items()
     ]
     if len({field.name for field in fields}) < len(fields):
-        raise DataError("two keys are the same as text. Rename one.")
+        raise DataError("two keys are the same as text", "Rename one.")
     return pa.StructArray.from_arrays([column for column, _ in columns.values()], fields=fields)
 
 
@@ -217,7 +217,8 @@ def _plain(value: Any) -> Any:
         if isinstance(value, base):
             return convert(value)
     raise DataError(
-        f"a value of type {type(value).__name__} cannot be stored. Give numbers, text, times, lists or dicts."
+        f"a value of type {type(value).__name__} cannot be stored",
+        "Give numbers, text, times, lists or dicts.",
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats.tables.cells import as_text, read_flags, read_scalars
 from rollbeam.io.formats.tables.mapping import FLAGS, Roles
 from rollbeam.io.formats.tables.numbers import mask_of, only, try_cast
@@ -32,6 +33,7 @@ class Origin:
     unit: str = "row"
     fingerprint: str = ""
     decimal: str | None = None
+    is_file: ClassVar[bool] = True
 
     def place(self, line: int) -> str:
         return f"{self.name}, {self.unit} {line}"
@@ -48,7 +50,7 @@ class Rows:
     origin: Origin
     lines: Array
     first: int = 0
-    faults: Mapping[int, str] = field(default_factory=dict)
+    faults: Mapping[int, DataError] = field(default_factory=dict)
 
     @classmethod
     def of(cls, batch: pa.RecordBatch, origin: Origin, first: int = 0) -> "Rows":
@@ -98,12 +100,12 @@ class Faults:
         self._rows = rows
         self.mask = np.zeros(len(rows), bool)
         self.remarks: set[str] = set()
-        self._found: list[tuple[Array, str, str]] = []
+        self._found: list[tuple[Array, str, str, str]] = []
 
-    def add(self, wrong: Array, column: str, complaint: str) -> None:
+    def add(self, wrong: Array, column: str, complaint: str, remedy: str) -> None:
         """`complaint` follows the cell's value in the message."""
         if (fresh := wrong & ~self.mask).any():
-            self._found.append((fresh, column, complaint))
+            self._found.append((fresh, column, complaint, remedy))
             self.mask |= fresh
 
     def add_unread(self) -> None:
@@ -113,15 +115,15 @@ class Faults:
         rows = self._rows
         for row in np.flatnonzero(self.mask if among is None else self.mask & among).tolist():
             place = rows.origin.place(int(rows.lines[row]))
-            for wrong, column, complaint in self._found:
+            for wrong, column, complaint, remedy in self._found:
                 if wrong[row]:
                     cell = as_text(rows.column(column)[row : row + 1])[0].as_py()
                     value = "an empty cell" if cell is None else repr(cell[:60] + "..." * (len(cell) > 60))
-                    reject(DataError(f"{place}, column {column!r}: {value} {complaint}"))
+                    reject(DataError(f"{value} {complaint}", remedy, place=f"{place}, column {column!r}"))
                     break
             else:
                 if row in rows.faults:
-                    reject(DataError(f"{place}: {rows.faults[row]}"))
+                    reject(DataError(rows.faults[row], place=place))
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def _ids(rows: Rows, names: tuple[str, ...], faults: Faults) -> pa.Array:
         if pc.ends_with(text, ".0").true_count:  # One empty cell makes pandas write every id as a float.
             text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
         known = mask_of(pc.not_equal(text, ""))
-        faults.add(~known, name, "is not an episode id. Fill it in, or remove the row.")
+        faults.add(~known, name, "is not an episode id", "Fill it in, or remove the row.")
         parts.append(text if known.all() else only(text, known))
     return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, "/")
 
@@ -172,13 +174,13 @@ def _steps(rows: Rows, roles: Roles, faults: Faults) -> Array:
     role = "t" if "t" in roles else "sequence_number"
     name = roles.columns[role][0]
     steps, known, _ = read_scalars(rows.column(name), "int64", rows.origin.decimal)
-    remedy = f"Correct it or, if the column is something else, add --map {role}=none."
+    remedy = f"Correct it or, if the column is something else, add {mapped(role, 'none')}."
     if role == "t":
-        faults.add(~known | (steps < 0) | (steps > 2**62), name, f"is not a step number. {remedy}")
+        faults.add(~known | (steps < 0) | (steps > 2**62), name, "is not a step number", remedy)
         return steps
     if not known.any():
         steps, known = microseconds(rows.column(name))
-    faults.add(~known, name, f"is neither a whole number nor a time. {remedy}")
+    faults.add(~known, name, "is neither a whole number nor a time", remedy)
     return steps
 
 
@@ -188,8 +190,10 @@ def _endings(rows: Rows, roles: Roles, faults: Faults) -> Array:
     for role in FLAGS:
         for name in roles.columns.get(role, ()):
             flags[role], known, misfits = read_flags(rows.column(name), rows.origin.decimal)
-            remedy = f"Write true, false, 1 or 0 or, if the column is something else, add --map {role}=none."
-            faults.add(misfits, name, f"is not an end flag. {remedy}")
+            remedy = (
+                f"Write true, false, 1 or 0 or, if the column is something else, add {mapped(role, 'none')}."
+            )
+            faults.add(misfits, name, "is not an end flag", remedy)
             said |= known | misfits
     endings: Array = (flags["terminateds"] + 2 * flags["truncateds"]).astype(np.uint8)
     # Beside exactly one of the two reasons, `done` without it means the other.

@@ -72,6 +72,6 @@ def _out_of_core(batches: Iterable[Steps], schema: pa.Schema, rows: int) -> Iter
                 yield Steps(pa.record_batch(keys, schema=KEY_SCHEMA), pa.record_batch(values, schema=schema))
     except (duckdb.Error, OSError) as error:
         raise StorageError(
-            f"the rows could not be sorted in {tempfile.gettempdir()} ({describe(error)}). Point TMPDIR at a "
-            "disk with room for them twice over, or sort the table by episode and step."
+            f"the rows could not be sorted in {tempfile.gettempdir()} ({describe(error)})",
+            "Point TMPDIR at a disk with room for them twice over, or sort the table by episode and step.",
         ) from error

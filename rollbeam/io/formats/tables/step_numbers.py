@@ -54,9 +54,10 @@ def numbering_of(numbers: Numbers, meaning: str, notes: Notes) -> Rules:
         return Rules("", "order")
     if numbers.least == 0:  # Skipping these rows would shift the rest of their episodes.
         raise DataError(
-            f"{numbers.least_place}, column {column!r}: this is step 0, but the dataset's earlier tables "
-            "were read as counting from 1. Correct the row or, if steps count from 0, convert all of this "
-            "source's files into a new dataset."
+            "this is step 0, but the dataset's earlier tables were read as counting from 1",
+            "Correct the row or, if steps count from 0, convert all of this source's files into a new "
+            "dataset.",
+            place=f"{numbers.least_place}, column {column!r}",
         )
     notes.warn(f"Column {column!r} counts from 1, so t is one less. It is kept as {STEP_FROM_1}.")
     return Rules("", "t", 1)

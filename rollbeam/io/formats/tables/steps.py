@@ -10,12 +10,13 @@ from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, TupleOf, named_members
+from rollbeam.errors import mapped, option
 from rollbeam.io.formats.tables.cells import read_cells, read_scalars, spread_out
 from rollbeam.io.formats.tables.kinds import Kind
 from rollbeam.io.formats.tables.layout import Layout
 from rollbeam.io.formats.tables.mapping import Roles
 from rollbeam.io.formats.tables.numbers import mask_of
-from rollbeam.io.formats.tables.rows import Faults, Keys, Reject, Rows
+from rollbeam.io.formats.tables.rows import Faults, Keys, Origin, Reject, Rows
 
 # The first four order the rows. `lost` marks a rejected row, which is there only to keep its place.
 KEY_SCHEMA = pa.schema(
@@ -111,29 +112,28 @@ def read_values(rows: Rows, roles: Roles, layout: Layout, faults: Faults) -> pa.
         else:
             column = pa.nulls(len(rows), field.type)
         if name in ("obs", "actions") and name in sources:
-            complaint = f"gives no {name}, which every step needs. Fill it in, or remove the row."
-            faults.add(mask_of(column.is_null()), sources[name][0], complaint)
+            complaint = (f"gives no {name}, which every step needs", "Fill it in, or remove the row.")
+            faults.add(mask_of(column.is_null()), sources[name][0], *complaint)
         columns.append(column)
     return pa.RecordBatch.from_arrays(columns, schema=layout.schema)
 
 
-def _complaint(kind: Kind, role: str, decimal: str | None) -> str:
-    remedy = "Correct it, or leave such rows out with --on-error skip."
-    if not isinstance(kind, Tensor) or kind.shape:
-        return f"is not {kind}, as the other values of {role} are. {remedy}"
-    if np.dtype(kind.dtype).kind == "f":
-        return f"is not a number ({kind}). {remedy} The decimal mark is {decimal or '.'!r}; see --decimal."
-    return (
-        f"is not {kind}, as the other values of {role} are. {remedy} "
-        "If the dataset's type is too narrow, convert all files into a new dataset."
-    )
+def _complaint(kind: Kind, role: str, origin: Origin) -> tuple[str, str]:
+    """Why a cell does not fit `kind`, and the remedy."""
+    cause, hint = f"is not {kind}, as the other values of {role} are", ""
+    if isinstance(kind, Tensor) and not kind.shape:
+        hint = " If the dataset's type is too narrow, convert all files into a new dataset."
+        if np.dtype(kind.dtype).kind == "f":
+            cause = f"is not a number ({kind})"
+            hint = f" The decimal mark is {origin.decimal or '.'!r}; see {option('decimal')}."
+    return cause, f"Correct it.{hint}" if origin.is_file else "Correct it, or filter such steps out."
 
 
 def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: str) -> pa.Array:
     decimal = rows.origin.decimal
     if len(names) == 1:
         column, misfits = read_cells(rows.column(names[0]), kind, decimal)
-        faults.add(misfits, names[0], _complaint(kind, role, decimal))
+        faults.add(misfits, names[0], *_complaint(kind, role, rows.origin))
         return column
     if isinstance(kind, DictOf | TupleOf) and len(kind.members) == len(names):
         members = dict(named_members(kind))
@@ -145,19 +145,22 @@ def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: 
         empty = np.logical_and.reduce([mask_of(child.is_null()) for child in children])
         return pa.StructArray.from_arrays(children, fields=list(arrow_type(kind)), mask=pa.array(empty))
     if not isinstance(kind, Tensor) or kind.size != len(names):
-        complaint = f"is in one of {len(names)} columns, but {role} is {kind}. Check --map {role}."
-        faults.add(np.ones(len(rows), bool), names[0], complaint)
+        complaint = (
+            f"is in one of {len(names)} columns, but {role} is {kind}",
+            f"Check {mapped(role, '...')}.",
+        )
+        faults.add(np.ones(len(rows), bool), names[0], *complaint)
         return read_cells(pa.nulls(len(rows)), kind, None)[0]
     values, known = np.empty((len(rows), len(names)), kind.dtype), np.empty((len(names), len(rows)), bool)
     for index, name in enumerate(names):
         values[:, index], known[index], misfits = read_scalars(rows.column(name), kind.dtype, decimal)
-        faults.add(misfits, name, _complaint(Tensor(kind.dtype, ()), role, decimal))
+        faults.add(misfits, name, *_complaint(Tensor(kind.dtype, ()), role, rows.origin))
     whole, some = np.asarray(known.all(axis=0)), np.asarray(known.any(axis=0))
     if values.dtype.kind == "f" and (whole != some).any():  # pandas writes NaN as an empty cell.
         values[~known.T], whole = np.nan, some
         faults.remarks.add(f"Some cells of {role} are empty beside others that are not, and are read as NaN.")
     for name, present in zip(names, known, strict=True) if (whole != some).any() else ():
-        faults.add(some & ~present, name, f"leaves a hole in {role}. Fill it in, or remove the row.")
+        faults.add(some & ~present, name, f"leaves a hole in {role}", "Fill it in, or remove the row.")
     values = values[whole].reshape(-1, *kind.shape)
     return spread_out(encode(values, kind, len(values), role), whole)
 
@@ -166,8 +169,9 @@ def _log_of(rows: Rows, name: str, faults: Faults) -> pa.Array:
     values, known, misfits = read_scalars(rows.column(name), "float64", rows.origin.decimal)
     possible = (values > 0) & (values <= 1)
     complaint = (
-        "is not a probability above 0 and at most 1. Correct it or, for a logarithm, use --map action_logp. "
-        "--map action_prob=none keeps the column as it is."
+        "is not a probability above 0 and at most 1",
+        f"Correct it or, for a logarithm, use {mapped('action_logp')}. {mapped('action_prob', 'none')} "
+        "keeps the column as it is.",
     )
-    faults.add(misfits | (known & ~possible), name, complaint)
+    faults.add(misfits | (known & ~possible), name, *complaint)
     return pc.ln(pa.array(values, mask=~possible))

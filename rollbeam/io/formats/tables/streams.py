@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from rollbeam.errors import DataError, RollbeamError, describe
+from rollbeam.errors import DataError, RollbeamError, describe, option
 from rollbeam.io.formats.contract import CutShort, open_source
 from rollbeam.io.storage import Location
 
@@ -33,7 +33,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
-WRONG_ENCODING = "Name the file's encoding with --encoding, such as cp1252 or utf-16-le."
 
 
 class TextStream:
@@ -82,16 +81,19 @@ class TextStream:
                 raise
             if isinstance(error, EOFError) or "Truncated" in str(error):
                 raise CutShort(
-                    f"{self.location}: the compressed file is cut short. Restore it or remove it."
+                    "the compressed file is cut short", "Restore it or remove it.", place=self.location
                 ) from error
             raise DataError(
-                f"{self.location}: the file does not decompress ({describe(error)}). Restore it or remove it."
+                f"the file does not decompress ({describe(error)})",
+                "Restore it or remove it.",
+                place=self.location,
             ) from error
         self._inflated += len(data)
         if self._inflated > FREE_BYTES and self._inflated > MAX_RATIO * self._raw.tell():
             raise DataError(
-                f"{self.location}: it decompresses to over the limit of {MAX_RATIO} times its size. "
-                "If it is sound, decompress it first."
+                f"it decompresses to over the limit of {MAX_RATIO} times its size",
+                "If it is sound, decompress it first.",
+                place=self.location,
             )
         return data
 
@@ -101,10 +103,12 @@ class TextStream:
         except UnicodeError as error:
             if final:
                 raise CutShort(
-                    f"{self.location}: the file stops within a {self._encoding} character. Restore it."
+                    f"the file stops within a {self._encoding} character", "Restore it.", place=self.location
                 ) from error
             raise DataError(
-                f"{self.location}: the text is not {self._encoding} ({describe(error)}). {WRONG_ENCODING}"
+                f"the text is not {self._encoding} ({describe(error)})",
+                name_the_encoding(),
+                place=self.location,
             ) from error
 
 
@@ -135,8 +139,13 @@ def whole_records(
             return
         elif size >= MAX_RECORD_BYTES:
             raise DataError(
-                f"{stream.location}, line {line}: the record is longer than the limit of "
-                f"{MAX_RECORD_BYTES:,} bytes. Check it for a quote that is never closed, or use Parquet."
+                f"the record is longer than the limit of {MAX_RECORD_BYTES:,} bytes",
+                "Check it for a quote that is never closed, or use Parquet.",
+                place=f"{stream.location}, line {line}",
             )
         else:
             size *= 2
+
+
+def name_the_encoding() -> str:
+    return f"Name the file's encoding with {option('encoding')}, such as cp1252 or utf-16-le."

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, same_ids, split_of
@@ -89,13 +89,15 @@ def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()
             read_keys(first.rows, scan.roles).faults.report(fail)
         if not scan.roles.looks_like_steps:
             raise NotATable(fault)
-        raise DataError(f"{file.location}: {fault}")
+        raise DataError(fault, place=file.location)
     seen, is_stale = dict.fromkeys(names), False
     for block in itertools.chain([first], blocks):
         if not seen.keys() >= set(block.rows.batch.schema.names):  # A key that first comes in a later line.
             seen |= dict.fromkeys(block.rows.batch.schema.names)
             if len(seen) > MAX_COLUMNS:
-                raise DataError(f"{file.location}: it has over the limit of {MAX_COLUMNS:,} keys. Use lists.")
+                raise DataError(
+                    f"it has over the limit of {MAX_COLUMNS:,} keys", "Use lists.", place=file.location
+                )
             roles = find_roles(tuple(seen), options.mapping)
             is_stale |= roles.columns != scan.roles.columns
             scan.roles = roles
@@ -174,7 +176,7 @@ def _check_times(scan: Scan, rows: Rows, ids: pa.Array) -> None:
     if ((np.diff(episodes[order]) == 0) & (np.diff(values[known][order]) < 0)).any():
         scan.file.remarks.add(
             f"Column {name!r} goes back in time within an episode, but steps are taken in the order of the "
-            f"rows. To order them by time, add --map sequence_number={name}."
+            f"rows. To order them by time, add {mapped('sequence_number', name)}."
         )
 
 

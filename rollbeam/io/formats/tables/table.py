@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.formats.folders import folder_values
 from rollbeam.io.formats.tables.assembling import Assembler
@@ -77,11 +77,15 @@ class Table(Format):
                 return ParquetTable(location)
         is_json = suffix in (*_JSON_LINES, "json")
         if is_json and b"\0" in head[:4]:
-            raise DataError(f"{location}, line 1: this is not UTF-8 text. Name its encoding with --encoding.")
+            raise DataError(
+                "this is not UTF-8 text",
+                f"Name its encoding with {option('encoding')}.",
+                place=f"{location}, line 1",
+            )
         if suffix in _JSON_LINES or not head.strip() or has_object_lines(head if is_json else head[:16]):
             return JsonLines(location, self.options.encoding)
         if is_json:
-            raise NotATable("it is not JSON Lines. If it holds steps, write one object a line.")
+            raise NotATable("it is not JSON Lines", "If it holds steps, write one object a line.")
         return Delimited.of(location, head, self.options)
 
     def waits_for(self, part: Part, earlier: Part) -> bool:
@@ -98,21 +102,21 @@ class Table(Format):
         return self._counted[part.files]
 
     def survey(self, part: Part) -> Survey:
-        found: Scan | str | None
+        found: Scan | NotATable | None
         try:
             found = scan_file(self._open(part.location), self.options)
         except NotATable as error:
-            found = str(error)
+            found = error
         return Survey(part, content_hash(part.files), found)
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = [survey for survey in surveys if not survey.converted]
         tables = [survey for survey in new if isinstance(survey.detail, Scan)]
-        others = [survey for survey in new if isinstance(survey.detail, str)]
+        others = [survey for survey in new if isinstance(survey.detail, NotATable)]
         others.sort(key=lambda survey: -survey.part.files[0].size)
         # Files that are passed over are remembered, which must not happen for want of a --map.
         if others and len(others) == len(surveys) and len(surveys) >= others[0].part.detail:
-            raise DataError(f"{others[0].part.location}: {others[0].detail}")
+            raise DataError(others[0].detail, place=others[0].part.location)
         for survey in others[:_FILES_TRIED]:
             notes.warn(f"Passed over {survey.part.location}, which is not a table of steps: {survey.detail}")
         if len(others) > _FILES_TRIED:
@@ -151,7 +155,9 @@ class Table(Format):
                 try:
                     steps = read_steps(rows, keys, stretch.roles, reading.layout, reject, table, among)
                 except TooManyKeys as error:
-                    raise DataError(f"{rows.origin.place(int(rows.lines[0]))} onwards: {error}") from error
+                    raise DataError(
+                        error, place=f"{rows.origin.place(int(rows.lines[0]))} onwards"
+                    ) from error
                 for remark in sorted(keys.faults.remarks):
                     notes.warn(remark)
                 yield steps
@@ -159,5 +165,5 @@ class Table(Format):
                     break
             else:
                 raise DataError(
-                    f"{stretch.file.location}: the file changed while it was being read. Run again."
+                    "the file changed while it was being read", "Run again.", place=stretch.file.location
                 )
