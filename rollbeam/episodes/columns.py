@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.coerce import cast
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
@@ -89,9 +90,10 @@ def _checked(values: Nest, space: Tensor, rows: int, name: str) -> Array:
             "Correct the values or the space.",
             place=name,
         )
-    with np.errstate(invalid="ignore", over="ignore"):
-        stored = np.ascontiguousarray(array, space.dtype)
-    if stored.dtype != array.dtype and not np.array_equal(stored, array, equal_nan=True):
+    if array.dtype == space.dtype:
+        return np.ascontiguousarray(array)
+    stored, lost = cast(array, space.dtype)
+    if lost.any():
         raise DataError(
             f"{array.dtype} values do not fit {space} without loss",
             "Cast them, or widen the space.",

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollbeam.episodes.coerce import cast
 from rollbeam.episodes.infos import slot_info
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
@@ -107,14 +108,11 @@ class Fitter:
             raise self._misfit(_shown(value), slot)
         if given.dtype == space.dtype:
             return given.copy()
-        with np.errstate(invalid="ignore", over="ignore"):
-            stored = given.astype(space.dtype, order="C")
-        floats = stored.dtype.kind == "f"
-        lost = np.isinf(stored) & ~np.isinf(given) if floats else stored != given
+        stored, lost = cast(given, space.dtype, rounding=True)
         if lost.any():
             first = tuple(np.argwhere(lost)[0])
             raise self._misfit(f"the value {given[first]}", int(first[0]) if slot is None else slot)
-        if floats and not self._warned and not np.array_equal(stored, given, equal_nan=True):
+        if not self._warned and cast(given, space.dtype)[1].any():
             self._warned = True
             warnings.warn(
                 f"the environment returns {given.dtype} for {self._name} but declares {space.dtype}, so the "

@@ -1,5 +1,6 @@
 """Nests: dicts and tuples, to any depth, whose leaves are arrays with a leading row axis."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -24,3 +25,11 @@ def leaves(nest: Nest) -> Iterator[Any]:
             yield from leaves(member)
     else:
         yield nest
+
+
+def natural_key(text: str) -> list[str | int]:
+    """Sorts `file-2` before `file-10`."""
+    return [
+        int(piece) if i % 2 else piece
+        for i, piece in enumerate(re.split(r"(?<![0-9])([0-9]{1,18})(?![0-9])", text))
+    ]

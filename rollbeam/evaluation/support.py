@@ -8,11 +8,10 @@ from rollbeam.acting.policy import Prediction
 from rollbeam.acting.space_leaves import flat, integer_range, is_continuous, is_declared, value_counts
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import decode
-from rollbeam.episodes.nests import Array
+from rollbeam.episodes.nests import Array, natural_key
 from rollbeam.episodes.spaces import DictOf, Tensor, leaf_spaces
 from rollbeam.estimators.groups import KeyedSums
 from rollbeam.evaluation.usual_names import MASK, matching
-from rollbeam.io.listing import natural_key
 
 # A logit this far below the largest is a mask: no log would ever show that action.
 _NEVER = 30.0

@@ -1,15 +1,13 @@
 """The files under the paths that a user names."""
 
 import os
-import re
 from collections.abc import Sequence
 
+from rollbeam.episodes.nests import natural_key
 from rollbeam.errors import UsageError
 from rollbeam.io.formats.contract import Source
 from rollbeam.io.log import COMMITS
 from rollbeam.io.storage import Entry, Location, PathLike, StorageOptions
-
-_NUMBER = re.compile(r"(?<![0-9])([0-9]{1,18})(?![0-9])")
 
 
 def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
@@ -17,11 +15,6 @@ def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions)
     if not paths:
         raise UsageError("there is no source to read", "Give at least one path.")
     return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
-
-
-def natural_key(text: str) -> list[str | int]:
-    """Sorts `file-2` before `file-10`."""
-    return [int(piece) if i % 2 else piece for i, piece in enumerate(_NUMBER.split(text))]
 
 
 def path_order(url: str) -> list[list[str | int]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rollbeam.episodes.coerce import cast
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
@@ -110,11 +111,9 @@ def _tensor_freezer(space: Tensor, name: str, slots: int | None, rounding: bool)
             raise _misfit(name, f"an array of {given.dtype} with shape {given.shape}", space, slots)
         if given.dtype == dtype:
             return given.tobytes()
-        with np.errstate(invalid="ignore", over="ignore"):
-            stored = given.astype(dtype)
-        changed = (stored != given) & ((given == given) | (dtype.kind != "f"))
+        stored, changed = cast(given, dtype)
         if changed.any():
-            lost = changed & np.isinf(stored) if rounding and dtype.kind == "f" else changed
+            _, lost = cast(given, dtype, rounding=rounding)
             if lost.any():
                 raise _misfit(name, f"{given.dtype} with the value {given[lost][0]}", space, slots)
             if not warned:

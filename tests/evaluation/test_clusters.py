@@ -29,7 +29,7 @@ def test_copies_of_an_episode_count_once():
     assert numbers(clustered["behaviour"]) == pytest.approx(numbers(clustered["ranking"][0]))
     assert "student_t" not in clustered["behaviour"] and "student_t" in plain["behaviour"]
     assert (clustered["cluster"], plain["cluster"]) == ({"column": "user_id", "clusters": 400}, None)
-    assert "--cluster none" in clustered["warnings"][0] and not plain["warnings"]
+    assert 'cluster="none"' in clustered["warnings"][0] and not plain["warnings"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_the_command_reads_the_column_from_a_table_and_from_a_dataset(cli, tmp_p
 
 
 def test_a_column_that_is_not_there_is_refused():
-    with pytest.raises(DataError, match="cluster=.shop.: no such column"):
+    with pytest.raises(DataError, match='cluster="shop": no such column'):
         copies(pa.array(USERS), cluster="shop")
     with pytest.raises(UsageError, match="Give a column's name, or none"):
         copies(pa.array(USERS), cluster="")

@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollbeam.errors import DataError, UsageError
+from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.tables import streams
 from rollbeam.io.formats.tables.assembling import Assembler, Rules
 from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import find_roles

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollbeam.errors import DataError
+from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.tables import engine, streams
+from rollbeam.io.formats.tables import engine
 from tests.support.sources import read_source
 
 RECORDS = [

@@ -13,9 +13,10 @@ import pytest
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import DataError
+from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables import planning, sorting, streams, surveying
+from rollbeam.io.formats.tables import planning, sorting, surveying
 from rollbeam.io.listing import source_roots
 from rollbeam.io.records import LogState
 from rollbeam.io.sources import SourceReader

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from rollbeam.errors import DataError
-from rollbeam.io.formats.tables import streams
+from rollbeam.io.formats import text as streams
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import LogState
 from rollbeam.io.storage import Location

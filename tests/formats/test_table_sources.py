@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, concat
 from rollbeam.episodes.transitions import to_transitions
-from rollbeam.io.formats.tables import streams, surveying
+from rollbeam.io.formats import text as streams
+from rollbeam.io.formats.tables import surveying
 from tests.support import datasets
 from tests.support.sources import read_source
 

@@ -129,11 +129,11 @@ def test_bad_events_keep_their_bytes_and_reason_and_hold_nothing_up(tmp_path):
     bad = {
         event("x", 0, surprise=1): "'surprise' is not among this stream's columns",
         event("x", 0, obs=[1, 2, 3]): "episode x, step 0: obs has shape (3,)",
-        event("x", 0, actions=0.5): "actions has the float64 value 0.5",
         b"\xff\x00": "neither a msgpack map nor JSON",
         event("a", 7): "the episode ended at step 2",
     }
     after = {event("a", 1, rewards=9): "another event for this step", event("b", 2): "ended at step 1"}
+    after[event("x", 0, actions=0.5)] = "actions has the float64 value 0.5"
     ingest(tmp_path, [[*bad, *episode("a", 3), *episode("b", 2)], 10, list(after)])
     assert stored_steps(tmp_path) == [("a", 0), ("a", 1), ("a", 2), ("b", 0), ("b", 1)]
     assert stored_rows(tmp_path / "rows")["rewards"].to_pylist() == [0, 1, 2, 0, 1]

@@ -174,8 +174,9 @@ def test_json_without_spaces_follows_the_documented_rule(tmp_path):
     first = event("e", 0, obs={"cell": 3, "at": [0, 0]}, new_obs=None, vf=1, weights_seq_no=2, on=True)
     later = event("e", 1, obs={"at": [0.5, 1], "cell": 4.0}, new_obs=None, vf=0.25, timestamp=60)
     rows = to_transitions(batch_of(tmp_path, [b"\xef\xbb\xbf" + first + b"\r\n", later]))
+    assert rows["vf"].to_pylist() == [1, None] and rows["vf_float64"].to_pylist() == [None, 0.25]
     assert rows["obs"].to_pylist() == [{"at": [0, 0], "cell": 3}, {"at": [0.5, 1], "cell": 4}]
-    names = "actions", "vf", "weights_seq_no", "on"
+    names = "actions", "vf_float64", "weights_seq_no", "on"
     assert [rows[name].type for name in names] == [pa.int64(), pa.float64(), pa.int64(), pa.bool_()]
     assert rows["timestamp"].to_pylist() == [None, datetime.datetime(1970, 1, 1, 0, 1, tzinfo=datetime.UTC)]
 

@@ -2,27 +2,26 @@
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.coerce import TIMESTAMP, TypeCounts, infer, plain_kind, with_floats
 from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.nests import Nest, leaves, map_nest
 from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
+from rollbeam.episodes.spaces import Space, Tensor
 from rollbeam.episodes.spec import RESERVED_COLUMNS, Spec
 from rollbeam.errors import DataError
-from rollbeam.io.events.values import check_choices, fitted, info_text, microseconds, suggested_space
+from rollbeam.io.events.values import check_choices, count_types, fitted, info_text, microseconds
 from rollbeam.io.events.wire import parse
-from rollbeam.io.formats.arrow_types import is_number
 
-_TIME = pa.timestamp("us", "UTC")
 # Any event may bring these, since their types do not depend on it.
-_OPTIONAL = {"action_logp": pa.float64(), "infos": pa.string(), "timestamp": _TIME}
-_COUNTS = ("obs", "actions", "raw_actions", "weights_seq_no")
+_OPTIONAL = {"action_logp": pa.float64(), "infos": pa.string(), "timestamp": TIMESTAMP}
 _FLAGS = ("terminateds", "truncateds")
 _FLAG = Tensor("bool", ())
 _MOST_LEAVES = 1024
@@ -64,6 +63,17 @@ class EventColumns:
         self._types |= {name: kind for name, kind in _OPTIONAL.items() if name not in self._types}
         spaces = {name: schema.spec.space(name) or _plain_space(kind) for name, kind in self._types.items()}
         self._spaces = {name: space for name, space in spaces.items() if space and name not in tags}
+        # As with tables, fractions that come to a column of integers get a column of their own.
+        self._wider: dict[str, str] = {}
+        for name, space in list(self._spaces.items()):
+            if (
+                name not in RESERVED_COLUMNS
+                and self._types[name] != TIMESTAMP
+                and with_floats(space) != space
+            ):
+                wider = self._wider[name] = f"{name}_float64"
+                self._spaces.setdefault(wider, with_floats(space))
+                self._types.setdefault(wider, arrow_type(with_floats(space)))
 
     def read(self, event: bytes) -> Step:
         """Raises: DataError: The event is malformed, or does not fit."""
@@ -71,21 +81,32 @@ class EventColumns:
         with _at(eps_id, t):
             ending = _ending(*(fields.pop(name, False) for name in _FLAGS))
             _check_required(fields)
-            values = {name: self._value(name, value) for name, value in fields.items() if value is not None}
+            values = dict(self._placed(name, value) for name, value in fields.items() if value is not None)
             check_choices(values["actions"], self.schema.spec.action, "actions")
             if "rewards" in values and np.isnan(values["rewards"][0]):
                 raise DataError("rewards is NaN", "Send a number, or null if it is unknown.")
         return Step(eps_id, t, ending, values)
 
+    def _placed(self, name: str, value: Any) -> tuple[str, Nest]:
+        """The column that takes the value, and the value in its type."""
+        try:
+            return name, self._value(name, value)
+        except DataError:
+            if name in self._wider and self._wider[name] in self._spaces:
+                with contextlib.suppress(DataError):
+                    return self._wider[name], self._value(self._wider[name], value)
+            raise
+
     def _value(self, name: str, value: Any) -> Nest:
         if name not in self._spaces:
             raise DataError(
-                f"{name!r:.60} is not among this stream's columns, which are {', '.join(self._spaces)}",
+                f"{name!r:.60} is not among this stream's columns, which are "
+                f"{', '.join(name for name in self._spaces if name not in self._wider.values())}",
                 "Put it in infos, or give such events a stream of their own.",
             )
         if name == "infos":
             value = info_text(value)
-        elif self._types[name] == _TIME:
+        elif self._types[name] == TIMESTAMP:
             value = microseconds(value)
         return fitted(value, self._spaces[name], name)
 
@@ -103,8 +124,9 @@ class EventColumns:
                 columns[name] = column if column.type == kind else column.cast(kind)
             elif name in self.schema.fields.names:
                 columns[name] = pa.nulls(len(steps), kind)
+        spaces = {name: self._spaces[name] for name in self._wider.values() if name in columns}
         return Episodes(
-            self.schema.spec,
+            replace(self.schema.spec, spaces={**self.schema.spec.spaces, **_not_plain(spaces)}),
             pa.array([step.eps_id for step in steps], pa.string()),
             np.array([step.t for step in steps], np.int64),
             np.arange(len(steps) + 1, dtype=np.int64),
@@ -113,48 +135,65 @@ class EventColumns:
         ).joined()
 
 
-def suggested_schema(event: bytes, declared: Spec | None) -> RowSchema:
-    """The columns of a stream of events like this one, with the `declared` observations and actions."""
+def event_types(event: bytes) -> dict[str, TypeCounts]:
+    """The types of an event's values, by column, in the order that a table of such events would have."""
     eps_id, t, fields = parse(event)
-    spaces = dict(declared.spaces) if declared else {}
     with _at(eps_id, t):
         _check_required(fields)
-        given = sorted(name for name, value in fields.items() if value is not None)
-        extras = [name for name in given if name not in RESERVED_COLUMNS]
-        for name in ("obs", "actions", *extras):
-            if name not in spaces and name not in _OPTIONAL:
-                spaces[name] = suggested_space(fields[name], name, counts=name in _COUNTS)
-        names = {name.lower() for name in (*RESERVED_COLUMNS, *_OPTIONAL)}
-        for name in (name for name in extras if name not in _OPTIONAL):
-            if not (name.isprintable() and 0 < len(name) <= 256) or name.lower() in names:
+        given = {name: value for name, value in fields.items() if value is not None}
+        extras = [name for name in given if name not in (*RESERVED_COLUMNS, *_OPTIONAL)]
+        taken = {name.lower() for name in (*RESERVED_COLUMNS, *_OPTIONAL)}
+        for name in extras:
+            if not (name.isprintable() and 0 < len(name) <= 256) or name.lower() in taken:
                 raise DataError(f"{name!r:.60} cannot name a column", "Use a short name that no other has.")
-            names.add(name.lower())
-        if sum(map(_count_leaves, spaces.values())) > _MOST_LEAVES:
+            taken.add(name.lower())
+        types = {name: count_types(given[name], name, is_step=True) for name in ("obs", "actions")}
+        if "new_obs" in given and not has_dtype(types["obs"]):
+            types["obs"].add(count_types(given["new_obs"], "new_obs", is_step=True))
+        types |= {name: TypeCounts.of(kind) for name, kind in _OPTIONAL.items() if name in given}
+        if not isinstance(given.get("timestamp", ""), str):
+            types["timestamp"] = count_types(given["timestamp"], "timestamp", is_step=False)
+        types |= {name: count_types(given[name], name, is_step=False) for name in extras}
+        if sum(map(_count_leaves, types.values())) > _MOST_LEAVES:
             raise DataError(f"it has over {_MOST_LEAVES:,} separate values", "Gather them into arrays.")
-    types = {"rewards": pa.float64(), **_OPTIONAL} | {name: arrow_type(each) for name, each in spaces.items()}
-    types["new_obs"] = types["obs"]
-    order = ("obs", "actions", "rewards", "new_obs", *extras)
-    kept = {
+    return types
+
+
+def inferred_schema(types: Mapping[str, TypeCounts], declared: Spec | None) -> RowSchema:
+    """The columns for events with these types, with the `declared` observations and actions."""
+    kinds: dict[str, Any] = {name: infer(name, seen) for name, seen in types.items()}
+    kinds |= {"action_logp": pa.float64()} if "action_logp" in kinds else {}
+    kinds |= declared.spaces if declared else {}
+    kinds = {"obs": None, "actions": None, "rewards": pa.float64(), "new_obs": kinds["obs"]} | kinds
+    spaces = {name: kind for name, kind in kinds.items() if not isinstance(kind, pa.DataType)}
+    fields = pa.schema([(name, arrow_type(kind) if name in spaces else kind) for name, kind in kinds.items()])
+    del spaces["new_obs"]
+    return RowSchema(fields, Spec(_not_plain(spaces)))
+
+
+def _not_plain(spaces: Mapping[str, Space]) -> dict[str, Space]:
+    """The spaces that a spec must hold, since the Arrow type does not tell them."""
+    return {
         name: space
         for name, space in spaces.items()
-        if name in RESERVED_COLUMNS or space != _plain_space(types[name])
+        if name in RESERVED_COLUMNS or space != plain_kind(arrow_type(space))
     }
-    return RowSchema(pa.schema([(name, types[name]) for name in order]), Spec(kept))
 
 
-def _count_leaves(space: Space) -> int:
-    if isinstance(space, DictOf | TupleOf):
-        return max(1, sum(_count_leaves(member) for _, member in named_members(space)))
-    return 1
+def has_dtype(seen: TypeCounts) -> bool:
+    """Whether a value has numpy's numbers in it, whose dtype the producer chose."""
+    is_typed = not seen.is_plain and any(isinstance(kind, Tensor) for kind in seen.counts)
+    return is_typed or any(map(has_dtype, seen.members.values()))
+
+
+def _count_leaves(seen: TypeCounts) -> int:
+    return max(1, sum(map(_count_leaves, seen.members.values())))
 
 
 def _plain_space(kind: pa.DataType) -> Space | None:
     """None for a type that only other sources can give."""
-    if kind == _TIME:
-        return Tensor("int64", ())
-    if is_number(kind):
-        return Tensor(pa.array([], kind).to_numpy(zero_copy_only=False).dtype.name, ())
-    return Text() if pa.types.is_string(kind) else None
+    plain = plain_kind(pa.int64() if kind == TIMESTAMP else kind)
+    return None if isinstance(plain, pa.DataType) else plain
 
 
 def _check_required(fields: dict[str, Any]) -> None:

@@ -6,11 +6,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
+from rollbeam.episodes.coerce import Kind, TypeCounts, form_of, infer
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.events.columns import EventColumns, Step, suggested_schema
+from rollbeam.io.events.columns import EventColumns, Step, event_types, has_dtype, inferred_schema
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import check_stored_version, json_lines, schema_from_json, schema_to_json
 from rollbeam.io.storage import Location
@@ -66,19 +69,27 @@ class EventReader:
         return schema
 
     def _commonest(self, events: Sequence[bytes]) -> RowSchema | None:
-        votes: collections.Counter[bytes] = collections.Counter()
-        schemas = {}
+        """The columns and shapes that most events have, in dtypes that hold the values of all those."""
+        votes: collections.Counter[object] = collections.Counter()
+        types: dict[object, dict[str, TypeCounts]] = {}
         for event in events:
             with contextlib.suppress(DataError):  # `read` gives the reason.
-                schema = self._suggested(event).schema
-                schemas[key := _encoded(schema)] = schema
-                votes[key] += 1
-        return schemas[votes.most_common(1)[0][0]] if votes else None
+                self._suggested(event)
+                found = event_types(event)
+                votes[form := frozenset((name, _form(name, seen)) for name, seen in found.items())] += 1
+                for name, seen in found.items():
+                    types.setdefault(form, {}).setdefault(name, TypeCounts()).add(seen)
+        return inferred_schema(types[votes.most_common(1)[0][0]], self.declared) if votes else None
 
     def _suggested(self, event: bytes) -> EventColumns:
-        columns = EventColumns(suggested_schema(event, self.declared), self.tags)
+        columns = EventColumns(inferred_schema(event_types(event), self.declared), self.tags)
         columns.read(event)
         return columns
+
+
+def _form(name: str, seen: TypeCounts) -> Kind | None:
+    kind = infer(name, seen)
+    return kind if kind is None or isinstance(kind, pa.DataType) or has_dtype(seen) else form_of(kind)
 
 
 def _encoded(schema: RowSchema) -> bytes:

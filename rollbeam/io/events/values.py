@@ -6,38 +6,43 @@ from typing import Any
 
 import numpy as np
 
-from rollbeam.episodes.infos import encode_info
+from rollbeam.episodes.coerce import ANY_DICT, ANY_TUPLE, TypeCounts, cast, unix_microseconds
+from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Discrete, MultiDiscrete, Space, Tensor, Text, TupleOf
+from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
 from rollbeam.io.events.wire import shown
+from rollbeam.io.formats.tables.records import json_text
 
 _MAX_NESTING = 16
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
 _MICROSECOND = datetime.timedelta(microseconds=1)
 
 
-def suggested_space(value: Any, name: str, *, counts: bool, depth: int = 0) -> Space:
-    """Numpy's values keep their dtype. Others are float64, or with `counts` int64 if single and whole."""
+def count_types(value: Any, name: str, *, is_step: bool, depth: int = 0) -> TypeCounts:
+    """Count one value as a table's cell is counted. Numpy's values have a dtype, and Python's are plain."""
     if depth > _MAX_NESTING:
         raise DataError(f"{name} is nested over {_MAX_NESTING} levels deep", "Send a flatter value.")
-
-    def inner(key: Any, member: Any) -> Space:
-        return suggested_space(member, f"{name}.{key}", counts=counts, depth=depth + 1)
-
     if isinstance(value, str):
-        return Text()
+        return TypeCounts.of(Text())
     if isinstance(value, dict) and all(isinstance(key, str) and key.isprintable() and key for key in value):
-        return DictOf(tuple((key, inner(key, value[key])) for key in sorted(value)))
-    if isinstance(value, list) and not _is_plain_tensor(value):
-        return TupleOf(tuple(inner(position, member) for position, member in enumerate(value)))
-    array = _numbers(value)
-    if array is None:
+        counts, members = TypeCounts.of(ANY_DICT), value
+    elif isinstance(value, list) and not _is_plain_tensor(value):
+        if not (is_step or any(isinstance(member, np.ndarray | np.generic) for member in value)):
+            return TypeCounts.of(Text())
+        counts, members = TypeCounts.of(ANY_TUPLE), dict(enumerate(value))
+    elif (array := _numbers(value)) is not None:
+        is_plain = not isinstance(value, np.ndarray | np.generic)
+        counts = TypeCounts.of(Tensor(array.dtype.name, array.shape), is_plain=is_plain)
+        counts.note_range(array)
+        return counts
+    else:
         raise DataError(f"{name} is {shown(value)}", "Send numbers, text, or maps and lists of those.")
-    if isinstance(value, np.ndarray | np.generic) or array.dtype.kind == "b":
-        return Tensor(array.dtype.name, array.shape)
-    return Tensor("int64" if counts and type(value) is int else "float64", array.shape)
+    for key, member in members.items():
+        counts.members[str(key)] = count_types(member, f"{name}.{key}", is_step=is_step, depth=depth + 1)
+    return counts
 
 
 def _is_plain_tensor(value: list[Any]) -> bool:
@@ -71,6 +76,7 @@ def _is_text_array(value: Any) -> bool:
 
 def fitted(value: Any, space: Space, name: str) -> Nest:
     """`value` as arrays of `space`, with a row axis of length one."""
+    is_step = name.partition(".")[0] in RESERVED_COLUMNS
     if isinstance(space, DictOf):
         if isinstance(value, dict) and value.keys() == dict(space.members).keys():
             return {key: fitted(value[key], member, f"{name}.{key}") for key, member in space.members}
@@ -80,6 +86,8 @@ def fitted(value: Any, space: Space, name: str) -> Nest:
     elif isinstance(space, Text):
         if isinstance(value, str) and _is_unicode(value):
             return np.array([str(value)], object)
+        if isinstance(value, list) and not is_step and _is_unicode(text := json_text(value)):
+            return np.array([text], object)
     elif (array := _numbers(value)) is not None:
         if array.shape != space.shape:
             raise _misfit(name, f"has shape {array.shape}", space)
@@ -102,13 +110,8 @@ def check_choices(values: Nest, space: Space, name: str) -> None:
 def _cast(given: Array, space: Tensor, name: str, *, typed: bool) -> Array:
     if given.dtype == space.dtype:
         return given
-    with np.errstate(invalid="ignore", over="ignore"):
-        stored = given.astype(space.dtype)
-        if not typed and space.dtype in ("float16", "float32"):  # Decimal text is seldom exactly a float32.
-            lost = np.isinf(stored) & ~np.isinf(given)
-        else:
-            lost = (stored != given) | (stored.astype(given.dtype) != given)
-            lost &= (stored == stored) | (given == given)
+    # Decimal text is seldom exactly a float32.
+    stored, lost = cast(given, space.dtype, rounding=not typed and space.dtype in ("float16", "float32"))
     if lost.any():
         raise _misfit(name, f"has the {given.dtype} value {given[lost].flat[0]}", space)
     return stored
@@ -135,7 +138,7 @@ def info_text(value: Any) -> str:
         if isinstance(value, str):
             json.dumps(json.loads(value), allow_nan=False)
             return value
-        return encode_info(value)
+        return json_text(to_json_value(value))
     except (ValueError, RecursionError) as error:
         raise DataError(f"infos cannot be stored as JSON ({describe(error)})", "Send a map.") from error
 
@@ -147,7 +150,8 @@ def microseconds(value: Any) -> int:
             moment = datetime.datetime.fromisoformat(value)
             moment = moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)
         else:
-            moment = datetime.datetime.fromtimestamp(float(value), datetime.UTC)
+            datetime.datetime.fromtimestamp(float(value), datetime.UTC)  # It refuses what is out of range.
+            return int(unix_microseconds(np.array(float(value))))
         return (moment.astimezone(datetime.UTC) - _EPOCH) // _MICROSECOND
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise DataError(f"timestamp is {shown(value)}", "Give Unix seconds or ISO 8601 text.") from error

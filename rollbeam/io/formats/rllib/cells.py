@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.episodes.coerce import cast
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
@@ -185,11 +186,10 @@ def _as_array(leaf: Stored) -> Array:
 
 
 def _widened(values: Array, dtype: np.dtype[Any], rows: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        widened = values.astype(dtype, copy=False)
-        if values.dtype.kind not in "iu" or dtype.kind != "f":
-            return widened
-        changed = np.nonzero(widened.astype(values.dtype) != values)[0]
+    if values.dtype == dtype:
+        return values
+    widened, lost = cast(values, dtype)
+    changed = np.nonzero(lost)[0]
     if len(changed):
         raise CellError(
             f"this {values.dtype.name} value does not fit {dtype.name}, which other rows need",

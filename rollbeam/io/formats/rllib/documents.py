@@ -1,8 +1,6 @@
 """The values in RLlib's JSON files, a block of lines at a time: plain, zipped, or as rows of Parquet."""
 
-import codecs
 import contextlib
-import gzip
 import json
 import re
 import zipfile
@@ -10,13 +8,14 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import IO, Any, NamedTuple
 
+from rollbeam.episodes.nests import natural_key
 from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
-from rollbeam.io.formats.contract import CutShort, open_source
+from rollbeam.io.formats.contract import CutShort, located, open_source
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import python_values, without_nulls
 from rollbeam.io.formats.rllib.stretches import Extent, Stretch, row_batches
-from rollbeam.io.listing import natural_key
+from rollbeam.io.formats.text import MAX_RATIO, TextStream, open_text, whole_records
 from rollbeam.io.storage import Location
 
 _TEXT = (".json", ".jsonl", ".ndjson")
@@ -26,8 +25,6 @@ SUFFIXES = (*_TEXT, *(f"{suffix}.gz" for suffix in _TEXT), ".zip", *_PARQUET)
 _BLOCK_BYTES = 1 << 20
 # Each value of a line becomes a Python object. Real batches of images are packed into one.
 MAX_LINE_VALUES = 20 * limits.MAX_CELL_ITEMS
-# Applies past `limits.MAX_DECOMPRESSED_BYTES`. Real logs shrink 3 to 50 times.
-MAX_COMPRESSION_RATIO = 200
 _FILLED_LINE = re.compile(rb"\S[^\n]*")
 
 
@@ -114,26 +111,20 @@ def _without_null_keys(cell: Any) -> Any:
 
 
 def _text_blocks(spot: Spot) -> Generator[Block, None, None]:
-    with _stream(spot) as (stream, most):
-        stream.seek(spot.offset)
-        while text := stream.read(_BLOCK_BYTES):
-            rest = stream.readline(limits.MAX_CELL_BYTES + 1)
-            if len(rest) > limits.MAX_CELL_BYTES:
-                line = spot.line + text.count(b"\n")
-                raise DataError(
-                    f"the line is longer than the limit of {limits.MAX_CELL_BYTES:,} bytes",
-                    "Record smaller batches.",
-                    place=spot.place(line),
-                )
-            text += rest
-            _check_expansion(spot.location, spot.offset + len(text), most)
-            yield Block(spot, len(text), list(_lines(text, spot.line)), text)
-            spot = spot._replace(offset=spot.offset + len(text), line=spot.line + text.count(b"\n"))
+    with _open_text(spot) as stream:
+        stream.skip(spot.offset)
+        sizes = _BLOCK_BYTES, limits.MAX_CELL_BYTES
+        for offset, line, text in whole_records(stream, _last_end, spot.line, sizes=sizes):
+            yield Block(spot._replace(offset=offset, line=line), len(text), list(_lines(text, line)), text)
+
+
+def _last_end(text: bytes) -> int:
+    return text.rfind(b"\n") + 1
 
 
 def _lines(text: bytes, line: int) -> Iterator[tuple[int, Any]]:
     previous = 0
-    for match in _FILLED_LINE.finditer(text, len(codecs.BOM_UTF8) * text.startswith(codecs.BOM_UTF8)):
+    for match in _FILLED_LINE.finditer(text):
         line += text.count(b"\n", previous, match.start())
         previous = match.end()
         yield line, parsed(match[0], is_last=match.end() == len(text))
@@ -164,33 +155,24 @@ def parsed(text: bytes, is_last: bool = False) -> Any:
         )
 
 
-def _check_expansion(location: Location, size: int, most: int) -> None:
-    limits.check_size(size, most, f"{location}: the unpacked content", "If it is sound, unpack it first.")
-
-
 @contextlib.contextmanager
-def _stream(spot: Spot) -> Iterator[tuple[IO[bytes] | gzip.GzipFile, int]]:
-    """The text, and the most bytes that it may have."""
+def _open_text(spot: Spot) -> Iterator[TextStream]:
     location = spot.location
-    with open_source(location) as opened:
-        most = max(limits.MAX_DECOMPRESSED_BYTES, MAX_COMPRESSION_RATIO * opened.seek(0, 2))
-        opened.seek(0)
-        if not is_compressed(location):
-            yield opened, most
-        elif not spot.member_name:
-            with _unpacking(location), gzip.GzipFile(fileobj=opened) as stream:
-                yield stream, most
-        else:
-            with _archive(opened, location) as archive:
-                _check_expansion(location, sum(member.file_size for member in archive.infolist()), most)
-                member = archive.infolist()[spot.member]
-                # Python unpacks the other methods without a bound.
-                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                    raise DataError(
-                        f"{spot.member_name!r} is not deflated", "Unpack it first.", place=location
-                    )
-                with archive.open(member) as inner:
-                    yield inner, most
+    if not spot.member_name:
+        with open_text(location, free_bytes=limits.MAX_DECOMPRESSED_BYTES) as stream:
+            yield stream
+        return
+    with open_source(location) as opened, _archive(opened, location) as archive:
+        most = max(limits.MAX_DECOMPRESSED_BYTES, MAX_RATIO * opened.seek(0, 2))
+        size = sum(member.file_size for member in archive.infolist())
+        with located(location):
+            limits.check_size(size, most, "the unpacked content", "If it is sound, unpack it first.")
+        member = archive.infolist()[spot.member]
+        # Python unpacks the other methods without a bound.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise DataError(f"{spot.member_name!r} is not deflated", "Unpack it first.", place=location)
+        with archive.open(member) as inner:
+            yield TextStream(inner, location)
 
 
 @contextlib.contextmanager

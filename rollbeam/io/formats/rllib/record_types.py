@@ -7,24 +7,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.episodes.coerce import TypeCounts, as_space, cast, form_of, held_kinds, infer
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, space_of, undeclared
+from rollbeam.episodes.spaces import DictOf, Space, Text, TupleOf, space_of, undeclared
 from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError, option
-from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.rllib.records import Record, listed, stacked
 from rollbeam.io.formats.rllib.row_columns import info_text
-from rollbeam.io.formats.rllib.steps import FLAGS, Columns, form_of, in_column
+from rollbeam.io.formats.rllib.steps import FLAGS, Columns, in_column
 from rollbeam.io.formats.rllib.values import Irregular
 
-# Real numbers, even in a file in which they all look like integers.
-_FLOATS = {
-    "rewards", "prev_rewards", "action_prob", "action_logp", "action_dist_inputs", "vf_preds", "q_values",
-    "advantages", "value_targets", "values_bootstrapped", "weights",
-}  # fmt: skip
 _NOT_STACKED = ("eps_id", "t", "infos", *FLAGS)
 _SCALARS = ("rewards", "action_prob", "action_logp")
 
@@ -86,19 +81,22 @@ class SeenTypes:
         for name, space in self.steps:
             seen.setdefault(name, {}).setdefault(form_of(space), []).append(space)
         types: dict[str, Space] = {}
+        held = held_kinds(schema)
         for name, forms in seen.items():
             is_standard = name in STEP_COLUMNS
             if len(forms) > 1 and is_standard and not skips:
                 raise self._conflict(name, [spaces[0] for spaces in forms.values()])
-            given = [_stored_space(schema, name), declared.space(name) if declared else None]
-            fitting = [space for space in given if space and (form_of(space) in forms or space == Text())]
-            if fitting:
+            given = [held.get(name), declared.space(name) if declared else None]
+            spaces = [kind for kind in given if kind is not None and not isinstance(kind, pa.DataType)]
+            if fitting := [space for space in spaces if form_of(space) in forms or space == Text()]:
                 types[name] = undeclared(fitting[0])
             elif len(forms) > 1 and not is_standard:
                 types[name] = Text()
             else:
-                commonest = max(forms.values(), key=lambda own: sum(self.steps[name, each] for each in own))
-                types[name] = _widest(commonest, name in _FLOATS)
+                counts = TypeCounts()
+                for space in max(forms.values(), key=lambda own: sum(self.steps[name, each] for each in own)):
+                    counts.add(TypeCounts.of(space))
+                types[name] = as_space(infer(name, counts) or Text())
         return types
 
     def _conflict(self, name: str, spaces: list[Space]) -> DataError:
@@ -110,29 +108,6 @@ class SeenTypes:
             f"{option('on_error', 'skip')}.",
             place=self.places[name, other],
         )
-
-
-def _stored_space(schema: RowSchema | None, name: str) -> Space | None:
-    if schema is None or name not in schema.fields.names:
-        return None
-    kind = schema.fields.field(name).type
-    if name in schema.spec.spaces or kind == pa.string():
-        return schema.spec.spaces.get(name, Text())
-    return Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number(kind) else None
-
-
-def _widest(spaces: Sequence[Space], floats: bool) -> Space:
-    first = spaces[0]
-    if isinstance(first, DictOf):
-        dicts = [dict(space.members) for space in spaces if isinstance(space, DictOf)]
-        return DictOf(tuple((key, _widest([each[key] for each in dicts], floats)) for key in dicts[0]))
-    if isinstance(first, TupleOf):
-        tuples = [space.members for space in spaces if isinstance(space, TupleOf)]
-        return TupleOf(tuple(_widest(members, floats) for members in zip(*tuples, strict=True)))
-    if isinstance(first, Text):
-        return first
-    dtype = np.result_type(*(space.dtype for space in spaces if isinstance(space, Tensor)))
-    return Tensor("float64" if floats and dtype.kind != "f" else dtype.name, first.shape)
 
 
 def typed_columns(records: Sequence[Record], types: Mapping[str, Space], notes: Notes) -> Columns:
@@ -160,16 +135,11 @@ def _cast(values: Nest, space: Space, name: str, notes: Notes) -> Nest:
         return tuple(_cast(*pair, name, notes) for pair in zip(values, space.members, strict=True))
     if isinstance(space, Text) or values.dtype == space.dtype:
         return values
-    with np.errstate(invalid="ignore", over="ignore"):
-        cast = values.astype(space.dtype)
-        if (
-            np.array_equal(cast.astype(values.dtype), values, equal_nan=True)
-            and ((cast < 0) == (values < 0)).all()
-        ):
-            return cast
-    if values.dtype.kind == cast.dtype.kind == "f" and np.array_equal(np.isinf(cast), np.isinf(values)):
-        notes.warn(f"Values of {name!r} were rounded to {space.dtype}, the type that the column has.")
-        return cast
+    stored, lost = cast(values, space.dtype, rounding=values.dtype.kind == "f")
+    if not lost.any():
+        if cast(values, space.dtype)[1].any():
+            notes.warn(f"Values of {name!r} were rounded to {space.dtype}, the type that the column has.")
+        return stored
     raise DataError(
         f"its {values.dtype} values do not fit {space.dtype}, the type that the column has",
         "Convert all the files into a new dataset.",

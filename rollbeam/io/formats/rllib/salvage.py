@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.coerce import form_of
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, describe
-from rollbeam.io.formats.rllib.steps import form_of
 
 _T = TypeVar("_T")
 Reject = Callable[[int, DataError], None]

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes, offsets_of
+from rollbeam.episodes.coerce import form_of
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, space_of
+from rollbeam.episodes.spaces import Space, space_of
 from rollbeam.errors import DataError
 from rollbeam.io.formats.numbering import Runs
 
@@ -67,16 +68,6 @@ def in_column(name: str) -> Iterator[None]:
 
 def take(nest: Nest, rows: Array | slice | int) -> Nest:
     return map_nest(lambda leaf: leaf[rows], nest)
-
-
-def form_of(space: Space) -> Space:
-    """`space` with one dtype for all numbers, so that only members and shapes count."""
-    if isinstance(space, DictOf):
-        members = sorted(space.members, key=lambda member: member[0])
-        return DictOf(tuple((key, form_of(member)) for key, member in members))
-    if isinstance(space, TupleOf):
-        return TupleOf(tuple(map(form_of, space.members)))
-    return Tensor("numbers", space.shape) if isinstance(space, Tensor) else type(space)()
 
 
 def concat_nests(nests: Sequence[Nest]) -> Nest:

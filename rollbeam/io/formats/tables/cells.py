@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.coerce import TIMESTAMP, Kind, cast, unix_microseconds
 from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, Text, TupleOf, named_members
-from rollbeam.io.formats.tables.kinds import Kind
 from rollbeam.io.formats.tables.numbers import EMPTY, from_arrow, from_text, is_absent, mask_of, try_cast
 from rollbeam.io.formats.tables.objects import as_json, split_objects
-from rollbeam.io.formats.tables.times import TIMESTAMP, as_times
+from rollbeam.io.formats.tables.times import as_times
 
 _YES = pa.array(["true", "t", "yes", "y", "wahr", "vrai", "verdadero"])
 _NO = pa.array(["false", "f", "no", "n", "falsch", "faux", "falso"])
@@ -38,9 +38,21 @@ def read_cells(column: pa.Array, kind: Kind, decimal: str | None) -> tuple[pa.Ar
         return spread_out(encode(values, kind, len(values), ""), known), misfits
     if isinstance(kind, DictOf | TupleOf):
         return _read_members(column, kind)
-    read = as_times(column) if kind == TIMESTAMP else try_cast(column, kind)
+    if kind == TIMESTAMP:
+        return _read_times(column, decimal)
+    read = try_cast(column, kind)
     read = pa.nulls(len(column), kind) if read is None else read
     return read, mask_of(read.is_null()) & ~is_empty(column) if read.null_count else none
+
+
+def _read_times(column: pa.Array, decimal: str | None) -> tuple[pa.Array, Array]:
+    times = as_times(column)
+    if times.null_count == column.null_count:
+        return times, np.zeros(len(column), bool)
+    seconds, is_number, misfits = read_scalars(column, "float64", decimal)
+    known = is_number & np.isfinite(seconds)
+    numbers = pa.array(unix_microseconds(np.where(known, seconds, 0)), TIMESTAMP, mask=~known)
+    return pc.coalesce(times, numbers), misfits & mask_of(times.is_null())
 
 
 def spread_out(values: pa.Array, known: Array) -> pa.Array:
@@ -72,15 +84,10 @@ def read_numbers(column: pa.Array, kind: Tensor, decimal: str | None) -> tuple[A
     ]
     known = np.array([*fits, False, False])[tensors.codes]
     found = tensors.select(known, kind.size).reshape(int(known.sum()), kind.size)
-    with np.errstate(all="ignore"):
-        values = found.astype(kind.dtype, copy=False)
-    if values.dtype != found.dtype:
-        if is_text and values.dtype.kind == "f":  # Decimal text has no exact float of any width.
-            kept = (np.isfinite(values) == np.isfinite(found)).all(axis=1)
-        else:
-            kept = ((values == found) | ((values != values) & (found != found))).all(axis=1)
-        known[known.copy()] = kept
-        values = values[kept]
+    values, lost = cast(found, kind.dtype, rounding=is_text)  # Decimal text has no exact float of any width.
+    if lost.any():
+        kept = ~lost.any(axis=1)
+        known[known.copy()], values = kept, values[kept]
     return values.reshape(len(values), *kind.shape), known, ~known & (tensors.codes != EMPTY)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from rollbeam.episodes.batch import BATCH_BYTES
+from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.errors import DataError
 from rollbeam.io.formats.tables.mapping import UserMapping, find_roles
-from rollbeam.io.formats.tables.objects import MAX_COLUMNS
 from rollbeam.io.formats.tables.records import Record, as_record, rough_size, to_batches
 
 # A waiting record takes several times its size in Arrow.

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe, option
 from rollbeam.io.formats.contract import CutShort
@@ -19,10 +20,10 @@ from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.cells import spread_out
 from rollbeam.io.formats.tables.mapping import find_roles
 from rollbeam.io.formats.tables.numbers import mask_of, matching, only
-from rollbeam.io.formats.tables.objects import MAX_COLUMNS, UNTYPED
+from rollbeam.io.formats.tables.objects import UNTYPED
 from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.streams import name_the_encoding, open_text, whole_records
 from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
+from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
 from rollbeam.io.storage import Location
 
 _DELIMITERS = ",;\t|"

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.coerce import TypeCounts
 from rollbeam.episodes.declaring import with_spaces
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
@@ -23,7 +24,6 @@ from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import Assembler, Rules, split_of
 from rollbeam.io.formats.tables.cells import as_text
 from rollbeam.io.formats.tables.chunks import Chunk
-from rollbeam.io.formats.tables.kinds import Tally
 from rollbeam.io.formats.tables.layout import Contents, Layout, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles, shown
 from rollbeam.io.formats.tables.packed_cells import unpacked
@@ -76,7 +76,7 @@ class Census:
     rows: int = 0
     size: int = 0
     ends: int = 0
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, TypeCounts] = field(default_factory=dict)
     ids: list[str] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
 
@@ -85,7 +85,7 @@ class Census:
         self.size += other.size
         self.ends += other.ends
         for name, tally in other.tallies.items():
-            self.tallies.setdefault(name, Tally()).add(tally)
+            self.tallies.setdefault(name, TypeCounts()).add(tally)
         self.ids = sorted({*self.ids, *other.ids})[:2]
         numbers = sorted([*self.numbers, *other.numbers])
         self.numbers = numbers[:1] + numbers[-1:]

@@ -15,8 +15,8 @@ from rollbeam.io.formats.tables.numbers import mask_of, try_cast
 from rollbeam.io.formats.tables.objects import split_objects
 from rollbeam.io.formats.tables.packed_cells import unpacked
 from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.streams import name_the_encoding, open_text, whole_records
 from rollbeam.io.formats.tables.table_file import Block, Position, TableFile
+from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
 
 _FIRST_OBJECT = re.compile(rb'\A\s*\{[ \t]*"|^\{[ \t]*".*\}[ \t\r]*$', re.MULTILINE)
 _BREAK = re.compile(rb"\r(?!\n)")

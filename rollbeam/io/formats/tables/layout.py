@@ -1,23 +1,21 @@
 """From what tables hold to the columns and types of the steps that they will become."""
 
+import collections
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
-from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.coerce import TIMESTAMP, Kind, TypeCounts, adopted, as_space, holds, infer
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, mapped
-from rollbeam.io.formats.arrow_types import is_number
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.cells import type_of
-from rollbeam.io.formats.tables.kinds import Kind, Tally, adopted, as_space, holds, tally_of, tally_of_times
+from rollbeam.io.formats.tables.kinds import tally_of, tally_of_times
 from rollbeam.io.formats.tables.mapping import KEYS, Roles, shown
 from rollbeam.io.formats.tables.rows import Rows
-from rollbeam.io.formats.tables.times import TIMESTAMP
 
 FLOAT = Tensor("float64", ())
 # A table with no observations has the one state 0.
@@ -51,7 +49,7 @@ def _is_plain(kind: Kind) -> bool:
     return isinstance(kind, pa.DataType | Text) or (isinstance(kind, Tensor) and not kind.shape)
 
 
-def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, Tally]:
+def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, TypeCounts]:
     """By the table's column, for those whose kind is not fixed. `wanted` limits the extras."""
     role_of = {
         name: role for role, names in roles.columns.items() for name in names if role not in _UNTALLIED
@@ -76,13 +74,13 @@ class Contents:
 
     name: str
     roles: Roles
-    tallies: Mapping[str, Tally]
+    tallies: Mapping[str, TypeCounts]
 
 
-def _sum(tables: Iterable[tuple[Contents, str]]) -> Tally:
-    total = Tally()
+def _sum(tables: Iterable[tuple[Contents, str]]) -> TypeCounts:
+    total = TypeCounts()
     for table, column in tables:
-        total.add(table.tallies.get(column, Tally()))
+        total.add(table.tallies.get(column, TypeCounts()))
     return total
 
 
@@ -92,7 +90,7 @@ def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
     spread = [(table, names) for table, names in groups if len(names) > 1]
     whole = _sum((table, names[0]) for table, names in groups if len(names) == 1)
     if not spread:
-        kind = whole.kind(by_majority=True)
+        kind = infer(roles[0], whole)
         if kind == Text() and whole.first_word.startswith(("[", "array(")) and "..." in whole.first_word:
             raise DataError(
                 f"numpy left values out of {whole.first_word!r}",
@@ -109,21 +107,14 @@ def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
                 f"Choose as many for each with {mapped(roles[0], 'A,B,...')}",
                 place=table.name,
             )
-    found = [_sum((table, group[i]) for table, group in spread).kind(True) for i in range(len(names))]
+    seen = [_sum((table, group[i]) for table, group in spread) for i in range(len(names))]
+    found = [infer(roles[0], each) for each in seen]
     scalars = [kind.dtype for kind in found if isinstance(kind, Tensor) and not kind.shape]
     if len(scalars) + found.count(None) == len(found):
-        return Tensor(np.result_type(*scalars).name, (len(names),)) if scalars else None
+        vector = _sum((table, name) for table, group in spread for name in group)
+        vector.counts = collections.Counter(Tensor(dtype, (len(names),)) for dtype in scalars)
+        return infer(roles[0], vector)
     return DictOf(tuple((name, as_space(kind or Text())) for name, kind in zip(names, found, strict=True)))
-
-
-def held_kinds(schema: RowSchema | None) -> dict[str, Kind]:
-    kinds: dict[str, Kind] = {}
-    for field in schema.fields if schema else ():
-        kind = field.type
-        plain = Tensor(np.dtype(kind.to_pandas_dtype()).name, ()) if is_number(kind) else kind
-        space = schema.spec.space(field.name) if schema else None
-        kinds[field.name] = space or (Text() if kind == pa.string() else plain)
-    return kinds
 
 
 def decide_layout(
@@ -144,8 +135,6 @@ def decide_layout(
                 place=table.name,
             )
     obs, actions = _role_kind(tables, "obs", "new_obs"), _role_kind(tables, "actions")
-    if isinstance(obs, Tensor) and len(obs.shape) == 1 and obs.dtype == "int64" and _is_written(tables):
-        obs = replace(obs, dtype="float64")  # An hour of whole numbers must not shut out the next one's.
     kinds: dict[str, Kind] = {}
     for name, kind in (("obs", obs), ("actions", actions)):
         target = spaces.spaces[name] if spaces else held.get(name)
@@ -163,7 +152,10 @@ def decide_layout(
                 columns.setdefault(ours, []).append((table, theirs))
     renamed = {}
     for name, sources in columns.items():
-        kind, kept = _sum(sources).kind(by_majority=False), name
+        kind, kept = (
+            infer(sources[0][1] if name == "timestamp" else name, _sum(sources), held.get(name)),
+            name,
+        )
         while kept in held and not holds(held[kept], kind):
             kept += "_" + (kind.dtype if isinstance(kind, Tensor) else "text")
             kind = kind if isinstance(kind, Tensor) else Text()
@@ -179,14 +171,8 @@ def decide_layout(
         if kind is not None:
             kinds[kept] = kind
         if name == "timestamp" and wanted is None and kind not in (None, TIMESTAMP):
-            notes.warn(f"The timestamp column is not all ISO 8601 times, so it is kept as it is ({kind}).")
+            notes.warn(
+                "The timestamp column is not all ISO 8601 times or Unix seconds, so it is kept as it is "
+                f"({kind})."
+            )
     return Layout(kinds, renamed)
-
-
-def _is_written(tables: Sequence[Contents]) -> bool:
-    """Whether an observation's type was read off its text."""
-    return any(
-        table.tallies.get(name, Tally()).is_written
-        for table in tables
-        for name in table.roles.columns.get("obs", ())
-    )

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from rollbeam.episodes.nests import natural_key
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, UsageError, mapped
-from rollbeam.io.listing import natural_key
 
 UserMapping: TypeAlias = Mapping[str, str | Sequence[str]]
 

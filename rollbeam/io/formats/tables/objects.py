@@ -4,16 +4,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.tables.engine import query
 from rollbeam.io.formats.tables.numbers import NO_TEXT, mask_of
 
-MAX_COLUMNS = 20_000
 # Keys that differ from row to row would otherwise cost rows x keys.
 _MOST_CELLS = 8_000_000
 # Marks a field whose text may be anything, as in CSV. Without it, the source itself calls the values strings.
 UNTYPED = {b"rollbeam.untyped": b""}
+# Marks a field of Python's own numbers, which like those in text have no dtype.
+PLAIN = {b"rollbeam.plain": b""}
 _KEYS = {
     "{": "json_keys(cell)",
     "[": "CASE WHEN json_array_length(cell) <= 64 THEN range(json_array_length(cell)::INT)::VARCHAR[] END",
@@ -25,8 +27,8 @@ class TooManyKeys(DataError):
     pass
 
 
-def is_untyped(field: pa.Field) -> bool:
-    return bool(UNTYPED.keys() & (field.metadata or {}).keys())
+def is_marked(field: pa.Field, mark: dict[bytes, bytes]) -> bool:
+    return bool(mark.keys() & (field.metadata or {}).keys())
 
 
 def split_objects(text: pa.Array, opening: str = "{") -> tuple[pa.StructArray, Array]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from rollbeam.errors import DataError
 from rollbeam.io import limits
+from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.tables import streams
 from rollbeam.io.formats.tables.packed_cells import unpacked
 from rollbeam.io.formats.tables.rows import Origin, Rows
 from rollbeam.io.formats.tables.table_file import Block, Position, TableFile

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.episodes.coerce import held_kinds
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.formats.contract import History, Notes, Survey
@@ -15,7 +16,7 @@ from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import surveying
 from rollbeam.io.formats.tables.assembling import Rules, split_of
 from rollbeam.io.formats.tables.continuing import Earlier, earlier_episodes
-from rollbeam.io.formats.tables.layout import Layout, decide_layout, held_kinds
+from rollbeam.io.formats.tables.layout import Layout, decide_layout
 from rollbeam.io.formats.tables.mapping import Roles
 from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
 from rollbeam.io.formats.tables.surveying import Cut, Scan

@@ -10,21 +10,23 @@ import itertools
 import json
 import uuid
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import offsets_of
+from rollbeam.episodes.coerce import MAX_COLUMNS, TIMESTAMP
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
 from rollbeam.io import limits
 from rollbeam.io.formats.tables.cells import as_lists, spread_out
-from rollbeam.io.formats.tables.objects import MAX_COLUMNS, UNTYPED
-from rollbeam.io.formats.tables.times import TIMESTAMP
+from rollbeam.io.formats.tables.objects import PLAIN, UNTYPED
 
 Record = Mapping[str, Any]
-_PLAIN = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+# The values, with `UNTYPED`, `PLAIN` or no mark.
+_Column: TypeAlias = tuple[pa.Array, dict[bytes, bytes] | None]
+_SCALARS = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _SMALL = {float, int, bool, type(None)}
 _ENCODER = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 # Keys that differ from step to step would otherwise cost steps x keys. Even rows stay far below it.
@@ -73,7 +75,7 @@ def to_batches(records: Sequence[Record], infos: Collection[str] = ()) -> Iterat
                 for record, value in zip(records, values, strict=True):
                     groups.setdefault(_signature(value, 0), []).append(record)
             if len(groups) == 1:  # The mixture is within each cell.
-                columns[name] = _as_json(values), True
+                columns[name] = _as_json(values), UNTYPED
                 continue
         except (DataError, pa.ArrowException, UnicodeError) as error:
             raise DataError(error, place=f"column {name!r}") from error
@@ -95,71 +97,67 @@ def _keys(records: Sequence[Record]) -> list[Any]:
     return keys
 
 
-def _struct(columns: Mapping[Any, tuple[pa.Array, bool]]) -> pa.StructArray:
-    fields = [
-        pa.field(str(name), column.type, metadata=UNTYPED if untyped else None)
-        for name, (column, untyped) in columns.items()
-    ]
+def _struct(columns: Mapping[Any, _Column]) -> pa.StructArray:
+    fields = [pa.field(str(name), column.type, metadata=mark) for name, (column, mark) in columns.items()]
     if len({field.name for field in fields}) < len(fields):
         raise DataError("two keys are the same as text", "Rename one.")
     return pa.StructArray.from_arrays([column for column, _ in columns.values()], fields=fields)
 
 
-def _column(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
-    """The values, and whether they are text that stands for something else."""
+def _column(values: list[Any], depth: int) -> _Column:
     limits.check_nesting(depth)
     types = set(map(type, values))
     has_nulls, types = type(None) in types, types - {type(None)}
     if not types:
-        return pa.nulls(len(values)), False
-    if types == {int, float} or (len(types) == 1 and types <= _PLAIN.keys()):
+        return pa.nulls(len(values)), None
+    if types == {int, float} or (len(types) == 1 and types <= _SCALARS.keys()):
         try:
-            return pa.array(values, _PLAIN[float if float in types else types.pop()]), False
+            return pa.array(values, _SCALARS[float if float in types else types.pop()]), PLAIN
         except (OverflowError, pa.ArrowInvalid):  # An integer that is too long for the type.
             raise _Mixed from None
     if len(types) > 1:
         raise _Mixed
     if not has_nulls:
         return _of_one_type(values, depth)
-    column, untyped = _of_one_type([value for value in values if value is not None], depth)
-    return spread_out(column, np.array([value is not None for value in values])), untyped
+    column, mark = _of_one_type([value for value in values if value is not None], depth)
+    return spread_out(column, np.array([value is not None for value in values])), mark
 
 
-def _of_one_type(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
+def _of_one_type(values: list[Any], depth: int) -> _Column:
     first = values[0]
     if isinstance(first, np.ndarray | np.number | np.bool_ | np.datetime64):
         return _from_numpy(values, depth)
     if as_record(first) is not None:
         records = [as_record(value) or {} for value in values]
         columns = {key: _column([each.get(key) for each in records], depth + 1) for key in _keys(records)}
-        return (_struct(columns) if columns else pa.array(records, pa.struct([]))), False
+        return (_struct(columns) if columns else pa.array(records, pa.struct([]))), None
     if isinstance(first, list | tuple):
         flat = list(itertools.chain.from_iterable(values))
         if any(hasattr(kind, "_asdict") or issubclass(kind, Mapping) for kind in set(map(type, flat))):
-            return _as_json(values), True  # A struct would give each record the keys of all.
-        members, untyped = _column(flat, depth + 1)
-        if untyped:
-            return _as_json(values), True
+            return _as_json(values), UNTYPED  # A struct would give each record the keys of all.
+        members, mark = _column(flat, depth + 1)
+        if mark is UNTYPED:
+            return _as_json(values), UNTYPED
         if members.type == pa.null() and flat:  # As beside numbers, where an empty member is NaN.
             members = members.cast(pa.float64())
         elif (
             members.type == pa.float64() and int in set(map(type, flat)) and any(map(_has_ints_only, values))
         ):
             raise _Mixed  # If the column ends up as text, [1] must not have become [1.0].
-        return pa.LargeListArray.from_arrays(offsets_of(list(map(len, values))), members), False
+        return pa.LargeListArray.from_arrays(offsets_of(list(map(len, values))), members), mark
     if isinstance(first, decimal.Decimal):
-        return pa.array(map(_digits, values), pa.string()), True
+        return pa.array(map(_digits, values), pa.string()), UNTYPED
     if hasattr(first, "to_utc_datetime"):  # Beam's Timestamp.
-        return pa.array([value.to_utc_datetime() for value in values], TIMESTAMP), False
+        return pa.array([value.to_utc_datetime() for value in values], TIMESTAMP), None
     if isinstance(first, dt.datetime | dt.time):
         if len({value.tzinfo is None for value in values}) > 1:
             raise _Mixed
         if isinstance(first, dt.datetime):
-            return pa.array(values, TIMESTAMP if first.tzinfo else pa.timestamp("us")), False
+            return pa.array(values, TIMESTAMP if first.tzinfo else pa.timestamp("us")), None
         if first.tzinfo is None:
-            return pa.array(values), False
+            return pa.array(values), None
     elif isinstance(first, dt.date | dt.timedelta) or (isinstance(first, bytes | bytearray) and not depth):
-        return pa.array(values), False
+        return pa.array(values), None
     return _column([_plain(value) for value in values], depth + 1)
 
 
@@ -167,15 +165,15 @@ def _has_ints_only(members: Sequence[Any]) -> bool:
     return set(map(type, members)) - {type(None)} == {int}
 
 
-def _from_numpy(values: list[Any], depth: int) -> tuple[pa.Array, bool]:
+def _from_numpy(values: list[Any], depth: int) -> _Column:
     if len({(value.dtype, value.shape) for value in values}) > 1:
         raise _Mixed
     dtype = values[0].dtype
     if dtype.kind in "mM" and not values[0].shape:
-        return pa.array(np.array(values).astype(f"{dtype.kind}8[us]")), False
+        return pa.array(np.array(values).astype(f"{dtype.kind}8[us]")), None
     if dtype.kind not in "biuf" or isinstance(values[0], np.ma.MaskedArray):
         return _column([value.tolist() for value in values], depth + 1)
-    return as_lists(np.array(values, dtype.newbyteorder("="))), False
+    return as_lists(np.array(values, dtype.newbyteorder("="))), None
 
 
 def _signature(value: Any, depth: int) -> tuple[object, object]:
@@ -224,7 +222,7 @@ def _plain(value: Any) -> Any:
 
 def _json_value(value: Any, depth: int = 0) -> Any:
     limits.check_nesting(depth)
-    if value is None or type(value) in _PLAIN:
+    if value is None or type(value) in _SCALARS:
         return value
     if (record := as_record(value)) is not None:
         return {str(key): _json_value(member, depth + 1) for key, member in record.items()}
@@ -233,9 +231,13 @@ def _json_value(value: Any, depth: int = 0) -> Any:
     return _json_value(_plain(value), depth + 1)
 
 
+def json_text(value: Any) -> str:
+    """The cell of a value that is kept as text, having no other type."""
+    return _ENCODER.encode(_json_value(value))
+
+
 def _as_json(values: list[Any]) -> pa.Array:
-    texts = [None if value is None else _ENCODER.encode(_json_value(value)) for value in values]
-    return pa.array(texts, pa.string())
+    return pa.array([None if value is None else json_text(value) for value in values], pa.string())
 
 
 def _info(value: Any) -> str | None:

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.coerce import Kind
 from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, TupleOf, named_members
 from rollbeam.errors import mapped, option
 from rollbeam.io.formats.tables.cells import read_cells, read_scalars, spread_out
-from rollbeam.io.formats.tables.kinds import Kind
 from rollbeam.io.formats.tables.layout import Layout
 from rollbeam.io.formats.tables.mapping import Roles
 from rollbeam.io.formats.tables.numbers import mask_of

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped
@@ -14,10 +15,8 @@ from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, same_ids, split_of
 from rollbeam.io.formats.tables.cells import read_scalars
-from rollbeam.io.formats.tables.kinds import Tally
 from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
-from rollbeam.io.formats.tables.objects import MAX_COLUMNS
 from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, has_ended, read_keys
 from rollbeam.io.formats.tables.steps import read_values
 from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
@@ -47,7 +46,7 @@ class Scan:
 
     file: TableFile
     roles: Roles
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, TypeCounts] = field(default_factory=dict)
     rows: int = 0
     size: int = 0
     cuts: list[Cut] = field(default_factory=list)
@@ -117,7 +116,7 @@ def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
         keys.faults.report(fail)
     tallies = tally_rows(rows, scan.roles, options.columns)
     for name, tally in tallies.items():
-        scan.tallies.setdefault(name, Tally()).add(tally)
+        scan.tallies.setdefault(name, TypeCounts()).add(tally)
     if block.position or not scan.rows:
         scan.entrance = Cut(block.position, rows.first, scan.size)
     placed = np.flatnonzero(keys.placed)

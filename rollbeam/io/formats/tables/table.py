@@ -22,10 +22,10 @@ from rollbeam.io.formats.tables.planning import Reading, plan_readings
 from rollbeam.io.formats.tables.rows import Origin, read_keys
 from rollbeam.io.formats.tables.sorting import in_order
 from rollbeam.io.formats.tables.steps import Steps, read_steps, share_of
-from rollbeam.io.formats.tables.streams import open_text
 from rollbeam.io.formats.tables.surveying import Scan, scan_file
 from rollbeam.io.formats.tables.table_file import NotATable, TableFile
 from rollbeam.io.formats.tables.waiting import Counted, counted_episodes
+from rollbeam.io.formats.text import open_text
 from rollbeam.io.storage import Entry, Location
 
 _NAME = re.compile(r".*?(?:\.([a-z]+))?(?:\.(?:gz|gzip|bz2|zst|zstd))?", re.DOTALL)

@@ -3,10 +3,10 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.coerce import TIMESTAMP
 from rollbeam.episodes.nests import Array
 from rollbeam.io.formats.tables.numbers import mask_of, matching, only, try_cast
 
-TIMESTAMP = pa.timestamp("us", "UTC")
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _ISO = rf"^({_DATE})[T ]((?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{{1,6}})?)?)\d{{0,3}} ?"
 _ZONE = r"(Z|[-+](?:[01]\d|2[0-3])(?::?[0-5]\d)?)"
