@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from rollbeam.errors import RollbeamError
     from rollbeam.io.dataset import open_dataset
     from rollbeam.io.events.wire import encode_step
+    from rollbeam.pipelines.convert import convert
+    from rollbeam.pipelines.evaluate import evaluate
+    from rollbeam.pipelines.inspect import inspect
+    from rollbeam.pipelines.maintenance import clean, verify
+    from rollbeam.pipelines.record import record
+    from rollbeam.pipelines.train import train
+    from rollbeam.pipelines.write import write
     from rollbeam.recording.rllib import rllib_recorder
     from rollbeam.recording.vector_wrapper import RecordVectorEpisodes
     from rollbeam.recording.wrapper import RecordEpisodes
@@ -36,11 +43,19 @@ __all__ = [
     "ToTransitions",
     "WriteEpisodes",
     "WriteTransitions",
+    "clean",
+    "convert",
     "decode_info",
     "encode_step",
+    "evaluate",
+    "inspect",
     "open_dataset",
+    "record",
     "rllib_recorder",
     "to_transitions",
+    "train",
+    "verify",
+    "write",
 ]
 
 _MODULES = {
@@ -60,6 +75,14 @@ _MODULES = {
     "open_dataset": "io.dataset",
     "rllib_recorder": "recording.rllib",
     "to_transitions": "episodes.transitions",
+    "record": "pipelines.record",
+    "convert": "pipelines.convert",
+    "evaluate": "pipelines.evaluate",
+    "inspect": "pipelines.inspect",
+    "train": "pipelines.train",
+    "write": "pipelines.write",
+    "verify": "pipelines.maintenance",
+    "clean": "pipelines.maintenance",
 }
 
 

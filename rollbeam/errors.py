@@ -35,6 +35,9 @@ class RollbeamError(Exception):
         self.remedy: str = remedy
         super().__init__(_sentences(": ".join(filter(None, (self.place, self.cause))), remedy))
 
+    def add_remedy(self, more: str) -> None:
+        self.args, self.remedy = (_sentences(str(self), more),), _sentences(self.remedy, more)
+
 
 class UsageError(RollbeamError, ValueError):
     """A bad option, environment, policy or destination."""

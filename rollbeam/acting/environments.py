@@ -5,22 +5,37 @@ import difflib
 import importlib
 import importlib.util
 import inspect
+import pickle
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import cloudpickle
 import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rollbeam.acting.env_copies import EnvCopies
 from rollbeam.acting.identity import name_of, without_secrets
 from rollbeam.acting.imports import is_reference, load_attribute
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import UsageError, describe
+from rollbeam.errors import UsageError, describe, option
 
 AnyEnv: TypeAlias = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvSource: TypeAlias = str | Callable[..., Any]
+EnvLike: TypeAlias = EnvSource | AnyEnv
+
+
+def env_source(env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> EnvSource:
+    """An id or a factory as it is, and for an environment itself a factory of copies."""
+    if not isinstance(env, gym.Env | VectorEnv):
+        return env
+    if kwargs:
+        raise UsageError(
+            "the environment is built already", f"Leave out {option('env_kwargs')}, or give its id."
+        )
+    return EnvCopies(env)
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class EnvFacts:
         horizon: The time limit, if there is one.
         own_vector: Whether the registered vector implementation stands in for the plain environment.
         fixed_slots: The size of the vector environment that a factory returns.
+        registration: The id's pickled `EnvSpec`, for workers that have not run the script that registered it.
     """
 
     source: EnvSource
@@ -39,6 +55,12 @@ class EnvFacts:
     horizon: int | None
     own_vector: bool = False
     fixed_slots: int | None = None
+    registration: bytes = field(default=b"", repr=False, compare=False)
+
+    def maker(self, kwargs: Mapping[str, Any]) -> "EnvMaker":
+        if self.registration and self.source not in gym.registry:
+            gym.registry[str(self.source)] = pickle.loads(self.registration)
+        return EnvMaker(self.source, kwargs)
 
     @property
     def vector(self) -> bool:
@@ -87,7 +109,19 @@ class EnvMaker:
                     )
                 return EnvFacts(self._source, spec, _vector_horizon(env), fixed_slots=int(env.num_envs))
             horizon = _horizon(env)
-            return EnvFacts(self._source, spec, horizon, self._has_equal_vector(env, spec, horizon))
+            own_vector = self._has_equal_vector(env, spec, horizon)
+            return EnvFacts(self._source, spec, horizon, own_vector, registration=self._registration())
+
+    def _registration(self) -> bytes:
+        if isinstance(self._source, str) and self._source in gym.registry:
+            with contextlib.suppress(pickle.PicklingError, TypeError):  # This process can still build it.
+                return bytes(cloudpickle.dumps(self._target))
+        return b""
+
+    @classmethod
+    def spec_of_object(cls, env: AnyEnv) -> Spec:
+        """The spaces of an environment that is built already, and stays open."""
+        return cls(type(env), {}).spec_of(env)
 
     def spec_of(self, env: AnyEnv) -> Spec:
         prefix = "single_" if isinstance(env, VectorEnv) else ""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollbeam.acting import factory_fingerprint
+from rollbeam.acting.env_copies import EnvCopies
 from rollbeam.episodes.infos import to_json_value
 
 MASK = "***"
@@ -20,6 +21,8 @@ def name_of(source: Any) -> str:
     """An id as it is, and a factory as `package.module:name`."""
     if isinstance(source, str):
         return source
+    if isinstance(source, EnvCopies):
+        return source.name
     if isinstance(source, functools.partial):
         return f"partial({name_of(source.func)})"
     named = source if hasattr(source, "__qualname__") else type(source)
@@ -29,8 +32,12 @@ def name_of(source: Any) -> str:
 def digest(*values: Any) -> str:
     """A hash of the values. The order of a dict's keys does not matter."""
     # A repr will not do for other objects: it often holds an address.
-    described = to_json_value(values, lambda value: factory_fingerprint.digest(value).hex())
+    described = to_json_value(values, _fingerprint)
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+
+
+def _fingerprint(value: Any) -> str:
+    return (value.fingerprint if isinstance(value, EnvCopies) else factory_fingerprint.digest(value)).hex()
 
 
 def masked(value: Any) -> Any:

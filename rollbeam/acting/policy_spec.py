@@ -14,7 +14,7 @@ from rollbeam.acting.factory_fingerprint import digest, module_source
 from rollbeam.acting.factory_policy import FactoryPolicy, module_weights
 from rollbeam.acting.foreign.rllib import load_rllib
 from rollbeam.acting.foreign.rllib_files import RllibFiles
-from rollbeam.acting.foreign.sb3 import load_sb3
+from rollbeam.acting.foreign.sb3 import SavedModel, is_sb3_model, load_sb3
 from rollbeam.acting.foreign.torch_files import load_torch_file
 from rollbeam.acting.foreign.torch_modules import Snapshot
 from rollbeam.acting.foreign.torch_runtime import is_module
@@ -56,7 +56,7 @@ _KINDS = (
 class PolicySpec:
     name: str
     kind: str
-    source: Location | str | Factory
+    source: Location | str | Factory | SavedModel
     options: PolicyOptions
     statistics: Location | None = None
 
@@ -64,21 +64,29 @@ class PolicySpec:
     def parse(cls, spec: PolicyLike, storage_options: StorageOptions = None) -> "PolicySpec":
         """Check the syntax, reading nothing.
 
-        A callable or a torch module takes options as `(module, "output=logits")`. A module is copied.
+        An object takes options as `(module, "output=logits")`. A torch module or a model is copied.
         """
         if isinstance(spec, PolicySpec):
             return spec
-        source: Location | str | Factory
+        source: Any
         if isinstance(spec, str | os.PathLike):
             name, kind, source, options = _parse_text(spec, storage_options)
         else:
             source, options = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, "")
-            if not callable(source) or not isinstance(options, str):
+            if not (callable(source) or is_sb3_model(source)) or not isinstance(options, str):
                 raise UsageError(f"a {type(spec).__name__} is not a policy", _KINDS)
             kind, name = "factory", _name_of(source)
             with _refusing(name):
+                if is_sb3_model(source):
+                    kind, source = "sb3", SavedModel.of(source)
                 source = Snapshot(source) if is_module(source) else source
         parsed = PolicyOptions.parse(_pairs(options, name), _OPTIONS[kind], f"policy {name}")
+        if parsed.vecnormalize and isinstance(source, SavedModel):
+            raise UsageError(
+                "a model brings the statistics of its own environment",
+                "Leave out vecnormalize=.",
+                place=f"policy {name}",
+            )
         statistics = Location.of(parsed.vecnormalize, storage_options) if parsed.vecnormalize else None
         return cls(f"{name},{options}" if options else name, kind, source, parsed, statistics)
 
@@ -96,6 +104,8 @@ class PolicySpec:
         if self.kind == "factory":
             with _refusing(self.name):
                 parts += self._factory_parts(spaces)
+        elif isinstance(self.source, SavedModel):
+            parts.append(self.source.fingerprint)
         elif self.kind == "onnx":
             parts += OnnxFiles.read(self._location).contents
         elif self.kind == "rllib":
@@ -133,6 +143,8 @@ class PolicySpec:
         if self.kind == "rllib":
             saved = RllibFiles.read(self._location)
             return load_rllib(saved, observation_space, action_space, self.options.bounds)
+        if isinstance(saved_model := self.source, SavedModel):
+            return load_sb3(saved_model.data, saved_model.statistics, observation_space, action_space)
         model = read_policy_file(self._location)
         statistics = read_policy_file(self.statistics, "Check vecnormalize=.") if self.statistics else None
         return load_sb3(model, statistics, observation_space, action_space)

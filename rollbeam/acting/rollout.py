@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollbeam.acting.actor import Actor
-from rollbeam.acting.environments import EnvMaker
 from rollbeam.acting.game import Game, open_stepper
 from rollbeam.acting.identity import digest, name_of, without_secrets
 from rollbeam.acting.quotas import EpisodeQuota, Quota, StepBudget
@@ -28,7 +27,7 @@ class Player:
                 place=f"policy {policy.name}",
             )
         self._plan, self._batch_bytes = plan, batch_bytes
-        self._maker = EnvMaker(plan.env.source, plan.options.env_kwargs)
+        self._maker = plan.env.maker(plan.options.env_kwargs)
         self._policy = policy.load(plan.spec.observation, plan.spec.action)
 
     def play(self, index: int) -> Iterator[Episodes]:

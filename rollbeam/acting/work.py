@@ -11,14 +11,14 @@ import gymnasium as gym
 import numpy as np
 
 from rollbeam.acting.actor import Actor
-from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource
+from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource, env_source
 from rollbeam.acting.identity import digest, masked, name_of
 from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.acting.quotas import ASSUMED_HORIZON, share
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.episodes.spec import Spec
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 
 MAX_SLOTS = 65_536
 # The first seed and the number of seeds each stay below this, so every seed fits an int32.
@@ -52,21 +52,32 @@ class RolloutOptions:
     deterministic: bool = False
     infos: bool = False
 
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "RolloutOptions":
+        """From the `locals()` of `rollbeam.record` or `Rollout`. Without a seed, it draws one."""
+        given = {each.name: arguments[each.name] for each in dataclasses.fields(cls)}
+        given["env"] = env_source(given["env"], given["env_kwargs"])
+        given["policy"] = PolicySpec.parse(given["policy"], arguments["storage_options"])
+        given["seed"] = secrets.randbelow(2**31) if given["seed"] is None else given["seed"]
+        return cls(**given)
+
     def __post_init__(self) -> None:
         if not (self.env.strip() if isinstance(self.env, str) else callable(self.env)):
             raise UsageError(
-                f"the environment must be a Gymnasium id or a function that builds one, not {self.env!r}",
-                "Each worker builds its own.",
+                f"{self.env!r:.80} is not an environment",
+                "Give a Gymnasium id, an environment, or a function that builds one.",
             )
         if not isinstance(self.policy, PolicySpec):
             raise UsageError(f"the policy must be a PolicySpec, not {self.policy!r}", "Use PolicySpec.parse.")
         if (self.episodes is None) == (self.steps is None):
-            raise UsageError("give the amount to record as either episodes or steps.")
+            raise UsageError(
+                "the amount to record is not clear", f"Give either {option('episodes')} or {option('steps')}."
+            )
         for name, least in (("episodes", 1), ("steps", 1), ("num_envs", 1), ("seed", 0)):
             if (value := getattr(self, name)) is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-                raise UsageError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+                raise UsageError(f"{option(name)} is {value!r}", f"Give a whole number, {least} or more.")
             object.__setattr__(self, name, int(value))
         if (self.num_envs or 0) > MAX_SLOTS:
             raise UsageError(

@@ -1,20 +1,16 @@
 """The `evaluate` command."""
 
-import time
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import rollbeam
 from rollbeam.cli import options as opt
-from rollbeam.cli.commands import POLICY_HELP, run_job
-from rollbeam.cli.console import show, tell
-from rollbeam.cli.groups import read_options, with_group
+from rollbeam.cli.commands import POLICY_HELP
+from rollbeam.cli.groups import Keywords, read_options, with_group
 from rollbeam.cli.options import argument, option
-
-if TYPE_CHECKING:
-    from rollbeam.io.formats.options import ReadOptions
-    from rollbeam.pipelines.running import Job
+from rollbeam.cli.output import show, working
+from rollbeam.report.console import tell
 
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
 _ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, all that need no fitted model."
@@ -22,7 +18,7 @@ _CLUSTER = "Resample by this column. By default, by one with a usual name for a 
 
 
 @with_group("reading", read_options)
-def evaluate_job(
+def evaluate_keywords(
     *,
     data: Annotated[str, argument("DATA", "A dataset, or anything that convert reads.")],
     policies: Annotated[
@@ -66,43 +62,29 @@ def evaluate_job(
     report: Annotated[
         str | None, option("--report", "FILE.html", "Save a page with charts. {time} means now.")
     ] = None,
-    reading: "ReadOptions",
+    reading: Keywords,
+    format_options: opt.FormatOptions = None,
     storage: opt.Storage = None,
-) -> "Job":
-    from rollbeam.evaluation.options import EvaluationOptions
-    from rollbeam.evaluation.usual_names import is_usual
-    from rollbeam.io.formats.options import WantedColumns
-    from rollbeam.io.listing import source_roots
-    from rollbeam.io.records import compact_time
-    from rollbeam.io.sources import SourceReader
-    from rollbeam.io.storage import Location
-    from rollbeam.pipelines.evaluate import EvaluateJob
-    from rollbeam.report.pages import report_location
-
-    storage_options = opt.json_object(storage, "--storage-options")
-    settings = EvaluationOptions.from_arguments(locals())
-    reading = replace(reading, columns=WantedColumns(settings.columns, is_usual))
-    reader = SourceReader(source_roots(data, storage_options), reading)
-    now = compact_time(time.time())
-    saved = None if output is None else Location.of(output.replace("{time}", now), storage_options)
-    page = None if report is None else report_location(report.replace("{time}", now), storage_options)
-    return EvaluateJob(reader, settings, saved, page)
+) -> Keywords:
+    own = {name: value for name, value in locals().items() if name not in ("reading", "storage")}
+    return own | reading | opt.common(format_options, storage)
 
 
-@with_group("job", evaluate_job)
+@with_group("keywords", evaluate_keywords)
 def evaluate(
-    *, context: typer.Context, job: "Job", workers: opt.Workers = 1, as_json: opt.AsJson = False
+    *, context: typer.Context, keywords: Keywords, workers: opt.Workers = 1, as_json: opt.AsJson = False
 ) -> None:
     """Estimate policies' returns from logged episodes."""
     from rich.console import Console
 
     from rollbeam.report.evaluation import render_evaluation
 
-    result = run_job(job, context, workers)
-    if as_json:
-        for policy in result["policies"]:
+    with working():
+        result = rollbeam.evaluate(**keywords, workers=workers, beam_args=context.obj or ())
+    if as_json or "policies" not in result:
+        for policy in result.get("policies", ()):
             for warning in policy["warnings"]:
                 tell("Warning", f"{policy['name']}: {warning}")
-        show(result, True, str)
+        show(result, as_json, str)
     else:
         Console().print(render_evaluation(result))

@@ -1,18 +1,14 @@
-"""Sets of options that several commands share, each parsed into one object."""
+"""Sets of options that several commands share, each parsed into the keywords of the Python functions."""
 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from rollbeam.cli.console import stdout_to_stderr
 from rollbeam.cli.options import option, pairs
 
-if TYPE_CHECKING:
-    from rollbeam.io.formats.options import ReadOptions
-    from rollbeam.io.write_options import WriteOptions
-
 Command = Callable[..., Any]
+Keywords = dict[str, Any]
 
 
 def with_group(name: str, build: Callable[..., Any]) -> Callable[[Command], Command]:
@@ -55,16 +51,14 @@ def write_options(
         str, option("--layout", "full|compact", "compact leaves out each new_obs that the next row repeats.")
     ] = "full",
     tags: Annotated[list[str] | None, option("--tag", "KEY=VALUE", "Add a constant text column.")] = None,
-) -> "WriteOptions":
-    from rollbeam.io.write_options import WriteOptions
-
-    return WriteOptions.create(
-        max_rows_per_file=max_rows,
-        max_file_size=max_size,
-        compress=pairs(compress, "--compress", "COLUMN=CODEC[:LEVEL]"),
-        layout=layout,
-        tags=pairs(tags, "--tag", "KEY=VALUE"),
-    )
+) -> Keywords:
+    return {
+        "max_rows_per_file": max_rows,
+        "max_file_size": max_size,
+        "compress": pairs(compress, "compress", "COLUMN=CODEC[:LEVEL]"),
+        "layout": layout,
+        "tags": pairs(tags, "tags", "KEY=VALUE"),
+    }
 
 
 def read_options(
@@ -102,27 +96,18 @@ def read_options(
     encoding: Annotated[
         str | None, option("--encoding", "NAME", "A table's text encoding, such as cp1252.")
     ] = None,
-) -> "ReadOptions":
-    from rollbeam.episodes.selection.predicate import Where
-    from rollbeam.io.formats.options import ReadOptions
-
-    declared = None
-    if spaces is not None:
-        from rollbeam.acting.environments import EnvMaker
-
-        with stdout_to_stderr():
-            declared = EnvMaker(spaces, {}).inspect().spec
-    return ReadOptions(
-        format=source_format,
-        where=None if where is None else Where.parse(where),
-        mapping=pairs(mapping, "--map", "OURS=THEIRS"),
-        done_means=done_means,
-        time_limit=time_limit,
-        id_scope=id_scope,
-        spaces=declared,
-        videos=not no_videos,
-        on_error=on_error,
-        delimiter=delimiter,
-        decimal=decimal,
-        encoding=encoding,
-    )
+) -> Keywords:
+    return {
+        "format": source_format,
+        "where": where,
+        "mapping": pairs(mapping, "mapping", "OURS=THEIRS"),
+        "done_means": done_means,
+        "time_limit": time_limit,
+        "id_scope": id_scope,
+        "spaces": spaces,
+        "videos": not no_videos,
+        "on_error": on_error,
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "encoding": encoding,
+    }

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from rollbeam.cli.commands import convert, record
-from rollbeam.cli.console import tell
 from rollbeam.cli.evaluate import evaluate
 from rollbeam.cli.inspect import inspect
 from rollbeam.cli.options import as_flag
 from rollbeam.cli.train import train
 from rollbeam.cli.upkeep import clean, verify
 from rollbeam.errors import RollbeamError, UsageError, describe, worded
+from rollbeam.report.console import tell
 
 app = typer.Typer(
     add_completion=False,

@@ -1,11 +1,11 @@
 """The options that several commands share, and parsing their text."""
 
 import json
-import re
 from typing import Annotated, Any
 
 import typer
 
+from rollbeam import errors
 from rollbeam.errors import UsageError
 
 _FLAGS = {
@@ -15,7 +15,6 @@ _FLAGS = {
     "tags": "tag",
     "format_options": "format-option",
 }
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def as_flag(name: str, value: object) -> str:
@@ -40,12 +39,16 @@ def argument(metavar: str, text: str) -> Any:
 
 AsJson = Annotated[bool, option("--json", None, "Print one JSON object instead of text.")]
 EnvKwargs = Annotated[str | None, option("--env-kwargs", "JSON", "Arguments for the environment.")]
+FormatOptions = Annotated[
+    list[str] | None, option("--format-option", "KEY=VALUE", "An option of a format that a plug-in adds.")
+]
 Storage = Annotated[str | None, option("--storage-options", "JSON", "Settings for the cloud store's client.")]
 Workers = Annotated[int, option("--workers", "N", "Processes to use. Options after -- go to Beam.")]
 
 
-def json_object(text: str | None, name: str) -> dict[str, Any]:
-    """The text is never shown, since it may hold a secret."""
+def json_object(text: str | None, keyword: str) -> dict[str, Any]:
+    """Parse an option's JSON. The text is never shown, since it may hold a secret."""
+    name = errors.option(keyword)
     try:
         value = json.loads(text or "{}")
     except json.JSONDecodeError as error:
@@ -56,7 +59,8 @@ def json_object(text: str | None, name: str) -> dict[str, Any]:
     return value
 
 
-def pairs(texts: list[str] | None, name: str, form: str) -> dict[str, str]:
+def pairs(texts: list[str] | None, keyword: str, form: str) -> dict[str, str]:
+    name = errors.option(keyword)
     found: dict[str, str] = {}
     for text in texts or ():
         key, equals, value = text.partition("=")
@@ -67,8 +71,9 @@ def pairs(texts: list[str] | None, name: str, form: str) -> dict[str, str]:
     return found
 
 
-def seconds(text: str) -> float:
-    """Seconds from text such as `90s`, `30m`, `12h` or `7d`. Only zero may lack its unit."""
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])|0", text.strip().lower()):
-        return float(match[1]) * _SECONDS[match[2]] if match[1] else 0.0
-    raise UsageError(f"{text!r} is not an age", "Write it like 90s, 30m, 12h or 7d.")
+def common(format_options: list[str] | None, storage: str | None) -> dict[str, Any]:
+    """The keywords for `--format-option` and `--storage-options`."""
+    return {
+        "format_options": pairs(format_options, "format_options", "KEY=VALUE"),
+        "storage_options": json_object(storage, "storage_options"),
+    }

@@ -1,17 +1,13 @@
 """The options of the streaming job, which has a template but no command."""
 
 import re
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from rollbeam.cli import options as opt
 from rollbeam.cli.commands import POLICY_HELP
-from rollbeam.cli.groups import with_group, write_options
+from rollbeam.cli.groups import Keywords, with_group, write_options
 from rollbeam.cli.options import argument, option
 from rollbeam.errors import UsageError
-
-if TYPE_CHECKING:
-    from rollbeam.io.write_options import WriteOptions
-    from rollbeam.pipelines.running import Graph
 
 
 @with_group("writing", write_options)
@@ -33,27 +29,29 @@ def stream_job(
     gamma: Annotated[float, option("--gamma", "G", "The discount.")] = 1.0,
     window: Annotated[str, option("--window", "AGE", "The length of an evaluation's window.")] = "1h",
     results: Annotated[str | None, option("--results", "FOLDER", "For each window's evaluation.")] = None,
-    writing: "WriteOptions",
+    writing: Keywords,
     storage: opt.Storage = None,
-) -> "Graph":
+) -> Any:
     from rollbeam.io.storage import Location
-    from rollbeam.pipelines.stream import StreamJob
+    from rollbeam.io.write_options import WriteOptions
+    from rollbeam.pipelines.options import seconds
+    from rollbeam.transforms.stream_job import StreamJob
 
     if not re.fullmatch(r"projects/[^/]+/subscriptions/[^/]+", subscription):
         raise UsageError(
             f"the subscription is {subscription!r}", "Write projects/PROJECT/subscriptions/NAME."
         )
-    storage_options = opt.json_object(storage, "--storage-options")
+    storage_options = opt.json_object(storage, "storage_options")
     return StreamJob(
         subscription,
         Location.of(dataset, storage_options),
-        writing,
+        WriteOptions.create(**writing),
         Location.of(dead_letters, storage_options),
         spaces=spaces,
-        episode_timeout=opt.seconds(episode_timeout),
+        episode_timeout=seconds(episode_timeout),
         max_file_seconds=max_file_seconds,
         policies=tuple(policies or ()),
         gamma=gamma,
-        window_seconds=opt.seconds(window),
+        window_seconds=seconds(window),
         results=None if results is None else Location.of(results, storage_options),
     )

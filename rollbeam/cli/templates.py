@@ -9,19 +9,26 @@ import re
 import sys
 import typing
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import typer
 
-from rollbeam.cli.commands import convert_job, record_job
-from rollbeam.cli.console import tell
-from rollbeam.cli.evaluate import evaluate_job
+import rollbeam
+from rollbeam.cli.commands import convert_keywords, record_keywords
+from rollbeam.cli.evaluate import evaluate_keywords
+from rollbeam.cli.options import as_flag
 from rollbeam.cli.stream import stream_job
-from rollbeam.errors import RollbeamError, UsageError
+from rollbeam.errors import RollbeamError, UsageError, worded
 from rollbeam.io.stores.secrets import without_secrets
+from rollbeam.report.console import tell
 
-_JOBS = {"record": record_job, "convert": convert_job, "evaluate": evaluate_job, "stream": stream_job}
+_JOBS = {
+    "record": record_keywords,
+    "convert": convert_keywords,
+    "evaluate": evaluate_keywords,
+    "stream": stream_job,
+}
 # The first three would abbreviate options of Beam's.
 _RENAMED = {
     "env": "gym_env",
@@ -61,7 +68,7 @@ def parameters(template: str) -> list[Parameter]:
         name = (option or each.name).removeprefix("--").replace("-", "_")
         hint = typing.get_args(declared[each.name].annotation)[0]
         hint = typing.get_args(hint)[0] if type(None) in typing.get_args(hint) else hint
-        if name not in _EXPORT_OPTIONS:
+        if name not in _EXPORT_OPTIONS and (template, name) != ("record", "format_option"):
             name, kind = _RENAMED.get(name, name), typing.get_origin(hint) or hint
             found.append(Parameter(name, option, kind, each.required, each.default, each.metavar, each.help))
     return found
@@ -75,29 +82,45 @@ def parse(template: str, arguments: Sequence[str]) -> tuple[Any, list[str]]:
         raise UsageError(
             f"the {template} template lacks {' and '.join(missing)}", "Add it to the parameters."
         )
-    spaces = given.pop("spaces", None) if template != "stream" else None
     options: list[str] = []
     positional: list[str] = []
     for name, each in ours.items():
         if name in given:
             (options if each.option else positional).extend(_words(each, given[name]))
     try:
-        job = _command(template)([*options, "--", *positional], prog_name=template, standalone_mode=False)
-    except (UsageError, typer.TyperException) as error:
-        text = str(error) if isinstance(error, UsageError) else without_secrets(error.format_message())
-        raise UsageError(in_parameters(text, list(ours.values()))) from error
-    if spaces:
-        from rollbeam.pipelines.needs import SpacesOf
+        with worded(as_parameter):
+            parsed = _command(template)(
+                [*options, "--", *positional], prog_name=template, standalone_mode=False
+            )
+            return parsed if template == "stream" else _job(template, parsed), beam_args
+    except typer.TyperException as error:
+        raise UsageError(
+            in_parameters(without_secrets(error.format_message()), list(ours.values()))
+        ) from error
 
-        reading = replace(job.reader.options, spaces=SpacesOf(spaces))
-        job = replace(job, reader=replace(job.reader, options=reading))
-    if template == "record" and "seed" not in given:
-        tell("Seed", f"{job.rollout.seed}. To resume or repeat this job, set seed={job.rollout.seed}.")
-    return job, beam_args
+
+def _job(template: str, keywords: dict[str, Any]) -> Any:
+    from rollbeam.pipelines.needs import SpacesOf
+
+    if keywords.get("spaces"):
+        keywords["spaces"] = SpacesOf(keywords["spaces"])
+    run = inspect.unwrap(getattr(rollbeam, template))(**keywords)
+    if run.notice is not None:
+        tell(*run.notice)
+    return run.job
+
+
+def as_parameter(name: str, value: object) -> str:
+    """Spell an option as a template takes it. See `rollbeam.errors.option`."""
+    if name == "beam_args":
+        return "the job's options"
+    flag, _, given = as_flag(name, value).removeprefix("--").partition(" ")
+    parameter = _RENAMED.get(flag, flag.replace("-", "_"))
+    return parameter if value is None else f"{parameter}={given or 'true'}"
 
 
 def in_parameters(text: str, ours: Sequence[Parameter]) -> str:
-    """The text with each option under its parameter's name."""
+    """Typer's text or a help text, with each option under its parameter's name."""
     names = {each.option: each.name for each in ours}
     return re.sub(r"--[a-z-]+", lambda match: names.get(match[0], match[0]), text)
 
@@ -152,7 +175,8 @@ def _listed(name: str, text: str) -> list[str]:
 def exit_on_error() -> Iterator[None]:
     """One line in the launcher's log, and the command line's exit status."""
     try:
-        yield
+        with worded(as_parameter):
+            yield
     except RollbeamError as error:
         tell("Error", str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,44 +1,16 @@
-"""The `train` command and its live display."""
+"""The `train` command."""
 
 import contextlib
 import signal
 import threading
-import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import rollbeam
 from rollbeam.cli import options as opt
-from rollbeam.cli.console import new_bars, show, stdout_to_stderr, tell
-from rollbeam.cli.groups import with_group, write_options
+from rollbeam.cli.groups import Keywords, with_group, write_options
 from rollbeam.cli.options import argument, option
-
-if TYPE_CHECKING:
-    from rollbeam.io.write_options import WriteOptions
-    from rollbeam.learning.metrics import Metrics
-
-_LINE_SECONDS = 10.0
-
-
-class _Display:
-    """A bar on a terminal, and elsewhere a line now and then."""
-
-    def __init__(self, total: int, done: int) -> None:
-        self.bar = new_bars("{task.description}")
-        self._task = self.bar.add_task("starting", total=total, completed=done)
-        self._total, self._told = total, time.monotonic()
-
-    def note(self, label: str, message: str) -> None:
-        tell(label, message)
-
-    def show(self, metrics: "Metrics") -> None:
-        mean = "none yet" if metrics["return_mean"] is None else f"{metrics['return_mean']:.5g}"
-        text = (
-            f"{metrics['steps']:,} of {self._total:,} steps, {metrics['episodes']:,} episodes, return {mean}"
-        )
-        self.bar.update(self._task, completed=metrics["steps"], description=text, refresh=True)
-        if self.bar.disable and time.monotonic() - self._told >= _LINE_SECONDS:
-            tell("Training", text)
-            self._told = time.monotonic()
+from rollbeam.cli.output import show, working
 
 
 @contextlib.contextmanager
@@ -80,7 +52,7 @@ def train(
     metrics_port: Annotated[
         int | None, option("--metrics-port", "PORT", "Serve Prometheus metrics on 127.0.0.1.")
     ] = None,
-    writing: "WriteOptions",
+    writing: Keywords,
     storage: opt.Storage = None,
     as_json: opt.AsJson = False,
 ) -> None:
@@ -88,35 +60,25 @@ def train(
 
     Run again with the same folder, it goes on from the newest checkpoint there.
     """
-    from rollbeam.io.storage import Location
-    from rollbeam.learning import training
-    from rollbeam.learning.train_plan import TrainOptions, plan_training
-
-    storage_options = opt.json_object(storage, "--storage-options")
-    options = TrainOptions(
-        env=env,
-        steps=steps,
-        folder=Location.of(folder, storage_options),
-        env_kwargs=opt.json_object(env_kwargs, "--env-kwargs"),
-        record=None if record is None else Location.of(record, storage_options),
-        writing=writing,
-        seed=seed,
-        settings=opt.pairs(settings, "--set", "NAME=VALUE"),
-        resume=None if resume is None else Location.of(resume, storage_options),
-        checkpoint_every=checkpoint_every,
-        stop_return=stop_return,
-        actors=actors,
-        num_envs=num_envs,
-        actor_timeout=actor_timeout,
-        metrics_port=metrics_port,
-    )
-    with stdout_to_stderr():
-        plan = plan_training(options)
-        if plan.start is not None:
-            tell("Resuming", str(plan.start.policy))
-        display = _Display(steps, plan.run.steps)
-        with display.bar, _termination_as_interrupt():
-            result = training.train(plan, display)
+    with working(), _termination_as_interrupt():
+        result = rollbeam.train(
+            env,
+            steps=steps,
+            checkpoints=folder,
+            record=record,
+            seed=seed,
+            settings=opt.pairs(settings, "settings", "NAME=VALUE"),
+            resume=resume,
+            checkpoint_every=checkpoint_every,
+            stop_return=stop_return,
+            actors=actors,
+            num_envs=num_envs,
+            env_kwargs=opt.json_object(env_kwargs, "env_kwargs"),
+            actor_timeout=actor_timeout,
+            metrics_port=metrics_port,
+            storage_options=opt.json_object(storage, "storage_options"),
+            **writing,
+        )
     show(result, as_json, _summary_text)
 
 

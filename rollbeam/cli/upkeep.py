@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+import rollbeam
 from rollbeam.cli import options as opt
-from rollbeam.cli.console import progress_bars, show
 from rollbeam.cli.options import argument, option
+from rollbeam.cli.output import show, working
 
 Dataset = Annotated[str, argument("DATASET", "A local path or a cloud URL.")]
 
@@ -16,23 +17,12 @@ def verify(dataset: Dataset, storage: opt.Storage = None, as_json: opt.AsJson = 
 
     The exit status is 1 if anything is damaged.
     """
-    from rollbeam.io import verify as checking
-    from rollbeam.io.storage import Location
-    from rollbeam.report.upkeep import verification, verification_text
+    from rollbeam.report.upkeep import verification_text
 
-    root = Location.of(dataset, opt.json_object(storage, "--storage-options"))
-    with progress_bars() as progress:
-        checked = 0
-
-        def on_file(done: int, total: int) -> None:
-            nonlocal checked
-            checked = done
-            if not done:
-                progress("files", total, lambda: checked)
-
-        verdict = checking.verify(root, on_file)
-    show(verification(root, verdict), as_json, verification_text)
-    if verdict.problems:
+    with working():
+        result = rollbeam.verify(dataset, storage_options=opt.json_object(storage, "storage_options"))
+    show(result, as_json, verification_text)
+    if not result["ok"]:
         raise typer.Exit(1)
 
 
@@ -45,12 +35,11 @@ def clean(
     as_json: opt.AsJson = False,
 ) -> None:
     """Remove old files that failed runs left in staging."""
-    from rollbeam.io import clean as removing
-    from rollbeam.io.storage import Location
-    from rollbeam.recording.delivery import publish_abandoned
-    from rollbeam.report.upkeep import cleaning, cleaning_text
+    from rollbeam.report.upkeep import cleaning_text
 
-    root = Location.of(dataset, opt.json_object(storage, "--storage-options"))
-    age = opt.seconds(older_than)
-    recovered = publish_abandoned(root)
-    show(cleaning(root, *removing.clean(root, age), recovered), as_json, cleaning_text)
+    storage_options = opt.json_object(storage, "storage_options")
+    show(
+        rollbeam.clean(dataset, older_than=older_than, storage_options=storage_options),
+        as_json,
+        cleaning_text,
+    )

@@ -74,6 +74,7 @@ class Episodes:
         new_obs: Nest | None = None,
         lengths: Sequence[int] | Array | None = None,
         ids: str | Sequence[str | int] | None = None,
+        first_t: int | Sequence[int] | Array = 0,
         outputs: Mapping[str, Nest] | None = None,
         observation_space: Any = None,
         action_space: Any = None,
@@ -87,6 +88,8 @@ class Episodes:
                 false an episode is open. None means that it ended for an unknown reason.
             lengths: The steps of each episode. Without it, episodes end where a per-step flag is set.
             ids: One per episode, unique in the dataset. Random by default.
+            first_t: For a piece of a long episode, the number of its first step: one for all, or one each.
+                Give the pieces one id, and leave all but the last open.
             outputs: More columns, such as `action_logp`.
             observation_space: A Gymnasium space to declare; `action_space` likewise.
 
@@ -97,7 +100,7 @@ class Episodes:
 
         columns = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs}
         spaces = {"obs": observation_space, "actions": action_space}
-        return from_arrays(columns, outputs or {}, (terminated, truncated), lengths, ids, spaces)
+        return from_arrays(columns, outputs or {}, (terminated, truncated), lengths, ids, first_t, spaces)
 
     def __len__(self) -> int:
         return len(self.endings)

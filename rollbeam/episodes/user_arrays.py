@@ -18,6 +18,7 @@ def from_arrays(
     flags: tuple[Any, Any],
     lengths: Sequence[int] | Array | None,
     ids: str | Sequence[str | int] | None,
+    first_t: int | Sequence[int] | Array,
     spaces: Mapping[str, Any],
 ) -> Episodes:
     """`Episodes.from_arrays` describes the arguments. The arrays are copied."""
@@ -34,6 +35,7 @@ def from_arrays(
     batch = build_episodes(
         ids=_ids(ids, len(counts)),
         lengths=counts,
+        first_t=_first_steps(first_t, len(counts), named=ids is not None),
         endings=_endings(flags, counts),
         obs=obs,
         actions=given["actions"],
@@ -121,6 +123,17 @@ def _by_episode(name: str, flag: Any, lengths: Array) -> Array:
     if (early := np.setdiff1d(np.flatnonzero(values), lasts)).size:
         raise DataError(f"{name} is set at row {early[0]}, inside an episode", "Correct it or the lengths.")
     return np.asarray(values[lasts], np.uint8)
+
+
+def _first_steps(first_t: int | Sequence[int] | Array, count: int, *, named: bool) -> Array:
+    numbers = np.asarray(first_t)
+    if numbers.shape not in ((), (count,)) or numbers.dtype.kind not in "iu" or (numbers < 0).any():
+        raise DataError(
+            f"first_t is {first_t!r:.60}", "Give a whole number, 0 or more, or one for each episode."
+        )
+    if numbers.any() and not named:
+        raise DataError("a piece with first_t has no id, so it would join no other", "Give ids.")
+    return np.broadcast_to(numbers, count).astype(np.int64)
 
 
 def _ids(ids: str | Sequence[str | int] | None, count: int) -> list[str]:

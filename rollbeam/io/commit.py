@@ -26,9 +26,11 @@ class Outcome:
     ledger: Ledger = field(default_factory=Ledger)
     warnings: list[str] = field(default_factory=list)
     dropped: list[Receipt] = field(default_factory=list)
+    work: int = 0  # How many work items.
 
     def merge(self, other: "Outcome") -> None:
         self.totals += other.totals
+        self.work += other.work
         self.files += other.files
         self.bytes += other.bytes
         self.ledger.merge(Ledger(breaks=other.ledger.breaks, break_examples=other.ledger.break_examples))
@@ -49,59 +51,86 @@ class Committer:
     """
 
     def __init__(self, log: CommitLog, origin: Json, *, planned_at: int | None = None) -> None:
-        self._log, self._origin = log, origin
+        self.log, self._root, self._origin = log, log.root, origin
         self._writer = uuid.uuid4().hex
         self._seen = planned_at
         self._touched: set[str] = set()
 
-    def commit(self, receipts: Sequence[Receipt]) -> Outcome:
-        """Add, in one commit, the receipts that overlap nothing, and publish."""
-        self._log.refresh()
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "log"}
+
+    @functools.cached_property
+    def log(self) -> CommitLog:
+        """A pickled copy opens the log again."""
+        return CommitLog(self._root)
+
+    def plan_now(self) -> LogState:
+        """Set `planned_at` to the version that the log was last seen at, and return its state."""
+        self._seen, self._touched = self.log.state.version, set()
+        return self.log.state
+
+    def commit(self, receipts: Sequence[Receipt], run: str | None = None) -> Outcome:
+        """Add, in one commit, the receipts that overlap nothing, and publish.
+
+        `run` is for a runner that may make the receipts again, with other files, after they have landed. It
+        is committed as a piece of work, so only one attempt lands, and each returns what that one added.
+        """
+        self.log.refresh()
         while True:
+            if run in self.log.state.work:
+                return self._landed(receipts, run)
             try:
                 outcome, commit = self._prepare(receipts)
             except RollbeamError:
                 # Checking ids reads the staged files, which another commit may have made move or go.
-                before = self._log.state.version
-                self._log.refresh()
-                if self._log.state.version == before:
+                before = self.log.state.version
+                self.log.refresh()
+                if self.log.state.version == before:
                     raise
                 continue
-            if commit is None or self._log.append(commit):
+            if commit is None or self.log.append(replace(commit, work=[*commit.work, *filter(None, [run])])):
                 break
-        publish(self._log)
+        publish(self.log)
         for receipt in outcome.dropped:
             self.discard(receipt)
         return outcome
 
+    def _landed(self, receipts: Sequence[Receipt], run: str | None) -> Outcome:
+        commits = map(self.log.read, range(self.log.state.version, 0, -1))
+        landed = next(commit for commit in commits if commit is not None and run in commit.work)
+        publish(self.log)
+        self.discard(merged := Receipt.merged(receipts))  # It may mix committed files with ones made again.
+        size = sum(file.bytes for file in landed.files)
+        return Outcome(landed.totals, len(landed.files), size, merged.ledger, work=len(landed.work) - 1)
+
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""
-        self._log.refresh()
-        root, committed = self._log.root, self._log.index.by_staged
+        self.log.refresh()
+        root, committed = self.log.root, self.log.index.by_staged
         unwanted = [root / STAGING / file.staged for file in receipt.files if file.staged not in committed]
         root.for_each(Location.delete, unwanted)
 
-    def commit_all(self, receipts: Sequence[Receipt]) -> Outcome:
+    def commit_all(self, receipts: Sequence[Receipt], run: str | None = None) -> Outcome:
         """Like `commit`, for rows that cannot be made again: all of them land, or none and it raises."""
-        self._log.refresh()
+        self.log.refresh()
         # Apart, or those that an earlier call committed would make the others pass for committed too.
         fresh, landed = Receipt(), Receipt()
-        for receipt in {tuple(file.staged for file in each.files): each for each in receipts}.values():
-            known = any(file.staged in self._log.index.by_staged for file in receipt.files)
+        for receipt in Receipt.distinct(receipts):
+            known = any(file.staged in self.log.index.by_staged for file in receipt.files)
             (landed if known else fresh).merge(receipt)
-        outcome = self.commit([landed, fresh] if landed.files else [fresh])
+        outcome = self.commit([landed, fresh] if landed.files else [fresh], run)
         if outcome.dropped:
             raise StorageError(
                 "`rollbeam clean` removed this job's files before they were committed, so nothing was added",
                 "Run the job again, and give clean a longer --older-than.",
-                place=self._log.root,
+                place=self.log.root,
             )
         return outcome
 
     def _prepare(self, receipts: Sequence[Receipt]) -> tuple[Outcome, Commit | None]:
-        state, outcome, accepted = self._log.state, Outcome(), Receipt()
+        state, outcome, accepted = self.log.state, Outcome(), Receipt()
         self._follow_others()
-        committed = self._log.index.by_staged
+        committed = self.log.index.by_staged
         offered: set[str] = set()
         work: set[str] = set()
         for receipt in receipts:
@@ -125,27 +154,27 @@ class Committer:
             return outcome, None
         joined = _joined(accepted, state)
         if accepted.named_ids:
-            check_new_ids(self._log, accepted, joined)
+            check_new_ids(self.log, accepted, joined)
         added = _outcome_of(accepted, state, joined)
-        added.warnings += _warnings(accepted, self._log)
+        added.warnings += _warnings(accepted, self.log)
         outcome.merge(added)
         return outcome, self._commit_of(accepted, added.totals, joined)
 
     def _follow_others(self) -> None:
-        while self._seen is not None and self._seen < self._log.state.version:
+        while self._seen is not None and self._seen < self.log.state.version:
             self._seen += 1
-            commit = self._log.read(self._seen)
+            commit = self.log.read(self._seen)
             if commit is not None and commit.writer != self._writer:
                 self._touched.update(commit.partial, commit.completed, commit.passed_over, commit.last_rows)
 
     def _commit_of(self, receipt: Receipt, totals: Totals, joined: Ledger) -> Commit:
-        state = self._log.state
+        state = self.log.state
         schema = receipt.schema
         if schema is not None and state.schema is not None:
             try:
                 schema = state.schema.widened(schema, exact=True)
             except DataError as error:
-                raise DataError(error, place=self._log.root) from error
+                raise DataError(error, place=self.log.root) from error
         return new_commit(
             self._writer,
             origin=self._origin,
@@ -189,7 +218,7 @@ def _joined(receipt: Receipt, state: LogState) -> Ledger:
 def _outcome_of(receipt: Receipt, state: LogState, joined: Ledger) -> Outcome:
     begun = Totals(episodes=sum(eps_id not in state.partial for eps_id in receipt.ledger.fragments))
     size = sum(file.bytes for file in receipt.files)
-    return Outcome(receipt.ledger.totals + begun, len(receipt.files), size, joined)
+    return Outcome(receipt.ledger.totals + begun, len(receipt.files), size, joined, work=len(receipt.work))
 
 
 def _warnings(receipt: Receipt, log: CommitLog) -> list[str]:

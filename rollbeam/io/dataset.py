@@ -20,8 +20,7 @@ from rollbeam.io.committed import open_log
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.log import CommitLog
 from rollbeam.io.parquet import with_next_observations
-from rollbeam.io.scanning import Scan
-from rollbeam.io.selecting import select_files
+from rollbeam.io.scanning import Scan, select_files
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 
 Shard = tuple[int, int] | None
@@ -139,7 +138,9 @@ class Dataset:
     ) -> Iterator[Episodes]:
         batch = None
         if self._schema is not None:
-            for batch in Scan(self._root, self._files, self._schema, columns, shard, by_episode).batches(rng):
+            for batch in Scan(self._root, self._files, self._schema, columns, shard, by_episode).prefetched(
+                rng
+            ):
                 yield batch
         if batch is None and self._where is not None and (shard[1] == 1 or not self._files):
             warnings.warn(f"{self._root}: {self._where.none_selected}", stacklevel=1)

@@ -17,10 +17,10 @@ import pyarrow.compute as pc
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError, option
-from rollbeam.io.committed import open_committed
 from rollbeam.io.ledger import Ledger
 from rollbeam.io.log import COMMITS, CommitLog
 from rollbeam.io.records import FileRecord
+from rollbeam.io.scanning import Scan
 from rollbeam.io.storage import Location
 from rollbeam.io.writer import Receipt
 
@@ -37,7 +37,7 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
             if before.ended:
                 raise _clash(log.root, eps_id, f"goes on after its end at step {before.next_t - 1}")
     old, new = committed_hashes(log), np.sort(_hashes(episode_starts(log.root, receipt.files)))
-    twice = np.concatenate([new[1:][new[1:] == new[:-1]], new[_among(new, old)]])
+    twice = np.concatenate([new[1:][new[1:] == new[:-1]], new[among(new, old)]])
     if twice.size:  # Confirmed by name, since hashes can collide.
         seen: set[str] = set()
         for ids in episode_starts(log.root, [*receipt.files, *log.state.files]):
@@ -46,7 +46,7 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
                     raise _clash(log.root, eps_id, "repeats step 0")
                 seen.add(eps_id)
     later = pa.array([eps_id for eps_id in joined.fragments if eps_id not in log.state.partial], pa.string())
-    later = later.filter(pa.array(_among(hash_ids(later), np.union1d(old, new)), pa.bool_()))
+    later = later.filter(pa.array(among(hash_ids(later), np.union1d(old, new)), pa.bool_()))
     if headless := [eps_id for eps_id in later.to_pylist() if joined.fragments[eps_id][0].first_t]:
         for ids in episode_starts(log.root, [*receipt.files, *log.state.files]):
             for eps_id in ids.filter(pc.is_in(ids, pa.array(headless))).to_pylist():
@@ -64,18 +64,16 @@ def _clash(root: Location, eps_id: str, fault: str) -> DataError:
 
 
 def episode_starts(root: Location, files: Iterable[FileRecord]) -> Iterator[pa.Array]:
-    for file in files:
-        with open_committed(root, file) as data:
-            for group in range(data.groups):
-                batch = data.read(group, ())
-                yield batch.id_column.filter(pa.array(batch.first_t == 0))
+    return (
+        batch.id_column.filter(pa.array(batch.first_t == 0)) for batch in Scan.of(root, files, columns=())
+    )
 
 
 def _hashes(ids: Iterable[pa.Array]) -> Array:
     return np.concatenate([np.zeros(0, np.uint64), *map(hash_ids, ids)])
 
 
-def _among(hashes: Array, ordered: Array) -> Array:
+def among(hashes: Array, ordered: Array) -> Array:
     if not len(ordered):
         return np.zeros(len(hashes), bool)
     return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rollbeam.episodes.nests import natural_key
 from rollbeam.errors import UsageError
 from rollbeam.io.formats.contract import Source
-from rollbeam.io.log import COMMITS
+from rollbeam.io.log import holds_dataset
 from rollbeam.io.storage import Entry, Location, PathLike, StorageOptions
 
 
@@ -29,7 +29,7 @@ def _is_visible(entry: Entry, root: Location) -> bool:
 
 
 def list_source(root: Location, destination: Location | None = None) -> Source:
-    if (root / COMMITS).exists():  # The log lists a dataset's files.
+    if holds_dataset(root):  # The log lists a dataset's files.
         return Source(root, [])
     files = [
         entry

@@ -141,3 +141,8 @@ class CommitLog:
             self._checkpointed = self.state.version
         except StorageError as error:
             _logger.warning("No rows are lost, but the log's checkpoint was not renewed: %s", error)
+
+
+def holds_dataset(root: Location) -> bool:
+    """Whether there is a commit log at `root`. A web server may have its files without listing them."""
+    return (root / COMMITS).exists() or (root.is_read_only and (root / COMMITS / f"{1:020d}.json").exists())

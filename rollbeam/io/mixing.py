@@ -10,7 +10,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.selection.parsing import Node
 from rollbeam.episodes.selection.predicate import Where
 from rollbeam.io.dataset import Dataset
-from rollbeam.io.id_index import committed_hashes, episode_starts
+from rollbeam.io.id_index import among, committed_hashes, episode_starts
 from rollbeam.io.log import CommitLog
 
 _COMPARED = ("obs", "actions", "rewards")
@@ -37,18 +37,12 @@ def clashing(sources: Sequence[CommitLog], destination: CommitLog | None) -> lis
         for ids in episode_starts(source.root, source.state.files):
             hashes.append(hash_ids(ids))
             for other, theirs in taken if shared is None else ():
-                if (both := _among(hashes[-1], theirs)).any():
+                if (both := among(hashes[-1], theirs)).any():
                     shared = other, ids[int(both.argmax())].as_py()
         clashes.append(shared is not None and not _same_start(_episode(source, shared[1]), _episode(*shared)))
         if not clashes[-1]:
             taken.append((source, np.sort(np.concatenate(hashes))))
     return clashes
-
-
-def _among(hashes: Array, ordered: Array) -> Array:
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    return np.asarray(ordered.take(np.searchsorted(ordered, hashes), mode="clip") == hashes)
 
 
 def _episode(log: CommitLog, eps_id: str) -> Episodes | None:

@@ -19,12 +19,11 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import PIECE_COLUMNS, Spec
 from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe
+from rollbeam.io.rolling import FOOTER_BYTES_PER_CHUNK
 from rollbeam.io.write_options import Codec, WriteOptions
 
 FORMAT_VERSION = 1
 FOOTER_KEY = b"rollbeam"
-# Generous: a column chunk's entry in the footer is about 100 bytes, more with statistics of text.
-_FOOTER_BYTES_PER_CHUNK = 256
 
 
 def check_version(version: object, place: object) -> None:
@@ -49,7 +48,7 @@ class Encoder:
         self._schema = to_coded_transitions(sample.slice_rows(0, 1)).schema
         columns = [(field, leaf) for field in fields for leaf in _leaf_columns(field)]
         self._settings = _settings(columns, options)
-        self.group_footer_bytes = len(columns) * _FOOTER_BYTES_PER_CHUNK
+        self.group_footer_bytes = len(columns) * FOOTER_BYTES_PER_CHUNK
         self.footer_bytes = self.file_size(None)
 
     def open(self, sink: Any) -> pq.ParquetWriter:

@@ -13,9 +13,9 @@ from rollbeam.io.formats.endings import explain_endings
 from rollbeam.io.formats.folders import folder_values, with_folder_columns
 from rollbeam.io.formats.names import some
 from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.registry import check_format_name, detect, load_format
+from rollbeam.io.formats.registry import DATASET, check_format_name, detect, load_format
 from rollbeam.io.listing import list_source
-from rollbeam.io.log import COMMITS
+from rollbeam.io.log import holds_dataset
 from rollbeam.io.records import Json, LogState
 from rollbeam.io.storage import Location
 
@@ -54,14 +54,6 @@ class Work:
     @property
     def steps(self) -> int | None:
         return 0 if self.task is None else self.task.steps
-
-
-@dataclass(frozen=True)
-class Planned:
-    """What the planning step of a graph tells the later ones. It travels among the work items."""
-
-    version: int
-    notes: Notes
 
 
 @dataclass(frozen=True)
@@ -142,7 +134,7 @@ class SourceReader:
         source = list_source(root, self.destination)
         below = (each for key, each in known.items() if key != root.url and Location(key).is_within(root))
         earlier = next((each["format"] for each in below), None)
-        is_dataset = not source.files and (root / COMMITS).exists()
+        is_dataset = not source.files and holds_dataset(root)
         if not is_dataset and not any(entry.size for entry in source.files):
             # In a cloud store, a folder goes with its last file. On a disk, it may not be mounted.
             if not source.files and not (earlier and not root.is_local) and not root.exists():
@@ -156,7 +148,7 @@ class SourceReader:
                 raise
             name = earlier  # The converted logs were cleared away, and what is left tells no format.
         parts = self._format(name).parts(source)
-        if not (parts or earlier or (is_dataset and name == "transitions")):
+        if not (parts or earlier or (is_dataset and name == DATASET)):
             raise DataError(
                 f"no files in the {name} format were found",
                 f"Check the path and {option('format')}.",

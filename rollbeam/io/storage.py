@@ -77,6 +77,10 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.url
 
+    @property
+    def is_read_only(self) -> bool:
+        return False
+
     def is_within(self, folder: "Location") -> bool:
         """Whether this is `folder`, or lies below it."""
         return f"{self.url}/".startswith(f"{folder.url.rstrip('/')}/")

@@ -12,10 +12,11 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.committed import find_committed, open_committed, open_log
+from rollbeam.io.committed import find_committed, open_log
 from rollbeam.io.log import DATA, CommitLog
 from rollbeam.io.parquet import DataFile
 from rollbeam.io.records import FileRecord, LogState, OtherVersion
+from rollbeam.io.scanning import Scan, SelectedFile
 from rollbeam.io.storage import Location
 
 # The rest are counted, since one repeated run makes a problem of every episode.
@@ -95,8 +96,8 @@ def _check_file(
             raise DataError(
                 f"has {rows} rows, but the log says {file.totals.steps}", "Restore the log.", place=published
             )
-        for group in range(data.groups):
-            index.add(data.read(group, ()), number, group)
+    for group, batch in enumerate(Scan.of(root, [file], columns=())):
+        index.add(batch, number, group)
 
 
 class _PieceIndex(contextlib.ExitStack):
@@ -147,6 +148,6 @@ def _faults(pieces: Array) -> Iterator[tuple[np.void, str]]:
 
 
 def _id_of(root: Location, file: FileRecord, piece: np.void) -> str:
-    with open_committed(root, file) as data:
-        batch = data.read(int(piece["group"]), ())
+    group = int(piece["group"])
+    (batch,) = Scan(root, [SelectedFile(file, groups=range(group, group + 1))], columns=())
     return str(batch.id_column[int((_id_hashes(batch) == piece["id"]).all(axis=1).argmax())].as_py())

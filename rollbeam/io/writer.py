@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,7 @@ from rollbeam.io.log import STAGING
 from rollbeam.io.open_file import OpenFile
 from rollbeam.io.parquet import Encoder, with_next_observations
 from rollbeam.io.records import FileRecord, Json, later_next_t
+from rollbeam.io.rolling import RollingPolicy, parquet_bytes
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
 
@@ -38,8 +39,19 @@ class Receipt:
     sources: dict[str, Json] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     passed_over: dict[str, int] = field(default_factory=dict)
-    planned_at: int | None = None
     named_ids: bool = False  # The source chose the ids, so the commit checks that they are new.
+
+    @classmethod
+    def merged(cls, receipts: Iterable["Receipt"]) -> "Receipt":
+        whole = cls()
+        for receipt in receipts:
+            whole.merge(receipt)
+        return whole
+
+    @staticmethod
+    def distinct(receipts: Iterable["Receipt"]) -> list["Receipt"]:
+        """Each once, though a runner may deliver it twice."""
+        return list({tuple(file.staged for file in each.files): each for each in receipts}.values())
 
     def merge(self, other: "Receipt") -> None:
         self.files += other.files
@@ -53,7 +65,6 @@ class Receipt:
         later_next_t(self.passed_over, other.passed_over)
         self.notes.merge(other.notes)
         self.named_ids |= other.named_ids
-        self.planned_at = other.planned_at if self.planned_at is None else self.planned_at
 
 
 def check_tags(batch: Episodes, tags: Mapping[str, str]) -> None:
@@ -74,7 +85,7 @@ class StagingWriter:
 
     Pieces may come in any order: an episode is held back until it is whole or `finish` is called, so that
     its rows are contiguous in each file. With `overlap`, rows are encoded on a thread while the caller
-    makes the next ones.
+    makes the next ones. With `on_file`, each file is handed over with a receipt of its own once it is full.
     """
 
     def __init__(
@@ -85,12 +96,14 @@ class StagingWriter:
         *,
         find_breaks: bool = False,
         overlap: bool = False,
+        on_file: Callable[[Receipt], None] | None = None,
     ) -> None:
         self._root, self._options, self._schema, self._overlap = root, options, schema, overlap
+        self._policy, self._on_file = RollingPolicy.of(options), on_file
         self.receipt = Receipt(ledger=Ledger(find_breaks))
         self._gatherer = Gatherer(cut=True)
         self._pending: list[Episodes] = []
-        self._pending_bytes = 0
+        self._pending_rows = self._pending_bytes = 0
         self._encoder: Encoder | None = None
         self._file: OpenFile | None = None
         self._last_file_bytes_per_row = 0.0
@@ -100,10 +113,18 @@ class StagingWriter:
         return self._file.bytes_per_row if self._file else self._last_file_bytes_per_row
 
     @property
+    def _file_rows(self) -> int:
+        return self._file.totals.steps if self._file else 0
+
+    @property
+    def waiting_rows(self) -> int:
+        """Rows of episodes that are held back because they are not whole yet."""
+        return self._gatherer.waiting_steps
+
+    @property
     def buffered_rows(self) -> int:
         """Rows taken in and not yet in a finished file."""
-        pending = sum(batch.num_steps for batch in self._pending)
-        return self._gatherer.waiting_steps + pending + (self._file.totals.steps if self._file else 0)
+        return self.waiting_rows + self._pending_rows + self._file_rows
 
     def write(self, batch: Episodes) -> None:
         if not len(batch):
@@ -119,9 +140,7 @@ class StagingWriter:
             self._queue(unfinished)
         self._flush()
         self._rotate()
-        receipt, self.receipt = self.receipt, Receipt(ledger=Ledger(self.receipt.ledger.find_breaks))
-        receipt.schema = self._schema if receipt.files else None
-        return receipt
+        return self._take_receipt()
 
     def discard(self) -> None:
         """Remove what was written since the last `finish`, as far as the store allows."""
@@ -142,8 +161,10 @@ class StagingWriter:
 
     def _queue(self, batch: Episodes) -> None:
         self._pending.append(batch)
+        self._pending_rows += batch.num_steps
         self._pending_bytes += batch.nbytes
-        if self._gatherer.steps_to_come or self._pending_bytes >= ROW_GROUP_BYTES * 3 // 4:
+        is_due = self._on_file is not None and self._file_rows + self._pending_rows >= self._policy.max_rows
+        if is_due or self._gatherer.steps_to_come or self._pending_bytes >= ROW_GROUP_BYTES * 3 // 4:
             self._flush()
         elif len(self._pending) >= _MOST_PENDING:
             self._pending = [concat([self._conformed(batch) for batch in self._pending])]
@@ -160,7 +181,7 @@ class StagingWriter:
             return
         rows = concat([self._conformed(batch) for batch in self._pending]).joined()
         rows = with_next_observations(rows)
-        self._pending, self._pending_bytes = [], 0
+        self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
         if self._encoder is None:
             self._rotate()
             self._encoder = Encoder(rows, self._options)
@@ -181,7 +202,8 @@ class StagingWriter:
         to_come = self._gatherer.steps_to_come if piece == len(rows) - 1 else 0
         ends = int(rows.offsets[piece + 1]) - start + to_come
         if begins >= 0 and rows.first_t[piece] == 0 and (begins or self._file) and ends > count:
-            if full or not self._has_room(ends):
+            size = (self._file.size if self._file else 0) + ends * self._stored_bytes_per_row
+            if full or not self._policy.holds(self._file_rows + ends, size):
                 count, full = begins, True
             elif begins and count < left:
                 count = begins
@@ -193,37 +215,30 @@ class StagingWriter:
                 target = self._root / STAGING / f"{uuid.uuid4().hex}.staged"
                 self._file = OpenFile(target, encoder, overlap=self._overlap)
             self._file.write(rows.slice_rows(start, start + count), self.receipt.ledger)
-        if full:
+        if full or self._file_rows == self._policy.max_rows:
             self._rotate()
         return count
 
-    def _has_room(self, rows: int) -> bool:
-        """Whether the current file is likely to take `rows` more."""
-        held, size = (self._file.totals.steps, self._file.size) if self._file else (0, 0)
-        cap = self._options.max_rows_per_file
-        fits = size + rows * self._stored_bytes_per_row <= self._options.max_file_size
-        return fits and (cap is None or held + rows <= cap)
-
     def _rows_that_fit(self, rows: Episodes, start: int, count: int, encoder: Encoder) -> int:
-        if self._options.max_rows_per_file is not None:
-            count = min(
-                count, self._options.max_rows_per_file - (self._file.totals.steps if self._file else 0)
-            )
-        room = self._options.max_file_size - (self._file.size if self._file else encoder.footer_bytes)
-        # Parquet stores a byte in four at worst, so well below the cap nothing needs measuring.
-        if not count or 5 * rows.slice_rows(start, start + count).nbytes + encoder.footer_bytes < room:
-            return count
-        if self._stored_bytes_per_row:
-            count = min(count, max(1, int(2 * room / self._stored_bytes_per_row)))
-        while count:
-            size = encoder.file_size(rows.slice_rows(start, start + count)) - encoder.footer_bytes
-            if size <= room:
-                break
-            count = max(0, min(count - 1, int(count * room / size * 0.97)))
-        return count
+        def measure(count: int, room: float) -> float:
+            if (guess := count * self._stored_bytes_per_row) > 2 * room and count > 1:
+                return guess / 2  # So that small files do not each encode all the remaining rows.
+            some = rows.slice_rows(start, start + count)
+            nbytes = some.nbytes + encoder.footer_bytes
+            return parquet_bytes(nbytes, room, lambda: encoder.file_size(some) - encoder.footer_bytes)
+
+        size = self._file.size if self._file else encoder.footer_bytes
+        return self._policy.rows_that_fit(count, self._file_rows, size, measure)
 
     def _rotate(self) -> None:
         if self._file is not None:
             self._last_file_bytes_per_row = self._file.bytes_per_row
             self.receipt.files.append(self._file.finish())
             self._file = None
+            if self._on_file is not None:
+                self._on_file(self._take_receipt())
+
+    def _take_receipt(self) -> Receipt:
+        receipt, self.receipt = self.receipt, Receipt(ledger=Ledger(self.receipt.ledger.find_breaks))
+        receipt.schema = self._schema if receipt.files else None
+        return receipt

@@ -1,8 +1,7 @@
 """An actor: a process without torch that gets a model, plays one fragment, and sends that back."""
 
 import contextlib
-import multiprocessing
-import os
+import pickle
 import signal
 import socket
 import threading
@@ -11,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from rollbeam.acting.actor import Actor
-from rollbeam.acting.environments import EnvFacts, EnvMaker
+from rollbeam.acting.environments import EnvFacts
 from rollbeam.acting.game import Game, open_stepper
 from rollbeam.acting.identity import digest, name_of
 from rollbeam.acting.onnx_files import OwnModel
@@ -24,6 +24,7 @@ from rollbeam.acting.quotas import Endless
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.step_buffer import StepBuffer
 from rollbeam.errors import RollbeamError, describe
+from rollbeam.io.processes import Spawner, exit_with_parent
 from rollbeam.learning.channel import Channel
 
 MAX_FRAGMENT_BYTES = 256 << 20
@@ -53,7 +54,7 @@ class ActorProcess:
     def __init__(self, plan: ActorPlan, item: int, timeout: float, abandon: threading.Event) -> None:
         ours, theirs = socket.socketpair()
         # Not a daemon, which could not start the children of an asynchronous vector environment.
-        self._process = multiprocessing.get_context("spawn").Process(target=_serve, args=(plan, item, theirs))
+        self._process = Spawner().Process(target=_serve, args=(cloudpickle.dumps(plan), item, theirs))
         with theirs:
             self._process.start()
         self._timeout, self._deadline, self._abandon = timeout, 0.0, abandon
@@ -88,10 +89,10 @@ class ActorProcess:
         return self._process.is_alive() and time.monotonic() < self._deadline and not self._abandon.is_set()
 
 
-def _serve(plan: ActorPlan, item: int, connection: socket.socket) -> None:
+def _serve(pickled: bytes, item: int, connection: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the learner's to handle.
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
-    channel = Channel(connection, lambda: True)
+    exit_with_parent()
+    plan, channel = pickle.loads(pickled), Channel(connection, lambda: True)
     with contextlib.suppress(ConnectionError):
         try:
             _play(plan, item, channel)
@@ -104,17 +105,9 @@ def _serve(plan: ActorPlan, item: int, connection: socket.socket) -> None:
             channel.send(_FAILED + message.encode(errors="replace"))
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1.0)
-    os._exit(1)
-
-
 def _play(plan: ActorPlan, item: int, channel: Channel) -> None:
     spec, seed = plan.env.spec, plan.first_seed + item * plan.slots
-    stepper = open_stepper(
-        EnvMaker(plan.env.source, plan.env_kwargs), plan.env, plan.slots, seed, infos=False
-    )
+    stepper = open_stepper(plan.env.maker(plan.env_kwargs), plan.env, plan.slots, seed, infos=False)
     with contextlib.closing(stepper):
         model = OwnModel(channel.receive())
         policy = OnnxPolicy("in training", spec.observation, spec.action, PolicyOptions(), model)

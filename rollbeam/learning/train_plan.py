@@ -11,7 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from rollbeam.acting.environments import EnvFacts, EnvMaker
+from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource
 from rollbeam.acting.identity import digest, masked, name_of
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
@@ -36,7 +36,7 @@ _SHAPING_SETTINGS = ("hidden", "lstm")
 class TrainOptions:
     """The command's options. `steps` is the run's total, counting those before a resume."""
 
-    env: str
+    env: EnvSource
     steps: int
     folder: Location
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""The commands' pipelines: options in, Beam graph out."""
+"""The commands as jobs, each with its public function, and the executors that run them."""

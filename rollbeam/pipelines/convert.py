@@ -1,57 +1,141 @@
-"""`rollbeam convert`: append the source files that the dataset does not hold yet."""
+"""`rollbeam.convert`: append the source files that the dataset does not hold yet."""
 
-import functools
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.commit import Committer, Outcome
-from rollbeam.io.commit_once import as_one, commit_once
 from rollbeam.io.destination import resume_destination
+from rollbeam.io.exports.options import ExportOptions
+from rollbeam.io.exports.snapshot import Snapshot
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.log import COMMITS, CommitLog
-from rollbeam.io.records import Json, later_next_t
-from rollbeam.io.skipped import SkippedList
-from rollbeam.io.sources import Planned, SourceReader, Work
-from rollbeam.io.storage import Location
+from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.registry import DATASET
+from rollbeam.io.listing import source_roots
+from rollbeam.io.log import CommitLog, holds_dataset
+from rollbeam.io.records import Json, LogState, later_next_t
+from rollbeam.io.skipped import SKIPPED, SkippedList
+from rollbeam.io.sources import SourceReader, Work
+from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import Receipt
-from rollbeam.pipelines import lanes as local
-from rollbeam.pipelines.planning import plan_locally, read_with_progress
-from rollbeam.pipelines.running import Progress
+from rollbeam.pipelines.export import ExportJob
+from rollbeam.pipelines.job import Job, Monitor, Phase, Worker
+from rollbeam.pipelines.options import (
+    Age,
+    ColumnMapping,
+    FormatOptions,
+    export_options,
+    read_options,
+    seconds,
+    write_options,
+)
+from rollbeam.pipelines.reading import ReadState, read_work, reading_phases, steps_in, work_digest
+from rollbeam.pipelines.running import Run, runs_job
+from rollbeam.pipelines.write import Stager
 from rollbeam.report.summaries import write_summary
 
 # Of the source datasets' own origins, which every commit repeats.
 _MOST_ORIGINS = 20
 
 
+@runs_job
+def convert(
+    sources: PathLike | Sequence[PathLike],
+    destination: PathLike,
+    *,
+    where: str | None = None,
+    format: str | None = None,
+    mapping: ColumnMapping = None,
+    done_means: str | None = None,
+    time_limit: int | None = None,
+    id_scope: str = "source",
+    spaces: Any = None,
+    videos: bool = True,
+    on_error: str = "fail",
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    min_age: Age = 0,
+    to: str = "transitions",
+    pack: Sequence[str] = (),
+    format_options: FormatOptions = None,
+    max_rows_per_file: int | None = None,
+    max_file_size: int | str | None = None,
+    compress: Mapping[str, str] | None = None,
+    layout: str = "full",
+    tags: Mapping[str, str] | None = None,
+    storage_options: StorageOptions = None,
+    workers: int = 1,
+    beam_args: Sequence[str] = (),
+) -> Run:
+    """Turn logged episodes into a dataset.
+
+    Called again, it converts only the files that are new. The arguments from `to` to `storage_options` are
+    those of `rollbeam.write`.
+
+    Args:
+        sources: A file or folder of logged episodes, or a list of them.
+        destination: A new or existing dataset, local or in a cloud store.
+        where: Selects whole episodes, as in `return > 100 AND hash < 0.8` (docs/selecting.md).
+        format: The sources' format. By default it is detected.
+        mapping: By our column name, where a table keeps it: a name, a list or a glob.
+        done_means: "terminated" or "truncated", for an end whose reason the source does not give.
+        time_limit: An episode of this many steps was truncated.
+        id_scope: "file" if each of a table's files numbers its own episodes.
+        spaces: An environment, as for `rollbeam.record`, whose spaces the episodes have.
+        videos: False leaves out the observations that are kept as video.
+        on_error: "skip" leaves out damaged files and records, and lists them.
+        delimiter: What separates a table's cells, if it is not detected. `decimal` is its decimal mark, and
+            `encoding` that of its text.
+        min_age: Leave younger files for the next run. Give seconds, a timedelta, or text such as "10m".
+        workers: How many processes to use.
+        beam_args: Beam's own options, such as `["--runner=DataflowRunner"]`, to run it elsewhere.
+
+    Returns:
+        What was written, as `rollbeam convert --json` prints it.
+    """
+    root, reading = Location.of(destination, storage_options), read_options(locals())
+    reader = SourceReader(source_roots(sources, storage_options), reading, root, seconds(min_age))
+    if (export := export_options(to, root, locals())) is None:
+        return Run(ConvertJob(reader, root, write_options(locals())), workers, beam_args)
+    (first, *others), is_plain = reader.roots, reading in (ReadOptions(), ReadOptions(DATASET))
+    job = ExportJob.of(
+        export,
+        [reader.roots, reading],
+        lambda staged: ConvertJob(reader, staged, export.staging_options, export),
+        existing=first if is_plain and not others and not tags and holds_dataset(first) else None,
+    )
+    return Run(job, workers, beam_args)
+
+
+@dataclass(kw_only=True)
+class ConvertState(ReadState):
+    """`notes` are those of the latest planning, and `read` those of the work that has been committed."""
+
+    committer: Committer
+    skipped: SkippedList
+    run: str | None
+    outcome: Outcome = field(default_factory=Outcome)
+    read: Notes = field(default_factory=Notes)
+
+    def begin_planning(self) -> None:
+        super().begin_planning()
+        # Planning needs no list of files, which would be the bulk of a graph's state.
+        self.held = replace(self.committer.plan_now(), files=[])
+
+
 @dataclass(frozen=True)
-class _Reading:
-    reader: SourceReader
+class ConvertJob(Job[ConvertState]):
+    """With `export`, the destination is only the staging place for that export's rows."""
 
-    def produce(self, item: Work | Planned, receipt: Receipt) -> Iterator[Episodes]:
-        from rollbeam.transforms.planning import tick_off
-
-        if isinstance(item, Planned):
-            receipt.planned_at = item.version
-            receipt.notes.merge(item.notes)
-            return
-        yield from read_with_progress(self.reader, item, receipt.notes)
-        tick_off([item], receipt.notes)
-        receipt.sources.update(item.sources)
-        later_next_t(receipt.passed_over, item.passed_over)
-        receipt.work += item.fingerprints
-        receipt.named_ids |= item.task is not None and item.task.named_ids
-
-
-@dataclass(frozen=True)
-class ConvertJob:
     reader: SourceReader
     destination: Location
     writing: WriteOptions
+    export: ExportOptions | None = None
 
     def __post_init__(self) -> None:
         for root in self.reader.roots:
@@ -61,109 +145,101 @@ class ConvertJob:
                     "Choose another destination.",
                 )
 
-    def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
-        log, outcome, notes = resume_destination(self.destination), Outcome(), Notes()
-        skipped = SkippedList(self.destination)
-        growing: set[str] = set()
-        while True:  # Planned again when another run gets there first, or a file changes under us.
-            committer, planning = self._committer(log, log.state.version), Notes()
-            work = plan_locally(self.reader, log.state, planning, lanes, progress, busy=growing)
-            while work:
-                cuts = [item.may_commit for item in work]
-                receipts, done = lanes.run(self._stage, work, seconds=local.WAVE_SECONDS, may_stop_after=cuts)
-                receipt = as_one(receipts)  # Step numbers run on from task to task.
-                listed = notes.skipped + planning.skipped + receipt.notes.skipped
-                wave = self._land(committer, log, receipt, growing, functools.partial(skipped.save, listed))
-                if wave.dropped:
-                    break
-                outcome.merge(wave)
-                notes.merge(receipt.notes)
-                notes.skipped += planning.skipped
-                work, planning.skipped = work[done:], []
-            else:
-                notes.merge(planning)
-                return self._summary(log, outcome, notes, skipped)
+    @property
+    def phases(self) -> Sequence[Phase[Any]]:
+        return [*reading_phases(self.reader), Convert(self)]
 
-    def _land(
-        self,
-        committer: Committer,
-        log: CommitLog,
-        receipt: Receipt,
-        growing: set[str],
-        keep_list: Callable[[], None],
-        run: str | None = None,
-    ) -> Outcome:
-        try:
-            if changed := self.reader.changed_since_read(receipt.sources):
-                growing.update(changed)
-                return Outcome(dropped=[receipt])
-            keep_list()  # Before the commit, so that a crash between the two loses no entry.
-            return commit_once(committer, log, receipt, run)
-        except DataError:
-            committer.discard(receipt)
-            raise
+    def start(self, run: str | None) -> ConvertState:
+        committer = Committer(resume_destination(self.destination), self._origin())
+        return ConvertState(committer=committer, skipped=SkippedList(self.destination), run=run)
 
-    def graph(self, pipeline: Any) -> Any:
-        import apache_beam as beam
-
-        from rollbeam.transforms.dask_checks import run_id
-        from rollbeam.transforms.planning import plan_reading
-        from rollbeam.transforms.spread import Collect
-
-        run = run_id(pipeline)
-        skipped = SkippedList(self.destination) if run else None  # One name for all attempts.
-        return (
-            plan_reading(pipeline, self.reader, self.destination)
-            | self._stage()
-            | "CollectReceipts" >> Collect()
-            | "Commit" >> beam.Map(functools.partial(ConvertJob._commit, self, run, skipped))
-        )
-
-    def _committer(self, log: CommitLog, planned_at: int | None) -> Committer:
+    def _origin(self) -> Json:
         origin: Json = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
         if where := self.reader.options.where:
             origin |= {"where": where.text}
-        datasets = (root for root in self.reader.roots if (root / COMMITS).exists())
+        datasets = filter(holds_dataset, self.reader.roots)
         if earlier := [json.loads(text) for root in datasets for text in CommitLog(root).state.origins]:
             origin |= {"from": earlier[:_MOST_ORIGINS]}
-        return Committer(log, origin | self.writing.origin, planned_at=planned_at)
+        return origin | self.writing.origin
 
-    def _stage(self) -> Any:
-        from rollbeam.pipelines.staging import stage_work
-
-        return stage_work(_Reading(self.reader), self.destination, self.writing, find_breaks=True)
-
-    def _commit(self, run: str | None, skipped: Any, receipts: Any) -> Any:
-        from rollbeam.transforms.planning import check_all_ticked_off
-
-        log, receipt = CommitLog(self.destination), as_one(receipts)
-        committer = self._committer(log, receipt.planned_at)
-        skipped = skipped or SkippedList(self.destination)
-        if run in log.state.work:  # The sources may have changed since, which no longer matters.
-            outcome = commit_once(committer, log, receipt, run)
-        else:
-            check_all_ticked_off(receipt.notes)
-            keep_list = functools.partial(skipped.save, receipt.notes.skipped)
-            outcome = self._land(committer, log, receipt, set(), keep_list, run)
-        if outcome.dropped:
+    def result(self, state: ConvertState) -> Json:
+        outcome, notes, listed = state.outcome, state.read, state.skipped.location
+        notes.merge(state.notes)
+        if state.outdated:
             outcome.warnings.append(
                 "Another run converted some of these files first, or one changed. Run again."
             )
-        return self._summary(log, outcome, receipt.notes, skipped)
-
-    def _summary(self, log: CommitLog, outcome: Outcome, notes: Notes, skipped: SkippedList) -> Json:
         if notes.skipped:
-            outcome.warnings.append(f"All that was skipped is listed in {skipped.location}.")
+            folder = self.destination if self.export is None else Snapshot(self.export).folder
+            outcome.warnings.append(f"All that was skipped is listed in {folder / SKIPPED / listed.name}.")
+        has_sources = bool(state.committer.log.state.sources)
         return write_summary(
             self.destination,
             outcome,
             notes,
-            already_done=bool(log.state.sources)
-            and not outcome.totals.steps
-            and not (notes.warnings or notes.skipped),
+            keeps_breaks=self.export is None or not self.export.writer.needs_final_observation,
+            already_done=has_sources and not outcome.totals.steps and not (notes.warnings or notes.skipped),
             repeats_dropped=notes.counts["repeats_dropped"],
             changed_sources=notes.counts["changed_sources"],
             waiting_sources=notes.counts["waiting_sources"],
             skipped=len(notes.skipped),
             breaks=outcome.ledger.breaks,
         )
+
+
+@dataclass(frozen=True)
+class Convert(Phase[ConvertState]):
+    """Reads the planned work, stages its rows, and commits them with a record of their sources."""
+
+    job: ConvertJob
+    commits = True
+
+    def plan(self, state: ConvertState) -> Sequence[Work]:
+        work, state.work, state.held = state.work, [], LogState()
+        return work
+
+    def amount(self, items: Sequence[Work]) -> tuple[str, int | None]:
+        return steps_in(items)
+
+    def digest(self, items: Sequence[Work]) -> str:
+        return work_digest(items)
+
+    def may_stop_after(self, item: Work) -> bool:
+        return item.may_commit
+
+    def worker(self, monitor: Monitor) -> Worker:
+        def read(work: Work, receipt: Receipt) -> Iterator[Episodes]:
+            yield from read_work(self.job.reader, work, receipt.notes, monitor)
+            receipt.sources.update(work.sources)
+            later_next_t(receipt.passed_over, work.passed_over)
+            receipt.work += work.fingerprints
+            receipt.named_ids |= work.task is not None and work.task.named_ids
+
+        job = self.job
+        return Stager(job.destination, job.writing, monitor, read, job.export, find_breaks=True, overlap=True)
+
+    def has_committed(self, state: ConvertState) -> bool:
+        return state.run in state.committer.log.state.work
+
+    def finish(self, state: ConvertState, receipts: list[Receipt]) -> None:
+        if not receipts:
+            return
+        receipt = Receipt.merged(receipts)  # Step numbers run on from task to task, so all land or none.
+        try:
+            if not self.has_committed(state):
+                if changed := self.job.reader.changed_since_read(receipt.sources):
+                    state.growing.update(changed)
+                    state.outdated = True
+                    return
+                # Before the commit, so that a crash between the two loses no entry.
+                state.skipped.save(state.read.skipped + state.notes.skipped + receipt.notes.skipped)
+            outcome = state.committer.commit([receipt], state.run)
+        except DataError:
+            state.committer.discard(receipt)
+            raise
+        state.outdated = bool(outcome.dropped)
+        if not state.outdated:
+            state.outcome.merge(outcome)
+            state.read.merge(receipt.notes)
+            # Their sources are in the log now, so planning again would not name them.
+            state.read.skipped, state.notes.skipped = state.read.skipped + state.notes.skipped, []

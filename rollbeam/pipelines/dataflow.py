@@ -10,7 +10,7 @@ from apache_beam.options.pipeline_options import GoogleCloudOptions, SetupOption
 from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
 from packaging.utils import canonicalize_name
 
-from rollbeam.errors import RollbeamError, UsageError, describe, require
+from rollbeam.errors import RollbeamError, UsageError, describe, option, require
 from rollbeam.io.stores.secrets import without_secrets
 from rollbeam.pipelines import needs, wheels
 from rollbeam.pipelines.user_code import find_user_code
@@ -67,8 +67,9 @@ def stage_code(job: Any, options: Any, folder: Path) -> list[str]:
         # Not installed by name unasked: one from a private registry could be a stranger's on the public one.
         if (others := sorted(imported - known.keys())) and not brings_packages:
             warnings.append(
-                f"the job's code imports {', '.join(wheels.pinned(name) or name for name in others)}, which "
-                "the workers may lack. List them in a file, and add --requirements_file after `--`."
+                f"the job's code imports {', '.join(wheels.pinned(name) or name for name in others)}, "
+                "which the workers may lack. List them in a file, and add --requirements_file to "
+                f"{option('beam_args')}."
             )
     if code.files:
         staged.append(wheels.write_wheel(folder, "rollbeam_job_modules", "0", code.files))

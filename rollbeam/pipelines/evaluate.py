@@ -1,46 +1,135 @@
-"""`rollbeam evaluate`: one reading of the data for all policies, after one more if models are fitted."""
+"""`rollbeam.evaluate`: one reading of the data for all policies, after one more if models are fitted."""
 
 import datetime
-import functools
 import hashlib
 import importlib.metadata
 import json
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError, option
+from rollbeam.evaluation.candidates import ModelColumn, Policies
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.tally import Tally
+from rollbeam.evaluation.usual_names import is_usual
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.records import Json, LogState
-from rollbeam.io.sources import Planned, SourceReader, Work
-from rollbeam.io.storage import Location
-from rollbeam.pipelines.lanes import Lanes, current_notes
-from rollbeam.pipelines.planning import plan_locally, read_with_progress
-from rollbeam.pipelines.running import Progress
+from rollbeam.io.formats.options import WantedColumns
+from rollbeam.io.listing import source_roots
+from rollbeam.io.records import Json, compact_time
+from rollbeam.io.sources import SourceReader, Work
+from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, Worker
+from rollbeam.pipelines.options import ColumnMapping, FormatOptions, read_options
+from rollbeam.pipelines.reading import ReadState, read_work, reading_phases, steps_in, work_digest
+from rollbeam.pipelines.running import Run, runs_job
+from rollbeam.report.pages import report_location
 from rollbeam.report.summaries import note_warnings
 
-# Each share carries the fitted models and gives a tally, so their number is capped.
+# In a graph each share carries the fitted models, so their number is capped.
 _MOST_SHARES = 1024
 _RESULT_START = re.compile(rb'\s*\{\s*"gamma": [^,]+,\s*"truncation": ')
+_Share = tuple[Any, list[Work]]
 
 
-@dataclass
-class _Share:
-    """Some of the work, and what is known so far. The first also has the plan's notes and fingerprint."""
+@runs_job
+def evaluate(
+    data: PathLike | Sequence[PathLike],
+    policies: Policies,
+    *,
+    action_names: str | Sequence[str] | None = None,
+    gamma: float = 1.0,
+    estimators: str | Sequence[str] | None = None,
+    truncation: str = "end",
+    clip_weights: float | None = None,
+    return_range: str | Sequence[float] | None = None,
+    q_column: ModelColumn = None,
+    v_column: ModelColumn = None,
+    next_v_column: ModelColumn = None,
+    fqe: str | None = None,
+    fqe_updates: int | None = None,
+    fit_behaviour: bool = False,
+    cluster: str | None = None,
+    seed: int = 0,
+    output: PathLike | None = None,
+    report: PathLike | None = None,
+    where: str | None = None,
+    format: str | None = None,
+    mapping: ColumnMapping = None,
+    done_means: str | None = None,
+    time_limit: int | None = None,
+    id_scope: str = "source",
+    spaces: Any = None,
+    videos: bool = True,
+    on_error: str = "fail",
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    format_options: FormatOptions = None,
+    storage_options: StorageOptions = None,
+    workers: int = 1,
+    beam_args: Sequence[str] = (),
+) -> Run:
+    """Estimate each policy's expected discounted return from episodes that another policy logged.
 
-    tally: Tally
-    work: list[Work] = field(default_factory=list)
-    notes: Notes = field(default_factory=Notes)
+    The arguments from `where` on are those of `rollbeam.convert`.
+
+    Args:
+        data: A dataset, or anything that `rollbeam.convert` reads.
+        policies: A policy as `rollbeam.record` takes it, a list of them, or a mapping from name to policy.
+            `prob:NAME` takes the probabilities of the logged actions from a column, and `column:NAME` their
+            logarithms.
+        action_names: The actions as the logs spell them, in the order of the policies' outputs.
+        gamma: The discount, from 0 to 1.
+        estimators: Keys from docs/evaluation.md, such as `wpdis` and `wdr`, or `all` or `none`. Some fit a
+            model unless columns give one. By default, those that need no fit.
+        truncation: `end` stops the return at a truncation, and `bootstrap` adds the model's value there.
+        clip_weights: The most that a weight counts for.
+        return_range: The least and greatest discounted return possible. Intervals then allow for
+            outcomes that the logs never show, and stay within the range.
+        q_column: The column with a model's value of the logged action, or one for each policy.
+        v_column: The same for the model's mean value under the policy.
+        next_v_column: The same at `new_obs`, for `bootstrap`.
+        fqe: The kind of model to fit: `auto`, `tabular` or `neural`.
+        fqe_updates: The gradient steps of a neural one.
+        fit_behaviour: Estimate `action_logp` by cloning the logged actions.
+        cluster: The column whose episodes are resampled together, or `none`. By default, one with a usual
+            name for a user, such as `user_id`.
+        seed: Decides the bootstrap's resamples, and the fits.
+        output: Also save the result here, as JSON. `{time}` in the name stands for now.
+        report: Also save a page with charts here, as HTML. `{time}` likewise.
+
+    Returns:
+        The estimates, 95% intervals, verdicts and ranking that docs/evaluation.md describes.
+    """
+    options, reading = EvaluationOptions.from_arguments(locals()), read_options(locals())
+    reading = replace(reading, columns=WantedColumns(options.columns, is_usual))
+    reader, now = SourceReader(source_roots(data, storage_options), reading), compact_time(time.time())
+    saved, page = (
+        None if path is None else os.fspath(path).replace("{time}", now) for path in (output, report)
+    )
+    job = EvaluateJob(
+        reader,
+        options,
+        None if saved is None else Location.of(saved, storage_options),
+        None if page is None else report_location(page, storage_options),
+    )
+    return Run(job, workers, beam_args)
+
+
+@dataclass(kw_only=True)
+class EvaluateState(ReadState):
+    models: Any = None
     fingerprint: str = ""
+    tally: Tally | None = None
 
 
 @dataclass(frozen=True)
-class EvaluateJob:
+class EvaluateJob(Job[EvaluateState]):
     """The result also goes to `output` as JSON and to `report` as HTML."""
 
     reader: SourceReader
@@ -48,98 +137,31 @@ class EvaluateJob:
     output: Location | None = None
     report: Location | None = None
 
-    def run_locally(self, lanes: Lanes, progress: Progress) -> Json:
-        self._check_destinations()
-        work = plan_locally(self.reader, LogState(), lanes.notes, lanes, progress)
-        evaluator, models = Evaluator(self.options), None
-        if self.options.fits:
-            done = [0.0]
-            progress("percent of the fit", 100, lambda: int(100 * done[0]))
-            models = evaluator.fit(self._read(work, Notes()), functools.partial(done.__setitem__, 0))
-            progress("steps", None, lambda: lanes.advanced)
-        tallies, _ = lanes.run(functools.partial(_tallying, self.reader, self.options, models), work)
-        return self._finish(_Share(evaluator.merge(tallies), [], lanes.notes, _fingerprint(work)))
+    @property
+    def phases(self) -> Sequence[Phase[Any]]:
+        return [*reading_phases(self.reader), *[Fit(self)] * self.options.fits, Score(self)]
 
-    def graph(self, pipeline: Any) -> Any:
-        import apache_beam as beam
-
-        from rollbeam.transforms.planning import plan_reading
-        from rollbeam.transforms.spread import Collect, Spread
-
-        return (
-            plan_reading(pipeline, self.reader)
-            | "CollectWork" >> Collect()
-            | "FitAndShare" >> beam.FlatMap(self._shares)
-            | "SpreadShares" >> Spread()
-            | "Tally" >> beam.Map(self._tallied)
-            | "Merge" >> beam.CombineGlobally(self._merged).without_defaults()
-            | "Finish" >> beam.Map(self._checked_finish)
-        )
-
-    def _check_destinations(self) -> None:
-        """A missing bucket or a refused key should not wait until the work is done."""
+    def start(self, run: str | None) -> EvaluateState:
         if self.report is not None:
-            self.report.size()
+            self.report.size()  # A missing bucket or a refused key should not wait until the work is done.
         if self.output is not None and self.output.exists() and not _is_a_result(self.output):
             raise UsageError(
                 "something that is not a result is there",
                 "Give a new name.",
                 place=f"{option('output')} {self.output}",
             )
+        return EvaluateState()
 
-    def _read(self, work: Iterable[Work], notes: Notes) -> Iterator[Episodes]:
-        return (batch for item in work for batch in self.reader.read(item, notes))
-
-    def _shares(self, items: Any) -> Iterator[Any]:
-        self._check_destinations()
-        work, evaluator = [item for item in items if isinstance(item, Work)], Evaluator(self.options)
-        models = evaluator.fit(self._read(work, Notes()))
-        planned = next(item for item in items if isinstance(item, Planned))
-        yield _Share(evaluator.start(models), [], planned.notes, _fingerprint(work))
-        count = min(len(work), _MOST_SHARES)
-        for share in range(count):
-            yield _Share(evaluator.start(models), work[share::count])
-
-    def _tallied(self, share: Any) -> Any:
-        from rollbeam.transforms.planning import tick_off
-
-        evaluator, notes = Evaluator(self.options), Notes()
-        tick_off(share.work, notes)
-        tally = evaluator.start(share.tally.models)
-        notes.merge(share.notes)
-        for batch in self._read(share.work, notes):
-            evaluator.add(tally, batch)
-        return _Share(evaluator.flush(tally), [], notes, share.fingerprint)
-
-    def _merged(self, shares: Any) -> Any:
-        evaluator = Evaluator(self.options)
-        merged = _Share(evaluator.start())
-        for share in shares:
-            evaluator.merge([merged.tally, share.tally])
-            merged.notes.merge(share.notes)
-            merged.fingerprint = merged.fingerprint or share.fingerprint
-        return merged
-
-    def _checked_finish(self, share: Any) -> Any:
-        from rollbeam.transforms.planning import check_all_ticked_off
-
-        check_all_ticked_off(share.notes)
-        return self._finish(share)
-
-    def _finish(self, share: Any) -> dict[str, Any]:
-        tally, notes, where = share.tally, share.notes, self.reader.options.where
+    def result(self, state: EvaluateState) -> Json:
+        tally, notes, where = state.tally, state.notes, self.reader.options.where
+        assert tally is not None
         if where is not None and not tally.ledger.totals.steps:
             raise DataError(where.none_selected)
         result = Evaluator(self.options).result(tally)
+        sources = [{"path": str(root), "commit": notes.commits.get(str(root))} for root in self.reader.roots]
         result |= {
             "warnings": note_warnings(notes) + result["warnings"],
-            "data": {
-                "sources": [
-                    {"path": str(root), "commit": notes.commits.get(str(root))} for root in self.reader.roots
-                ],
-                "where": where and where.text,
-                "fingerprint": share.fingerprint,
-            },
+            "data": {"sources": sources, "where": where and where.text, "fingerprint": state.fingerprint},
             "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "rollbeam": importlib.metadata.version("rollbeam"),
         }
@@ -152,28 +174,96 @@ class EvaluateJob:
         return result
 
 
+@dataclass(frozen=True)
+class Fit(Phase[EvaluateState]):
+    """Has one worker read all the data and fit the models."""
+
+    job: EvaluateJob
+
+    def plan(self, state: EvaluateState) -> Sequence[list[Work]]:
+        return [state.work]
+
+    def amount(self, items: Sequence[list[Work]]) -> tuple[str, int | None]:
+        return "percent of the fit", 100
+
+    def digest(self, items: Sequence[list[Work]]) -> str:
+        return work_digest([work for item in items for work in item])
+
+    def worker(self, monitor: Monitor) -> Worker:
+        shown = 0
+
+        def show(share: float) -> None:
+            nonlocal shown
+            monitor.advance(int(100 * share) - shown)
+            shown = int(100 * share)
+
+        def fit(work: list[Work]) -> Any:
+            batches = (batch for each in work for batch in self.job.reader.read(each, Notes()))
+            return Evaluator(self.job.options).fit(batches, show)
+
+        return Mapper(fit)
+
+    def finish(self, state: EvaluateState, receipts: list[Any]) -> None:
+        (state.models,) = receipts
+
+
+@dataclass(frozen=True)
+class Score(Phase[EvaluateState]):
+    """Scores the logged steps under each policy, and merges the workers' sums."""
+
+    job: EvaluateJob
+
+    def plan(self, state: EvaluateState) -> Sequence[_Share]:
+        work, state.work = state.work, []
+        contents = " ".join(sorted(fingerprint for each in work for fingerprint in each.fingerprints))
+        state.fingerprint = hashlib.sha256(contents.encode()).hexdigest()
+        size = 1 + len(work) // _MOST_SHARES
+        return [(state.models, work[start : start + size]) for start in range(0, len(work), size)]
+
+    def amount(self, items: Sequence[_Share]) -> tuple[str, int | None]:
+        return steps_in([work for _, share in items for work in share])
+
+    def digest(self, items: Sequence[_Share]) -> str:
+        return work_digest([work for _, share in items for work in share])
+
+    def worker(self, monitor: Monitor) -> Worker:
+        return _Scorer(self.job, monitor)
+
+    def merge(self, receipts: list[tuple[Tally, Notes]]) -> list[tuple[Tally, Notes]]:
+        return [self._merged(receipts, None, Notes())] if len(receipts) > 1 else receipts
+
+    def finish(self, state: EvaluateState, receipts: list[tuple[Tally, Notes]]) -> None:
+        state.tally, _ = self._merged(receipts, state.models, state.notes)
+
+    def _merged(self, receipts: list[tuple[Tally, Notes]], models: Any, notes: Notes) -> tuple[Tally, Notes]:
+        evaluator = Evaluator(self.job.options)
+        for _, more in receipts:
+            notes.merge(more)
+        return evaluator.merge([evaluator.start(models), *(tally for tally, _ in receipts)]), notes
+
+
+class _Scorer:
+    def __init__(self, job: EvaluateJob, monitor: Monitor) -> None:
+        self._reader, self._evaluator, self._monitor = job.reader, Evaluator(job.options), monitor
+        self._tally: Tally | None = None
+        self._notes = Notes()
+
+    def process(self, item: _Share) -> None:
+        self._tally = self._tally or self._evaluator.start(item[0])
+        for work in item[1]:
+            for batch in read_work(self._reader, work, self._notes, self._monitor):
+                self._evaluator.add(self._tally, batch)
+
+    def finish(self) -> list[tuple[Tally, Notes]]:
+        return [] if self._tally is None else [(self._evaluator.flush(self._tally), self._notes)]
+
+    def discard(self) -> None:
+        pass
+
+
 def _is_a_result(location: Location) -> bool:
-    """Or an empty file, such as `mktemp` leaves."""
+    """Whether a file is an earlier result, or empty as `mktemp` leaves it."""
     if (size := location.size()) is None:
         return False
     with location.open() as file:
         return not size or _RESULT_START.match(file.read(256)) is not None
-
-
-def _fingerprint(work: Sequence[Work]) -> str:
-    """Of the content of the files that are read, wherever they lie."""
-    return hashlib.sha256(
-        " ".join(sorted(one for item in work for one in item.fingerprints)).encode()
-    ).hexdigest()
-
-
-def _read(work: Any, reader: SourceReader) -> Iterator[Episodes]:
-    return read_with_progress(reader, work, current_notes())
-
-
-def _tallying(reader: SourceReader, options: EvaluationOptions, models: Any) -> Any:
-    import apache_beam as beam
-
-    from rollbeam.transforms.evaluate import TallyEpisodes
-
-    return "Read" >> beam.FlatMap(_read, reader) | TallyEpisodes(options, models)

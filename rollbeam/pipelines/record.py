@@ -1,98 +1,128 @@
-"""`rollbeam record`: play the work items that the dataset does not hold yet."""
+"""`rollbeam.record`: play the work items that the dataset does not hold yet."""
 
-import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from rollbeam.acting.environments import EnvLike
+from rollbeam.acting.policy_spec import PolicyLike
 from rollbeam.acting.rollout import Player
 from rollbeam.acting.work import RolloutOptions, RolloutPlan, plan_rollout
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import same_values
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, option
 from rollbeam.io.commit import Committer, Outcome, publish
-from rollbeam.io.commit_once import as_one, commit_once
 from rollbeam.io.destination import open_destination
-from rollbeam.io.log import CommitLog
-from rollbeam.io.records import Json, LogState
-from rollbeam.io.storage import Location
+from rollbeam.io.records import Json
+from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import Receipt
-from rollbeam.pipelines import lanes as local
-from rollbeam.pipelines.running import Progress
+from rollbeam.pipelines.export import ExportJob
+from rollbeam.pipelines.job import Job, Monitor, Phase, State, Worker
+from rollbeam.pipelines.options import FormatOptions, export_options, write_options
+from rollbeam.pipelines.running import Run, runs_job
+from rollbeam.pipelines.write import Stager
 from rollbeam.report.summaries import write_summary
+
+_Item = tuple[RolloutPlan, int]
+
+
+@runs_job
+def record(
+    env: EnvLike,
+    dataset: PathLike,
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    policy: PolicyLike = "random",
+    seed: int | None = None,
+    num_envs: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    deterministic: bool = False,
+    infos: bool = False,
+    to: str = "transitions",
+    pack: Sequence[str] = (),
+    format_options: FormatOptions = None,
+    max_rows_per_file: int | None = None,
+    max_file_size: int | str | None = None,
+    compress: Mapping[str, str] | None = None,
+    layout: str = "full",
+    tags: Mapping[str, str] | None = None,
+    storage_options: StorageOptions = None,
+    workers: int = 1,
+    beam_args: Sequence[str] = (),
+) -> Run:
+    """Play a policy in an environment, and write its steps.
+
+    Called again with the same arguments and seed, it adds only what is missing. The arguments from `to` to
+    `storage_options` are those of `rollbeam.write`.
+
+    Args:
+        env: A Gymnasium id, `package.module:factory`, a function that builds the environment, or the
+            environment itself, which is copied and left as it is.
+        dataset: A new or existing dataset, local or in a cloud store.
+        episodes: Exactly this many episodes. Give this or `steps`.
+        steps: Whole episodes of this many steps in all, or a little more.
+        policy: A policy's file or name (docs/policies.md), a function of `obs`, a factory, a torch module or
+            a Stable-Baselines3 model.
+        seed: Without one, a fresh seed is drawn and shown.
+        num_envs: How many environments to step together.
+        env_kwargs: For `gymnasium.make` or the factory.
+        deterministic: Take the most likely action instead of sampling.
+        infos: Keep each step's info, as JSON.
+        workers: How many processes to use.
+        beam_args: Beam's own options, such as `["--runner=DataflowRunner"]`, to run it elsewhere.
+
+    Returns:
+        What was written, as `rollbeam record --json` prints it.
+    """
+    rollout, root = RolloutOptions.from_arguments(locals()), Location.of(dataset, storage_options)
+    notice = None
+    if seed is None:
+        notice = "Seed", f"{rollout.seed}. To resume or repeat this run, add {option('seed', rollout.seed)}."
+    if (export := export_options(to, root, locals())) is None:
+        return Run(RecordJob(rollout, root, write_options(locals())), workers, beam_args, notice)
+    plan = plan_rollout(rollout)
+    export.writer.check_spec(plan.spec)
+    job = ExportJob.of(
+        export,
+        [plan.origin(), infos, export.writing.tags],
+        lambda staged: RecordJob(rollout, staged, export.staging_options),
+        resumes=True,
+    )
+    return Run(job, workers, beam_args, notice)
+
+
+@dataclass(kw_only=True)
+class RecordState(State):
+    plan: RolloutPlan
+    committer: Committer
+    run: str | None
+    outcome: Outcome = field(default_factory=Outcome)
+
+    def unplayed(self) -> list[_Item]:
+        held, plan = self.committer.log.state.work, self.plan
+        return [(plan, index) for index in range(plan.item_count) if _work_id(plan, index) not in held]
 
 
 def _work_id(plan: RolloutPlan, index: int) -> str:
     return f"{plan.key}/{index}"
 
 
-def _remaining(plan: RolloutPlan, state: LogState) -> list[int]:
-    return [index for index in range(plan.item_count) if _work_id(plan, index) not in state.work]
-
-
-class _Playing:
-    def __init__(self) -> None:
-        self._player: Player | None = None
-
-    def produce(self, item: tuple[RolloutPlan, int], receipt: Receipt) -> Iterator[Episodes]:
-        plan, index = item
-        self._player = self._player or Player(plan)
-        for batch in self._player.play(index):
-            yield batch
-            local.advance(
-                batch.num_steps if plan.options.steps else int((batch.endings != Ending.OPEN).sum())
-            )
-        receipt.work.append(_work_id(plan, index))
-
-
 @dataclass(frozen=True)
-class RecordJob:
+class RecordJob(Job[RecordState]):
     """`rollout.seed` must be set, so that a retried planning step plans the same work."""
 
     rollout: RolloutOptions
     destination: Location
     writing: WriteOptions
 
-    def run_locally(self, lanes: local.Lanes, progress: Progress) -> Json:
-        log, plan = self._open()
-        committer, outcome = self._committer(log, plan), Outcome()
-        unplayed = _remaining(plan, log.state)
-        already_done = len(unplayed) < plan.item_count
-        if unplayed:
-            progress(
-                "steps" if self.rollout.steps else "episodes",
-                sum(map(plan.expected, unplayed)),
-                lambda: lanes.advanced,
-            )
-        while unplayed:
-            receipts, _ = lanes.run(
-                self._stage, [(plan, index) for index in unplayed], seconds=local.WAVE_SECONDS
-            )
-            wave = committer.commit(receipts)
-            outcome.merge(wave)
-            already_done |= any(not log.state.work.isdisjoint(receipt.work) for receipt in wave.dropped)
-            unplayed = _remaining(plan, log.state)
-        return write_summary(self.destination, outcome, seed=self.rollout.seed, already_done=already_done)
+    @property
+    def phases(self) -> Sequence[Phase[Any]]:
+        return [Play(self)]
 
-    def graph(self, pipeline: Any) -> Any:
-        import apache_beam as beam
-
-        from rollbeam.transforms.dask_checks import run_id
-        from rollbeam.transforms.spread import Begin, Collect, Spread
-
-        return (
-            pipeline
-            | "Plan" >> Begin(self._items)
-            | Spread()
-            | self._stage()
-            | Collect()
-            | "Commit" >> beam.Map(functools.partial(RecordJob._commit, self, run_id(pipeline)))
-        )
-
-    def _open(self) -> tuple[CommitLog, RolloutPlan]:
-        log = open_destination(self.destination)
-        plan = plan_rollout(self.rollout)
+    def start(self, run: str | None) -> RecordState:
+        log, plan = open_destination(self.destination), plan_rollout(self.rollout)
         if log.state.schema is not None:
             for name, theirs in plan.spec.spaces.items():
                 if not same_values(ours := log.state.schema.spec.spaces[name], theirs):
@@ -103,27 +133,53 @@ class RecordJob:
                         place=self.destination,
                     )
         publish(log)
-        return log, plan
+        origin = {"command": "record", **plan.origin(), **self.writing.origin}
+        return RecordState(plan=plan, committer=Committer(log, origin), run=run)
 
-    def _committer(self, log: CommitLog, plan: RolloutPlan) -> Committer:
-        return Committer(log, {"command": "record", **plan.origin(), **self.writing.origin})
-
-    def _stage(self) -> Any:
-        from rollbeam.pipelines.staging import stage_work
-
-        return stage_work(_Playing(), self.destination, self.writing)
-
-    def _items(self) -> Any:
-        log, plan = self._open()
-        return [(plan, index) for index in _remaining(plan, log.state)]
-
-    def _commit(self, run: str | None, receipts: Any) -> Any:
-        log, plan = self._open()
-        committer = self._committer(log, plan)
-        outcome = commit_once(committer, log, as_one(receipts), run) if run else committer.commit(receipts)
-        if left := len(_remaining(plan, log.state)):
-            outcome.warnings.append(
+    def result(self, state: RecordState) -> Json:
+        left = len(state.unplayed()) if state.outdated else 0
+        if left:
+            state.outcome.warnings.append(
                 f"{left} work items clashed with another writer. Run again to record them."
             )
-        already_done = sum(len(receipt.work) for receipt in receipts) < plan.item_count
-        return write_summary(self.destination, outcome, seed=self.rollout.seed, already_done=already_done)
+        already_done = state.outcome.work + left < state.plan.item_count
+        return write_summary(
+            self.destination, state.outcome, seed=self.rollout.seed, already_done=already_done
+        )
+
+
+@dataclass(frozen=True)
+class Play(Phase[RecordState]):
+    """Plays the work items, stages their rows and commits them."""
+
+    job: RecordJob
+    commits = True
+
+    def plan(self, state: RecordState) -> Sequence[_Item]:
+        return state.unplayed()
+
+    def amount(self, items: Sequence[_Item]) -> tuple[str, int | None]:
+        unit = "steps" if self.job.rollout.steps else "episodes"
+        return unit, sum(plan.expected(index) for plan, index in items)
+
+    def worker(self, monitor: Monitor) -> Worker:
+        player: Player | None = None
+
+        def play(item: _Item, receipt: Receipt) -> Iterator[Episodes]:
+            nonlocal player
+            plan, index = item
+            player = player or Player(plan)
+            for batch in player.play(index):
+                yield batch
+                monitor.advance(
+                    batch.num_steps if plan.options.steps else int((batch.endings != Ending.OPEN).sum())
+                )
+            receipt.work.append(_work_id(plan, index))
+
+        return Stager(self.job.destination, self.job.writing, monitor, play, overlap=True)
+
+    def finish(self, state: RecordState, receipts: list[Receipt]) -> None:
+        if receipts:
+            outcome = state.committer.commit(receipts, state.run)
+            state.outcome.merge(outcome)
+            state.outdated = bool(outcome.dropped)

@@ -14,7 +14,7 @@ from rollbeam.errors import UsageError, describe
 
 # Every worker downloads them at its start. Weights belong in a bucket or an image.
 MOST_BYTES = 100 << 20
-_USE_AN_IMAGE = "Install it in an image, and add --sdk_container_image after `--`."
+_USE_AN_IMAGE = "Install it in an image, and name that with Beam's --sdk_container_image."
 
 
 @dataclass

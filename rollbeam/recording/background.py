@@ -15,18 +15,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import Json
 from rollbeam.io.retry import retries_so_far
+from rollbeam.io.rolling import RollingPolicy
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt
+from rollbeam.io.writer import Receipt, StagingWriter
 from rollbeam.recording import exits
 from rollbeam.recording.delivery import deliver
-from rollbeam.recording.rotation import Rotator
 from rollbeam.recording.spool import NO_FORK, Parcel, Spool
 
 # Rows that wait in memory: enough to ride out the compression of one long episode of images.
@@ -88,7 +88,7 @@ class Background:
         """The dataset's columns, and those admitted since."""
         self._settings = settings
         self._spool = Spool(settings.spool_home, settings.root, self.id)
-        self._rotator: Rotator | None = None
+        self._writer: StagingWriter | None = None
         self._batches: collections.deque[Episodes] = collections.deque()
         self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
         self._backlog: collections.deque[Parcel] = collections.deque()
@@ -249,15 +249,15 @@ class Background:
             except queue.Empty:
                 request = None
             last = self.closing
-            if self._rotator is None or self._rotator.empty:
+            if self._writer is None or not self._writer.buffered_rows:
                 oldest = looked
             looked = time.monotonic()
             try:
                 with NO_FORK:
                     self._collect()
                     due = time.monotonic() - oldest >= patience
-                    if self._rotator is not None and (due or last or request or self._failed):
-                        self._rotator.finish()
+                    if self._writer is not None and (due or last or request or self._failed):
+                        self._writer.finish()
             except BaseException as error:  # Told now: the sender may take long to finish.
                 self._spool_error, self.alert = error, True
                 return
@@ -274,11 +274,18 @@ class Background:
             self._add(batch)
 
     def _add(self, batch: Episodes) -> None:
-        if self._rotator is None:
+        if self._writer is None:
             while not self._spool.claim():  # A recorder that was starting took it for abandoned.
                 time.sleep(_POLL_SECONDS)
-            self._rotator = Rotator(self._spool.folder, self._settings.options, self.schema, self._save)
-        self._rotator.add(batch)
+            self._writer = StagingWriter(
+                self._spool.folder, self._settings.options, self.schema, on_file=self._save
+            )
+        self._writer.write(batch)
+        # Running episodes that outgrow a file will be cut anyway, so they need not wait for their end.
+        waiting, running = self._writer.waiting_rows, max(1, int((batch.endings == Ending.OPEN).sum()))
+        policy = RollingPolicy.of(self._settings.options)
+        if not policy.holds(waiting // running + 1, waiting * batch.nbytes / batch.num_steps) and waiting:
+            self._writer.finish()
 
     def _save(self, receipt: Receipt) -> None:
         parcel = self._spool.save(receipt, self._settings.origin)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollbeam.io.exports.build import Written
 from rollbeam.io.exports.options import ExportOptions
+from rollbeam.io.formats.registry import writer_class
 from rollbeam.io.records import Json
 from rollbeam.report.summaries import totals_json, write_summary_text
 
@@ -27,12 +28,5 @@ def export_summary(
 
 
 def export_summary_text(summary: Mapping[str, Any]) -> str:
-    lines = [write_summary_text(summary)]
-    if "rllib" in summary:
-        lines.append("Read it in RLlib with:")
-        for method, settings in summary["rllib"].items():
-            if arguments := ", ".join(f"{name}={value!r}" for name, value in settings.items()):
-                lines.append(f"  config.{method}({arguments})")
-    if summary.get("format") == "rllib-episodes":
-        lines.append("For whole-episode returns, MARWIL also needs the buffer class in docs/exporting.md.")
-    return "\n".join(lines)
+    advice = writer_class(summary["format"]).advice(dict(summary)) if "format" in summary else []
+    return "\n".join([write_summary_text(summary), *advice])

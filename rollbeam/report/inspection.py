@@ -2,15 +2,25 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.filesize import decimal
 
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.inspecting import Description
-from rollbeam.io.records import Json
+from rollbeam.io.records import Json, LogState
 from rollbeam.io.storage import Location
 from rollbeam.report.summaries import counted, note_warnings, totals_json
+
+
+@dataclass
+class Description:
+    """`state` is the log's, or what converting the selection would give. `sizes` are its files'."""
+
+    state: LogState
+    sizes: list[int]
+    by: str | None = None
+    groups: list[Json] | None = None
 
 
 def inspection(root: Location, found: Description, notes: Notes) -> Json:

@@ -41,12 +41,12 @@ def note_warnings(notes: Notes) -> list[str]:
     return warnings
 
 
-def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
+def _data_warnings(totals: Totals, ledger: Ledger, keeps_breaks: bool) -> Iterator[str]:
     if ledger.breaks:
         yield (
             f"At {counted(ledger.breaks, 'step')}, obs differs from the new_obs before it "
-            f"({'; '.join(ledger.break_examples)}). Both are kept. The source may have lost rows there; "
-            "an episode that lost its beginning cannot be told from a whole one."
+            f"({'; '.join(ledger.break_examples)}). {'Both are kept. ' * keeps_breaks}The source may have "
+            "lost rows there; an episode that lost its beginning cannot be told from a whole one."
         )
     if totals.ended_unknown:
         yield (
@@ -59,11 +59,13 @@ def _data_warnings(totals: Totals, ledger: Ledger) -> Iterator[str]:
         yield f"{counted(totals.missing_new_obs, 'step')} had no next observation, so new_obs is null."
 
 
-def write_summary(root: Location, outcome: Outcome, notes: Notes | None = None, **details: Any) -> Json:
+def write_summary(
+    root: Location, outcome: Outcome, notes: Notes | None = None, *, keeps_breaks: bool = True, **details: Any
+) -> Json:
     """What one run added."""
     warnings = [
         *note_warnings(notes or Notes()),
-        *_data_warnings(outcome.totals, outcome.ledger),
+        *_data_warnings(outcome.totals, outcome.ledger, keeps_breaks),
         *outcome.warnings,
     ]
     return {

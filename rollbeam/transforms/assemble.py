@@ -10,7 +10,6 @@ import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.typehints.row_type import RowTypeConstraint
 
-from rollbeam.acting.environments import EnvMaker
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.formats.contract import Notes
@@ -19,8 +18,9 @@ from rollbeam.io.formats.tables import elements
 from rollbeam.io.formats.tables.chunks import Chunk, Chunker, merge_places
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
 from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.pipelines.executors.beam import wiring_of
+from rollbeam.pipelines.options import declared_spaces
 from rollbeam.transforms.assemble_stream import AssembleEvents
-from rollbeam.transforms.dask_checks import check_before_running
 
 _logger = logging.getLogger(__name__)
 _Share = tuple[int, tuple[bytes, bytes]]
@@ -135,7 +135,7 @@ class AssembleEpisodes(beam.PTransform):
                 mapping=dict(mapping or {}),
                 done_means=done_means,
                 time_limit=time_limit,
-                spaces=None if spaces is None else EnvMaker(spaces, {}).inspect().spec,
+                spaces=declared_spaces(spaces),
             )
             find_roles((), self._options.mapping)  # Refuses a name that is not one of ours.
             if dead_letters is None and like is not None:
@@ -165,7 +165,7 @@ class AssembleEpisodes(beam.PTransform):
             super().type_check_inputs(steps)
 
     def expand(self, steps: beam.PCollection) -> beam.PCollection:
-        check_before_running(steps.pipeline)
+        wiring_of(steps.pipeline).check_before_running(steps.pipeline)
         if self._events is not None:
             return steps | self._events
         _check_bounded(steps)

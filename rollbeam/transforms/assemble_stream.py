@@ -28,8 +28,8 @@ from rollbeam.io.events.dead_letters import DeadLetter
 from rollbeam.io.events.settling import EventReader
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import checked_seconds
+from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
 from rollbeam.transforms.bundling import ASIDE, BundleFn, ShuffleFn, split, timer_time
-from rollbeam.transforms.metrics import METRICS_NAMESPACE
 
 # Few enough that a busy stream's bundles hold many episodes, and enough to keep as many cores busy.
 _BATCHING_KEYS = 32

@@ -11,17 +11,19 @@ from rollbeam.evaluation.candidates import ModelColumn, Policies
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.tally import Tally
-from rollbeam.transforms.dask_checks import check_before_running
+from rollbeam.pipelines.executors.beam import wiring_of
 from rollbeam.transforms.evaluate_windows import EvaluateWindows
 
 
-class _TallyingFn(beam.CombineFn):
-    def __init__(self, options: EvaluationOptions, models: Any = None) -> None:
+class EvaluateFn(beam.CombineFn):
+    """Combines `Episodes` into an evaluation's result."""
+
+    def __init__(self, options: EvaluationOptions) -> None:
         super().__init__()
-        self._evaluator, self._models = Evaluator(options), models
+        self._evaluator = Evaluator(options)
 
     def create_accumulator(self) -> Tally:
-        return self._evaluator.start(self._models)
+        return self._evaluator.start()
 
     def add_input(self, tally: Tally, episodes: Episodes) -> Tally:
         return self._evaluator.add(tally, episodes)
@@ -32,17 +34,8 @@ class _TallyingFn(beam.CombineFn):
     def compact(self, tally: Tally) -> Tally:
         return self._evaluator.flush(tally)
 
-
-class EvaluateFn(_TallyingFn):
-    """Combines `Episodes` into an evaluation's result."""
-
     def extract_output(self, tally: Tally) -> dict[str, Any]:
         return self._evaluator.result(tally)
-
-
-class _TallyFn(_TallyingFn):
-    def extract_output(self, tally: Tally) -> Tally:
-        return tally
 
 
 class _MergeFn(EvaluateFn):
@@ -86,27 +79,7 @@ class Evaluate(beam.PTransform):
     workers. Runners that combine before they shuffle move only sums and the pieces of unfinished episodes.
     To fit a model, one worker also reads all the episodes as a side input.
 
-    Args:
-        policies: A policy spec, a list of them, or a mapping from name to spec. `prob:NAME` takes the
-            probabilities of the logged actions from a column, and `column:NAME` their logarithms.
-        action_names: The actions as the logs spell them, in the order of the policies' outputs.
-        gamma: The discount, from 0 to 1.
-        estimators: Keys from docs/evaluation.md, such as `wpdis` and `wdr`, or `all` or `none`. Some fit a
-            model unless columns give one. By default, those that need no fit.
-        truncation: `end` stops the return at a truncation, and `bootstrap` adds the model's value there.
-        clip_weights: The most that a weight counts for.
-        return_range: The least and greatest discounted return possible. Intervals then allow for
-            outcomes that the logs never show, and stay within the range.
-        q_column: The column with a model's value of the logged action, or one for each policy.
-        v_column: The same for the model's mean value under the policy.
-        next_v_column: The same at `new_obs`, for `bootstrap`.
-        fqe: The kind of model to fit: `auto`, `tabular` or `neural`.
-        fqe_updates: The gradient steps of a neural one.
-        fit_behaviour: Estimate `action_logp` by cloning the logged actions.
-        cluster: The column whose episodes are resampled together, or `none`. By default, one with a usual
-            name for a user, such as `user_id`.
-        seed: Decides the bootstrap's resamples, and the fits.
-        storage_options: For fsspec, to read policy files.
+    The arguments are those of `rollbeam.evaluate`.
     """
 
     def __init__(
@@ -134,7 +107,7 @@ class Evaluate(beam.PTransform):
         self.with_input_types(Episodes).with_output_types(dict[str, Any])
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:
-        check_before_running(episodes.pipeline)
+        wiring_of(episodes.pipeline).check_before_running(episodes.pipeline)
         options = self._options
         if not (episodes.is_bounded and isinstance(episodes.windowing.windowfn, GlobalWindows)):
             return episodes | EvaluateWindows(options)
@@ -151,18 +124,3 @@ class Evaluate(beam.PTransform):
             >> beam.ParDo(_TallyBundleFn(options), beam.pvalue.AsList(models)).with_output_types(Tally)
             | beam.CombineGlobally(_MergeFn(options)).with_output_types(dict[str, Any])
         )
-
-
-class TallyEpisodes(beam.PTransform):
-    """`Episodes` in, one `Tally` out, to be merged with other pipelines' by `Evaluator.merge`.
-
-    An empty input gives an empty tally. Nothing is written, so it is safe to run again.
-    """
-
-    def __init__(self, options: EvaluationOptions, models: Any = None) -> None:
-        super().__init__()
-        self._options, self._models = options, models
-        self.with_input_types(Episodes).with_output_types(Tally)
-
-    def expand(self, episodes: beam.PCollection) -> beam.PCollection:
-        return episodes | beam.CombineGlobally(_TallyFn(self._options, self._models)).with_output_types(Tally)

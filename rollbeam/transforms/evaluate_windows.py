@@ -29,8 +29,8 @@ from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.windows import Joining, Share
 from rollbeam.io.events.assembly import REMEMBERED_FOR
+from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
 from rollbeam.transforms.bundling import ASIDE, split, timer_time
-from rollbeam.transforms.metrics import METRICS_NAMESPACE
 
 # A window's shares are turned into sums when they hold this many steps, each share counting for some.
 _MOST_HELD_STEPS, _STEPS_PER_SHARE = 1 << 18, 256

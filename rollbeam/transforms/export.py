@@ -1,7 +1,5 @@
 """Writing episodes in other projects' formats."""
 
-import functools
-import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,70 +7,21 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import UsageError
-from rollbeam.io.exports.build import Rows, build
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Built, Snapshot
-from rollbeam.io.records import LogState
+from rollbeam.io.exports.snapshot import Snapshot
+from rollbeam.io.formats.registry import writer_class
 from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt
-from rollbeam.report.exports import export_summary
-from rollbeam.transforms.spread import Collect
-from rollbeam.transforms.write import StagingFn
+from rollbeam.pipelines.executors.beam import Collect, WorkerFn
+from rollbeam.pipelines.options import export_options
+from rollbeam.pipelines.write import Export
 
 
-class _StageEpisodesFn(StagingFn):
-    def __init__(self, options: ExportOptions, root: Location) -> None:
-        super().__init__(root, WriteOptions(tags=options.writing.tags))
-        self._export = options
-
-    def setup(self) -> None:
-        Snapshot(self._export).prepare()
-
-    def process(self, batch: Episodes) -> None:
-        self._export.exporter.check_early(batch)
-        self.write(batch)
-
-
-def _build(receipts: list[Any], options: ExportOptions, root: Location) -> Any:
-    # The receipts alone say which files count, so there is no commit for a repeated run to add to.
-    merged = Receipt()
-    for receipt in {tuple(file.staged for file in each.files): each for each in receipts}.values():
-        merged.merge(receipt)
-    state = LogState(files=merged.files, schema=merged.schema, partial=merged.ledger.fragments)
-    return build(Rows(root, state), options, functools.partial(export_summary, options))
+def _build(receipts: Any, export: Export) -> Any:
+    return export.build(receipts)
 
 
 def _publish(built: Any, options: ExportOptions) -> dict[str, Any]:
-    snapshot = Snapshot(options)
-    try:
-        snapshot.publish(built)
-    except UsageError:
-        if snapshot.is_whole:  # Another run won.
-            snapshot.clear()
-        raise
-    return dict(built.summary)
-
-
-def _clear(summary: dict[str, Any], options: ExportOptions) -> dict[str, Any]:
-    Snapshot(options).clear()
-    return summary
-
-
-def publish_here(built: Built, options: ExportOptions) -> dict[str, Any]:
-    return _clear(_publish(built, options), options)
-
-
-def publish_built(built: beam.PCollection, options: ExportOptions) -> beam.PCollection:
-    """The shuffles fix each step's input, so that a retry never needs what a later step has removed."""
-    return (
-        built
-        | "KeepBuilt" >> beam.Reshuffle()
-        | "Publish" >> beam.Map(_publish, options)
-        | "KeepSummary" >> beam.Reshuffle()
-        | "ClearStaging" >> beam.Map(_clear, options)
-    )
+    return Snapshot(options).publish_and_clear(built)
 
 
 class WriteEpisodes(beam.PTransform):
@@ -90,6 +39,7 @@ class WriteEpisodes(beam.PTransform):
         max_rows_per_file: Never exceeded. Refused for the formats that have one file.
         max_file_size: Bytes, or text such as "64MB". Likewise; 256 MiB by default.
         pack: For "rllib-rows", the columns to write as RLlib's packed cells.
+        format_options: Options of a format that a plug-in adds.
         tags: Constant text columns to add.
         storage_options: For fsspec.
     """
@@ -102,25 +52,25 @@ class WriteEpisodes(beam.PTransform):
         max_rows_per_file: int | None = None,
         max_file_size: int | str | None = None,
         pack: Sequence[str] = (),
+        format_options: Mapping[str, Any] | None = None,
         tags: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
-        self._options = ExportOptions(
-            format,
-            Location.of(path, storage_options),
-            WriteOptions.create(max_rows_per_file=max_rows_per_file, max_file_size=max_file_size, tags=tags),
-            (pack,) if isinstance(pack, str) else tuple(pack),
-        )
+        writer_class(format)  # It refuses our own format too, which WriteTransitions writes.
+        self._options = export_options(format, Location.of(path, storage_options), locals())
         self.with_input_types(Episodes).with_output_types(dict[str, Any])
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:
-        root = Snapshot(self._options).staging / f"rows-{uuid.uuid4().hex}"
-        built = (
+        assert self._options is not None
+        export = Export(self._options)
+        return (
             episodes
             | beam.WindowInto(GlobalWindows())
-            | "Stage" >> beam.ParDo(_StageEpisodesFn(self._options, root)).with_output_types(Any)
+            | "Stage" >> beam.ParDo(WorkerFn(export.worker)).with_output_types(Any)
             | Collect()
-            | "Build" >> beam.Map(_build, self._options, root)
+            | "Build" >> beam.Map(_build, export)
+            # It fixes the next step's input, so that a retry never needs the rows that that step removes.
+            | "KeepBuilt" >> beam.Reshuffle()
+            | "Publish" >> beam.Map(_publish, self._options)
         )
-        return publish_built(built, self._options)

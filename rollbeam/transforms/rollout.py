@@ -1,19 +1,17 @@
 """Playing episodes in a pipeline."""
 
 import functools
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import apache_beam as beam
 
-from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.acting.rollout import Player
 from rollbeam.acting.work import RolloutOptions, RolloutPlan, plan_rollout
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
 from rollbeam.io.storage import PathLike, StorageOptions
-from rollbeam.transforms.spread import Begin, Spread
+from rollbeam.pipelines.executors.beam import Begin, Spread
 
 
 class _PlayFn(beam.DoFn):
@@ -39,17 +37,8 @@ class Rollout(beam.PTransform):
     With the same arguments and seed, running again gives the same rows and ids on any runner and any number
     of workers.
 
-    Args:
-        env: A Gymnasium id, `package.module:factory`, or a function that builds the environment.
-        policy: A policy spec (docs/policies.md) or a policy factory.
-        episodes: Exactly this many episodes. Give this or `steps`.
-        steps: Whole episodes of this many steps in all, or a little more.
-        seed: Without one, a fresh seed is drawn and kept in the `seed` attribute.
-        num_envs: How many environments one work item steps together.
-        env_kwargs: For `gymnasium.make` or the factory.
-        deterministic: Take the most likely action instead of sampling.
-        infos: Keep each step's info, as JSON.
-        storage_options: For fsspec, to read the policy's file.
+    The arguments are those of `rollbeam.record`. Without a seed, a fresh one is drawn and kept in the `seed`
+    attribute.
     """
 
     _yaml_requires_inputs = False  # How Beam YAML tells a source.
@@ -69,18 +58,8 @@ class Rollout(beam.PTransform):
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
-        self.seed = secrets.randbelow(2**31) if seed is None else seed
-        self._options = RolloutOptions(
-            env=env,
-            policy=PolicySpec.parse(policy, storage_options),
-            episodes=episodes,
-            steps=steps,
-            seed=self.seed,
-            num_envs=num_envs,
-            env_kwargs=env_kwargs or {},
-            deterministic=deterministic,
-            infos=infos,
-        )
+        self._options = RolloutOptions.from_arguments(locals())
+        self.seed = self._options.seed
         self.with_input_types(beam.pvalue.PBegin).with_output_types(Episodes)
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:

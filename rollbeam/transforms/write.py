@@ -1,26 +1,18 @@
 """Flattening episodes and writing the rows exactly once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
-from apache_beam.metrics import Metrics
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.transitions import from_transitions, to_transitions
-from rollbeam.io.commit import Committer
-from rollbeam.io.commit_once import as_one, commit_once
-from rollbeam.io.destination import open_destination
-from rollbeam.io.log import CommitLog
 from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt, StagingWriter
-from rollbeam.report.summaries import write_summary
-from rollbeam.transforms.dask_checks import run_id
-from rollbeam.transforms.metrics import METRICS_NAMESPACE, count_written, measured
-from rollbeam.transforms.spread import Collect
+from rollbeam.pipelines.executors.beam import Collect, WorkerFn, measured, wiring_of
+from rollbeam.pipelines.options import write_options
+from rollbeam.pipelines.write import Append
 from rollbeam.transforms.write_stream import WriteStream
 
 
@@ -39,60 +31,9 @@ class ToTransitions(beam.PTransform):
         return episodes | beam.Map(to_transitions)
 
 
-class StagingFn(beam.DoFn):
-    """Stages a bundle's rows and emits its receipt. The runner passes on one attempt's receipt only."""
-
-    overlaps = False  # Encoding on a thread pays only when the step also makes the rows.
-
-    def __init__(self, root: Location, options: WriteOptions, *, find_breaks: bool = False) -> None:
-        super().__init__()
-        self._root, self._options, self._find_breaks = root, options, find_breaks
-        self._writer: StagingWriter | None = None
-
-    def writer(self) -> StagingWriter:
-        """Not a property: Beam reads every attribute of a DoFn as it builds the graph."""
-        if self._writer is None:
-            schema = open_destination(self._root).state.schema
-            self._writer = StagingWriter(
-                self._root, self._options, schema, find_breaks=self._find_breaks, overlap=self.overlaps
-            )
-        return self._writer
-
-    def start_bundle(self) -> None:
-        self.teardown()
-
-    def write(self, batch: Episodes) -> None:
-        with measured():
-            self.writer().write(batch)
-        Metrics.distribution(METRICS_NAMESPACE, "buffered_rows").update(self.writer().buffered_rows)
-
-    def finish_bundle(self) -> Iterator[Any]:
-        with measured():
-            receipt = Receipt() if self._writer is None else self._writer.finish()
-        self._writer = None
-        count_written(receipt)
-        yield GlobalWindows.windowed_value(receipt)
-
-    def teardown(self) -> None:
-        # Only a failed bundle leaves a writer behind.
-        if self._writer is not None:
-            self._writer.discard()
-            self._writer = None
-
-
-class _StageRowsFn(StagingFn):
-    def process(self, rows: pa.RecordBatch) -> None:
-        self.write(from_transitions(rows))
-
-
-def _commit(receipts: list[Any], root: Location, options: WriteOptions, run: str | None) -> dict[str, Any]:
+def _commit(receipts: list[Any], append: Append, run: str | None) -> dict[str, Any]:
     with measured():
-        log = CommitLog(root)
-        committer = Committer(log, {"command": "WriteTransitions", **options.origin})
-        outcome = commit_once(committer, log, as_one(receipts), run) if run else None
-        if outcome is None or outcome.dropped:  # Dropped rows make this raise.
-            outcome = committer.commit_all(receipts)
-    return write_summary(root, outcome)
+        return append.commit(receipts, run)
 
 
 class WriteTransitions(beam.PTransform):
@@ -104,17 +45,12 @@ class WriteTransitions(beam.PTransform):
     Each row lands once, however often the runner retries. Bounded input makes one commit, so a job that
     fails adds nothing. Unbounded input makes one for each file; docs/streams.md says on which runners.
     Running the pipeline again appends again; `rollbeam record` and `convert` are the ones that skip.
+    The arguments not listed here are those of `rollbeam.write`.
 
     Args:
         path: The dataset, local or in a cloud store.
-        max_rows_per_file: Never exceeded.
-        max_file_size: Bytes, or text such as "64MB". Only a single larger row exceeds it. 256 MiB by default.
         max_file_seconds: How long a row of an unbounded input waits for its file to fill.
         shards: How many files an unbounded input fills at once, each on one core.
-        compress: `CODEC` or `CODEC:LEVEL` by column; "*" sets the default, which is zstd.
-        layout: "compact" leaves out each `new_obs` that the next row's `obs` repeats.
-        tags: Constant text columns to add.
-        storage_options: For fsspec.
     """
 
     def __init__(
@@ -131,15 +67,8 @@ class WriteTransitions(beam.PTransform):
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
-        self._root = Location.of(path, storage_options)
-        self._options = WriteOptions.create(
-            max_rows_per_file=max_rows_per_file,
-            max_file_size=max_file_size,
-            compress=compress,
-            layout=layout,
-            tags=tags,
-        )
-        self._streaming = WriteStream(self._root, self._options, max_file_seconds, shards)
+        self._append = Append(Location.of(path, storage_options), write_options(locals()), "WriteTransitions")
+        self._streaming = WriteStream(self._append.root, self._append.options, max_file_seconds, shards)
         self.with_input_types(pa.RecordBatch).with_output_types(dict[str, Any])
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
@@ -148,7 +77,8 @@ class WriteTransitions(beam.PTransform):
         return (
             rows
             | beam.WindowInto(GlobalWindows())
-            | "Stage" >> beam.ParDo(_StageRowsFn(self._root, self._options)).with_output_types(Any)
+            | "ToEpisodes" >> beam.Map(from_transitions)
+            | "Stage" >> beam.ParDo(WorkerFn(self._append.worker)).with_output_types(Any)
             | Collect()
-            | "Commit" >> beam.Map(_commit, self._root, self._options, run_id(rows.pipeline))
+            | "Commit" >> beam.Map(_commit, self._append, wiring_of(rows.pipeline).run_key())
         )

@@ -18,16 +18,15 @@ from apache_beam.transforms.window import GlobalWindows
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.transitions import from_transitions
 from rollbeam.errors import UsageError
-from rollbeam.io.commit import Committer
 from rollbeam.io.destination import open_destination
-from rollbeam.io.filling import Filling
 from rollbeam.io.log import CommitLog
+from rollbeam.io.rolling import Filling
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.io.writer import Receipt, StagingWriter
-from rollbeam.report.summaries import write_summary
+from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE, BeamMetrics, measured
+from rollbeam.pipelines.write import Append
 from rollbeam.transforms.bundling import END_OF_TIME, ShuffleFn
-from rollbeam.transforms.metrics import METRICS_NAMESPACE, count_written, measured
 
 
 def _keyed(rows: pa.RecordBatch, shards: int) -> Iterator[tuple[int, Episodes]]:
@@ -114,7 +113,7 @@ class _StageFn(_DatasetFn):
                 writer.discard()
                 raise
         held.clear()
-        count_written(receipt)
+        BeamMetrics().wrote(receipt)
         return receipt
 
 
@@ -123,9 +122,10 @@ class _CommitFn(_DatasetFn):
 
     def process(self, receipt: Any) -> Iterator[dict[str, Any]]:
         with measured():
-            origin = {"command": "WriteTransitions", **self._options.origin}
-            outcome = Committer(self.current_log(), origin).commit_all([receipt])
-        yield write_summary(self._root, outcome)
+            summary = Append(self._root, self._options, "WriteTransitions").commit(
+                [receipt], log=self.current_log()
+            )
+        yield summary
 
 
 class WriteStream(beam.PTransform):

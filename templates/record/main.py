@@ -3,7 +3,7 @@
 import sys
 
 from rollbeam.cli.templates import exit_on_error, parse
-from rollbeam.pipelines.launching import launch
+from rollbeam.pipelines.running import launch
 
 if __name__ == "__main__":
     with exit_on_error():

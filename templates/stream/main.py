@@ -3,9 +3,9 @@
 import sys
 
 from rollbeam.cli.templates import exit_on_error, parse
-from rollbeam.pipelines.launching import launch
+from rollbeam.pipelines.running import launch
 
 if __name__ == "__main__":
     with exit_on_error():
         job, beam_args = parse("stream", sys.argv[1:])
-        launch(job, beam_args, streaming=True)
+        launch(job, beam_args)

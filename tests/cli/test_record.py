@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollbeam.pipelines import lanes
+from rollbeam.pipelines.executors import local
 from tests.support.cli import command, data_files, environment, run_process, stored_rows
 from tests.support.replay import assert_replays
 
@@ -39,15 +39,15 @@ def test_the_dataset_replays_bit_for_bit(cli, tmp_path, env):
     assert {key: found[key] for key in truth} == truth == {key: summary[key] for key in truth}
 
 
-def test_workers_waves_and_runners_give_the_same_rows(cli, tmp_path, monkeypatch):
+def test_workers_rounds_and_runners_give_the_same_rows(cli, tmp_path, monkeypatch):
     job = ["--episodes", 2500, "--seed", 1]
     cli("record", "CartPole-v1", tmp_path / "one", *job)
     cli("record", "CartPole-v1", tmp_path / "bundles", *job, "--", "--runner=BundleBasedDirectRunner")
     cli("record", "CartPole-v1", tmp_path / "two", *job, "--workers", 2)
-    monkeypatch.setattr(lanes, "WAVE_SECONDS", 0)
-    cli("record", "CartPole-v1", tmp_path / "waves", *job)
-    assert cli("inspect", tmp_path / "waves", "--json").json["commits"] > 2
-    for name in ("two", "bundles", "waves"):
+    monkeypatch.setattr(local, "ROUND_SECONDS", 0)
+    cli("record", "CartPole-v1", tmp_path / "rounds", *job)
+    assert cli("inspect", tmp_path / "rounds", "--json").json["commits"] > 2
+    for name in ("two", "bundles", "rounds"):
         assert stored_rows(tmp_path / name) == stored_rows(tmp_path / "one"), name
 
 

@@ -1,6 +1,5 @@
 """The sample cases, whose answers were worked out in 80-digit arithmetic."""
 
-import contextlib
 import json
 
 import numpy as np
@@ -11,7 +10,6 @@ import pytest
 from rollbeam.episodes.batch import concat
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.estimators.bootstrap import sample_counts
-from rollbeam.pipelines.lanes import Lanes
 from tests.evaluation.cases import naive_magic
 from tests.support.cli import data_files
 from tests.support.sources import read_source
@@ -73,15 +71,13 @@ def test_through_the_command(samples, cli, case):
     assert_matches(cli(*arguments).json, expected)
 
 
-def test_through_beam_with_two_workers_and_episodes_cut_across_files(samples, cli, tmp_path, monkeypatch):
-    with Lanes(2) as lanes:  # The cases share two processes, which take seconds to start.
-        monkeypatch.setattr("rollbeam.pipelines.running.Lanes", lambda *_: contextlib.nullcontext(lanes))
-        for case in CASES:
-            folder, dataset = samples / "evaluation" / case, tmp_path / case
-            assert cli("convert", folder / "episodes.csv", dataset, "--max-rows-per-file", 700).status == 0
-            assert len(data_files(dataset)) > 2
-            arguments, expected = job(folder, dataset)
-            assert_matches(cli(*arguments, "--workers", 2).json, expected)
+def test_with_two_workers_and_episodes_cut_across_files(samples, cli, tmp_path):
+    for case in CASES:
+        folder, dataset = samples / "evaluation" / case, tmp_path / case
+        assert cli("convert", folder / "episodes.csv", dataset, "--max-rows-per-file", 700).status == 0
+        assert len(data_files(dataset)) > 2
+        arguments, expected = job(folder, dataset)
+        assert_matches(cli(*arguments, "--workers", 2).json, expected)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import threading
+import types
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +22,11 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
         "tests.faults.victim",
-        "rollbeam.pipelines.staging",
+        "rollbeam.pipelines.executors.dask",
+        "apache_beam.runners.direct.executor",
+        "apache_beam.runners.direct.transform_evaluator",
         "rollbeam.pipelines.record",
         "rollbeam.pipelines.convert",
-        "rich.progress",
         "adlfs",
         "gcsfs",
         "s3fs",
@@ -33,15 +35,25 @@ PROCESSES.set_forkserver_preload(
 ORDER = [("eps_id", "ascending"), ("t", "ascending")]
 
 
-class Job(NamedTuple):
-    words: list
-    options: list
-    expected: pa.Table
+class Command(NamedTuple):
+    """`arguments` come before the dataset, and `options` are keywords. It must give the `expected` rows."""
+
+    name: str
+    arguments: list
+    options: dict
+    expected: pa.Table | None = None
+
+    def line(self, store, plan):
+        flags = [
+            f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+            for name, value in (self.options | {"storage_options": store.options or {}}).items()
+        ]
+        return [self.name, *self.arguments, store.url, *flags, *["--", *victim.ON_A_GRAPH] * plan.graph]
 
 
-def record_words(seed):
-    env = ["--env-kwargs", '{"limit": 600}', "--episodes", "9", "--seed", str(seed)]
-    return ["record", "tests.support.envs:countdown"], [*env, "--max-rows-per-file", "12"]
+def record_command(seed):
+    options = {"env_kwargs": {"limit": 600}, "episodes": 9, "seed": seed, "max_rows_per_file": 12}
+    return Command("record", ["tests.support.envs:countdown"], options)
 
 
 def convert_job(folder):
@@ -66,7 +78,7 @@ def convert_job(folder):
         for eps_id, t, end in steps:
             for name, value in zip(truth, (eps_id, t, [t, worker], end), strict=True):
                 truth[name].append(value)
-    return Job(["convert", str(folder)], ["--max-rows-per-file", "6"], pa.table(truth).sort_by(ORDER))
+    return Command("convert", [str(folder)], {"max_rows_per_file": 6}, pa.table(truth).sort_by(ORDER))
 
 
 class Result(NamedTuple):
@@ -81,11 +93,13 @@ class Result(NamedTuple):
 class Run:
     """A command in its own process."""
 
-    def __init__(self, words, options, store, plan):
-        arguments = [*words, store.url, *options, "--storage-options", json.dumps(store.options or {})]
+    def __init__(self, command, store, plan):
+        place = types.SimpleNamespace(url=store.url, options=store.options)
         self.started = PROCESSES.Event()
         self._results, theirs = PROCESSES.Pipe(duplex=False)
-        self.process = PROCESSES.Process(target=victim.main, args=(arguments, plan, self.started, theirs))
+        self.process = PROCESSES.Process(
+            target=victim.main, args=(command, place, plan, self.started, theirs)
+        )
         self.process.start()
         theirs.close()
 
@@ -149,7 +163,7 @@ class PlainReader:
         self.look()
 
 
-def play(store, jobs, faults):
+def play(store, jobs, faults, graph=False):
     """Inflict `faults`, run each job again in peace, and check every promise. Returns their result."""
     reader = PlainReader(store)
     with reader.watching():
@@ -160,7 +174,7 @@ def play(store, jobs, faults):
                 store.proxy.fault = None
     with reader.watching():
         for job in jobs:
-            result = Run(job.words, job.options, store, victim.Plan()).result()
+            result = Run(job, store, victim.Plan(graph=graph)).result()
             assert result.status == 0, result.errors
     expected = pa.concat_tables(job.expected for job in jobs).sort_by(ORDER)
     assert reader.rows().select(expected.schema.names).to_pylist() == expected.to_pylist()

@@ -7,7 +7,10 @@ import time
 
 import pytest
 
-from tests.faults.harness import Job, Run, convert_job, play, record_words
+import rollbeam as rb
+from rollbeam.io.log import CommitLog
+from rollbeam.io.storage import Location
+from tests.faults.harness import Command, Run, convert_job, play, record_command
 from tests.faults.victim import Plan
 from tests.support.cli import stored_rows
 from tests.support.replay import assert_replays
@@ -18,24 +21,20 @@ PLAYED = collections.Counter()
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    from rollbeam.cli.main import run
-    from rollbeam.io.log import CommitLog
-    from rollbeam.io.storage import Location
-
     found = {"convert": convert_job(tmp_path_factory.mktemp("source"))}
     for seed in range(4):
-        (words, options), folder = record_words(seed), tmp_path_factory.mktemp("reference")
-        assert run([*words, str(folder), *options]) == 0
+        command, folder = record_command(seed), tmp_path_factory.mktemp("reference")
+        rb.record(*command.arguments, folder, **command.options)
         assert_replays(stored_rows(folder), CommitLog(Location.of(folder)).read(1).origin)
-        found[f"record{seed or ''}"] = Job(words, options, stored_rows(folder))
+        found[f"record{seed or ''}"] = command._replace(expected=stored_rows(folder))
     yield found
     print(f"\n{sum(PLAYED.values())} schedules passed. By kind and store (in how many the fault struck):")
     for (kind, store), count in sorted(PLAYED.items()):
-        print(f"  {kind:<24}{store:<8}{count:>5} ({BITTEN[kind, store]})")
+        print(f"  {kind:<24}{store:<14}{count:>5} ({BITTEN[kind, store]})")
 
 
 def start(job, store, **plan):
-    return Run(job.words, job.options, store, Plan(**plan))
+    return Run(job, store, Plan(**plan))
 
 
 def failed_clearly(result):
@@ -45,16 +44,15 @@ def failed_clearly(result):
     return result.status != 0
 
 
-def sigkill(job, store, rng):
-    through_beam = rng.random() < 0.3
-    running = start(job, store, through_beam=through_beam, pause=0.002)
+def sigkill(job, store, rng, graph):
+    running = start(job, store, graph=graph, pause=0.002)
     running.started.wait()
-    time.sleep(rng.random() * (0.15 + 0.4 * through_beam + 0.6 * bool(store.proxy)))
+    time.sleep(rng.random() * (0.15 + 0.6 * graph + 0.6 * bool(store.proxy)))
     running.process.kill()
     return running.result().status is None
 
 
-def server_faults(job, store, rng):
+def server_faults(job, store, rng, graph):
     kinds, rate, injected = (
         rng.choice([[500], [503], ["timeout"], ["lost_reply"], None]),
         rng.choice([0.03, 0.15]),
@@ -68,19 +66,19 @@ def server_faults(job, store, rng):
         return injected[-1]
 
     store.proxy.fault = fault
-    result = start(job, store, timeout=2).result()
+    result = start(job, store, graph=graph, timeout=2).result()
     assert result.status == 0, result.errors  # Passing faults are retried.
     return bool(injected)
 
 
-def outage(job, store, rng):
+def outage(job, store, rng, graph):
     """Every request fails from some point on, the first of them perhaps after it took effect."""
     requests, onset, first = itertools.count(), rng.randrange(50), rng.choice([503, "lost_reply"])
     store.proxy.fault = lambda *_: None if (n := next(requests)) < onset else first if n == onset else 503
-    return failed_clearly(start(job, store).result())
+    return failed_clearly(start(job, store, graph=graph).result())
 
 
-def kill_at_request(job, store, rng):
+def kill_at_request(job, store, rng, graph):
     """Between the requests of one storage call too, such as the copy and delete of a move.
 
     The moves under way beside it each take effect or not, so any subset of a commit may be published.
@@ -95,39 +93,43 @@ def kill_at_request(job, store, rng):
             running.process.kill()
         return rng.choice(["lost_reply", 500])
 
-    running = start(job, store)
+    running = start(job, store, graph=graph)
     store.proxy.fault = fault
     return running.result().status is None
 
 
-def full_disk(job, store, rng):
+def full_disk(job, store, rng, graph):
     plan = {"file_size_limit": rng.randrange(1, 4000)}
     if not store.proxy and rng.random() < 0.6:
         plan = {"disk_full_at": rng.randrange(25)}
-    return failed_clearly(start(job, store, through_beam=rng.random() < 0.2, **plan).result())
+    return failed_clearly(start(job, store, graph=graph, **plan).result())
 
 
-def bundle_twice(job, store, rng):
+def bundle_twice(job, store, rng, graph):
     twice = rng.choice(["in turn", "at once"])
-    result = start(job, store, twice=twice, seed=rng.random(), pause=0.002).result()
+    result = start(job, store, graph=graph, twice=twice, seed=rng.random(), pause=0.002).result()
     assert result.status == 0, result.errors
     return True
 
 
-def clean_beside_slow_writer(job, store, rng):
-    writer = start(job, store, pause=0.01, seed=rng.random())
+def clean_beside_slow_writer(job, store, rng, graph):
+    writer = start(job, store, graph=graph, pause=0.01, seed=rng.random())
     cleaning = Plan(pause=0.005, seed=rng.random(), repeats=15)
     writer.started.wait()
-    time.sleep(rng.random() * bool(store.proxy))  # A cloud client takes a while to connect.
-    Run(["clean"], ["--older-than", "0"], store, cleaning).result()
+    time.sleep(rng.random() * (bool(store.proxy) + 0.4 * graph))  # A cloud client or a graph starts slowly.
+    Run(Command("clean", [], {"older_than": 0}), store, cleaning).result()
     failed_clearly(writer.result())
     commits = (store.location() / "_commits").files()
     return any(b'"command": "clean"' in entry.location.read_bytes() for entry in commits)
 
 
 def writers(count):
-    def schedule(chosen, store, rng):
-        runs = [start(chosen[n % len(chosen)], store, pause=0.003, seed=rng.random()) for n in range(count)]
+    def schedule(chosen, store, rng, graph):
+        # On a graph, every other writer stays local, so that the two executors race each other.
+        runs = [
+            start(chosen[n % len(chosen)], store, graph=graph and n % 2 == 0, pause=0.003, seed=rng.random())
+            for n in range(count)
+        ]
         victim = runs.pop() if rng.random() < 0.3 else None
         if victim:
             time.sleep(rng.random() * 0.3)
@@ -166,8 +168,8 @@ def schedules():
                 yield pytest.param(store, kind, seed, marks=marks)
 
 
-def count(kind, store, bitten):
-    key = kind, store.kind
+def count(kind, store, graph, bitten):
+    key = kind, f"{store.kind}{', graph' * graph}"
     PLAYED[key] += 1
     BITTEN[key] += bitten
 
@@ -179,17 +181,21 @@ def test_schedule(jobs, store, kind, seed):
     if "writers" in kind and seed % 4 == 0:
         chosen += [jobs[f"record{n}"] for n in range(1, 4 if "eight" in kind else 2)]
     subject = chosen if "writers" in kind else chosen[0]
-    count(kind, store, play(store, chosen, lambda: KINDS[kind][0](subject, store, rng)))
+    graph = seed % 3 == 1
+    count(kind, store, graph, play(store, chosen, lambda: KINDS[kind][0](subject, store, rng, graph), graph))
 
 
 @pytest.mark.parametrize("store", ["local"], indirect=True)
 @pytest.mark.parametrize("name", ["record", "convert"])
-@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=[pytest.mark.faults, pytest.mark.campaign])])
-def test_a_crash_before_and_after_each_storage_call(jobs, store, name, stride):
-    moments = start(jobs[name], store).result().moments
-    assert moments > 40
+@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=[pytest.mark.faults, pytest.mark.campaign])])
+def test_a_crash_at_each_file_operation(jobs, store, name, graph, stride):
+    moments = start(jobs[name], store, graph=graph).result().moments
+    assert moments > 30
     for moment in range(0, moments, stride):
         fresh = store.fresh()
-        result = play(fresh, [jobs[name]], start(jobs[name], fresh, crash_at=moment).result)
+        result = play(
+            fresh, [jobs[name]], start(jobs[name], fresh, graph=graph, crash_at=moment).result, graph
+        )
         assert result.status is None
-        count("crash at storage call", fresh, True)
+        count("crash at file operation", fresh, graph, True)

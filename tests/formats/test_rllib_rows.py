@@ -86,7 +86,7 @@ def joined(*parts):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_steps_are_numbered_across_folders_files_and_tasks(cli, tmp_path, monkeypatch, workers):
-    monkeypatch.setattr(rows_format, "_TASK_BYTES", 1500)
+    monkeypatch.setattr(rows_format, "TASK_BYTES", 1500)
     write_rows(tmp_path / "in", 0, 2, joined(rows("a", 0, 12), rows("b", 0, 3)), files=12)
     write_rows(tmp_path / "in", 0, 10, joined(rows("a", 12, 20, True), rows("b", 3, 9)))
     write_rows(tmp_path / "in", 1, 1, rows("c", 0, 2, True))

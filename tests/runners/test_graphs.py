@@ -1,5 +1,6 @@
 """What can be told from the graphs, with no cluster."""
 
+import pickle
 import random
 
 import apache_beam as beam
@@ -7,17 +8,17 @@ import pytest
 from apache_beam.runners.dask.dask_runner import DaskRunner
 
 import rollbeam as rb
-from rollbeam.errors import RollbeamError, UsageError
+from rollbeam.errors import RollbeamError, UsageError, as_keyword
 from rollbeam.io.commit import Committer
-from rollbeam.io.commit_once import as_one, commit_once
-from rollbeam.io.formats.contract import Notes, Task
+from rollbeam.io.formats.contract import Task
 from rollbeam.io.log import CommitLog
 from rollbeam.io.sources import Work
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import StagingWriter
-from rollbeam.transforms import planning
-from rollbeam.transforms.spread import Spread
+from rollbeam.pipelines.executors.beam import Spread, _Steps
+from rollbeam.pipelines.job import Mapper, Monitor, Phase, State
+from rollbeam.pipelines.reading import work_digest
 from tests.support.cli import stored_rows
 from tests.support.datasets import episodes
 
@@ -97,21 +98,43 @@ def test_spread_is_a_shuffle_in_the_portable_graph():
     assert {"beam:transform:reshuffle:v1", "beam:transform:group_by_key:v1"} <= kinds
 
 
+class Listing(Phase):
+    def __init__(self, names="", memo=""):
+        self.work = [Work("table", Task((name,), 5, memo=memo)) for name in names]
+
+    def plan(self, state):
+        return self.work
+
+    def digest(self, items):
+        return work_digest(items)
+
+    def worker(self, monitor):
+        return Mapper(repr)
+
+    def amount(self, items):
+        return "files", len(items)
+
+    def finish(self, state, receipts):
+        state.output = receipts
+
+
 def test_any_mix_of_two_plans_is_refused():
-    def plan(names, memo=""):
-        work = [Work("table", Task((name,), 5, memo=memo)) for name in names]
-        return planning._with_plan(work, 0, Notes())
+    def plan(*arguments, **keywords):
+        return _Steps(Listing(*arguments, **keywords), as_keyword).plan(pickle.dumps(State()))
 
     def is_accepted(items):
-        notes = Notes()
-        notes.merge(items[0].notes)
-        planning.tick_off(items[1:], notes)
+        steps = _Steps(Listing(), as_keyword)
+        worker = steps.worker(Monitor())
+        for item in items:
+            worker.process(item)
         try:
-            planning.check_all_ticked_off(notes)
+            steps.finish(steps.merge(worker.finish()))
         except RollbeamError:
             return False
         return True
 
+    whole = plan("bcde")
+    assert is_accepted(whole) and not is_accepted(whole[:-1]) and not is_accepted([*whole, whole[-1]])
     rng, first = random.Random(0), plan("bcde")
     for second in (plan("abcd"), plan("bcde", memo="other ids")):
         for _ in range(50):
@@ -130,7 +153,7 @@ def test_a_run_commits_once_whichever_files_are_made_again(tmp_path, redone, at_
         return writer.finish()
 
     def commit(log, receipts):
-        outcome = commit_once(Committer(log, {}), log, as_one(receipts), "run/1")
+        outcome = Committer(log, {}).commit(receipts, "run/1")
         return outcome.totals, outcome.files, outcome.dropped
 
     receipts, early = [staged(0), staged(1)], CommitLog(root)

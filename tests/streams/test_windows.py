@@ -17,8 +17,8 @@ from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
-from rollbeam.pipelines.stream import StreamJob
 from rollbeam.transforms import evaluate_windows
+from rollbeam.transforms.stream_job import StreamJob
 from tests.streams.running import dead_letters, episode, event, pipeline, run, stored_steps, stream
 from tests.support import datasets
 from tests.support.cli import PROJECT, stored_rows

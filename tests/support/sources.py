@@ -41,8 +41,11 @@ def shipped(value):
 @worded(as_flag)
 def read_source(path, storage_options=None, **options):
     """Read as `rollbeam convert` does, and with its wording."""
+    own = {
+        name: options.pop(name) for name in ("delimiter", "decimal", "encoding", "videos") if name in options
+    }
     reader, state, notes = (
-        SourceReader(source_roots(path, storage_options), ReadOptions(**options)),
+        SourceReader(source_roots(path, storage_options), ReadOptions(**options, format_options=own)),
         LogState(),
         Notes(),
     )

@@ -7,9 +7,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import UsageError
-from rollbeam.evaluation.evaluator import Evaluator
-from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.transforms.evaluate import Evaluate, TallyEpisodes
+from rollbeam.transforms.evaluate import Evaluate
 from tests.evaluation.cases import (
     MODEL,
     anonymous,
@@ -60,15 +58,6 @@ def test_models_are_fitted_inside_the_pipeline(runner, episodes, tmp_path):
     assert result["policies"][0]["estimates"]["dm"]["value"] == pytest.approx(
         stay_or_leave_value(0.8), rel=0.01
     )
-
-
-def test_tallies_of_separate_pipelines_merge(episodes, tmp_path):
-    options = EvaluationOptions.create("column:target")
-    batches = cut_up(np.random.default_rng(1), episodes, 30)
-    shares = [batches[::2], [], batches[1::2]]
-    tallies = [only_output("FnApiRunner", share, TallyEpisodes(options), tmp_path) for share in shares]
-    evaluator = Evaluator(options)
-    assert evaluator.result(evaluator.merge(tallies)) == close_to(evaluate(episodes))
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

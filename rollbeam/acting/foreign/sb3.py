@@ -4,11 +4,14 @@ import io
 import json
 import pickle
 import zipfile
+from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium import spaces
 
 from rollbeam.acting.bounds import Route
+from rollbeam.acting.factory_fingerprint import digest
+from rollbeam.acting.foreign.torch_modules import weights_digest
 from rollbeam.acting.foreign.torch_runtime import gaussian_parameters, import_torch, inference, unpickling
 from rollbeam.acting.foreign.trained import Trained, check_actions, check_observations, require_library
 from rollbeam.acting.policy_failure import PolicyFailure
@@ -18,6 +21,29 @@ from rollbeam.errors import describe
 
 _NEEDED = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
 _SAVE_AGAIN = "Give the file that model.save() wrote."
+
+
+def is_sb3_model(value: Any) -> bool:
+    return any(kind.__module__ == "stable_baselines3.common.base_class" for kind in type(value).__mro__)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A model that was given as an object, saved in memory with its `VecNormalize` statistics."""
+
+    data: bytes = field(repr=False)
+    statistics: bytes | None = field(repr=False)
+    fingerprint: bytes  # The saved bytes would not do: they hold the time.
+
+    @classmethod
+    def of(cls, model: Any) -> "SavedModel":
+        model.save(file := io.BytesIO())
+        normalizer = model.get_vec_normalize_env()
+        scales = [getattr(normalizer, name, None) for name in ("obs_rms", "norm_obs", "clip_obs", "epsilon")]
+        described = type(model.policy), model.policy_kwargs, weights_digest(model.policy), scales
+        return cls(
+            file.getvalue(), None if normalizer is None else pickle.dumps(normalizer), digest(described)
+        )
 
 
 def load_sb3(data: bytes, statistics: bytes | None, observations: Space, actions: Space) -> Trained:

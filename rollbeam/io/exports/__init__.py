@@ -1,1 +1,1 @@
-"""Snapshots in other projects' formats: one module for each, behind `contract.Exporter`."""
+"""Snapshots in other projects' formats: one module for each, behind `contract.Writer`."""

@@ -17,13 +17,15 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.committed import open_committed
-from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
+from rollbeam.io.exports.contract import Contents, Writer, export_instead, lacks_value
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.exports.snapshot import METADATA, Built, Snapshot
+from rollbeam.io.formats.registry import format_class, format_names
 from rollbeam.io.ledger import Totals
 from rollbeam.io.parquet import with_next_observations
 from rollbeam.io.records import Json, LogState
+from rollbeam.io.scanning import Scan
 from rollbeam.io.storage import Location
 
 
@@ -36,16 +38,12 @@ class Rows:
 
     def batches(self, columns: Collection[str] | None, *, whole_only: bool) -> Iterator[Episodes]:
         unfinished = pa.array(list(self.state.partial) if whole_only else [], pa.string())
-        for file in self.state.files:
-            assert self.state.schema is not None
-            with open_committed(self.root, file) as data:
-                for group in range(data.groups):
-                    batch = data.read(group, columns).conformed(self.state.schema.select(columns))
-                    if len(unfinished) and not batch.whole.all():
-                        listed = pc.is_in(batch.id_column, unfinished).to_numpy(zero_copy_only=False)
-                        batch = batch.filter(batch.whole | ~listed)
-                    if len(batch):
-                        yield batch
+        for batch in Scan.of(self.root, self.state.files, self.state.schema, columns):
+            if len(unfinished) and not batch.whole.all():
+                listed = pc.is_in(batch.id_column, unfinished).to_numpy(zero_copy_only=False)
+                batch = batch.filter(batch.whole | ~listed)
+            if len(batch):
+                yield batch
 
     def contents(self, schema: RowSchema, *, whole_only: bool) -> Contents:
         optional = [name for name in schema.fields.names if name not in STEP_COLUMNS]
@@ -79,7 +77,7 @@ def _has_other_format(sources: Iterable[Json]) -> bool:
     """Whether marked rows lie beside those of a format that never marks any. A dataset may be either kind."""
     formats = {source["format"] for source in sources if source.get("fingerprint")}  # Not the skipped ones.
     return len(formats) > 1 and any(
-        name != "transitions" and not name.startswith("rllib-") for name in formats
+        name not in format_names() or not format_class(name).marks_actions for name in formats
     )
 
 
@@ -139,43 +137,41 @@ def _scratch(staged: Location) -> Iterator[str]:
 
 
 def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable[[int], None]) -> Written:
-    kind, state, others = options.exporter, rows.state, len(outlet.files)
+    kind, state, others = options.writer, rows.state, len(outlet.files)
     if state.schema is None or not state.files:
         raise DataError("there are no rows to export", "Check the source.", place=options.destination)
     kind.check_spec(state.schema.spec)
     whole_only = not kind.holds_open_episodes
     contents = rows.contents(state.schema, whole_only=whole_only)
-    with contextlib.closing(kind(options, contents, outlet)) as exporter:
+    with contextlib.closing(outlet), contextlib.closing(kind(options, contents, outlet)) as writer:
         ended = 0
         for batch in _with_every_new_obs(gathered(rows.batches(None, whole_only=whole_only), cut=True)):
             kind.check_rows(batch)
-            exporter.write(batch)
+            writer.add(batch)
             ended += int((batch.endings != Ending.OPEN).sum())
             advance(batch.num_steps)
-        episodes = ended - exporter.left_out + _account_for_unfinished(exporter, state)
-        details = exporter.finish()
+        episodes = ended - writer.left_out + _account_for_unfinished(writer, state)
+        details = writer.finish() or {}
+        outlet.add_opened()
     if not episodes:
-        causes = " ".join(warning for warning in exporter.warnings if warning.startswith("Left out"))
-        raise DataError(
-            f"{kind.name} can hold none of the episodes",
-            f"{causes} Export to rllib-rows or jsonl instead.",
-            place=options.destination,
-        )
+        cause = " ".join([f"{kind.name} can hold none of the episodes.", *writer.left_out_because])
+        remedy = export_instead(lambda other: other.holds_open_episodes)
+        raise DataError(cause, remedy, place=options.destination)
     files = outlet.files[others:]
-    totals, size = replace(exporter.totals, episodes=episodes), sum(file.bytes for file in files)
-    return Written(totals, exporter.left_out, len(files), size, details, exporter.warnings)
+    totals, size = replace(writer.totals, episodes=episodes), sum(file.bytes for file in files)
+    return Written(totals, writer.left_out, len(files), size, details, writer.warnings)
 
 
-def _account_for_unfinished(exporter: Exporter, state: LogState) -> int:
+def _account_for_unfinished(writer: Writer, state: LogState) -> int:
     """Returns how many episodes were written that have no end."""
-    if exporter.holds_open_episodes:
+    if writer.holds_open_episodes:
         return len(state.open)
     if state.partial:
         steps = sum(piece.next_t - piece.first_t for pieces in state.partial.values() for piece in pieces)
-        exporter.left_out += len(state.partial)
-        exporter.warn(
+        writer.left_out += len(state.partial)
+        writer.warn_left_out(
             f"Left out {len(state.partial):,} of the episodes ({steps:,} steps) that are still open or lack "
-            f"steps, such as {min(state.partial)}: {exporter.name} holds whole episodes only."
+            f"steps, such as {min(state.partial)}: {writer.name} holds whole episodes only."
         )
     return 0
 

@@ -6,15 +6,14 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
-from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
+from rollbeam.io.exports.contract import Contents, Writer, lacks_value
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.records import Json
 
 
-class D4rl(Exporter):
-    name = "d4rl"
+class D4rlWriter(Writer):
     suffixes = (".hdf5", ".h5")
 
     def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
@@ -63,7 +62,6 @@ class D4rl(Exporter):
             arrays["infos"] = {name: extra.values(batch) for name, extra in self._infos.items()}
         for name, values in arrays.items():
             self._file.append(self._file.root, name, values)
-        self.count(batch)
 
     def finish(self) -> Json:
         if self._ended_twice:

@@ -11,7 +11,7 @@ from rollbeam.episodes.columns import decode
 from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import Space, Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import STEP_COLUMNS
-from rollbeam.io.exports.contract import Exporter
+from rollbeam.io.exports.contract import Writer
 from rollbeam.io.formats.arrow_types import is_number
 
 
@@ -24,15 +24,15 @@ class Extra(NamedTuple):
 
 
 def choose_extras(
-    exporter: Exporter, fits: Callable[[str, Space], bool] = lambda name, space: True
+    writer: Writer, fits: Callable[[str, Space], bool] = lambda name, space: True
 ) -> dict[str, Extra]:
     """The columns to keep, by their names in the export. It warns of the others."""
-    schema, kept, dropped = exporter.contents.schema, {}, []
+    schema, kept, dropped = writer.contents.schema, {}, []
     for field in schema.fields:
         if field.name in STEP_COLUMNS:
             continue
         space = schema.spec.space(field.name) or plain_space(field.type)
-        if field.name in exporter.contents.gaps:
+        if field.name in writer.contents.gaps:
             dropped.append(f"{field.name} (unknown on some steps)")
         elif space is None or not fits(field.name, space):
             dropped.append(f"{field.name} ({space or field.type})")
@@ -42,14 +42,14 @@ def choose_extras(
         logp = kept.pop("action_logp")
         if "raw_actions" in kept and "raw_action_logp" not in kept:
             kept["raw_action_logp"] = logp
-            exporter.warn(
+            writer.warn(
                 "action_logp describes raw_actions, the sample before it was brought in bounds, and not the "
                 "exported actions. It is exported as raw_action_logp."
             )
         else:
             dropped.append("action_logp (it describes raw_actions)")
     if dropped:
-        exporter.warn(f"Dropped columns that {exporter.name} cannot hold: {', '.join(dropped)}.")
+        writer.warn(f"Dropped columns that {writer.name} cannot hold: {', '.join(dropped)}.")
     return kept
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import DictOf, Space, TupleOf, named_members
 from rollbeam.errors import DataError, describe, require
-from rollbeam.io.exports.contract import Exporter
+from rollbeam.io.exports.contract import Writer
 from rollbeam.io.exports.extras import Extra, choose_extras, has_floats
 
 # HDF5 caches 1 MiB of chunks for a dataset, and rereads a larger one for each append.
@@ -28,15 +28,15 @@ def unusable_name(name: str, space: Space) -> str | None:
     return next((key for member in members if (key := unusable_name(*member)) is not None), None)
 
 
-def info_columns(exporter: Exporter) -> dict[str, Extra]:
+def info_columns(writer: Writer) -> dict[str, Extra]:
     """The columns for the `infos` group. The environment's own infos stay JSON text, under `json`."""
-    spec = exporter.contents.schema.spec
+    spec = writer.contents.schema.spec
     if spec.actions_as_logged and has_floats(spec.action):
-        exporter.warn(
+        writer.warn(
             "The actions are as they were logged, and may not be what the environment received: "
             "RLlib logs its module's sample, before scaling and clipping."
         )
-    extras = choose_extras(exporter, lambda name, space: unusable_name(name, space) is None)
+    extras = choose_extras(writer, lambda name, space: unusable_name(name, space) is None)
     if "infos" in extras and "json" not in extras:
         extras["json"] = extras.pop("infos")
     return extras

@@ -17,7 +17,7 @@ from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError
-from rollbeam.io.exports.contract import Contents, Exporter
+from rollbeam.io.exports.contract import Contents, Writer
 from rollbeam.io.exports.extras import plain_space
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
@@ -29,10 +29,9 @@ _TEXT = pa.large_string()
 _SLICE_BYTES = 1 << 20
 
 
-class JsonLines(Exporter):
-    name = "jsonl"
+class JsonLinesWriter(Writer):
     suffixes = (".jsonl", ".ndjson")
-    rotates = holds_open_episodes = holds_unknown_rewards = True
+    rotates = holds_open_episodes = holds_unknown_rewards = holds_unknown_steps = True
 
     def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
         super().__init__(options, contents, outlet)
@@ -48,10 +47,6 @@ class JsonLines(Exporter):
                         "Export to minari instead.",
                     )
 
-    @classmethod
-    def check_rows(cls, batch: Episodes) -> None:
-        """Whatever is unknown is null."""
-
     def write(self, batch: Episodes) -> None:
         for part in batch.split(_SLICE_BYTES):
             rows = to_transitions(part)
@@ -62,7 +57,6 @@ class JsonLines(Exporter):
                 for name, column in zip(rows.schema.names, rows.columns, strict=True)
             ]
             self._files.write(_joined(_objects(rows.schema.names, cells), "\n"))
-        self.count(batch)
 
     def finish(self) -> Json:
         self._files.finish()

@@ -19,7 +19,7 @@ from rollbeam.io.exports.contract import Contents
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns, unusable_name
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
-from rollbeam.io.exports.sequences import SequenceExporter, Stretch
+from rollbeam.io.exports.sequences import SequenceWriter, Stretch
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
 
@@ -27,9 +27,7 @@ from rollbeam.io.storage import Location
 MINARI_VERSION = "0.5.4"
 
 
-class Minari(SequenceExporter):
-    name = "minari"
-
+class MinariWriter(SequenceWriter):
     def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
         super().__init__(options, contents, outlet)
         self._infos = info_columns(self)

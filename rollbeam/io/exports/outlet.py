@@ -1,10 +1,12 @@
-"""Where an exporter's files go: to local disk while they are written, then to staging."""
+"""Where a writer's files go: to local disk while they are written, then to staging."""
 
+import contextlib
 import hashlib
 import os
 import uuid
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from rollbeam.errors import UsageError
 from rollbeam.io.storage import Location
 
 
@@ -17,11 +19,33 @@ class StagedFile(NamedTuple):
 
 
 class Outlet:
-    """`only_name` replaces the exporter's own name for its file, when the destination is one file."""
+    """`only_name` replaces the writer's own name for its file, when the destination is one file."""
 
     def __init__(self, staged: Location, scratch: str, only_name: str | None) -> None:
         self._staged, self._scratch, self._only_name = staged, scratch, only_name
         self.files: list[StagedFile] = []
+        self._open: dict[str, IO[bytes]] = {}
+
+    def open(self, name: str) -> IO[bytes]:
+        if name not in self._open:
+            if {"", ".", ".."} & set(name.split("/")) or (self._only_name and self._open):
+                raise UsageError(
+                    f"the format's writer asked for the file {name!r}, which this export cannot hold",
+                    "Export to a folder, or correct the writer.",
+                )
+            self._open[name] = open(self.new_path(), "wb")  # noqa: SIM115
+        return self._open[name]
+
+    def add_opened(self) -> None:
+        """Take the files that `open` gave out."""
+        for name, file in self._open.items():
+            file.close()
+            self.add_data(file.name, name)
+
+    def close(self) -> None:
+        for file in self._open.values():
+            with contextlib.suppress(OSError):  # Only after a failure is one still open.
+                file.close()
 
     def new_path(self) -> str:
         return os.path.join(self._scratch, uuid.uuid4().hex)

@@ -13,7 +13,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Tensor, TupleOf, leaf_spaces
 from rollbeam.errors import DataError, option
-from rollbeam.io.exports.contract import Exporter
+from rollbeam.io.exports.contract import Writer
 from rollbeam.io.exports.extras import Extra, choose_extras, has_floats
 from rollbeam.io.records import Json
 
@@ -21,27 +21,27 @@ from rollbeam.io.records import Json
 class ModuleColumns:
     """The columns of an RLlib export besides the observations."""
 
-    def __init__(self, exporter: Exporter) -> None:
-        self._exporter, spec = exporter, exporter.contents.schema.spec
+    def __init__(self, writer: Writer) -> None:
+        self._writer, spec = writer, writer.contents.schema.spec
         self._space, leaves = spec.action, [leaf for _, leaf in leaf_spaces(spec.action)]
         self._environment: Json = {}
         self._stretched: list[Box] = []
-        self.extras: dict[str, Extra] = choose_extras(exporter)
+        self.extras: dict[str, Extra] = choose_extras(writer)
         if spec.actions_as_logged and has_floats(spec.action):
-            if exporter.contents.has_received_actions:
+            if writer.contents.has_received_actions:
                 raise DataError(
                     "the source mixes actions on the environment's scale with imported ones on the scale of "
                     "RLlib's module",
                     "Export each kind from a dataset of its own.",
-                    place=exporter.options.destination,
+                    place=writer.options.destination,
                 )
-            exporter.warn(
+            writer.warn(
                 "The actions are as they were logged, so they are taken to be on the module's scale "
                 "already. Set normalize_actions and clip_actions as in the run that logged them."
             )
         elif any(type(leaf) is Tensor and has_floats(leaf) for leaf in leaves):
             self._environment = {"normalize_actions": False, "clip_actions": True}
-            exporter.warn(
+            writer.warn(
                 "The source does not declare the actions' bounds, so they stay on the environment's scale "
                 f"and RLlib needs normalize_actions=False. Give {option('spaces', 'ENV')} to have them "
                 "scaled."
@@ -52,9 +52,9 @@ class ModuleColumns:
             self._environment = {"normalize_actions": True}
             if "action_dist_inputs" in self.extras and "raw_actions" not in self.extras:
                 del self.extras["action_dist_inputs"]
-                exporter.warn("Dropped action_dist_inputs, which describes the actions before their scaling.")
+                writer.warn("Dropped action_dist_inputs, which describes the actions before their scaling.")
         if any(isinstance(leaf, Discrete | MultiDiscrete) and np.any(leaf.start) for leaf in leaves):
-            exporter.warn(
+            writer.warn(
                 f"The actions of {spec.action} do not count from 0, as RLlib's default modules do. "
                 "They are exported unchanged."
             )
@@ -70,7 +70,7 @@ class ModuleColumns:
 
     def settings(self, **offline_data: Any) -> Json:
         # A list, because RLlib turns s3:// into s3:/ in a plain string.
-        reading = {"input_": [self._exporter.options.destination.url], **offline_data}
+        reading = {"input_": [self._writer.options.destination.url], **offline_data}
         return {"rllib": {"offline_data": reading, "environment": self._environment}}
 
     def _normalised(self, actions: Nest, space: Space) -> Nest:
@@ -99,3 +99,11 @@ def _centre_and_radius(box: Box) -> tuple[Array, Array]:
     # Halved first, because high - low can overflow.
     low, high = (side.astype(np.float64) / 2 for side in box.bounds())
     return low + high, np.where(high > low, high - low, 1.0)
+
+
+def reading_advice(summary: Json) -> list[str]:
+    lines = ["Read it in RLlib with:"]
+    for method, settings in summary["rllib"].items():
+        if arguments := ", ".join(f"{name}={value!r}" for name, value in settings.items()):
+            lines.append(f"  config.{method}({arguments})")
+    return lines

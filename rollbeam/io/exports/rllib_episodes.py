@@ -13,9 +13,9 @@ from rollbeam.errors import DataError
 from rollbeam.io.exports.contract import Contents
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
-from rollbeam.io.exports.rllib_actions import ModuleColumns
+from rollbeam.io.exports.rllib_actions import ModuleColumns, reading_advice
 from rollbeam.io.exports.rotation import ParquetFiles
-from rollbeam.io.exports.sequences import SequenceExporter, Stretch
+from rollbeam.io.exports.sequences import SequenceWriter, Stretch
 from rollbeam.io.msgpack_arrays import encode_array
 from rollbeam.io.records import Json
 
@@ -25,8 +25,7 @@ MAX_EPISODE_BYTES = 1 << 30
 _STEPS_PER_READ = 256
 
 
-class RllibEpisodes(SequenceExporter):
-    name = "rllib-episodes"
+class RllibEpisodesWriter(SequenceWriter):
     suffixes = (".parquet",)
     rotates = True
 
@@ -120,6 +119,11 @@ class RllibEpisodes(SequenceExporter):
     def _flush(self) -> None:
         cells, self._cells, self._cell_bytes = pa.array(self._cells, pa.binary()), [], 0
         self._files.write(pa.record_batch({"item": cells}))
+
+    @classmethod
+    def advice(cls, summary: Json) -> list[str]:
+        marwil = "For whole-episode returns, MARWIL also needs the buffer class in docs/exporting.md."
+        return [*reading_advice(summary), marwil]
 
     def finish(self) -> Json:
         self.warn_of_breaks()

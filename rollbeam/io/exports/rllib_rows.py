@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import pickle
+from dataclasses import dataclass
 
 import lz4.frame
 import numpy as np
@@ -13,12 +14,13 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import decode
 from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.spaces import Space, Tensor, Text
+from rollbeam.episodes.spec import PIECE_COLUMNS
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError, option
-from rollbeam.io.exports.contract import Contents, Exporter, lacks_value
+from rollbeam.io.exports.contract import Contents, Writer, lacks_value
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
-from rollbeam.io.exports.rllib_actions import ModuleColumns
+from rollbeam.io.exports.rllib_actions import ModuleColumns, reading_advice
 from rollbeam.io.exports.rotation import ParquetFiles
 from rollbeam.io.formats.rllib.columns import EXPORTED_MARK
 from rollbeam.io.records import Json
@@ -27,23 +29,39 @@ from rollbeam.io.records import Json
 _SLICE_BYTES = 4 << 20
 
 
-class RllibRows(Exporter):
-    name = "rllib-rows"
+class RllibRowsWriter(Writer):
     suffixes = (".parquet",)
     rotates = holds_open_episodes = holds_unknown_rewards = True
+
+    @dataclass(frozen=True)
+    class Options:
+        pack: tuple[str, ...] = ()
+
+        def __post_init__(self) -> None:
+            for name in self.pack:
+                if name in (*PIECE_COLUMNS, "rewards", "infos", "agent_id", "module_id"):
+                    raise UsageError(
+                        "RLlib never unpacks it",
+                        "Pack obs, actions or a model output.",
+                        place=option("pack", name),
+                    )
+
+    @classmethod
+    def advice(cls, summary: Json) -> list[str]:
+        return reading_advice(summary)
 
     def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
         super().__init__(options, contents, outlet)
         self._columns, spec = ModuleColumns(self), contents.schema.spec
         spaces = {"obs": spec.observation, "new_obs": spec.observation, "actions": spec.action}
         spaces |= {name: extra.space for name, extra in self._columns.extras.items()}
-        if unknown := [name for name in options.pack if name not in spaces]:
+        if unknown := [name for name in self.format_options.pack if name not in spaces]:
             raise UsageError(
                 "there is no such column",
                 f"Choose from {', '.join(spaces)}.",
                 place=option("pack", unknown[0]),
             )
-        packed = {*options.pack, *(name for name, space in spaces.items() if _only_packed(space))}
+        packed = {*self.format_options.pack, *(name for name, space in spaces.items() if _only_packed(space))}
         if packed & {"obs", "new_obs"}:  # RLlib unpacks both or neither.
             packed |= {"obs", "new_obs"}
         self._packed = [name for name in spaces if name in packed]
@@ -53,7 +71,6 @@ class RllibRows(Exporter):
     def write(self, batch: Episodes) -> None:
         for part in batch.split(_SLICE_BYTES):
             self._files.write(self._rows(part))
-        self.count(batch)
 
     def _rows(self, batch: Episodes) -> pa.RecordBatch:
         flat, arrays = to_transitions(batch), self._columns.arrays(batch)

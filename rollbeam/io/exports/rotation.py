@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -11,25 +12,27 @@ import pyarrow.parquet as pq
 
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
-
-# Generous: a column chunk's entry in the footer is under 100 bytes without statistics.
-_FOOTER_BYTES_PER_CHUNK = 160
+from rollbeam.io.rolling import FOOTER_BYTES_PER_CHUNK, RollingPolicy, parquet_bytes
 
 
 class RotatingFiles(abc.ABC):
-    """Only a single row that is larger than the size limit exceeds it."""
+    """Writes rows to numbered files, and begins the next where the rolling policy says."""
 
     def __init__(self, options: ExportOptions, outlet: Outlet, suffix: str) -> None:
         self._outlet, self._suffix = outlet, suffix
-        self._most_rows = options.writing.max_rows_per_file or sys.maxsize
-        self._most_bytes = sys.maxsize if options.is_one_file else options.writing.max_file_size
+        self._policy = RollingPolicy() if options.is_one_file else RollingPolicy.of(options.writing)
         self._sink: Any = None
         self._path = ""
         self._rows = self._files = 0
 
+    @property
+    def _size(self) -> int:
+        """At least what the current file would take if it were closed now."""
+        return int(self._sink.tell()) if self._sink else 0
+
     @abc.abstractmethod
-    def _size_with(self, rows: Any, limit: int) -> int:
-        """At least the current file's size with `rows` added, and close to it if that is above `limit`."""
+    def _measure(self, rows: Any, count: int, room: float) -> int:
+        """The bytes that the first `count` rows would add. See `RollingPolicy.rows_that_fit`."""
 
     @abc.abstractmethod
     def _put(self, rows: Any) -> None: ...
@@ -37,12 +40,10 @@ class RotatingFiles(abc.ABC):
     def write(self, rows: Any) -> None:
         guess = sys.maxsize
         while len(rows):
-            count = min(len(rows), self._most_rows - self._rows, guess)
-            wanted = count
-            while count and (size := self._size_with(rows[:count], self._most_bytes)) > self._most_bytes:
-                used = self._sink.tell() if self._sink else 0
-                share = max(0, self._most_bytes - used) / (size - used)
-                count = min(count - 1, int(count * share * 0.97))
+            wanted = min(len(rows), guess)
+            count = self._policy.rows_that_fit(
+                wanted, self._rows, self._size, functools.partial(self._measure, rows)
+            )
             if self._sink is None:
                 count, self._path = max(count, 1), self._outlet.new_path()
                 self._sink = pa.OSFile(self._path, "wb")
@@ -51,7 +52,7 @@ class RotatingFiles(abc.ABC):
                 self._put(rows[:count])
                 self._rows += count
                 rows = rows[count:]
-            if count < wanted or self._rows >= self._most_rows:
+            if count < wanted or self._rows >= self._policy.max_rows:
                 self.finish()
 
     def finish(self) -> None:
@@ -73,8 +74,8 @@ class RotatingFiles(abc.ABC):
 class LineFiles(RotatingFiles):
     """Takes arrays of lines, each with its line break."""
 
-    def _size_with(self, rows: pa.Array, limit: int) -> int:
-        return int((self._sink.tell() if self._sink else 0) + pc.sum(pc.binary_length(rows)).as_py())
+    def _measure(self, rows: pa.Array, count: int, room: float) -> int:
+        return int(pc.sum(pc.binary_length(rows[:count])).as_py())
 
     def _put(self, rows: pa.Array) -> None:
         whole = pa.LargeListArray.from_arrays([0, len(rows)], rows)
@@ -87,26 +88,28 @@ class ParquetFiles(RotatingFiles):
     def __init__(self, options: ExportOptions, outlet: Outlet) -> None:
         super().__init__(options, outlet, ".parquet")
         self._writer: Any = None
-        self._groups = 0
+        self._chunks = 0
 
-    def _size_with(self, rows: pa.RecordBatch, limit: int) -> int:
-        held = self._groups * rows.num_columns * _FOOTER_BYTES_PER_CHUNK
-        held += self._sink.tell() if self._sink else 0
-        # Parquet stores a byte in four at worst, so well below the limit nothing needs measuring.
-        if (most := held + 5 * rows.nbytes + (1 << 20)) <= limit:
-            return int(most)
-        sink = pa.MockOutputStream()
-        with _open_parquet(sink, rows.schema) as writer:
-            writer.write_batch(rows, row_group_size=len(rows))
-        return int(held + sink.size() + rows.num_columns * 16)  # Offsets are longer in a larger file.
+    @property
+    def _size(self) -> int:
+        return super()._size + self._chunks * FOOTER_BYTES_PER_CHUNK
+
+    def _measure(self, rows: pa.RecordBatch, count: int, room: float) -> int:
+        def encode() -> int:
+            sink = pa.MockOutputStream()
+            with _open_parquet(sink, rows.schema) as writer:
+                writer.write_batch(rows[:count], row_group_size=count)
+            return int(sink.size() + rows.num_columns * 16)  # Offsets are longer in a larger file.
+
+        return parquet_bytes(rows[:count].nbytes + rows.num_columns * FOOTER_BYTES_PER_CHUNK, room, encode)
 
     def _put(self, rows: pa.RecordBatch) -> None:
         self._writer = self._writer or _open_parquet(self._sink, rows.schema)
         self._writer.write_batch(rows, row_group_size=len(rows))
-        self._groups += 1
+        self._chunks += rows.num_columns
 
     def _end(self) -> None:
-        writer, self._writer, self._groups = self._writer, None, 0
+        writer, self._writer, self._chunks = self._writer, None, 0
         if writer is not None:
             writer.close()
         super()._end()

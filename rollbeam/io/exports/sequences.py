@@ -9,7 +9,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import decode, same_bytes
 from rollbeam.episodes.nests import Nest, map_nest
-from rollbeam.io.exports.contract import Contents, Exporter
+from rollbeam.io.exports.contract import Contents, Writer
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.outlet import Outlet
 from rollbeam.io.ledger import Totals
@@ -26,7 +26,7 @@ class Stretch:
     columns: dict[str, Nest]
 
 
-class SequenceExporter(Exporter):
+class SequenceWriter(Writer):
     """Leaves out each episode in which a `new_obs` differs from the following `obs`."""
 
     needs_final_observation = True
@@ -49,6 +49,9 @@ class SequenceExporter(Exporter):
     @abc.abstractmethod
     def abandon(self) -> None:
         """Take back the episode that was begun."""
+
+    def add(self, batch: Episodes) -> None:
+        self.write(batch)  # It counts only the episodes that it keeps.
 
     def write(self, batch: Episodes) -> None:
         space, obs, new_obs = batch.spec.observation, batch.steps["obs"], batch.steps["new_obs"]
@@ -89,7 +92,7 @@ class SequenceExporter(Exporter):
 
     def warn_of_breaks(self) -> None:
         if self._first_broken:
-            self.warn(
+            self.warn_left_out(
                 f"Left out each episode in which a new_obs differs from the following obs, such as "
                 f"{self._first_broken}: {self.name} stores an observation once. rllib-rows keeps both."
             )

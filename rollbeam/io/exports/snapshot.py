@@ -92,6 +92,17 @@ class Snapshot:
         if not (moved or self._holds(built)):
             raise self._taken("was written by another run in the meantime")
 
+    def publish_and_clear(self, built: Built) -> Json:
+        """Publish, remove the staging folder, and return the export's summary. Safe to call again."""
+        try:
+            self.publish(built)
+        except UsageError:
+            if self.is_whole:  # Another run won.
+                self.clear()
+            raise
+        self.clear()
+        return dict(built.summary)
+
     def clear(self, part: str | None = None) -> None:
         """Remove one folder in staging or, once no run can publish any more, all of it."""
         folder = self.staging / part if part else self.staging

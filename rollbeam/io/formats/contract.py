@@ -11,10 +11,11 @@ docs/formats/plugins.md lists are public.
 import abc
 import collections
 import contextlib
+import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, TYPE_CHECKING, Any, ClassVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -24,9 +25,12 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.errors import DataError, option
-from rollbeam.io.formats.options import ReadOptions
+from rollbeam.io.formats.options import NoOptions, ReadOptions, typed_options
 from rollbeam.io.ledger import Fragment, LastRow
 from rollbeam.io.storage import Entry, Location
+
+if TYPE_CHECKING:
+    from rollbeam.io.exports.contract import Writer
 
 
 class CutShort(DataError):
@@ -178,12 +182,26 @@ class Format(abc.ABC):
     the part, and one that escapes `read` the rest of the task; `reject` loses less. The caller applies
     `spaces`, `done_means` and `time_limit` to what `read` yields, and adds the columns that folder names
     give if they are the same for all of the task's parts.
+
+    Attributes:
+        writer: The class that exports to this format, if it can be written.
+        Options: A dataclass of the reader's own options, whose values are in `format_options`.
+        takes_mapping: Whether the user can say where it keeps our columns.
+        marks_actions: Whether it tells when its actions may differ from those that the environment got.
     """
 
+    writer: ClassVar["type[Writer] | None"] = None
+    Options: ClassVar[type] = NoOptions
+    takes_mapping: ClassVar[bool] = False
+    marks_actions: ClassVar[bool] = False
     roots: Sequence[Location] = ()
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
+
+    @functools.cached_property
+    def format_options(self) -> Any:
+        return typed_options(self.Options, self.options.format_options)
 
     @abc.abstractmethod
     def recognises(self, source: Source) -> bool:

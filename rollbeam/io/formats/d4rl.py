@@ -9,6 +9,7 @@ from rollbeam.episodes.columns import encode, same_bytes
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, option
+from rollbeam.io.exports.d4rl import D4rlWriter
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, content_hash, located
 from rollbeam.io.formats.flat_format import FlatFormat, Outline
@@ -29,6 +30,7 @@ _LARGEST_TASK_BYTES = 512 << 20
 
 class D4rl(FlatFormat):
     suffixes = (".hdf5", ".h5", ".hdf")
+    writer = D4rlWriter
 
     def holds_episodes(self, location: Location) -> bool:
         return set(_REQUIRED) <= set(isolated(location, Notes(), _names, location))

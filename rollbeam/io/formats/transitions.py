@@ -1,6 +1,5 @@
 """Our own datasets as a source: through the commit log, or as loose files."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.selection.predicate import Where
 from rollbeam.episodes.spec import OutcomeFilter
-from rollbeam.io.committed import open_committed, open_log
+from rollbeam.io.committed import open_log
 from rollbeam.io.formats.contract import (
     Format,
     History,
@@ -25,11 +24,11 @@ from rollbeam.io.formats.contract import (
 )
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
-from rollbeam.io.log import COMMITS, DATA, CommitLog
+from rollbeam.io.log import DATA, CommitLog, holds_dataset
 from rollbeam.io.mixing import clashing, id_prefix
 from rollbeam.io.parquet import FOOTER_KEY, DataFile
 from rollbeam.io.records import LogState
-from rollbeam.io.selecting import SelectedFile, select_files
+from rollbeam.io.scanning import Scan, SelectedFile, select_files
 from rollbeam.io.storage import Entry, Location
 
 _TASK_STEPS = 1_000_000
@@ -47,12 +46,14 @@ class _Committed(NamedTuple):
 class Transitions(Format):
     """A part is one file. In a dataset, its detail is a `_Committed`; a survey's is the number of rows."""
 
+    marks_actions = True
+
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._datasets: dict[Location, list[Part]] = {}
 
     def recognises(self, source: Source) -> bool:
-        if (source.root / COMMITS).exists():
+        if holds_dataset(source.root):
             return True
         schema = first_schema(source)
         return schema is not None and FOOTER_KEY in (schema.metadata or {})
@@ -60,7 +61,7 @@ class Transitions(Format):
     def parts(self, source: Source) -> list[Part]:
         root = source.root
         if root not in self._datasets:  # One commit serves the whole run.
-            if not (root / COMMITS).exists():
+            if not holds_dataset(root):
                 return [Part((entry,)) for entry in parquet_files(source)]
             state = open_log(root).state
             outcome_filter = self._outcome_filter(state)
@@ -87,8 +88,8 @@ class Transitions(Format):
     def survey(self, part: Part) -> Survey:
         if part.detail is not None:
             return Survey(part, part.detail.selected.file.sha256, part.detail.selected.file.totals.steps)
-        with open_parquet(part.location), self._open(part) as data:
-            return Survey(part, content_hash(part.files), data.metadata.num_rows)
+        with open_parquet(part.location), open_source(part.location) as opened:
+            return Survey(part, content_hash(part.files), DataFile(opened, part.location).metadata.num_rows)
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = [survey for survey in surveys if not survey.converted]
@@ -128,21 +129,17 @@ class Transitions(Format):
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         part, share, shares, prefix = task.detail
-        with self._open(part) as data:
-            schema = (part.detail or data).schema.select(self.options.columns)
-            where = part.detail and part.detail.selected.where
-            for group in range(data.groups * share // shares, data.groups * (share + 1) // shares):
-                keep = where and part.detail.selected.keeps(data.read(group, where.columns_to_read))
-                if not where or keep.any():
-                    batch = data.read(group, self.options.columns).conformed(schema)
-                    batch = batch.filter(keep) if where else batch
-                    yield replace(batch, id_column=pc.binary_join_element_wise(prefix, batch.id_column, ""))
+        for batch in self._batches(part, share, shares):
+            yield replace(batch, id_column=pc.binary_join_element_wise(prefix, batch.id_column, ""))
 
-    @contextlib.contextmanager
-    def _open(self, part: Part) -> Iterator[DataFile]:
-        if part.detail is None:
-            with open_source(part.location) as opened:
-                yield DataFile(opened, part.location)
-        else:
-            with open_committed(part.detail.root, part.detail.selected.file) as data:
-                yield data
+    def _batches(self, part: Part, share: int, shares: int) -> Iterator[Episodes]:
+        def groups(count: int) -> range:
+            return range(count * share // shares, count * (share + 1) // shares)
+
+        if (held := part.detail) is not None:
+            selected = replace(held.selected, groups=groups(held.selected.file.row_groups))
+            yield from Scan(held.root, [selected], held.schema, self.options.columns)
+            return
+        with open_source(part.location) as opened:  # A loose file, which no log describes.
+            data = DataFile(opened, part.location)
+            yield from (data.read(group, self.options.columns) for group in groups(data.groups))

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,12 @@ _TASKS_PER_GROUP = 16
 class LeRobot(Format):
     """A part is one data file with its videos, and without the metadata, which changes as episodes come."""
 
+    takes_mapping = True
+
+    @dataclass(frozen=True)
+    class Options:
+        videos: bool = True
+
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._tasks: dict[Entry, dict[int, str]] = {}
@@ -51,7 +57,7 @@ class LeRobot(Format):
             raise DataError(
                 f"there is no {INFO}", "Name the folder that holds meta/ and data/.", place=source.root
             )
-        videos = self.options.videos
+        videos = self.format_options.videos
         return [part for folder, files in datasets.items() for part in find_data_files(folder, files, videos)]
 
     def survey(self, part: Part) -> Survey:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
 from rollbeam.episodes.spaces import Space, row_bytes
 from rollbeam.errors import DataError
+from rollbeam.io.exports.minari import MinariWriter
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import (
     Format,
@@ -56,6 +57,8 @@ class Minari(Format):
 
     So a dataset of tables that grows has new parts, and its old ones stay as they were.
     """
+
+    writer = MinariWriter
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)

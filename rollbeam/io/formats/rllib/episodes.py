@@ -9,6 +9,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
+from rollbeam.io.exports.rllib_episodes import RllibEpisodesWriter
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.numbering import Runs
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet
@@ -63,6 +64,9 @@ class _File:
 
 
 class RllibEpisodes(RecordedFormat):
+    writer = RllibEpisodesWriter
+    marks_actions = True
+
     def recognises(self, source: Source) -> bool:
         schema = first_schema(source)
         return schema is not None and schema.names == [_COLUMN] and _has_cells(schema)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
+from rollbeam.io.exports.rllib_rows import RllibRowsWriter
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
 from rollbeam.io.formats.numbering import Runs, StepCounter
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
@@ -29,7 +30,7 @@ from rollbeam.io.formats.rllib.stretches import Stretch, first_rows, in_tasks
 from rollbeam.io.formats.rllib.writes import RepeatFinder, group_writes
 from rollbeam.io.storage import Location
 
-_TASK_BYTES = 32 << 20
+TASK_BYTES = 32 << 20
 # Names that RLlib never gives these columns. A file that has one is a plain table.
 _STEP_NAMES = {"t", "step", "steps", "timestep", "time_step", "step_id", "step_idx", "step_index"}
 _OTHER_NAMES = {
@@ -40,6 +41,9 @@ _OTHER_NAMES = {
 
 
 class RllibRows(RecordedFormat):
+    writer = RllibRowsWriter
+    marks_actions = True
+
     def recognises(self, source: Source) -> bool:
         for entry in parquet_files(source):
             with contextlib.suppress(DataError), open_parquet(entry.location) as file:
@@ -76,12 +80,12 @@ class RllibRows(RecordedFormat):
         def numbered() -> Iterator[tuple[Location, int, tuple[Stretch, Numbered]]]:
             for survey, skipped in _new_rows(surveys, notes):
                 location = survey.part.location
-                for start, stop, size in survey.detail.extent.cut(skipped, _TASK_BYTES):
+                for start, stop, size in survey.detail.extent.cut(skipped, TASK_BYTES):
                     runs = survey.detail.runs.slice_rows(start, stop)
                     first_t = counter.number(runs, location, start)
                     yield location, size, (Stretch(location, start, stop), Numbered(runs, first_t))
 
-        tasks = list(map(_task, in_tasks(numbered(), _TASK_BYTES)))
+        tasks = list(map(_task, in_tasks(numbered(), TASK_BYTES)))
         counter.check_ids()
         yield from tasks
 

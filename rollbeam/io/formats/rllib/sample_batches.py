@@ -47,6 +47,8 @@ class _Reading(NamedTuple):
 
 
 class RllibJson(Format):
+    marks_actions = True
+
     def recognises(self, source: Source) -> bool:
         schema = first_schema(source)
         if schema is not None:

@@ -16,13 +16,12 @@ from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe, option
 from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.cells import spread_out
-from rollbeam.io.formats.tables.mapping import find_roles
+from rollbeam.io.formats.tables.mapping import UserMapping, find_roles
 from rollbeam.io.formats.tables.numbers import mask_of, matching, only
 from rollbeam.io.formats.tables.objects import UNTYPED
 from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
+from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile, TextOptions
 from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
 from rollbeam.io.storage import Location
 
@@ -48,7 +47,7 @@ class Delimited(TableFile):
     first: Position
 
     @classmethod
-    def of(cls, location: Location, head: bytes, options: ReadOptions) -> "Delimited":
+    def of(cls, location: Location, head: bytes, options: TextOptions, mapping: UserMapping) -> "Delimited":
         """The header is the line, among the first, in which most columns are recognised."""
         if b"\0" in head[:4]:
             raise DataError("this is not UTF-8 text", name_the_encoding(), place=f"{location}, line 1")
@@ -66,7 +65,7 @@ class Delimited(TableFile):
                     raise DataError(
                         f"it has over the limit of {MAX_COLUMNS:,} columns", "Use lists.", place=location
                     )
-                score = len(find_roles(cells, options.mapping).columns), sum(map(bool, cells[1:]))
+                score = len(find_roles(cells, mapping).columns), sum(map(bool, cells[1:]))
                 if best is None or score[0] > best[0][0] or (score > best[0] and not score[0]):
                     best = score, number + reader.line_num, delimiter, cells
             if best and best[0][0] > 3:
@@ -78,7 +77,7 @@ class Delimited(TableFile):
         _, used, delimiter, header = best
         _check_text(b"".join(lines[:used]), location, 1)
         names = _distinct(header)
-        roles = find_roles(names, options.mapping)
+        roles = find_roles(names, mapping)
         numeric = frozenset(name for group in roles.columns.values() for name in group)
         if twice := [name for name in header if name in numeric and header.count(name) > 1]:
             raise DataError(

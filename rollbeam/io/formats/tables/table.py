@@ -10,6 +10,7 @@ import numpy as np
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, option
+from rollbeam.io.exports.jsonl import JsonLinesWriter
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.formats.folders import folder_values
 from rollbeam.io.formats.tables.assembling import Assembler
@@ -23,7 +24,7 @@ from rollbeam.io.formats.tables.rows import Origin, read_keys
 from rollbeam.io.formats.tables.sorting import in_order
 from rollbeam.io.formats.tables.steps import Steps, read_steps, share_of
 from rollbeam.io.formats.tables.surveying import Scan, scan_file
-from rollbeam.io.formats.tables.table_file import NotATable, TableFile
+from rollbeam.io.formats.tables.table_file import NotATable, TableFile, TextOptions
 from rollbeam.io.formats.tables.waiting import Counted, counted_episodes
 from rollbeam.io.formats.text import open_text
 from rollbeam.io.storage import Entry, Location
@@ -42,6 +43,9 @@ def _suffix(location: Location) -> str:
 
 class Table(Format):
     """A part's detail is the number of parts in its source. A survey's is a `Scan`, or why there is none."""
+
+    Options = TextOptions
+    takes_mapping = True
 
     @functools.cached_property
     def _counted(self) -> dict[tuple[Entry, ...], Counted]:
@@ -71,7 +75,7 @@ class Table(Format):
         suffix = _suffix(location)
         if suffix in _PARQUET:
             return ParquetTable(location)
-        with open_text(location, self.options.encoding) as stream:
+        with open_text(location, self.format_options.encoding) as stream:
             head = stream.peek(_HEAD_BYTES)
             if head.startswith(b"PAR1") and stream.can_seek:
                 return ParquetTable(location)
@@ -83,10 +87,10 @@ class Table(Format):
                 place=f"{location}, line 1",
             )
         if suffix in _JSON_LINES or not head.strip() or has_object_lines(head if is_json else head[:16]):
-            return JsonLines(location, self.options.encoding)
+            return JsonLines(location, self.format_options.encoding)
         if is_json:
             raise NotATable("it is not JSON Lines", "If it holds steps, write one object a line.")
-        return Delimited.of(location, head, self.options)
+        return Delimited.of(location, head, self.format_options, self.options.mapping)
 
     def waits_for(self, part: Part, earlier: Part) -> bool:
         """Where `t` counts rows, an episode's files must be converted in their order."""
@@ -167,3 +171,9 @@ class Table(Format):
                 raise DataError(
                     "the file changed while it was being read", "Run again.", place=stretch.file.location
                 )
+
+
+class JsonLinesTable(Table):
+    """The `jsonl` format, which is read as any other table is."""
+
+    writer = JsonLinesWriter

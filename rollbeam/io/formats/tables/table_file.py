@@ -1,17 +1,44 @@
 """What the readers of the three kinds of file have in common."""
 
 import abc
+import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.formats.options import check_choice
 from rollbeam.io.formats.tables.rows import Rows
 from rollbeam.io.storage import Location
 
 
 class NotATable(DataError):
     """A file of something else. The message does not name it."""
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How a text table is written, where the file does not show it."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice(option("decimal"), self.decimal, (".", ","), optional=True)
+        if self.delimiter in ("tab", r"\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and not (len(self.delimiter) == 1 and self.delimiter.isascii()):
+            raise UsageError(
+                f"{option('delimiter')} is {self.delimiter!r}", "Give one ASCII character, or the word tab."
+            )
+        try:
+            codecs.getincrementaldecoder(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(
+                f"{option('encoding')} {self.encoding!r} is unknown", "Try utf-8, utf-16 or cp1252."
+            ) from None
 
 
 class Position(NamedTuple):

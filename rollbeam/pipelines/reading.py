@@ -1,0 +1,118 @@
+"""The phases that turn sources into work items, which every job that reads episodes begins with."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.io.choosing import Outline, choose, needs_outline, outline
+from rollbeam.io.formats.contract import Notes
+from rollbeam.io.records import LogState
+from rollbeam.io.sources import Found, SourceReader, Work
+from rollbeam.pipelines.job import Mapper, Monitor, Phase, State, Worker
+
+
+@dataclass(kw_only=True)
+class ReadState(State):
+    """What planning has found.
+
+    Attributes:
+        held: What the destination holds already, if there is one.
+        growing: The keys of source parts that were seen to change, and are left for a later run.
+        sizes: The bytes of each file to read, by its URL.
+    """
+
+    held: LogState = field(default_factory=LogState)
+    growing: set[str] = field(default_factory=set)
+    notes: Notes = field(default_factory=Notes)
+    work: list[Work] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def begin_planning(self) -> None:
+        self.notes = Notes()
+
+
+def reading_phases(reader: SourceReader) -> list[Phase[Any]]:
+    """After these phases, `ReadState.work` has what there is to read."""
+    return [Survey(reader)] if reader.options.where is None else [Survey(reader), Select(reader)]
+
+
+@dataclass(frozen=True)
+class Survey(Phase[ReadState]):
+    """Lists the sources, has workers look over each new part, and plans tasks from what they find."""
+
+    reader: SourceReader
+
+    def plan(self, state: ReadState) -> Sequence[Found]:
+        state.begin_planning()
+        found = self.reader.discover(state.held)
+        return [replace(each, busy=True) if each.part.key in state.growing else each for each in found]
+
+    def amount(self, items: Sequence[Found]) -> tuple[str, int | None]:
+        return "files", len(items)
+
+    def worker(self, monitor: Monitor) -> Worker:
+        def survey(found: Found) -> Found:
+            monitor.advance(1)
+            return self.reader.survey(found)
+
+        return Mapper(survey)
+
+    def finish(self, state: ReadState, receipts: list[Found]) -> None:
+        state.sizes = {entry.location.url: entry.size for found in receipts for entry in found.part.files}
+        state.work = self.reader.plan(receipts, state.held, state.notes)
+
+
+@dataclass(frozen=True)
+class Select(Phase[ReadState]):
+    """For a condition on episodes, reads the tasks once to judge the episodes that lie in several pieces."""
+
+    reader: SourceReader
+
+    def plan(self, state: ReadState) -> Sequence[tuple[int, Work]]:
+        needed = any(needs_outline(self.reader, work) for work in state.work)
+        return list(enumerate(state.work)) if needed else []
+
+    def amount(self, items: Sequence[tuple[int, Work]]) -> tuple[str, int | None]:
+        return "parts judged", len(items)
+
+    def digest(self, items: Sequence[tuple[int, Work]]) -> str:
+        return work_digest([work for _, work in items])
+
+    def worker(self, monitor: Monitor) -> Worker:
+        def judge(item: tuple[int, Work]) -> Outline:
+            monitor.advance(1)
+            return outline(item, self.reader)
+
+        return Mapper(judge)
+
+    def finish(self, state: ReadState, receipts: list[Outline]) -> None:
+        if receipts:
+            state.work = choose(receipts, self.reader, state.held, state.notes)
+
+
+def work_digest(work: Sequence[Work]) -> str:
+    described = [
+        [
+            each.task and (each.task.parts, each.task.steps, each.task.memo),
+            each.sources,
+            each.chosen,
+            each.passed_over,
+        ]
+        for each in work
+    ]
+    return hashlib.sha256(json.dumps(described, sort_keys=True, default=int).encode()).hexdigest()[:32]
+
+
+def steps_in(work: Sequence[Work]) -> tuple[str, int | None]:
+    """A `Phase.amount` for reading this work."""
+    steps = [each.steps for each in work]
+    return "steps", None if None in steps else sum(filter(None, steps))
+
+
+def read_work(reader: SourceReader, work: Work, notes: Notes, monitor: Monitor) -> Iterator[Episodes]:
+    for batch in reader.read(work, notes):
+        yield batch
+        monitor.advance(batch.num_steps)

@@ -1,0 +1,187 @@
+"""`rollbeam.write`, and the staging worker that it shares with `record`, `convert` and the Beam writers."""
+
+import contextlib
+import functools
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.errors import StorageError, UsageError
+from rollbeam.io.commit import Committer
+from rollbeam.io.destination import open_destination
+from rollbeam.io.exports.build import Rows, build
+from rollbeam.io.exports.options import ExportOptions
+from rollbeam.io.exports.snapshot import Built, Snapshot
+from rollbeam.io.log import CommitLog
+from rollbeam.io.records import Json, LogState
+from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.writer import Receipt, StagingWriter
+from rollbeam.pipelines.job import Monitor
+from rollbeam.pipelines.options import FormatOptions, export_options, write_options
+from rollbeam.report.console import Progress, log_warnings
+from rollbeam.report.exports import export_summary
+from rollbeam.report.summaries import write_summary
+
+
+def _as_given(batch: Episodes, receipt: Receipt) -> Iterable[Episodes]:
+    return (batch,)
+
+
+@dataclass
+class Stager:
+    """A worker that writes its items' rows to staging files, and gives one receipt for them.
+
+    Attributes:
+        produce: Makes an item's rows, and notes on the receipt the work that they cover. By default the
+            items are batches already.
+        export: The export that the rows are for. What it cannot hold is refused at once, not at the end.
+        find_breaks: Count the steps whose `new_obs` differs from the following `obs`.
+        overlap: Encode on a thread, which pays only if `produce` has real work to do meanwhile.
+    """
+
+    root: Location
+    options: WriteOptions
+    monitor: Monitor
+    produce: Callable[[Any, Receipt], Iterable[Episodes]] = _as_given
+    export: ExportOptions | None = None
+    find_breaks: bool = False
+    overlap: bool = False
+    _writer: StagingWriter | None = field(default=None, init=False)
+
+    def process(self, item: Any) -> None:
+        if self._writer is None:
+            schema = open_destination(self.root).state.schema
+            self._writer = StagingWriter(
+                self.root, self.options, schema, find_breaks=self.find_breaks, overlap=self.overlap
+            )
+        for batch in self.produce(item, self._writer.receipt):
+            if self.export is not None:
+                self.export.writer.check_early(batch)
+            with self.monitor.writing(self._writer):
+                self._writer.write(batch)
+
+    def finish(self) -> list[Receipt]:
+        if self._writer is None:
+            return []
+        with self.monitor.writing(self._writer):
+            receipt = self._writer.finish()
+        self.monitor.wrote(receipt)
+        return [receipt]
+
+    def discard(self) -> None:
+        if self._writer is not None:
+            self._writer.discard()
+
+
+@dataclass(frozen=True)
+class Append:
+    """Adds rows that cannot be made again to a dataset, in one commit. `command` goes into its origin."""
+
+    root: Location
+    options: WriteOptions
+    command: str
+
+    def worker(self, monitor: Monitor) -> Stager:
+        return Stager(self.root, self.options, monitor)
+
+    def commit(
+        self, receipts: Sequence[Receipt], run: str | None = None, log: CommitLog | None = None
+    ) -> Json:
+        committer = Committer(log or CommitLog(self.root), {"command": self.command, **self.options.origin})
+        return write_summary(self.root, committer.commit_all(receipts, run))
+
+
+@dataclass(frozen=True)
+class Export:
+    """Exports rows that cannot be made again. They are staged in the folder `rows`, with no commit."""
+
+    options: ExportOptions
+    rows: str = field(default_factory=lambda: f"rows-{uuid.uuid4().hex}")
+
+    @property
+    def _root(self) -> Location:
+        return Snapshot(self.options).staging / self.rows
+
+    def worker(self, monitor: Monitor) -> Stager:
+        Snapshot(self.options).prepare()
+        return Stager(self._root, self.options.staging_options, monitor, export=self.options)
+
+    def build(self, receipts: Sequence[Receipt]) -> Built:
+        merged = Receipt.merged(Receipt.distinct(receipts))
+        state = LogState(files=merged.files, schema=merged.schema, partial=merged.ledger.fragments)
+        return build(Rows(self._root, state), self.options, functools.partial(export_summary, self.options))
+
+
+def write(
+    episodes: Episodes | Iterable[Episodes],
+    destination: PathLike,
+    *,
+    to: str = "transitions",
+    pack: Sequence[str] = (),
+    format_options: FormatOptions = None,
+    max_rows_per_file: int | None = None,
+    max_file_size: int | str | None = None,
+    compress: Mapping[str, str] | None = None,
+    layout: str = "full",
+    tags: Mapping[str, str] | None = None,
+    storage_options: StorageOptions = None,
+) -> Json:
+    """Append episodes to a dataset, or export them, without Beam.
+
+    All the rows land or, if anything fails, none. Calling it again appends again.
+
+    Args:
+        episodes: A batch, or any iterable of batches. An episode's pieces may come in any order.
+        destination: A new or existing dataset, local or in a cloud store.
+        to: Another format to export to, such as "minari". The destination must then be new.
+        pack: For "rllib-rows", the columns to write as RLlib's packed cells.
+        format_options: Options of a format that a plug-in adds.
+        max_rows_per_file: Never exceeded.
+        max_file_size: Bytes, or text such as "64MB". Only a single larger row exceeds it. 256 MiB by default.
+        compress: `CODEC` or `CODEC:LEVEL` by column; "*" sets the default, which is zstd.
+        layout: "compact" leaves out each `new_obs` that the next row's `obs` repeats.
+        tags: Constant text columns to add.
+        storage_options: For the store's fsspec client.
+
+    Returns:
+        What was written, with the keys of `rollbeam record --json`.
+    """
+    root = Location.of(destination, storage_options)
+    options = export_options(to, root, locals())
+    batches = [episodes] if isinstance(episodes, Episodes) else episodes
+    if options is None:
+        append = Append(root, write_options(locals()), "write")
+        open_destination(root)
+        return log_warnings(append.commit(_stage(append.worker(Monitor()), batches)))
+    export, snapshot = Export(options), Snapshot(options)
+    worker = export.worker(Monitor())
+    try:
+        built = export.build(_stage(worker, batches))
+    except BaseException:
+        with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
+            snapshot.clear(export.rows)
+        raise
+    return log_warnings(snapshot.publish_and_clear(built))
+
+
+def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
+    steps = 0
+    with Progress() as progress:
+        progress.begin("steps", None, lambda: steps)
+        try:
+            for batch in batches:
+                if not isinstance(batch, Episodes):
+                    raise UsageError(
+                        f"the episodes include a {type(batch).__name__}",
+                        "Give Episodes, which Episodes.from_arrays makes from arrays.",
+                    )
+                for part in batch.split():
+                    worker.process(part)
+                steps += batch.num_steps
+            return worker.finish()
+        except BaseException:
+            worker.discard()
+            raise
