@@ -12,7 +12,7 @@ TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: demo test test-tools lint check test-peers test-faults test-scale test-templates bench bench-train bench-evaluate bench-scale
+.PHONY: demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -36,6 +36,10 @@ test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .tools/s
 
 test-faults: $(VENV)/.dev $(SERVERS)
 	$(BIN)/python -m pytest -m 'faults or campaign' -s
+
+test-floors: .venv-floors/.installed $(SERVERS)
+	.venv-floors/bin/python -m pytest -q -n 2 -m 'floors or not (peers or faults or scale or templates)' \
+		tests/stores tests/e2e/test_notebook.py tests/e2e/test_hugging_face.py
 
 test-scale: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m scale -s
@@ -79,6 +83,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 .venv-peers/.installed: tests/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(call INSTALL,.venv-peers) -r tests/peers/requirements.txt
+	touch $@
+
+.venv-floors/.installed: tests/floors.txt pyproject.toml
+	$(PYTHON) -m venv --clear .venv-floors
+	$(call INSTALL,.venv-floors) -r tests/floors.txt -e '.[gcs,s3,azure]'
 	touch $@
 
 .venv-d3rlpy/.installed: tests/peers/requirements-d3rlpy.txt

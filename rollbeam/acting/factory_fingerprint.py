@@ -1,5 +1,6 @@
 """Bytes that stand for a factory's code and arguments, the same in every process. They are never loaded."""
 
+import dis
 import hashlib
 import inspect
 import io
@@ -10,6 +11,9 @@ from typing import Any
 
 
 def module_source(name: str | None) -> str:
+    """A hash of a module's file. A script or a notebook has none that says what its names now mean."""
+    if name == "__main__":
+        return ""
     try:
         with open(inspect.getsourcefile(sys.modules[name or ""]) or "", "rb") as file:
             return hashlib.sha256(file.read()).hexdigest()
@@ -32,6 +36,8 @@ class _Describer(pickle.Pickler):
             # A name such as <lambda> does not pick out one function of a module.
             code = value.__code__ if "<" in value.__qualname__ or not source else None
             held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *_closure(value)]
+            if value.__module__ == "__main__":
+                held += [value.__globals__.get(name) for name in _global_names(value.__code__)]
             return value.__module__, value.__qualname__, source, code, self._each(held, value)
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names
@@ -39,6 +45,12 @@ class _Describer(pickle.Pickler):
             return self._each([value.__func__, value.__self__], value)
         if isinstance(value, types.ModuleType):
             return value.__name__
+        if isinstance(value, type) and value.__module__ == "__main__" and id(value) not in self._enclosing:
+            own = sorted(vars(value).items())
+            members = [
+                each for name, each in own if isinstance(each, types.FunctionType) or not name.startswith("_")
+            ]
+            return value.__qualname__, self._each([*value.__bases__, *members], value)
         if isinstance(value, type):
             return value.__module__, value.__qualname__, _own_source(value)
         if isinstance(value, set | frozenset):
@@ -55,6 +67,14 @@ def _own_source(kind: type) -> str:
     # The standard library and numpy change with their releases, which says nothing about the policy.
     package = kind.__module__.partition(".")[0]
     return "" if package in sys.stdlib_module_names or package == "numpy" else module_source(kind.__module__)
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    loaded = [
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    ]
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return sorted({*loaded, *(name for each in inner for name in _global_names(each))})
 
 
 def _closure(function: types.FunctionType) -> list[Any]:

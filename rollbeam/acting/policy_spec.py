@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from rollbeam.acting.builtin_policies import TablePolicy, load_random
@@ -59,6 +59,8 @@ class PolicySpec:
     source: Location | str | Factory | SavedModel
     options: PolicyOptions
     statistics: Location | None = None
+    # Of a function, taken when it was given. It may change what it holds as it runs, or in being pickled.
+    given_digest: bytes = field(default=b"", repr=False)
 
     @classmethod
     def parse(cls, spec: PolicyLike, storage_options: StorageOptions = None) -> "PolicySpec":
@@ -88,7 +90,8 @@ class PolicySpec:
                 place=f"policy {name}",
             )
         statistics = Location.of(parsed.vecnormalize, storage_options) if parsed.vecnormalize else None
-        return cls(f"{name},{options}" if options else name, kind, source, parsed, statistics)
+        given = digest(source) if callable(source) and not isinstance(source, Snapshot) else b""
+        return cls(f"{name},{options}" if options else name, kind, source, parsed, statistics, given)
 
     def fingerprint(self, spaces: tuple[Space, Space] | None = None) -> str:
         """A hash of what decides the policy's behaviour. Moving or renaming a file does not change it.
@@ -155,7 +158,9 @@ class PolicySpec:
 
     def _factory_parts(self, spaces: tuple[Space, Space] | None) -> list[bytes]:
         factory = self._factory()
-        parts = [factory.fingerprint if isinstance(factory, Snapshot) else digest(factory)]
+        parts = [
+            factory.fingerprint if isinstance(factory, Snapshot) else self.given_digest or digest(factory)
+        ]
         if isinstance(self.source, str):
             parts += [self.source.encode(), module_source(self.source.partition(":")[0]).encode()]
         weights = None if isinstance(factory, Snapshot) else module_weights(factory, spaces)

@@ -22,6 +22,7 @@ def open_destination(root: Location) -> CommitLog:
         UsageError: `root` holds something else, or cannot be written.
         StorageError: The store is down, which is no fault of the caller's.
     """
+    root.check_writable()
     try:
         if root.size() is not None:
             raise UsageError(f"{root} is a file, but a dataset is a folder", "Choose another destination.")

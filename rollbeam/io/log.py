@@ -11,6 +11,7 @@ import pyarrow as pa
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.records import Commit, FileRecord, LogState, OtherVersion, check_stored_version
 from rollbeam.io.storage import Location
+from rollbeam.io.stores.contract import Outage
 from rollbeam.io.stores.threads import map_at_once
 
 DATA, COMMITS, STAGING = "data", "_commits", "_staging"
@@ -51,9 +52,10 @@ class CommitLog:
         self._checkpointed = self.state.version
         self._index = FileIndex()
         # A lost commit must not pass for the end of the log, or the next writer would fill the hole.
-        last = self._last_listed() if not self.state.version or root.is_local else 0
+        can_list = root.is_local or not (self.state.version or root.is_read_only)
+        last = self._last_listed() if can_list else 0
         self.refresh()
-        if not last and self.state.version and self.path(self.state.version + 2).size() is not None:
+        if not last and self.state.version and self.read(self.state.version + 2) is not None:
             last = self.state.version + 2
             self.refresh()
         if self.state.version < last:
@@ -144,5 +146,12 @@ class CommitLog:
 
 
 def holds_dataset(root: Location) -> bool:
-    """Whether there is a commit log at `root`. A web server may have its files without listing them."""
-    return (root / COMMITS).exists() or (root.is_read_only and (root / COMMITS / f"{1:020d}.json").exists())
+    """Whether there is a commit log at `root`."""
+    if not root.is_read_only:
+        return (root / COMMITS).exists()
+    try:  # A web server may list no folder, and may refuse what is not there.
+        return "?" not in root.url and (root / COMMITS / f"{1:020d}.json").exists()
+    except Outage:
+        raise
+    except StorageError:
+        return False

@@ -64,7 +64,9 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.url)
+        return posixpath.basename(
+            self.url.partition("?")[0] if self.url.startswith(("http:", "https:")) else self.url
+        )
 
     @property
     def parent(self) -> "Location":
@@ -79,7 +81,16 @@ class Location:
 
     @property
     def is_read_only(self) -> bool:
-        return False
+        """Whether this is neither on a local disk nor in one of the three clouds."""
+        return not self.is_local and self.url.partition("://")[0] not in CLOUDS
+
+    def check_writable(self) -> None:
+        if self.is_read_only:
+            raise UsageError(
+                "such URLs can only be read",
+                "Write to a local path, or to a gs://, s3:// or abfs:// URL.",
+                place=self,
+            )
 
     def is_within(self, folder: "Location") -> bool:
         """Whether this is `folder`, or lies below it."""
@@ -94,9 +105,14 @@ class Location:
         if self.is_local:
             return LocalStore()
         client = client_for(self.url, self.options)
-        from rollbeam.io.stores.cloud import CloudStore  # It needs aiohttp, which comes with any client.
+        from rollbeam.io.stores.cloud import CloudStore  # Imported late, as aiohttp is slow to load.
 
         return CloudStore(client)
+
+    @property
+    def _writable(self) -> Store:
+        self.check_writable()
+        return self._store
 
     def read_bytes(self) -> bytes:
         return self._store.read_bytes(self.url)
@@ -125,18 +141,18 @@ class Location:
 
     def write_bytes(self, data: bytes) -> None:
         """Replace the file in one step: no reader sees part of it."""
-        self._store.write_bytes(self.url, data)
+        self._writable.write_bytes(self.url, data)
 
     def create(self, data: bytes) -> bool:
         """Write the file only if it is absent.
 
         False if it was there, which it also is when this call's first attempt landed and the reply was lost.
         """
-        return self._store.create(self.url, data)
+        return self._writable.create(self.url, data)
 
     def upload(self, finished: str) -> None:
         """Put a finished local file here in one step, and take it from where it was."""
-        self._store.upload(self.url, finished)
+        self._writable.upload(self.url, finished)
 
     def move_to(self, target: "Location") -> None:
         """Move the file within its disk or bucket. It is at one place or both at every moment.
@@ -147,8 +163,8 @@ class Location:
         here, there = (None if each.is_local else address_of(each.url)[:3] for each in (self, target))
         if here != there:
             raise UsageError(f"cannot move to {target}", "Choose a target in the same bucket.", place=self)
-        self._store.move(self.url, target.url)
+        self._writable.move(self.url, target.url)
 
     def delete(self) -> None:
         """Remove the file, if it is there."""
-        self._store.delete(self.url)
+        self._writable.delete(self.url)

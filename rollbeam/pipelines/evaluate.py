@@ -144,6 +144,8 @@ class EvaluateJob(Job[EvaluateState]):
     def start(self, run: str | None) -> EvaluateState:
         if self.report is not None:
             self.report.size()  # A missing bucket or a refused key should not wait until the work is done.
+        if self.output is not None:
+            self.output.check_writable()
         if self.output is not None and self.output.exists() and not _is_a_result(self.output):
             raise UsageError(
                 "something that is not a result is there",

@@ -47,5 +47,6 @@ def clean(dataset: PathLike, *, older_than: Age = "24h", storage_options: Storag
         What `rollbeam clean --json` prints.
     """
     root, age = Location.of(dataset, storage_options), seconds(older_than)
+    root.check_writable()
     recovered = publish_abandoned(root)
     return cleaning(root, *clean_staging(root, age), recovered)

@@ -1,4 +1,4 @@
-"""The public interface as lines of text. `python -m tests.release.surface` prints them."""
+"""The documented interface, as lines of text. `python -m tests.release.surface` prints them."""
 
 import contextlib
 import dataclasses
@@ -17,11 +17,11 @@ from rollbeam import formats
 from rollbeam.acting.policy_options import OUTPUT_KINDS, PolicyOptions
 from rollbeam.cli.main import app, run
 from rollbeam.io.dataset import Dataset
-from rollbeam.io.exports.options import FORMATS
 from rollbeam.io.formats.contract import Task
-from rollbeam.io.formats.registry import _BUILT_IN
+from rollbeam.io.formats.registry import format_names, writable_formats
 from rollbeam.learning.settings import Settings
 from rollbeam.recording.background import RecordingStats
+from tests.docs.manual import PAGES
 from tests.support.cli import PROJECT
 
 RECORDER = "stats add_outputs flush close"
@@ -34,11 +34,13 @@ MEMBERS = {
     rb.RecordVectorEpisodes: RECORDER,
     RecordingStats: "buffered_rows rows_written files_written retries write_seconds",
     formats.Format: "recognises parts read reject",
+    formats.Writer: "write finish open",
     formats.Part: "files location",
     Task: "part fingerprint",
 }
-NOT_CALLED = (rb.Episodes, rb.RollbeamError, formats.DataError, formats.Format)
+NOT_CALLED = (rb.Episodes, rb.RollbeamError, formats.DataError, formats.Format, formats.Writer)
 INTERNAL = ("self", "detail")
+NOT_FOR_USERS = ("docs/architecture.md", "docs/benchmarks.md", "docs/evaluation-checks.md", "docs/scale.md")
 # Their keys are the user's own names.
 OPEN_OBJECTS = ("columns", "env_kwargs", "tags")
 
@@ -74,8 +76,8 @@ def option_lines():
             marks = ["required" if each.required else f"default {each.default!r}"]
             marks += ["repeatable"] * (each.multiple or each.nargs == -1)
             yield " ".join(f"rollbeam {name} {named} {form} ({', '.join(marks)})".split())
-    yield from (f"--from {name}" for name in _BUILT_IN)
-    yield from (f"--to {name}" for name in FORMATS)
+    yield from (f"--from {name}" for name in format_names())
+    yield from (f"--to {name}" for name in writable_formats())
     yield from (f"--set {name}" for name in Settings().texts())
     yield from (f"--policy SPEC,{field.name}=" for field in dataclasses.fields(PolicyOptions))
     yield from (f"--policy SPEC,output={kind}" for kind in OUTPUT_KINDS)
@@ -122,8 +124,23 @@ def json_lines():
             yield from key_lines(f"json of {command[0]}", json.loads(printed.getvalue()))
 
 
+def is_shown(line, manual):
+    """Whether the manual has the name that the line is about. An option's name may be spelt either way."""
+    if ".__" in line:  # The docs show these by their use, as in len(batch).
+        return True
+    subject = re.match(r"rollbeam (?:\w+ )?--[\w-]+|.*: \**\w+|[^(]*", line)[0]
+    name = re.findall(r"[\w-]+", subject)[-1]
+    return re.search(rf"(?<![\w]){re.sub('[-_]', '[-_]', name.lstrip('-'))}(?![\w])", manual) is not None
+
+
 def lines():
-    return sorted({*python_lines(), *option_lines(), *template_lines(), *json_lines()})
+    manual = " ".join((PROJECT / page).read_text() for page in PAGES if page not in NOT_FOR_USERS)
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]*`", manual))
+    return sorted(
+        line
+        for line in {*python_lines(), *option_lines(), *template_lines(), *json_lines()}
+        if is_shown(line, code)
+    )
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def test_an_s3_conflict_between_creators_is_tried_again(stores):
 
 
 def test_a_very_large_s3_file_is_moved_in_parts(stores, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.stores.s3.LARGEST_SINGLE_COPY", 3)
+    monkeypatch.setattr("s3fs.core.MANAGED_COPY_THRESHOLD", 3)
     s3 = stores("s3")
     s3.location("a b").write_bytes(b"rows")
     s3.location("a b").move_to(s3.location("moved"))

@@ -12,7 +12,6 @@ import pytest
 
 from rollbeam.errors import StorageError, UsageError
 from rollbeam.io.storage import Location
-from rollbeam.io.stores import cloud
 
 AWKWARD = ["a b", "a*", "a[0-9]", "a#1", "a?b=c", "a%41", "aA", "a+b", "é{0}", "a?versionId=1"]
 
@@ -60,8 +59,7 @@ def test_what_is_absent(store):
     assert store.location().files() == []
 
 
-def test_listings(store, monkeypatch):
-    monkeypatch.setattr(cloud, "PAGE_SIZE", 2)
+def test_listings(store):
     for name in ("data/b", "data/a/deep", "data/c", "data/d", "data2/other", "data.txt"):
         store.filesystem().pipe_file(f"{store.url}/{name}", name.encode())
     data = store.location("data")

@@ -29,7 +29,7 @@ def failing(fault, times):
     return choose
 
 
-@pytest.mark.parametrize("fault", [500, 502, 503, 429, "lost_reply", "cut_reply"])
+@pytest.mark.parametrize("fault", [500, 502, 503, 429, 499, "lost_reply", "cut_reply"])
 def test_every_operation_outlasts_a_passing_fault(cloud_store, tmp_path, fault):
     root = cloud_store.location()
     (root / "warm").write_bytes(b"")

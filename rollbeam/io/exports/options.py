@@ -24,6 +24,7 @@ class ExportOptions:
 
     def __post_init__(self) -> None:
         self.writer.check_installed()
+        self.destination.check_writable()
         if self.writing.layout != "full" or self.writing.compress:
             given = option("compress") if self.writing.compress else option("layout")
             raise UsageError(f"{given} applies to transitions, not to {self.format}", "Leave it out.")

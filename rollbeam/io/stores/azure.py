@@ -1,17 +1,25 @@
-"""Azure Blob Storage and Data Lake Storage Gen2, through adlfs."""
+"""Azure Blob Storage and Data Lake Storage Gen2.
+
+adlfs finds the credentials and makes the Azure library's client, whose documented calls do the work. Its own
+methods cut names at a "#", cannot have the library's retries turned off, and do not wait for a copy to end.
+"""
 
 import asyncio
+import contextlib
 import os
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import adlfs
 from azure.core import MatchConditions, exceptions
+from fsspec.asyn import sync
 
 from rollbeam.errors import describe
 from rollbeam.io import retry
-from rollbeam.io.stores.client import Client, Failure, Kind, Page, http_failure
+from rollbeam.io.stores.client import Client, Failure, Kind, http_failure
 from rollbeam.io.stores.contract import Listed
+from rollbeam.io.stores.urls import address_of
 
 # The most that the Azure library sends in one request.
 BLOCK_BYTES = 64 * 2**20
@@ -29,9 +37,8 @@ _KINDS = {
 
 class AzureClient(Client):
     def __init__(self, options: dict[str, Any], account: str | None) -> None:
-        super().__init__()
-        self.filesystem = adlfs.AzureBlobFileSystem(
-            **options | ({"account_name": account} if account else {})
+        super().__init__(
+            adlfs.AzureBlobFileSystem(**options | ({"account_name": account} if account else {}))
         )
         self._service = self.filesystem.service_client
         if account and self._service.account_name != account:
@@ -42,37 +49,73 @@ class AzureClient(Client):
             "read_timeout": options.get("read_timeout", retry.TIMEOUT_SECONDS),
         }
 
+    def _run(self, request: Callable[..., Any], url: str, *arguments: Any, timeout: float | None) -> Any:
+        _, _, bucket, key = address_of(url)
+        return sync(self.filesystem.loop, request, bucket, key, *arguments, timeout=timeout)
+
+    def info(self, url: str, timeout: float | None) -> Listed | None:
+        found: Listed | None = self._run(self._info, url, timeout=timeout)
+        return found and found._replace(path=url)
+
+    def read(self, url: str, span: range | None, timeout: float | None) -> bytes:
+        return bytes(self._run(self._read, url, span, timeout=timeout))
+
+    def find(self, url: str, timeout: float | None) -> list[Listed]:
+        files, _ = self._run(self._list, url, True, timeout=timeout)
+        if not files and (itself := self.info(url, timeout)):
+            return [itself]
+        return [file._replace(path=f"{url}/{file.path}") for file in files]
+
+    def names(self, url: str, timeout: float | None) -> list[str]:
+        files, folders = self._run(self._list, url, False, timeout=timeout)
+        return [*folders, *(file.path for file in files)]
+
+    def put(self, url: str, data: bytes, if_absent: bool, timeout: float | None) -> None:
+        self._run(self._put, url, data, if_absent, timeout=timeout)
+
+    def upload(self, url: str, finished: str, timeout: float | None) -> None:
+        self._run(self._upload, url, finished, timeout=timeout)
+
+    def copy(self, url: str, source: Listed, timeout: float | None) -> None:
+        self._run(self._copy, url, source._replace(path=address_of(source.path).key), timeout=timeout)
+
+    def delete(self, url: str, timeout: float | None) -> None:
+        self._run(self._delete, url, timeout=timeout)
+
     async def _properties(self, bucket: str, key: str) -> Any:
         return await self._service.get_blob_client(bucket, key).get_blob_properties(**self._once)
 
-    async def stat(self, bucket: str, key: str) -> Listed:
-        blob = await self._properties(bucket, key)
-        if _is_folder(blob) or not _is_whole(blob):
-            raise Failure(Kind.MISSING, "not a finished file")
-        return _listed(blob)
+    async def _info(self, bucket: str, key: str) -> Listed | None:
+        with contextlib.suppress(exceptions.ResourceNotFoundError):
+            if key and _is_whole(blob := await self._properties(bucket, key)):
+                return None if _is_folder(blob) else _listed(blob)
+        below = self._service.get_container_client(bucket).list_blobs(
+            f"{key}/" if key else None, results_per_page=1, **self._once
+        )
+        if await anext(aiter(below), None) is None and key:
+            raise Failure(Kind.MISSING, "no finished file")
+        return None
 
-    async def read(self, bucket: str, key: str, span: range | None) -> bytes:
+    async def _read(self, bucket: str, key: str, span: range | None) -> bytes:
         part = {"offset": span.start, "length": len(span)} if span else {}
         download = await self._service.get_blob_client(bucket, key).download_blob(**part, **self._once)
         if not _is_whole(download.properties):
             raise Failure(Kind.MISSING, "not a finished file")
         return bytes(await download.readall())
 
-    async def page(self, bucket: str, prefix: str, deep: bool, limit: int, token: str | None) -> Page:
-        container = self._service.get_container_client(bucket)
+    async def _list(self, bucket: str, key: str, deep: bool) -> tuple[list[Listed], list[str]]:
+        """The files and folders below `key`, by their paths from there."""
+        container, prefix = self._service.get_container_client(bucket), key and f"{key}/"
         listing = container.list_blobs if deep else container.walk_blobs
-        pages = listing(prefix or None, ["metadata", "copy"], results_per_page=limit, **self._once).by_page(
-            token
-        )
         files, folders = [], []
-        async for item in await anext(pages):
+        async for item in listing(prefix or None, ["metadata", "copy"], **self._once):
             if not hasattr(item, "etag") or _is_folder(item):
-                folders.append(item.name.removesuffix("/") + "/")
+                folders.append(item.name.removeprefix(prefix))
             elif _is_whole(item):
-                files.append(_listed(item))
-        return Page(files, folders, pages.continuation_token)
+                files.append(_listed(item)._replace(path=item.name.removeprefix(prefix)))
+        return files, folders
 
-    async def put(self, bucket: str, key: str, data: bytes, if_absent: bool) -> None:
+    async def _put(self, bucket: str, key: str, data: bytes, if_absent: bool) -> None:
         blob = self._service.get_blob_client(bucket, key)
         condition = {"match_condition": MatchConditions.IfMissing} if if_absent else {}
         try:
@@ -89,12 +132,12 @@ class AzureClient(Client):
                 raise http_failure(412, "Precondition Failed") from None
             raise
 
-    async def upload(self, bucket: str, key: str, path: str) -> None:
+    async def _upload(self, bucket: str, key: str, path: str) -> None:
         blob = self._service.get_blob_client(bucket, key)
         with open(path, "rb") as file:
             await blob.upload_blob(file, length=os.path.getsize(path), overwrite=True, **self._once)
 
-    async def copy(self, bucket: str, source: Listed, key: str) -> None:
+    async def _copy(self, bucket: str, key: str, source: Listed) -> None:
         """Starting a copy empties its target, so one that another mover began is joined, not repeated."""
         try:
             target = await self._properties(bucket, key)
@@ -124,7 +167,7 @@ class AzureClient(Client):
             raise Failure(Kind.TRANSIENT, "another writer is copying to the same name") from None
         return str(started["copy_status"])
 
-    async def delete(self, bucket: str, key: str) -> None:
+    async def _delete(self, bucket: str, key: str) -> None:
         blob = self._service.get_blob_client(bucket, key)
         await blob.delete_blob(**self._once)
 

@@ -25,9 +25,14 @@ _lock = threading.Lock()
 
 
 def client_for(url: str, given: Mapping[str, Any]) -> "Client":
-    cloud, account, _, _ = address_of(url)
+    cloud, account, bucket, _ = address_of(url)
     options = options_for(cloud, given)
-    key = (cloud, account, retry.TIMEOUT_SECONDS, json.dumps(options, sort_keys=True, default=repr))
+    key = (
+        cloud,
+        account if cloud in _LIBRARIES else bucket,
+        retry.TIMEOUT_SECONDS,
+        json.dumps(options, sort_keys=True, default=repr),
+    )
     with _lock:
         if key not in _clients:
             _clients[key] = _connect(url, options)
@@ -35,22 +40,39 @@ def client_for(url: str, given: Mapping[str, Any]) -> "Client":
 
 
 def _connect(url: str, options: dict[str, Any]) -> "Client":
-    cloud, account, _, _ = address_of(url)
-    library, name = _LIBRARIES[cloud]
-    require(library, extra=cloud, purpose=f"{url.partition('://')[0]}://")
-    make = getattr(importlib.import_module(f"rollbeam.io.stores.{cloud}"), name)
+    cloud = address_of(url).cloud
+    if cloud in _LIBRARIES:
+        require(_LIBRARIES[cloud][0], extra=cloud, purpose=f"{url.partition('://')[0]}://")
     remember_secrets(options)
-    options = options | {"use_listings_cache": False, "skip_instance_cache": True}
     try:
-        client: Client = make(options, account) if cloud == "azure" else make(options)
+        client = _new_client(url, options | {"use_listings_cache": False, "skip_instance_cache": True})
     except Exception as error:
         cause = without_secrets(describe(error))
     else:
         # Host names are looked up on the loop's pool, also when a recorder writes its tail at exit.
-        client.filesystem.loop.set_default_executor(LateExecutor())
+        if client.filesystem.async_impl:
+            client.filesystem.loop.set_default_executor(LateExecutor())
         return client
     # Outside the handler, so that no traceback shows the client's own error.
     raise StorageError(f"cannot connect ({cause})", "Check the credentials and storage options.", place=url)
+
+
+def _new_client(url: str, options: dict[str, Any]) -> "Client":
+    import fsspec
+
+    from rollbeam.io.stores.client import HttpClient, OtherClient, http_timeout
+
+    cloud, account, _, _ = address_of(url)
+    if cloud in ("http", "https"):
+        # A range of a reply that was compressed on the way would not be that range of the file.
+        headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
+        client = {"trust_env": True, "timeout": http_timeout(), **options.get("client_kwargs", {})}
+        return HttpClient(fsspec.filesystem(cloud, **options | {"headers": headers, "client_kwargs": client}))
+    if cloud not in _LIBRARIES:
+        return OtherClient(fsspec.core.url_to_fs(url, **options)[0])
+    make = getattr(importlib.import_module(f"rollbeam.io.stores.{cloud}"), _LIBRARIES[cloud][1])
+    made: Client = make(options, account) if cloud == "azure" else make(options)
+    return made
 
 
 def _forget_clients() -> None:

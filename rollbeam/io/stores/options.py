@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollbeam.errors import UsageError
-from rollbeam.io.stores.urls import CLOUDS
+from rollbeam.io.stores.urls import CLOUDS, other_protocols
 
 VARIABLE = "ROLLBEAM_STORAGE_OPTIONS"
 _SECTIONS = CLOUDS | {"azure": "azure"}
@@ -19,9 +19,16 @@ def options_for(cloud: str, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _chosen(cloud: str, options: Mapping[str, Any], place: str) -> dict[str, Any]:
-    chosen = {name: value for name, value in options.items() if name not in _SECTIONS}
+    protocols = [*_SECTIONS, *other_protocols()]
+    sections = {
+        name
+        for name, value in options.items()
+        if name in _SECTIONS or (name in protocols and isinstance(value, Mapping))
+    }
+    # The flat form is for the clouds alone, or a cloud's token might be sent to some other server.
+    chosen = {name: value for name, value in options.items() if name not in sections and cloud in _SECTIONS}
     for name, section in options.items():
-        if _SECTIONS.get(name) == cloud:
+        if _SECTIONS.get(name, name) == cloud:
             if not isinstance(section, Mapping):
                 raise UsageError(f"{name!r} must hold an object", _EXAMPLE, place=place)
             chosen.update(section)

@@ -10,7 +10,7 @@ LEAST_FETCH, MOST_READ_AHEAD = 64 * 2**10, 8 * 2**20
 
 
 class RangeReader(io.RawIOBase):
-    """Meant to sit under an `io.BufferedReader`."""
+    """Meant to sit under an `io.BufferedReader`. `fetch` gives the bytes of a range, or the whole file."""
 
     def __init__(self, name: str, size: int, fetch: Callable[[range], bytes]) -> None:
         self.name, self._size, self._fetch = name, size, fetch
@@ -48,7 +48,8 @@ class RangeReader(io.RawIOBase):
             # The buffer above asks for whole blocks first, and for the rest in a second read.
             length = max(wanted + io.DEFAULT_BUFFER_SIZE, self._read_ahead)
             span = range(self._position, min(self._position + length, self._size))
-            self._data, self._held = self._fetch(span), span
+            self._data = self._fetch(span)
+            self._held = span if len(self._data) == len(span) else range(self._size)
         start = self._position - self._held.start
         data = memoryview(self._data)[start : start + wanted]
         self._position += len(data)

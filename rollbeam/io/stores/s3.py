@@ -7,11 +7,9 @@ import s3fs
 
 from rollbeam.errors import describe
 from rollbeam.io import retry
-from rollbeam.io.stores.client import Client, Failure, Kind, Page, http_failure, range_header
-from rollbeam.io.stores.contract import Listed
+from rollbeam.io.stores.client import Client, Failure, Kind, http_failure
 from rollbeam.io.stores.threads import CALLS_AT_ONCE
 
-LARGEST_SINGLE_COPY = 5 * 2**30
 # These come with a 4xx status, or in the body of a 200 reply to a copy.
 _TRANSIENT_CODES = {
     *("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "BadDigest"),
@@ -24,13 +22,15 @@ class _FileSystem(s3fs.S3FileSystem):
     retries = 1
 
     def split_path(self, path: str) -> tuple[str, str, None]:
+        """A key may hold "?versionId=" like any other text."""
         bucket, _, key = path.partition("/")
         return bucket, key, None
 
 
 class S3Client(Client):
+    lists_parent = True
+
     def __init__(self, options: dict[str, Any]) -> None:
-        super().__init__()
         config = {
             "retries": {"total_max_attempts": 1},
             "connect_timeout": retry.CONNECT_TIMEOUT_SECONDS,
@@ -38,47 +38,11 @@ class S3Client(Client):
             "max_pool_connections": CALLS_AT_ONCE,
             **(options.get("config_kwargs") or {}),
         }
-        self.filesystem = _FileSystem(**options | {"config_kwargs": config})
-        self._call = self.filesystem._call_s3
+        # With more than one connection a file, s3fs would look each file up before reading it.
+        super().__init__(_FileSystem(**{"max_concurrency": 1} | options | {"config_kwargs": config}))
 
-    async def stat(self, bucket: str, key: str) -> Listed:
-        reply = await self._call("head_object", Bucket=bucket, Key=key)
-        return _listed(reply | {"Key": key, "Size": reply["ContentLength"]})
-
-    async def read(self, bucket: str, key: str, span: range | None) -> bytes:
-        part = {"Range": range_header(span)} if span else {}
-        body = (await self._call("get_object", Bucket=bucket, Key=key, **part))["Body"]
-        try:
-            return bytes(await body.read())
-        finally:
-            body.close()
-
-    async def page(self, bucket: str, prefix: str, deep: bool, limit: int, token: str | None) -> Page:
-        more = ({} if deep else {"Delimiter": "/"}) | ({"ContinuationToken": token} if token else {})
-        reply = await self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=limit, **more)
-        return Page(
-            [_listed(item) for item in reply.get("Contents", ())],
-            [item["Prefix"] for item in reply.get("CommonPrefixes", ())],
-            reply.get("NextContinuationToken"),
-        )
-
-    async def put(self, bucket: str, key: str, data: bytes, if_absent: bool) -> None:
-        # Always one request, so that the condition and the content cannot come apart.
-        condition = {"IfNoneMatch": "*"} if if_absent else {}
-        await self._call("put_object", Bucket=bucket, Key=key, Body=data, **condition)
-
-    async def upload(self, bucket: str, key: str, path: str) -> None:
-        await self.filesystem._put_file(path, f"{bucket}/{key}", max_concurrency=2)
-
-    async def copy(self, bucket: str, source: Listed, key: str) -> None:
-        paths = f"{bucket}/{source.path}", f"{bucket}/{key}"
-        if source.size <= LARGEST_SINGLE_COPY:
-            await self.filesystem._copy_basic(*paths)
-        else:
-            await self.filesystem._copy_managed(*paths, source.size)
-
-    async def delete(self, bucket: str, key: str) -> None:
-        await self._call("delete_object", Bucket=bucket, Key=key)
+    def upload(self, url: str, finished: str, timeout: float | None) -> None:
+        self.call("put_file", finished, self.path(url), max_concurrency=2, timeout=timeout)
 
     def recognise(self, error: BaseException) -> Failure | None:
         if isinstance(error, botocore.exceptions.ClientError):
@@ -93,8 +57,3 @@ class S3Client(Client):
         ):
             return Failure(Kind.TRANSIENT, describe(error))
         return None
-
-
-def _listed(item: dict[str, Any]) -> Listed:
-    modified = item["LastModified"].timestamp()
-    return Listed(item["Key"], item["Size"], item.get("ETag", "").strip('"') or str(modified), modified)

@@ -1,4 +1,4 @@
-"""Cloud URLs. All that follows the bucket is the key, letter for letter."""
+"""URLs. All that follows the bucket is the key, letter for letter."""
 
 import re
 from typing import NamedTuple
@@ -27,27 +27,43 @@ class Address(NamedTuple):
     key: str
 
 
+def other_protocols() -> list[str]:
+    """The protocols that fsspec knows, of which all but the clouds' are only read."""
+    import fsspec
+
+    return list(fsspec.available_protocols())
+
+
 def address_of(url: str) -> Address:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
-    if CLOUDS[scheme] == "azure" and (named := _AZURE_HOST.fullmatch(bucket)):
+    if CLOUDS.get(scheme) == "azure" and (named := _AZURE_HOST.fullmatch(bucket)):
         return Address("azure", named[2], named[1], key)
-    return Address(CLOUDS[scheme], None, bucket, key)
+    return Address(CLOUDS.get(scheme, scheme), None, bucket, key)
 
 
 def checked_url(scheme: str, rest: str) -> str:
     """The URL in its usual form. Errors never repeat it, since it may hold a secret."""
     scheme = scheme.lower()
-    if scheme not in CLOUDS or not rest.strip("/"):
+    if not rest.strip("/") or (scheme not in CLOUDS and scheme not in other_protocols()):
         raise UsageError(
-            "give a local path, or a bucket under gs://, s3://, abfs:// or az://.", place=f"{scheme}://"
+            "this is no URL that can be read",
+            "Give a local path, a bucket under gs://, s3://, abfs:// or az://, or another of fsspec's URLs.",
+            place=f"{scheme}://",
         )
     url = f"{scheme}://{rest.strip('/')}"
     if _SIGNED.search(url):
         raise UsageError(
             "the URL holds a signature, which would be logged", _use_options(), place=f"{scheme}://"
         )
-    if not _BUCKET.fullmatch(address_of(url).bucket):
+    if scheme not in CLOUDS:
+        if re.match(r"[^/]*:(?!\d+(/|$)).*@", rest) or (
+            scheme.startswith("http") and "@" in address_of(url).bucket
+        ):
+            raise UsageError(
+                "the URL holds a password, which would be logged", _use_options(), place=f"{scheme}://"
+            )
+    elif not _BUCKET.fullmatch(address_of(url).bucket):
         forms = f"{scheme}://BUCKET/FOLDER"
         if CLOUDS[scheme] == "azure":
             forms = f"{scheme}://CONTAINER/FOLDER or {scheme}://CONTAINER@ACCOUNT.dfs.core.windows.net/FOLDER"

@@ -7,6 +7,7 @@ from rollbeam.io.storage import Location, StorageOptions
 def report_location(path: str, storage_options: StorageOptions) -> Location:
     """Checked before any work is done. A report replaces what is there, so data must not have its name."""
     target = Location.of(path, storage_options)
+    target.check_writable()
     if not target.name.lower().endswith((".html", ".htm")):
         raise UsageError(
             "a report is one HTML file",
