@@ -9,6 +9,7 @@ os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
     GCSFS_NO_TELEMETRY="1",
+    FETCH_RAW_TOKEN_EXPIRY="false",  # gcsfs would ask Google about a made-up token.
     DO_NOT_TRACK="1",
     ORT_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",  # The test processes already fill the cores.

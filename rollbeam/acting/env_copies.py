@@ -11,6 +11,7 @@ import gymnasium as gym
 from gymnasium.utils import EzPickle
 
 from rollbeam.acting.factory_fingerprint import digest
+from rollbeam.acting.identity import Identified
 from rollbeam.errors import UsageError, describe
 
 # They only remember whether the environment has been used.
@@ -28,7 +29,7 @@ def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
     vars(value).update(attributes)
 
 
-class EnvCopies:
+class EnvCopies(Identified):
     """A factory of copies of one environment, as it was when this was made.
 
     `fingerprint` describes a copy after a reset, so that using the environment does not make it another.

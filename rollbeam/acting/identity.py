@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollbeam.acting import factory_fingerprint
-from rollbeam.acting.env_copies import EnvCopies
 from rollbeam.episodes.infos import to_json_value
 
 MASK = "***"
@@ -17,11 +16,18 @@ _SECRET = re.compile(
 )
 
 
+class Identified:
+    """An object that has worked out its own name and fingerprint."""
+
+    name: str
+    fingerprint: bytes
+
+
 def name_of(source: Any) -> str:
     """An id as it is, and a factory as `package.module:name`."""
     if isinstance(source, str):
         return source
-    if isinstance(source, EnvCopies):
+    if isinstance(source, Identified):
         return source.name
     if isinstance(source, functools.partial):
         return f"partial({name_of(source.func)})"
@@ -37,7 +43,7 @@ def digest(*values: Any) -> str:
 
 
 def _fingerprint(value: Any) -> str:
-    return (value.fingerprint if isinstance(value, EnvCopies) else factory_fingerprint.digest(value)).hex()
+    return (value.fingerprint if isinstance(value, Identified) else factory_fingerprint.digest(value)).hex()
 
 
 def masked(value: Any) -> Any:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,6 +15,7 @@ from rollbeam.episodes.selection.statistics import Statistics, merged, statistic
 from rollbeam.errors import StorageError, describe
 from rollbeam.io.ledger import Ledger, Totals
 from rollbeam.io.parquet import Encoder
+from rollbeam.io.processes import BackgroundTask
 from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location
 
@@ -23,56 +24,21 @@ _FOLLOW_BYTES = 4 << 20
 _OVERLAP_BYTES = 1 << 20
 
 
-class _Errand:
-    """One job at a time on another thread. Once a job has failed, every `wait` raises its error."""
-
-    def __init__(self) -> None:
-        self._done: threading.Event | None = None  # `Thread.join` returns early after a Ctrl-C in it.
-        self._error: BaseException | None = None
-
-    @property
-    def busy(self) -> bool:
-        return self._done is not None and not self._done.is_set()
-
-    def start(self, job: Callable[[], None]) -> None:
-        self.wait()
-        done = threading.Event()
-        try:
-            threading.Thread(target=self._run, args=(job, done), name="rollbeam-file", daemon=True).start()
-        except RuntimeError:  # No thread starts at exit.
-            self._run(job, done)
-        self._done = done
-
-    def wait(self) -> None:
-        if self._done is not None:
-            self._done.wait()
-        if self._error is not None:
-            raise self._error
-
-    def _run(self, job: Callable[[], None], done: threading.Event) -> None:
-        try:
-            job()
-        except BaseException as error:
-            self._error = error
-        finally:
-            done.set()
-
-
 class _Follower:
     """Checksums a growing file and sends it to the disk meanwhile, so that finishing it waits for little."""
 
     def __init__(self, path: str, *, sync: bool) -> None:
         self._path, self._sync = path, sync
         self._hash, self._size = hashlib.sha256(), 0
-        self._errand = _Errand()
+        self._task = BackgroundTask()
 
     def follow(self, size: int) -> None:
-        if size - self._size >= _FOLLOW_BYTES and not self._errand.busy:
-            self._errand.start(lambda: self._catch_up(sync=self._sync))
+        if size - self._size >= _FOLLOW_BYTES and not self._task.busy:
+            self._task.start(lambda: self._catch_up(sync=self._sync))
 
     def finish(self) -> tuple[str, int]:
         """The whole file's checksum and size."""
-        self._errand.wait()  # The system reports a failed sync only once.
+        self._task.wait()  # The system reports a failed sync only once.
         self._catch_up(sync=False)
         return self._hash.hexdigest(), self._size
 
@@ -91,7 +57,7 @@ class OpenFile:
 
     def __init__(self, target: Location, encoder: Encoder, *, overlap: bool = False) -> None:
         self.target, self.encoder = target, encoder
-        self._overlap, self._encoding = overlap, _Errand()
+        self._overlap, self._encoding = overlap, BackgroundTask()
         self._in_use = threading.Lock()  # Closing a Parquet writer in mid-write would crash the process.
         self._bytes_per_row = 0.0
         folder = target.parent.url if target.is_local else tempfile.gettempdir()

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any
 
 _starting = threading.Lock()
@@ -44,3 +45,38 @@ def exit_with_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+class BackgroundTask:
+    """One job at a time on another thread. Once a job has failed, every `wait` raises its error."""
+
+    def __init__(self) -> None:
+        self._done: threading.Event | None = None  # `Thread.join` returns early after a Ctrl-C in it.
+        self._error: BaseException | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._done is not None and not self._done.is_set()
+
+    def start(self, job: Callable[[], None]) -> None:
+        self.wait()
+        done = threading.Event()
+        try:
+            threading.Thread(target=self._run, args=(job, done), name="rollbeam-file", daemon=True).start()
+        except RuntimeError:  # No thread starts at exit.
+            self._run(job, done)
+        self._done = done
+
+    def wait(self) -> None:
+        if self._done is not None:
+            self._done.wait()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self, job: Callable[[], None], done: threading.Event) -> None:
+        try:
+            job()
+        except BaseException as error:
+            self._error = error
+        finally:
+            done.set()

@@ -21,10 +21,9 @@ from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.assembling import Assembler, Rules
 from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import find_roles
-from rollbeam.io.formats.tables.rows import Origin, Rows, read_keys
+from rollbeam.io.formats.tables.rows import Origin, Rows, fail, read_keys
 from rollbeam.io.formats.tables.sorting import in_order
 from rollbeam.io.formats.tables.steps import read_steps
-from rollbeam.io.formats.tables.surveying import fail
 from tests.support.sources import read_source
 
 CLEAN = """episode,step,obs_0,obs_1,action,reward,done,note

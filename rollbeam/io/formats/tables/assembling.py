@@ -1,7 +1,7 @@
 """Typed steps, with each episode's together and in order, as Episodes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.folders import with_folder_columns
+from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.continuing import Continuation, Earlier
 from rollbeam.io.formats.tables.layout import Layout
 from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
@@ -261,3 +262,51 @@ def _jumps_warning() -> str:
         "Sequence numbers jump within some episodes. t counts the rows that are there, and the numbers are "
         f"kept in sequence_number. If a jump means lost steps, add {mapped('t')}."
     )
+
+
+def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions) -> Rules:
+    roles, split = tables[0], split_of(tables[0])
+    if "t" not in roles:
+        numbering = Rules("", "order" if roles.has_steps else None)
+    has_ends = any(table.has_ends for table in tables)
+    return replace(
+        numbering,
+        split=split,
+        closes=not has_ends and (split != "ids" or options.done_means is not None),
+        derives_new_obs=any("obs" in table and "new_obs" not in table for table in tables),
+        qualifies_ids=options.id_scope == "file",
+    )
+
+
+def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> None:
+    for roles in tables:
+        for remark in roles.remarks:
+            notes.warn(remark)
+        if (split := split_of(roles)) in _inference_warnings():
+            notes.warn(_inference_warnings()[split])
+        if "obs" not in roles:
+            notes.warn(
+                "No column has a usual name for obs, so it is 0. To name some, add "
+                f"{mapped('obs', 'COLUMNS')}."
+            )
+    named = [roles for roles in tables if "eps_id" in roles]
+    if named and options.done_means is None and not any(roles.has_ends for roles in named):
+        notes.warn(
+            "No column says where episodes end, so they stay open for later files to continue. To end each "
+            f"at its last row, add {option('done_means', 'terminated')} or "
+            f"{option('done_means', 'truncated')}."
+        )
+
+
+def _inference_warnings() -> dict[str, str]:
+    return {
+        "breaks": (
+            "With no episode id, step or end flag, an episode is taken to end where new_obs differs from the "
+            f"next row's obs. If a column tells, name it with {mapped('eps_id')} or {mapped('dones')}."
+        ),
+        "rows": (
+            "With no episode id, step, end flag or next observation, each row is read as a one-step "
+            "episode, as in a bandit log. If a column tells episodes apart, name it with "
+            f"{mapped('eps_id')}."
+        ),
+    }

@@ -21,18 +21,16 @@ from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats.contract import History, Notes
 from rollbeam.io.formats.endings import explain_endings
 from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables.assembling import Assembler, Rules, split_of
+from rollbeam.io.formats.tables.assembling import Assembler, Rules, remark_on, rules_of, split_of
 from rollbeam.io.formats.tables.cells import as_text
 from rollbeam.io.formats.tables.chunks import Chunk
 from rollbeam.io.formats.tables.layout import Contents, Layout, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles, shown
 from rollbeam.io.formats.tables.packed_cells import unpacked
-from rollbeam.io.formats.tables.planning import remark_on, rules_of
-from rollbeam.io.formats.tables.rows import Faults, Origin, Rows, has_ended, read_keys
+from rollbeam.io.formats.tables.rows import Faults, Origin, Rows, fail, has_ended, read_keys
 from rollbeam.io.formats.tables.sorting import IN_MEMORY_BYTES, in_order
 from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
 from rollbeam.io.formats.tables.steps import KEY_SCHEMA, Steps, read_steps
-from rollbeam.io.formats.tables.surveying import fail
 
 # Half of what sorts in memory. Every chunk is cut into as many parts as there are shares, hence the cap.
 SHARE_BYTES, _MOST_SHARES = IN_MEMORY_BYTES // 2, 1024

@@ -14,7 +14,7 @@ from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.formats.contract import History, Notes, Survey
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import surveying
-from rollbeam.io.formats.tables.assembling import Rules, split_of
+from rollbeam.io.formats.tables.assembling import Rules, remark_on, rules_of, split_of
 from rollbeam.io.formats.tables.continuing import Earlier, earlier_episodes
 from rollbeam.io.formats.tables.layout import Layout, decide_layout
 from rollbeam.io.formats.tables.mapping import Roles
@@ -96,26 +96,6 @@ def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
             )
 
 
-def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> None:
-    for roles in tables:
-        for remark in roles.remarks:
-            notes.warn(remark)
-        if (split := split_of(roles)) in _inference_warnings():
-            notes.warn(_inference_warnings()[split])
-        if "obs" not in roles:
-            notes.warn(
-                "No column has a usual name for obs, so it is 0. To name some, add "
-                f"{mapped('obs', 'COLUMNS')}."
-            )
-    named = [roles for roles in tables if "eps_id" in roles]
-    if named and options.done_means is None and not any(roles.has_ends for roles in named):
-        notes.warn(
-            "No column says where episodes end, so they stay open for later files to continue. To end each "
-            f"at its last row, add {option('done_means', 'terminated')} or "
-            f"{option('done_means', 'truncated')}."
-        )
-
-
 def _numbers(scans: Sequence[Scan]) -> Numbers | None:
     """None if no row has a step number, as nothing may be settled by such files."""
     found = [(scan.least_step, scan.least_place) for scan in scans if scan.least_step is not None]
@@ -140,20 +120,6 @@ def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rul
                     place=lacking.file.location,
                 )
     return rules_of([scan.roles for scan in scans], numbering, options)
-
-
-def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions) -> Rules:
-    roles, split = tables[0], split_of(tables[0])
-    if "t" not in roles:
-        numbering = Rules("", "order" if roles.has_steps else None)
-    has_ends = any(table.has_ends for table in tables)
-    return replace(
-        numbering,
-        split=split,
-        closes=not has_ends and (split != "ids" or options.done_means is not None),
-        derives_new_obs=any("obs" in table and "new_obs" not in table for table in tables),
-        qualifies_ids=options.id_scope == "file",
-    )
 
 
 def _goes_on(before: Scan, scan: Scan) -> bool:
@@ -206,17 +172,3 @@ def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> I
                 continued |= here
             size += end.size - cut.size
     yield reading(is_last=True)
-
-
-def _inference_warnings() -> dict[str, str]:
-    return {
-        "breaks": (
-            "With no episode id, step or end flag, an episode is taken to end where new_obs differs from the "
-            f"next row's obs. If a column tells, name it with {mapped('eps_id')} or {mapped('dones')}."
-        ),
-        "rows": (
-            "With no episode id, step, end flag or next observation, each row is read as a one-step "
-            "episode, as in a bandit log. If a column tells episodes apart, name it with "
-            f"{mapped('eps_id')}."
-        ),
-    }

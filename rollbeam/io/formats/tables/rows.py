@@ -215,3 +215,7 @@ def _with_neighbours_ids(ids: pa.Array, endings: Array) -> pa.Array:
     before = np.maximum.accumulate(np.where(known, np.arange(len(ids)), -1))
     goes_on = (before >= 0) & ~has_ended(endings)[before]
     return pc.if_else(goes_on, pc.fill_null_forward(ids), pc.fill_null_backward(ids))
+
+
+def fail(error: DataError) -> None:
+    raise error

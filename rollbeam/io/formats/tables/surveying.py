@@ -17,7 +17,7 @@ from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, 
 from rollbeam.io.formats.tables.cells import read_scalars
 from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
-from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, has_ended, read_keys
+from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, fail, has_ended, read_keys
 from rollbeam.io.formats.tables.steps import read_values
 from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
 from rollbeam.io.formats.tables.times import microseconds
@@ -66,10 +66,6 @@ class Scan:
     @property
     def contents(self) -> Contents:
         return Contents(str(self.file.location), self.roles, self.tallies)
-
-
-def fail(error: DataError) -> None:
-    raise error
 
 
 def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> Scan | None:
