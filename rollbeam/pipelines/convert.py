@@ -107,7 +107,7 @@ def convert(
         export,
         [reader.roots, reading],
         lambda staged: ConvertJob(reader, staged, export.staging_options, export),
-        existing=first if is_plain and not others and not tags and holds_dataset(first) else None,
+        source=first if is_plain and not others and not tags else None,
     )
     return Run(job, workers, beam_args)
 

@@ -14,7 +14,7 @@ from rollbeam.io.committed import open_log
 from rollbeam.io.exports.build import Rows, build
 from rollbeam.io.exports.options import ExportOptions
 from rollbeam.io.exports.snapshot import Built, Snapshot
-from rollbeam.io.log import COMMITS, CommitLog
+from rollbeam.io.log import COMMITS, CommitLog, holds_dataset
 from rollbeam.io.records import Json
 from rollbeam.io.skipped import SKIPPED
 from rollbeam.io.storage import Location
@@ -34,14 +34,17 @@ class ExportJob(Job[State]):
     """The phases of the job `rows`, if there is one, and then the export of `dataset`.
 
     Attributes:
+        making: The job that writes the rows to the dataset `staged`.
+        source: A source whose rows are wanted unchanged. If it is a dataset, it is exported directly.
         request: A digest of all that was asked for, by which a later run knows an interrupted one.
         resumes: Whether a run that fails keeps its rows, for the same command to go on from.
     """
 
     options: ExportOptions
     snapshot: Snapshot
-    dataset: Location
-    rows: Job[Any] | None
+    staged: Location
+    making: Job[Any]
+    source: Location | None
     request: str
     resumes: bool
 
@@ -52,14 +55,22 @@ class ExportJob(Job[State]):
         decisive: object,
         make_rows: Callable[[Location], Job[Any]],
         *,
-        existing: Location | None = None,
+        source: Location | None = None,
         resumes: bool = False,
     ) -> "ExportJob":
-        """`decisive` is what decides the rows, and `existing` a dataset that holds exactly those already."""
+        """Make the job. `decisive` is all that decides which rows `make_rows` writes."""
         snapshot, rows = Snapshot(options), _digest(decisive)
         request = _digest(rows, options.format, options.writing, options.format_options)
-        dataset = existing or snapshot.staging / f"rows-{rows if resumes else uuid.uuid4().hex}"
-        return cls(options, snapshot, dataset, None if existing else make_rows(dataset), request, resumes)
+        staged = snapshot.staging / f"rows-{rows if resumes else uuid.uuid4().hex}"
+        return cls(options, snapshot, staged, make_rows(staged), source, request, resumes)
+
+    @functools.cached_property
+    def dataset(self) -> Location:
+        return self.source if self.source is not None and holds_dataset(self.source) else self.staged
+
+    @property
+    def rows(self) -> Job[Any] | None:
+        return self.making if self.dataset == self.staged else None
 
     @property
     def phases(self) -> Sequence[Phase[Any]]:

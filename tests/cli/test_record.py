@@ -73,7 +73,7 @@ def test_a_drawn_seed_is_printed_and_repeats_the_run(cli, tmp_path):
     [
         (["CartPol-v1", "--episodes", 1], "CartPole"),
         (["tests.support.envs:graph", "--episodes", 1], "Graph"),
-        (["CartPole-v1"], "--episodes N or --steps N"),
+        (["CartPole-v1"], "either --episodes or --steps"),
         (["CartPole-v1", "--episodes", 0], "1 or more"),
         (["CartPole-v1", "--episodes", "many"], "--help"),
         (["CartPole-v1", "--episodes", 1, "--colour"], "--help"),
@@ -89,7 +89,7 @@ def test_a_drawn_seed_is_printed_and_repeats_the_run(cli, tmp_path):
         (["CartPole-v1", "--episodes", 1, "--tag", "obs=1"], "another name"),
         (["CartPole-v1", "--episodes", 1, "--workers", 0], "1 or more"),
         (["CartPole-v1", "--episodes", 1, "--", "--runner=NoSuchRunner"], "NoSuchRunner"),
-        (["CartPole-v1", "--episodes", 1, "--", "--max-rows-per-file=1"], "before `--`"),
+        (["CartPole-v1", "--episodes", 1, "--", "--max-rows-per-file=1"], "out of the options after `--`"),
     ],
 )
 def test_bad_usage_is_one_line_and_writes_nothing(cli, tmp_path, arguments, message):

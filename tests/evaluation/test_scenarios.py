@@ -59,6 +59,10 @@ def test_a_clear_gain_is_called(name):
     assert sum(run.call == run.right_sign for run in outcomes(name, RUNS, SEED)) >= 8
 
 
+def without_reasons(ranking):
+    return json.loads(json.dumps(ranking), object_hook=lambda found: found | {"reason": None})
+
+
 @pytest.mark.parametrize(("name", "reason"), SAMPLES.items())
 def test_a_sample_that_misled_is_right_or_says_why_not(samples, cli, name, reason):
     folder = samples / "decisions" / name
@@ -77,12 +81,16 @@ def test_a_sample_that_misled_is_right_or_says_why_not(samples, cli, name, reaso
         else result["cluster"] == {"column": "user_id", "clusters": 300}
     )
 
-    def check(results):
-        assert [each["ranking"] for each in results] == close_to([result["ranking"]])
-
     reading = {
         key[2:].replace("-", "_"): value for key, value in np.reshape(expected["options"], (-1, 2)).tolist()
     }
+    # The function's reasons name keywords, as the transform's do.
+    called = rb.evaluate(log, policy, **reading)["ranking"]
+    assert without_reasons(called) == without_reasons(result["ranking"])
+
+    def check(results):
+        assert [each["ranking"] for each in results] == close_to([called])
+
     with beam.Pipeline(runner="FnApiRunner") as pipeline:
         episodes = pipeline | rb.ReadEpisodes(log, **reading) | beam.Reshuffle()
         assert_that(episodes | rb.Evaluate(policy), check)

@@ -40,7 +40,7 @@ def test_good_data_gets_the_best_estimator_and_dm_is_never_usable():
 def test_fewer_effective_episodes_give_rough_and_then_no_answer(tmp_path):
     assert verdict(win(60)).startswith("rough wpdis")
     assert verdict(win(300, first=0.1)).startswith("unusable None: The data cannot answer. The effective")
-    assert "add --estimators all" in verdict(
+    assert 'add estimators="all"' in verdict(
         win(300), save_policy(tmp_path / "p.json", np.tile([0.1, 0.9], (3, 1)))
     )
     assert verdict(win(300, first=0.1, q=np.zeros((20, 3, 2))), **MODEL).startswith("rough dm")

@@ -103,16 +103,17 @@ def test_the_commands_match_local_runs_though_workers_are_killed(cli, lake, clus
     here = ["evaluate", tmp_path / "logs", "--policy", tmp_path / "policy.json", *job, "--json"]
     there = ["evaluate", f"{lake.url}/logs", "--policy", f"{lake.url}/policy.json", *job]
     there += ["--output", f"{lake.url}/result.json"]
-    # The output is looked at when planning ends. With no model to fit, each later read is for a tally.
+    # The policy is loaded when planning ends. With no model to fit, each later read is for a tally.
+    policy = r".*/policy.json"
     reading = r"GET .*/logs/\d.parquet"
     late = {"on_kill": lake.add_late_file}
-    result = on_dask(*there, after=r"HEAD .*/result.json", shared=reading, kills=[(reading, 4)], **late)
+    result = on_dask(*there, after=policy, shared=reading, kills=[(reading, 4)], **late)
     assert estimates(result) == pytest.approx(estimates(cli(*here).json), rel=1e-9)
     lake.remove_late_file()
 
     fitted = [*WHERE, "--estimators", "all"]
     local = cli(*here, *fitted).json
-    result = on_dask(*there, *fitted, shared=reading, kills=[(r"PUT .*/result.json", 1)], **late)
+    result = on_dask(*there, *fitted, shared=reading, kills=[(policy, 1), (policy, 2)], **late)
     assert len(estimates(local)) == 8 * 3
     assert estimates(result) == pytest.approx(estimates(local), rel=1e-9)
     assert (result["steps"], result["data"]["fingerprint"]) == (local["steps"], local["data"]["fingerprint"])

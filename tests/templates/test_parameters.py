@@ -82,6 +82,8 @@ def test_metadata_matches_the_parser(template, beam_flags):
 @pytest.mark.parametrize("template", TEMPLATES[:3])
 def test_a_template_has_every_option_of_its_command_but_the_local_ones_and_exports(template):
     options = {each.name for each in typer.main.get_command(app).commands[template].params}
+    if template == "record":  # It reads nothing, so a format's options could only be an export's.
+        options.remove("format_options")
     assert len(options - {"workers", "as_json", "to", "pack"}) == len(metadata(template)["parameters"])
 
 
@@ -139,7 +141,7 @@ def test_spaces_are_not_looked_up_until_they_are_used(lab):
         ("convert", ["--no_videos=yes"], "Give true or false"),
         ("convert", ["--time_limit=soon"], "'time_limit'"),
         ("convert", ["--on_error=ignore"], "on_error is 'ignore'"),
-        ("record", ["--steps=4"], "either episodes N or steps N"),
+        ("record", ["--steps=4"], "either episodes or steps"),
         ("convert", ['--storage_options={"s3": {"secret": "hunter2hunter2"}}'], "'s3.secret' holds a secret"),
         ("convert", [], "the workers have no image"),
         ("evaluate", ["--output_json=result.json"], "result.json is a local path"),
