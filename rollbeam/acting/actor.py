@@ -21,7 +21,10 @@ _BLOCK_STEPS = 256
 
 
 class Decision(NamedTuple):
-    """What the environment must receive, and the columns to record. Later calls never write to either."""
+    """An actor's answer for one step: the actions for the environment, and the columns to record.
+
+    Later calls never write to either.
+    """
 
     actions: Nest
     outputs: dict[str, Nest]

@@ -12,7 +12,7 @@ from rollbeam.episodes.spaces import Box, Tensor
 
 
 class Route(enum.IntEnum):
-    """What lies between the variable that a log-probability describes and the environment."""
+    """How a sampled variable becomes the action that the environment receives."""
 
     ACTION = 0  # Nothing: it is the action, so it never falls outside the bounds.
     CLIP = 1

@@ -92,7 +92,10 @@ def load_random(name: str, observation_space: Space, action_space: Space, option
 
 
 class TablePolicy(ModelPolicy):
-    """`probs[state][action]`, with one level of states for each leaf of the observation, or none."""
+    """A policy given as a table of probabilities.
+
+    `probs[state][action]`, with one level of states for each leaf of the observation, or none.
+    """
 
     def __init__(
         self, name: str, observation_space: Space, action_space: Space, options: PolicyOptions, data: bytes

@@ -22,7 +22,10 @@ _ROWS_PER_COLUMN = 16  # With fewer, the calls cost more than they save.
 
 
 class Draw(NamedTuple):
-    """`logp` describes `raw`, or `actions` if that is None. It is None where there is no density."""
+    """Actions sampled from a distribution.
+
+    `logp` describes `raw`, or `actions` if that is None. It is None where there is no density.
+    """
 
     actions: Array
     raw: Array | None

@@ -10,7 +10,7 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.utils import EzPickle
 
-from rollbeam.acting.factory_fingerprint import digest
+from rollbeam.acting.factory_fingerprint import object_digest
 from rollbeam.acting.identity import Identified
 from rollbeam.errors import UsageError, describe
 
@@ -61,7 +61,7 @@ def _fingerprint(env: Any) -> bytes:
         for layer in layers:
             layer.action_space.seed(0)
             layer.observation_space.seed(0)
-        return digest(
+        return object_digest(
             [
                 (
                     type(layer),

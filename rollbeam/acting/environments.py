@@ -40,7 +40,7 @@ def env_source(env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> EnvSour
 
 @dataclass(frozen=True)
 class EnvFacts:
-    """What planning needs to know of an environment.
+    """An environment's spaces, time limit and ways of being stepped, which planning needs.
 
     Attributes:
         source: The id with its version, or the factory as given.

@@ -60,7 +60,7 @@ class _Describer(pickle.Pickler):
         return None
 
     def _each(self, values: list[Any], owner: object) -> list[bytes]:
-        return [digest(value, (*self._enclosing, id(owner))) for value in values]
+        return [object_digest(value, (*self._enclosing, id(owner))) for value in values]
 
 
 def _own_source(kind: type) -> str:
@@ -82,7 +82,7 @@ def _closure(function: types.FunctionType) -> list[Any]:
     return [cell.cell_contents for cell in function.__closure__ or () if " empty>" not in repr(cell)]
 
 
-def digest(value: Any, enclosing: tuple[int, ...] = ()) -> bytes:
+def object_digest(value: Any, enclosing: tuple[int, ...] = ()) -> bytes:
     """A hash of `value`. What cannot be pickled, such as a lock or a session, counts by its type."""
     # Without the memo, equal values give equal bytes however they are shared; cycles need it.
     for without_memo in (True, False):
@@ -98,5 +98,5 @@ def digest(value: Any, enclosing: tuple[int, ...] = ()) -> bytes:
         parts = list(value.items() if isinstance(value, dict) else value)
     else:  # The last three are those of a functools.partial.
         parts = [getattr(value, name, None) for name in ("__dict__", "func", "args", "keywords")]
-    inner = [] if id(value) in enclosing else [digest(part, (*enclosing, id(value))) for part in parts]
-    return digest((type(value), inner))
+    inner = [] if id(value) in enclosing else [object_digest(part, (*enclosing, id(value))) for part in parts]
+    return object_digest((type(value), inner))

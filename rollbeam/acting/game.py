@@ -14,7 +14,7 @@ from rollbeam.acting.identity import name_of, without_secrets
 from rollbeam.acting.quotas import Quota
 from rollbeam.acting.steppers import PlainStepper, Stepper, VectorStepper
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.env_values import Misfit
+from rollbeam.episodes.env_values import OutOfSpace
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.episodes.step_buffer import StepBuffer
@@ -37,7 +37,7 @@ def open_stepper(maker: EnvMaker, facts: EnvFacts, slots: int, seed: int, *, inf
     return VectorStepper(env, facts.spec, seed, infos=infos)
 
 
-class Game:
+class EnvironmentLoop:
     """Steps a vector of environments with an actor for as long as the quota starts episodes."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Game:
             yield
         except Exception as error:
             slot = None if self._in_policy else self._stepper.slot
-            if isinstance(error, Misfit | PolicyFailure) and error.slot is not None:
+            if isinstance(error, OutOfSpace | PolicyFailure) and error.slot is not None:
                 slot = error.slot
             if isinstance(error, RollbeamError):
                 cause, remedy = ": ".join(filter(None, (error.place, error.cause))), error.remedy

@@ -43,7 +43,9 @@ def digest(*values: Any) -> str:
 
 
 def _fingerprint(value: Any) -> str:
-    return (value.fingerprint if isinstance(value, Identified) else factory_fingerprint.digest(value)).hex()
+    return (
+        value.fingerprint if isinstance(value, Identified) else factory_fingerprint.object_digest(value)
+    ).hex()
 
 
 def masked(value: Any) -> Any:

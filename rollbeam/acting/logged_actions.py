@@ -13,7 +13,10 @@ from rollbeam.episodes.spaces import Tensor, leaf_spaces
 
 
 def logged_actions(policy: Policy, episodes: Episodes) -> list[Logged]:
-    """One entry for each leaf of the policy's action space. A failure's slot is a row of `episodes`."""
+    """The logged actions in the form that `policy` can score.
+
+    One entry for each leaf of the policy's action space. A failure's slot is a row of `episodes`.
+    """
     space, rows = policy.action_space, episodes.num_steps
     found = [leaf for _, leaf in leaf_spaces(space)]
     as_actions = np.full(rows, Route.ACTION, np.int8)

@@ -46,7 +46,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Feed:
+class ModelInput:
     """One input, made from the leaves at `positions`. A leaf with `codes` is one-hot encoded."""
 
     port: Port
@@ -71,7 +71,7 @@ class Feed:
         return np.ascontiguousarray(joined, self.port.dtype).reshape(len(joined), *self.row_shape)
 
 
-def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> Feed | None:
+def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> ModelInput | None:
     """How these leaves fill the input, if their shapes allow it. Axes are never reordered."""
     chosen, wanted = [found[position] for position in positions], port.shape[1:]
     if not port.shape or any(isinstance(leaf, Text) != (port.dtype == object) for leaf in chosen):
@@ -80,11 +80,11 @@ def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> Feed |
     size = sum(map(math.prod, shapes))
     shape, plain = shapes[0] if len(shapes) == 1 else (size,), (None,) * len(chosen)
     if len(wanted) == len(shape) and all(w in (None, s) for w, s in zip(wanted, shape, strict=True)):
-        return Feed(port, tuple(positions), plain, shape)
+        return ModelInput(port, tuple(positions), plain, shape)
     long_axes = [axis for axis in wanted if axis != 1]
     row_shape = tuple(-1 if axis is None else axis for axis in wanted)
     if long_axes in ([axis for axis in shape if axis != 1], [size]) or wanted == (None,):
-        return Feed(port, tuple(positions), plain, row_shape)
+        return ModelInput(port, tuple(positions), plain, row_shape)
     if len(long_axes) != 1 or long_axes[0] is None:
         return None
     first = chosen[0]
@@ -97,7 +97,7 @@ def _feed(port: Port, found: Sequence[Leaf], positions: Sequence[int]) -> Feed |
     if sum(widths) != long_axes[0]:
         return None
     codes = (one_hot_codes(leaf) if isinstance(leaf, Discrete | MultiDiscrete) else None for leaf in chosen)
-    return Feed(port, tuple(positions), tuple(codes), row_shape)
+    return ModelInput(port, tuple(positions), tuple(codes), row_shape)
 
 
 def _named(role: str, paths: Sequence[str], prefix: str) -> list[int]:
@@ -120,7 +120,7 @@ def _named(role: str, paths: Sequence[str], prefix: str) -> list[int]:
 
 def match_inputs(
     ports: Sequence[Port], space: Space, prefix: str, optional: Sequence[int] = (), joined: Sequence[str] = ()
-) -> list[Feed]:
+) -> list[ModelInput]:
     """A feed for each port: by name, else by the only arrangement that fits.
 
     Args:

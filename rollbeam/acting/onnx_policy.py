@@ -7,7 +7,7 @@ import numpy as np
 
 from rollbeam.acting.model_policy import ModelPolicy
 from rollbeam.acting.onnx_files import OnnxFiles, OwnModel
-from rollbeam.acting.onnx_inputs import Feed, Port, match_inputs
+from rollbeam.acting.onnx_inputs import ModelInput, Port, match_inputs
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.acting.policy_options import PolicyOptions
 from rollbeam.acting.space_leaves import split
@@ -106,7 +106,7 @@ class OnnxPolicy(ModelPolicy):
                 self._previous.append(port)
             else:
                 observations.append(port)
-        self._observation_feeds: list[Feed] = match_inputs(
+        self._observation_feeds: list[ModelInput] = match_inputs(
             observations, self.observation_space, "obs", self.mask_leaves, self._joined
         )
         self._action_feeds = match_inputs(actions, self.action_space, "prev_action") if actions else []

@@ -14,7 +14,7 @@ _ROUTES = {"clip": Route.CLIP, "squash": Route.SQUASH, "rescale": Route.RESCALE}
 
 @dataclass(frozen=True)
 class PolicyOptions:
-    """None, or an empty tuple, is an option that was not given."""
+    """The options that follow a policy's name. None, or an empty tuple, is an option that was not given."""
 
     output: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from rollbeam.acting.builtin_policies import TablePolicy, load_random
-from rollbeam.acting.factory_fingerprint import digest, module_source
+from rollbeam.acting.factory_fingerprint import module_source, object_digest
 from rollbeam.acting.factory_policy import FactoryPolicy, module_weights
 from rollbeam.acting.foreign.rllib import load_rllib
 from rollbeam.acting.foreign.rllib_files import RllibFiles
 from rollbeam.acting.foreign.sb3 import SavedModel, is_sb3_model, load_sb3
 from rollbeam.acting.foreign.torch_files import load_torch_file
-from rollbeam.acting.foreign.torch_modules import Snapshot
+from rollbeam.acting.foreign.torch_modules import ModuleCopy
 from rollbeam.acting.foreign.torch_runtime import is_module
 from rollbeam.acting.foreign.trained import Trained
 from rollbeam.acting.imports import is_reference, load_attribute
@@ -81,7 +81,7 @@ class PolicySpec:
             with _refusing(name):
                 if is_sb3_model(source):
                     kind, source = "sb3", SavedModel.of(source)
-                source = Snapshot(source) if is_module(source) else source
+                source = ModuleCopy(source) if is_module(source) else source
         parsed = PolicyOptions.parse(_pairs(options, name), _OPTIONS[kind], f"policy {name}")
         if parsed.vecnormalize and isinstance(source, SavedModel):
             raise UsageError(
@@ -90,7 +90,7 @@ class PolicySpec:
                 place=f"policy {name}",
             )
         statistics = Location.of(parsed.vecnormalize, storage_options) if parsed.vecnormalize else None
-        given = digest(source) if callable(source) and not isinstance(source, Snapshot) else b""
+        given = object_digest(source) if callable(source) and not isinstance(source, ModuleCopy) else b""
         return cls(f"{name},{options}" if options else name, kind, source, parsed, statistics, given)
 
     def fingerprint(self, spaces: tuple[Space, Space] | None = None) -> str:
@@ -154,16 +154,18 @@ class PolicySpec:
 
     def _factory(self) -> Any:
         found = load_attribute(self.source) if isinstance(self.source, str) else self.source
-        return Snapshot(found) if is_module(found) else found
+        return ModuleCopy(found) if is_module(found) else found
 
     def _factory_parts(self, spaces: tuple[Space, Space] | None) -> list[bytes]:
         factory = self._factory()
         parts = [
-            factory.fingerprint if isinstance(factory, Snapshot) else self.given_digest or digest(factory)
+            factory.fingerprint
+            if isinstance(factory, ModuleCopy)
+            else self.given_digest or object_digest(factory)
         ]
         if isinstance(self.source, str):
             parts += [self.source.encode(), module_source(self.source.partition(":")[0]).encode()]
-        weights = None if isinstance(factory, Snapshot) else module_weights(factory, spaces)
+        weights = None if isinstance(factory, ModuleCopy) else module_weights(factory, spaces)
         return [*parts, weights] if weights else parts
 
 

@@ -76,7 +76,7 @@ class StepBudget:
 
 
 class Endless:
-    """Every slot plays until the caller stops asking."""
+    """A quota under which every slot plays until the caller stops asking."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots

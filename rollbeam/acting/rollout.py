@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollbeam.acting.actor import Actor
-from rollbeam.acting.game import Game, open_stepper
+from rollbeam.acting.game import EnvironmentLoop, open_stepper
 from rollbeam.acting.identity import digest, name_of, without_secrets
 from rollbeam.acting.quotas import EpisodeQuota, Quota, StepBudget
 from rollbeam.acting.work import RolloutPlan
@@ -15,7 +15,7 @@ from rollbeam.episodes.step_buffer import StepBuffer
 from rollbeam.errors import RollbeamError, describe
 
 
-class Player:
+class RolloutWorker:
     """Plays a plan's work items. The policy is loaded once; each item gets fresh environments."""
 
     def __init__(self, plan: RolloutPlan, batch_bytes: int = BATCH_BYTES) -> None:
@@ -49,7 +49,7 @@ class Player:
         buffer = StepBuffer(plan.spec, plan.slots, f"{plan.key[:12]}-{index}-", self._batch_bytes)
         stepper = open_stepper(self._maker, plan.env, plan.slots, plan.item_seed(index), infos=options.infos)
         try:
-            yield from Game(plan.env, options.env_kwargs, stepper, actor, buffer, quota).batches()
+            yield from EnvironmentLoop(plan.env, options.env_kwargs, stepper, actor, buffer, quota).batches()
         except BaseException:
             with contextlib.suppress(Exception):  # The first failure is the one to report.
                 stepper.close()

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rollbeam.acting.environments import autoreset_mode
 from rollbeam.episodes.env_values import (
     Fitter,
-    Misfit,
+    OutOfSpace,
     batch_endings,
     batch_rewards,
     final_step,
@@ -26,7 +26,7 @@ from rollbeam.episodes.spec import Spec
 
 
 class Step(NamedTuple):
-    """A row per slot, good until the stepper is next called. `new_obs` is never a reset's observation.
+    """The result of stepping all slots, good until the next step. `new_obs` is never a reset's observation.
 
     `endings` has each active slot's `Ending`, and is None if no episode ended.
     """
@@ -217,7 +217,7 @@ def _where(slots: Array, chosen: Array, other: Array) -> Array:
 
 def _reset_observation(result: Any) -> Any:
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping | list):
-        raise Misfit("the environment's reset must return (observation, info), as Gymnasium specifies.")
+        raise OutOfSpace("the environment's reset must return (observation, info), as Gymnasium specifies.")
     return result[0]
 
 
@@ -226,7 +226,7 @@ def _step_result(result: Any) -> tuple[Any, Any, Any, Any, Any]:
         obs, reward, terminated, truncated, info = result
     except (TypeError, ValueError):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else f"a {type(result).__name__}"
-        raise Misfit(
+        raise OutOfSpace(
             f"the environment's step returned {found}",
             "Return (observation, reward, terminated, truncated, info).",
         ) from None

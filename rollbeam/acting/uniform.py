@@ -29,7 +29,10 @@ class RandomIntegers:
 
 
 class RandomReals:
-    """As in Gymnasium: uniform between two bounds, exponential from one, standard normal with none."""
+    """Random real numbers for a Box.
+
+    As in Gymnasium: uniform between two bounds, exponential from one, standard normal with none.
+    """
 
     def __init__(self, leaf: Tensor) -> None:
         self._bounds = bounds = Bounds(leaf)
@@ -63,7 +66,7 @@ class RandomReals:
 
 
 class RandomText:
-    """A uniform length, then uniform characters."""
+    """Random text, with a uniform length and then uniform characters."""
 
     def __init__(self, leaf: Text) -> None:
         self._shortest, self._longest = leaf.min_length, leaf.max_length or 0

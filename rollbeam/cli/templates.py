@@ -43,7 +43,10 @@ _EXPORT_OPTIONS = ("to", "pack")
 
 @dataclass(frozen=True)
 class Parameter:
-    """`option` is None for what the command takes by position. `kind` is bool, int, float, list or str."""
+    """One parameter of a Flex Template.
+
+    `option` is None for what the command takes by position. `kind` is bool, int, float, list or str.
+    """
 
     name: str
     option: str | None
@@ -173,7 +176,7 @@ def _listed(name: str, text: str) -> list[str]:
 
 @contextlib.contextmanager
 def exit_on_error() -> Iterator[None]:
-    """One line in the launcher's log, and the command line's exit status."""
+    """Turn an error into one line in the launcher's log, and the command line's exit status."""
     try:
         with worded(as_parameter):
             yield

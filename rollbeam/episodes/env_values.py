@@ -15,7 +15,7 @@ from rollbeam.errors import DataError
 _REALS, _FLAGS = (float, int, np.floating), (bool, np.bool_)
 
 
-class Misfit(DataError):
+class OutOfSpace(DataError):
     """A value that its space cannot hold. The caller adds the episode and step of `slot`."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Fitter:
     """Copies values of one space into a nest with a row per slot.
 
     Floats are rounded to a narrower declared dtype, as in Gymnasium's vector environments, with a warning.
-    Any other change of value is a `Misfit`. Bounds are not checked: many environments leave theirs.
+    Any other change of value is a `OutOfSpace`. Bounds are not checked: many environments leave theirs.
     """
 
     put: Callable[[Nest, int, Any], None]
@@ -121,8 +121,8 @@ class Fitter:
             )
         return stored
 
-    def _misfit(self, found: str, slot: int | None) -> Misfit:
-        return Misfit(
+    def _misfit(self, found: str, slot: int | None) -> OutOfSpace:
+        return OutOfSpace(
             f"the environment returned {found} for {self._name}, which does not fit {self._space}",
             "Correct the environment or its space.",
             slot=slot,
@@ -163,7 +163,7 @@ def final_step(infos: Any, slot: int, slots: int) -> Mapping[str, Any]:
         infos = {key: value for key, value in infos.items() if str(key).lstrip("_").startswith("final_")}
     final: Mapping[str, Any] = slot_info(infos, slot, slots)
     if final.get("final_obs") is None:
-        raise Misfit(
+        raise OutOfSpace(
             "the environment resets in the same step but gave no info['final_obs'], so the last observation "
             "is lost",
             "Provide it, or use another autoreset mode.",
@@ -182,7 +182,7 @@ def _flags(values: Any, count: int, name: str, slot: int | None) -> Array:
     given = _numbers(values, count, name, slot)
     flags = given.astype(bool)
     if given.dtype.kind != "b" and (flags != given).any():
-        raise Misfit(
+        raise OutOfSpace(
             f"the environment returned {_shown(values)} for {name}", "Return True or False.", slot=slot
         )
     return flags
@@ -195,7 +195,7 @@ def _numbers(values: Any, count: int, name: str, slot: int | None) -> Array:
         given = np.asarray(None)
     if given.size != count or given.dtype.kind not in "biuf":
         wanted = "one number" if name == "reward" else "True or False"
-        raise Misfit(
+        raise OutOfSpace(
             f"the environment returned {_shown(values)} for {name}",
             f"Return {wanted}{' for each slot' if slot is None else ''}.",
             slot=slot,
@@ -203,8 +203,8 @@ def _numbers(values: Any, count: int, name: str, slot: int | None) -> Array:
     return given.reshape(count)
 
 
-def _bad_reward(slot: int) -> Misfit:
-    return Misfit("the environment returned NaN for reward", "Return one number.", slot=slot)
+def _bad_reward(slot: int) -> OutOfSpace:
+    return OutOfSpace("the environment returned NaN for reward", "Return one number.", slot=slot)
 
 
 def _shown(value: Any) -> str:

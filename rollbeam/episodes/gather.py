@@ -16,7 +16,7 @@ HELD_BYTES = 64 << 20
 
 @dataclass(eq=False)
 class _Chunk:
-    """Waiting pieces that arrived together: in memory, or at `extent` of the spill file."""
+    """Waiting pieces that arrived together. They are in memory, or at `extent` of the spill file."""
 
     batch: Episodes | None
     waiting: int

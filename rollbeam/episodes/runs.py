@@ -4,7 +4,7 @@ import bisect
 from array import array
 
 
-class Runs:
+class StepSet:
     """A set of steps, as the sorted bounds of its runs: first, next, first, next and so on."""
 
     def __init__(self) -> None:

@@ -28,7 +28,10 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Box(Tensor):
-    """`low` and `high` are flat, or one number each when all elements share it."""
+    """Numbers with bounds, as in Gymnasium.
+
+    `low` and `high` are flat, or one number each when all elements share it.
+    """
 
     low: tuple[float, ...]
     high: tuple[float, ...]
@@ -51,7 +54,7 @@ class Discrete(Tensor):
 
 @dataclass(frozen=True)
 class MultiDiscrete(Tensor):
-    """`nvec` and `start` are flat, one number per element."""
+    """Several choices, as in Gymnasium. `nvec` and `start` are flat, one number per element."""
 
     nvec: tuple[int, ...]
     start: tuple[int, ...]

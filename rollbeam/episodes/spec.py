@@ -1,9 +1,10 @@
 """What a batch's or file's columns mean."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollbeam.episodes.spaces import Space, space_from_json, space_to_json
@@ -33,8 +34,8 @@ class Spec:
 
     spaces: Mapping[str, Space]
     actions_as_logged: bool = False
-    outcome_filter: OutcomeFilter | None = field(default=None, compare=False)
-    ends_assumed: bool = field(default=False, compare=False)
+    outcome_filter: OutcomeFilter | None = dataclasses.field(default=None, compare=False)
+    ends_assumed: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def observation(self) -> Space:

@@ -21,7 +21,7 @@ def from_arrays(
     first_t: int | Sequence[int] | Array,
     spaces: Mapping[str, Any],
 ) -> Episodes:
-    """`Episodes.from_arrays` describes the arguments. The arrays are copied."""
+    """Copy a user's arrays into checked `Episodes`. `Episodes.from_arrays` describes the arguments."""
     given = {name: _copied(name, values) for name, values in columns.items() if values is not None}
     outputs = {name: _copied(name, values) for name, values in extras.items()}
     steps = _rows("actions", given.get("actions"))

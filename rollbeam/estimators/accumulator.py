@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.blocks import Block, blocks, first_steps
+from rollbeam.estimators.blocks import EpisodeBlock, blocks, first_steps
 from rollbeam.estimators.bootstrap import REPLICATES, sample_counts
 from rollbeam.estimators.moments import Extremes, Moments
 from rollbeam.estimators.scaled import ScaledSums, rescaled
@@ -199,7 +199,7 @@ def _reward_sizes(block: WeightedBlock) -> Array:
 
 
 def _episode_figures(
-    weighted: WeightedBlock, block: Block, lengths: Array, sizes: Array, one_sign: bool
+    weighted: WeightedBlock, block: EpisodeBlock, lengths: Array, sizes: Array, one_sign: bool
 ) -> tuple[Array, Array, Array]:
     per_decision, last = weighted.by_episode(rewards).plain(), weight(weighted).plain()
     weighted_sizes = np.abs(per_decision) if one_sign else weighted.by_episode(_reward_sizes).plain()

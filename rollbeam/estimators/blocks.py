@@ -23,7 +23,7 @@ def first_steps(rows: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class EpisodeBlock:
     """Episodes of similar length, shortest first. Matrices are `[steps, episodes]`, padded with zeros."""
 
     episodes: Array
@@ -43,7 +43,7 @@ class Block:
         return sums
 
 
-def blocks(lengths: Array) -> Iterator[Block]:
+def blocks(lengths: Array) -> Iterator[EpisodeBlock]:
     """Cover episodes that lie end to end, shortest first. Padding at most doubles a block."""
     starts = np.cumsum(lengths) - lengths
     order = np.argsort(lengths, kind="stable")
@@ -56,5 +56,5 @@ def blocks(lengths: Array) -> Iterator[Block]:
         episodes = order[first:stop]
         t = np.arange(ascending[stop - 1])[:, None]
         running = t < lengths[episodes]
-        yield Block(episodes, np.where(running, starts[episodes] + t, 0), running)
+        yield EpisodeBlock(episodes, np.where(running, starts[episodes] + t, 0), running)
         first = stop

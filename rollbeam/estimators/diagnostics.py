@@ -24,7 +24,7 @@ _EVEN = 0.99  # With this share of the episodes effective, the weights may diffe
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightStats:
     """Figures of the episodes' weights at one step."""
 
     episodes: int
@@ -47,16 +47,16 @@ def ess_by_step(sums: PolicySums) -> Array:
     return np.asarray(total**2 / np.where(squares == 0, 1.0, squares))
 
 
-def weights_at(sums: PolicySums, step: int = -1) -> Weights:
-    """By default, of the last weights."""
+def weights_at(sums: PolicySums, step: int = -1) -> WeightStats:
+    """Statistics of the weights at one step, which by default is the last."""
     total, squares = float(sums.weights.sums[step, 0]), float(sums.squared_weights.sums[step, 0])
     if total == 0:
-        return Weights(sums.episodes, 0.0, -math.inf, None)
+        return WeightStats(sums.episodes, 0.0, -math.inf, None)
     log_mean = float(sums.weights.scale[step]) + math.log(total / sums.episodes)
-    return Weights(sums.episodes, total**2 / squares, log_mean, 1 / total)
+    return WeightStats(sums.episodes, total**2 / squares, log_mean, 1 / total)
 
 
-def weights_by_step(sums: PolicySums, gamma: float) -> list[Weights]:
+def weights_by_step(sums: PolicySums, gamma: float) -> list[WeightStats]:
     """Among the steps that the discount leaves, the last one's weights and the least even."""
     sizes = ess_by_step(sums)
     sizes = sizes[log_discounts(gamma, len(sizes)) >= math.log(_NEGLIGIBLE_DISCOUNT) - _ROUNDING]
@@ -69,13 +69,16 @@ def first_step_without_weight(sums: PolicySums) -> int | None:
 
 
 def skewness_of_mean(term: Term, sums: PolicySums) -> float | None:
-    """Of the term's mean. About 1 / sqrt(k) if k episodes make its variance; None if nothing varies."""
+    """The skewness of the term's mean.
+
+    It is about 1 / sqrt(k) if k episodes make its variance, and None if nothing varies.
+    """
     moments = sums.moments[term]
     return _skewness(moments.mean, moments.second, moments.third, sums.episodes**-0.5)
 
 
 def skewness_of_ratio(sums: PolicySums) -> float | None:
-    """The same for the weighted mean of the returns."""
+    """The skewness of the weighted mean of the returns."""
     squares, cubes = sums.weighted_moments
     centre = total_ratio(sums, weighted_return, weight)
     if not math.isfinite(squares.scale) or np.isnan(centre.values[0]):

@@ -20,7 +20,7 @@ _LOG_SMALLEST, _LOG_LARGEST = math.log(sys.float_info.min), math.log(sys.float_i
 
 
 def number(scale: float, factor: float = 1.0) -> dict[str, Any]:
-    """`exp(scale) * factor` as `value`, which outside float64's range is null beside `sign` and `log_abs`."""
+    """`exp(scale) * factor` as JSON. Outside float64's range, `value` is null beside `sign` and `log_abs`."""
     if factor == 0 or scale == -math.inf:
         return {"value": 0.0}
     log_abs = scale + math.log(abs(factor))
@@ -60,7 +60,7 @@ class Estimate:
         self.is_defined = not np.isnan(self.samples.values[0])
 
     def entry(self, samples: Samples) -> dict[str, Any]:
-        """For its own samples, or for a difference from them."""
+        """The estimate's JSON, for its own samples or for a difference from them."""
         if self.is_defined:
             return with_interval(samples, self.sums.episodes)
         step = first_step_without_weight(self.sums)

@@ -16,7 +16,10 @@ _ODD = np.int64(0x2545F4914F6CDD1D)
 
 @dataclass(frozen=True, eq=False)
 class KeyedSums:
-    """`keys` is `[key columns, groups]` of int64, in order, and `sums` is `[columns, groups]`."""
+    """Sums of several columns, grouped by integer keys.
+
+    `keys` is `[key columns, groups]` of int64, in order, and `sums` is `[columns, groups]`.
+    """
 
     keys: Array
     sums: Array

@@ -50,7 +50,7 @@ class Reach(NamedTuple):
         return Reach(max(self.down, other.down), max(self.up, other.up))
 
     def mirrored(self) -> "Reach":
-        """For the value's negative."""
+        """The same distances for the value's negative."""
         return Reach(self.up, self.down)
 
     def allowing_for(self, event: "Reach") -> "Reach":

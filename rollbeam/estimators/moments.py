@@ -11,7 +11,10 @@ from rollbeam.estimators.scaled import rescaled
 
 @dataclass(frozen=True)
 class Moments:
-    """Of weighted values, in units of `exp(scale)`. They are central, so a large mean costs no precision."""
+    """The moments of weighted values, in units of `exp(scale)`.
+
+    They are central, so a large mean costs no precision.
+    """
 
     log_weight: float  # Of all the values together.
     scale: float
@@ -22,7 +25,7 @@ class Moments:
 
     @classmethod
     def of(cls, logs: Array, factors: Array, log_weights: Array | None = None) -> "Moments":
-        """Of the values `exp(logs) * factors`, each with weight 1 unless `log_weights` is given."""
+        """The moments of `exp(logs) * factors`, each with weight 1 unless `log_weights` is given."""
         (scale,), (values,) = _moderate(logs[None], factors[None])
         (heaviest,), (weights,) = rescaled(
             (np.zeros(len(logs)) if log_weights is None else log_weights)[None], None

@@ -17,7 +17,10 @@ _ROUNDING, _LARGEST_SCALE = 1e-12, 700.0
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """`exp(scale) * values`: the data's estimate, then the replicates', NaN where there is no weight."""
+    """An estimate with its bootstrap replicates.
+
+    `exp(scale) * values`: the data's estimate, then the replicates', NaN where there is no weight.
+    """
 
     scale: float
     values: Array

@@ -26,7 +26,10 @@ def rescaled(log_weights: Array, factors: Array | None) -> tuple[Array, Array]:
 
 @dataclass(frozen=True, eq=False)
 class ScaledSums:
-    """Row `k`, sample `j` stands for `exp(scale[k]) * sums[k, j]`. An empty row has scale `-inf`."""
+    """Sums that are kept with a log scale for each row, so that they cannot overflow.
+
+    Row `k`, sample `j` stands for `exp(scale[k]) * sums[k, j]`. An empty row has scale `-inf`.
+    """
 
     scale: Array  # [rows]
     sums: Array  # [rows, samples]

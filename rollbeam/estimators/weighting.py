@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.blocks import Block, first_steps
+from rollbeam.estimators.blocks import EpisodeBlock, first_steps
 from rollbeam.estimators.scaled import ScaledSums, rescaled
 
 # Within these limits, products and their cubes fit float64, so one exponential a step serves all sums.
@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """One value per row for a policy under evaluation. `q` and `v` come together or not at all."""
+    """A target policy's log-ratios and model values, one per row. `q` and `v` come together or not at all."""
 
     log_ratios: Array  # Of the logged action: the target's log-probability minus the logged one.
     q: Array | None = None  # A model's value of the logged action.
@@ -34,7 +34,7 @@ class Scaled(NamedTuple):
     factors: Array
 
     def plain(self) -> Array:
-        """As floats. A weight too large for any estimate to be usable is capped."""
+        """The numbers as floats. A weight too large for any estimate to be usable is capped."""
         return np.asarray(np.exp(np.minimum(self.logs, _LARGEST_LOG_WEIGHT / 2)) * self.factors)
 
 
@@ -57,7 +57,7 @@ def summed_over_steps(logs: Array, values: Array) -> Scaled:
 
 
 def discounted_returns(rewards: Array, gamma: float) -> Scaled:
-    """Of `[steps, episodes]` rewards."""
+    """Each episode's discounted return, from `[steps, episodes]` rewards."""
     log_discount = log_discounts(gamma, len(rewards))
     if log_discount[-1] >= _LEAST_LOG_DISCOUNT and _is_moderate(rewards):
         return Scaled(np.zeros(rewards.shape[1]), np.exp(log_discount) @ rewards)
@@ -72,7 +72,7 @@ class WeightedBlock:
 
     def __init__(
         self,
-        block: Block,
+        block: EpisodeBlock,
         rewards: Array,
         logged_returns: Scaled,
         target: Target,
@@ -113,7 +113,7 @@ class WeightedBlock:
 
     @property
     def step_discounts(self) -> Array:
-        """From each row but the last to the next, as a column."""
+        """The discount from each row but the last to the next, as a column."""
         return np.asarray(self.gamma ** np.diff(first_steps(np.arange(len(self.rewards))))[:, None])
 
     @property

@@ -27,7 +27,7 @@ _LARGEST_PLAIN_CODE = 2**32  # A larger state or action is a hash.
 
 @dataclass(frozen=True)
 class Support:
-    """What single steps show of one policy. Shares are of its actions, on an average step."""
+    """How well the logged steps cover one policy. Shares are of its actions, on an average step."""
 
     ruled_out: float  # The share that is known not to be covered.
     missing: float  # That, or what the ratios lack if it is clearly more.
@@ -55,7 +55,7 @@ class _Partition:
 
 
 def audit(steps: StepSums, policies: int) -> tuple[str | None, list[Support]]:
-    """What is wrong with the propensities, if anything shows, and each policy's support."""
+    """Check the logged propensities. Returns their fault, if one shows, and each policy's support."""
     steps.compact()
     ruled_out = np.broadcast_to(steps.ruled_out / steps.steps, policies).tolist()
     if not steps.cells:

@@ -13,7 +13,7 @@ ModelColumn: TypeAlias = str | Sequence[str] | Mapping[str, str] | None  # One, 
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnPolicy:
     """A policy known only by its probability of each logged action, or by the logarithm of that."""
 
     name: str
@@ -23,7 +23,7 @@ class Column:
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    source: PolicySpec | Column
+    source: PolicySpec | ColumnPolicy
     q_column: str | None
     v_column: str | None
     next_v_column: str | None
@@ -36,7 +36,10 @@ class Candidate:
 def candidates_of(
     policies: Policies, model_columns: Mapping[str, ModelColumn], storage_options: StorageOptions
 ) -> tuple[Candidate, ...]:
-    """`model_columns` has the q, v and next v columns, in that order, under the names of their options."""
+    """The candidates for the policies that a user gave.
+
+    `model_columns` has the q, v and next v columns, in that order, under the names of their options.
+    """
     sources = _named_sources(policies, storage_options)
     columns = [_by_policy(column, option, [*sources]) for option, column in model_columns.items()]
     return tuple(
@@ -44,16 +47,18 @@ def candidates_of(
     )
 
 
-def _source(spec: Any, storage_options: StorageOptions) -> PolicySpec | Column:
+def _source(spec: Any, storage_options: StorageOptions) -> PolicySpec | ColumnPolicy:
     if not isinstance(spec, str) or not spec.startswith(("column:", "prob:")):
         return PolicySpec.parse(spec, storage_options)
     kind, _, name = spec.partition(":")
     if not name:
         raise UsageError(f"policy {spec!r} names no column", f"Write it like {spec}NAME.")
-    return Column(name, is_log=kind == "column")
+    return ColumnPolicy(name, is_log=kind == "column")
 
 
-def _named_sources(policies: Policies, storage_options: StorageOptions) -> dict[str, PolicySpec | Column]:
+def _named_sources(
+    policies: Policies, storage_options: StorageOptions
+) -> dict[str, PolicySpec | ColumnPolicy]:
     if isinstance(policies, Mapping):
         names, specs = list(policies), list(policies.values())
         sources = [_source(spec, storage_options) for spec in specs]

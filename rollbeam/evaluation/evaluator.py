@@ -88,7 +88,7 @@ class Evaluator:
             tally.ends_assumed |= episodes.spec.ends_assumed
             if episodes.spec.outcome_filter:
                 tally.filtered_steps[episodes.spec.outcome_filter] += episodes.num_steps
-            tally.ledger.add(episodes)
+            tally.stats.add(episodes)
         return tally
 
     def merge(self, tallies: Iterable[Tally]) -> Tally:
@@ -107,7 +107,7 @@ class Evaluator:
                 self._buffer(merged, batch)
             for pieces in tally.unfinished.waiting():
                 self._gather(merged, pieces)
-            merged.ledger.merge(tally.ledger)
+            merged.stats.merge(tally.stats)
         return merged
 
     def flush(self, tally: Tally) -> Tally:
@@ -170,7 +170,7 @@ def _joined(batches: Iterable[Episodes]) -> Iterator[Episodes]:
 
 
 def evaluate_episodes(batches: Sequence[Episodes], options: EvaluationOptions) -> dict[str, Any]:
-    """What `Evaluate` gives, without Beam."""
+    """Evaluate these batches in this process. The result is the same as that of `Evaluate`."""
     evaluator = Evaluator(options)
     tally = evaluator.start(evaluator.fit(batches))
     for batch in batches:

@@ -102,7 +102,7 @@ def flaws_of(
             "being cut off. Write times as ISO 8601, such as 2027-01-31T13:00:00Z, or as seconds since 1970.",
             untimed > _MOST_UNTIMED * episodes,
         )
-    if count := tally.ledger.breaks:
+    if count := tally.stats.breaks:
         yield Flaw(
             f"At {count:,} of the steps, obs differs from the new_obs before it. If rows were lost there, "
             "or two episodes share an id, the weights are wrong. `rollbeam convert` names such steps.",

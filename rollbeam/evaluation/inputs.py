@@ -6,7 +6,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped, option
-from rollbeam.evaluation.candidates import Column
+from rollbeam.evaluation.candidates import ColumnPolicy
 
 # Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
 LARGEST_MAGNITUDE = 1e80
@@ -62,7 +62,7 @@ def truncated_rows(episodes: Episodes) -> Array:
 
 
 def tails(episodes: Episodes, next_values: Array, what: str) -> Array:
-    """`next_values` at truncations, and 0 on every other row."""
+    """The value of what follows each row: `next_values` at truncations, and 0 on every other row."""
     values, rows = np.zeros(episodes.num_steps), truncated_rows(episodes)
     values[rows] = next_values[rows]
     remedy = (
@@ -72,7 +72,7 @@ def tails(episodes: Episodes, next_values: Array, what: str) -> Array:
     return _checked(episodes, values, what, remedy)
 
 
-def column_logp(episodes: Episodes, column: Column) -> Array:
+def column_logp(episodes: Episodes, column: ColumnPolicy) -> Array:
     name, what = column.name, "log-probability" if column.is_log else "probability"
     remedy = f"Name a column that holds the policy's {what} of every logged action."
     values = _floats(episodes, name, remedy)
@@ -90,7 +90,10 @@ def column_logp(episodes: Episodes, column: Column) -> Array:
 
 
 def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
-    """`values`, with the lowest as `-inf`: masks often stand in for it with the lowest float."""
+    """A target policy's log-probabilities, checked.
+
+    The lowest float becomes `-inf`, since masks often use it for that.
+    """
     if _all_usable(values):
         return values
     impossible = values < -LARGEST_MAGNITUDE

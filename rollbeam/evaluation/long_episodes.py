@@ -18,7 +18,7 @@ STEPS, PLAIN_REWARDS = "steps", "plain_rewards"
 
 
 def shortened(batches: Iterable[Episodes], gamma: float) -> Iterator[Episodes]:
-    """Whole, scored episodes from batches in which a long one's pieces follow each other."""
+    """Yield whole, scored episodes, with each long one shortened. Its pieces must follow each other."""
     done: list[Episodes] = []
     rest: list[Episodes] = []
     for batch in batches:

@@ -10,12 +10,15 @@ from typing import Any
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import UsageError, option
 from rollbeam.estimators.registry import ESTIMATORS
-from rollbeam.evaluation.candidates import Candidate, Column, ModelColumn, Policies, candidates_of
+from rollbeam.evaluation.candidates import Candidate, ColumnPolicy, ModelColumn, Policies, candidates_of
 
 
 @dataclass(frozen=True)
 class EvaluationOptions:
-    """`fqe` is None unless Q functions are to be fitted, and `cluster` unless the user chose."""
+    """An evaluation's checked options.
+
+    `fqe` is None unless Q functions are to be fitted, and `cluster` unless the user chose.
+    """
 
     candidates: tuple[Candidate, ...]
     action_names: tuple[str, ...]
@@ -121,7 +124,9 @@ class EvaluationOptions:
         return cls.create(**{name: arguments[name] for name in inspect.signature(cls.create).parameters})
 
     def _check_together(self) -> None:
-        if self.fqe and (logged := [one.name for one in self.candidates if isinstance(one.source, Column)]):
+        if self.fqe and (
+            logged := [one.name for one in self.candidates if isinstance(one.source, ColumnPolicy)]
+        ):
             raise UsageError(
                 "this needs a model's values, and none can be fitted for a policy that is only a column",
                 f"Give the policy itself, or {option('q_column')} and {option('v_column')}.",
@@ -152,7 +157,7 @@ class EvaluationOptions:
         if self.cluster not in (None, "none"):
             names += [self.cluster, str(self.cluster).partition(".")[0]]
         for one in self.candidates:
-            names.append(one.source.name if isinstance(one.source, Column) else "action_dist_inputs")
+            names.append(one.source.name if isinstance(one.source, ColumnPolicy) else "action_dist_inputs")
             names += [one.q_column, one.v_column, one.next_v_column]
         return tuple(dict.fromkeys(name for name in names if name is not None))
 

@@ -16,7 +16,7 @@ from rollbeam.estimators.registry import ESTIMATORS, Estimator
 from rollbeam.estimators.samples import total_ratio
 from rollbeam.estimators.weighting import Term
 from rollbeam.evaluation.audit import Support
-from rollbeam.evaluation.candidates import Candidate, Column
+from rollbeam.evaluation.candidates import Candidate, ColumnPolicy
 from rollbeam.evaluation.judging import Judged
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.summarising import EstimatorSums
@@ -38,7 +38,7 @@ _LISTED_STEPS = np.concatenate(
 
 
 def policy_result(position: int, tally: Tally, options: EvaluationOptions) -> Json:
-    """What is known of a policy without any estimator."""
+    """The part of a policy's result that needs no estimator."""
     likelihood = tally.likelihoods.get(position, Likelihood())
     model = tally.models.value_reports[position] if tally.models and options.fqe else None
     finite = likelihood.steps and not likelihood.impossible
@@ -73,7 +73,7 @@ def add_estimates(
         key: Judged(ESTIMATORS[key], position, evidence, log, options.return_range)
         for key in options.estimators
     }
-    can_fit = not (options.fqe or candidate.q_column or isinstance(candidate.source, Column))
+    can_fit = not (options.fqe or candidate.q_column or isinstance(candidate.source, ColumnPolicy))
     result["verdict"] = recommend(
         {key: each.value.value_json() for key, each in judged.items()}, can_fit=can_fit
     )
@@ -131,7 +131,7 @@ def _periods(course: Course) -> Json | None:
 
 def _lacks_its_logarithm(candidate: Candidate, likelihood: Likelihood, support: Support) -> bool:
     """A log-density may be above 0 too, but its ratios then still average 1."""
-    is_log = isinstance(candidate.source, Column) and candidate.source.is_log
+    is_log = isinstance(candidate.source, ColumnPolicy) and candidate.source.is_log
     return is_log and 0 < likelihood.log_sum <= likelihood.steps and support.certain_gap > 0
 
 

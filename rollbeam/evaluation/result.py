@@ -20,7 +20,7 @@ Json = dict[str, Any]
 
 
 def empty_result(options: EvaluationOptions, left_out: dict[str, int]) -> Json:
-    """Every key, as it is when there is no episode."""
+    """The result when there is no episode. It has every key."""
     return {
         **{key: getattr(options, key) for key in ("gamma", "truncation", "clip_weights", "seed")},
         "return_range": options.return_range and list(options.return_range),
@@ -43,7 +43,7 @@ def empty_result(options: EvaluationOptions, left_out: dict[str, int]) -> Json:
 
 
 def result_of(tally: Tally, options: EvaluationOptions) -> Json:
-    """`tally` must have nothing buffered."""
+    """An evaluation's result from its tally, which must have nothing buffered."""
     summary, left_out = tally.summary, tally.left_out()
     if summary is None and (options.estimators or not tally.likelihoods):
         if not any(left_out.values()):
@@ -57,7 +57,7 @@ def result_of(tally: Tally, options: EvaluationOptions) -> Json:
             "its last row.",
         )
     result = empty_result(options, left_out) | {
-        "breaks": tally.ledger.breaks,
+        "breaks": tally.stats.breaks,
         "fitted_behaviour": tally.models.behaviour_report if tally.models else None,
         "policies": [policy_result(position, tally, options) for position in range(len(options.candidates))],
     }
@@ -81,7 +81,7 @@ def _add_estimates(
 ) -> None:
     # A stream's episodes end when it says so, not when a window does.
     by_time, by_truncation = tally.left_out_of_window is None, options.truncation == "end"
-    assumed = tally.ends_assumed or tally.ledger.totals.ended_unknown > 0
+    assumed = tally.ends_assumed or tally.stats.totals.ended_unknown > 0
     cut_off = log.lifetimes.cut_off(
         options.gamma, by_time=by_time, by_truncation=by_truncation, ends_assumed=assumed
     )

@@ -15,7 +15,7 @@ from rollbeam.episodes.spaces import same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation import inputs
-from rollbeam.evaluation.candidates import Column
+from rollbeam.evaluation.candidates import ColumnPolicy
 from rollbeam.evaluation.clusters import cluster_columns
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.support import Coverage, LoggedChoices
@@ -43,7 +43,7 @@ class Scorer:
         sources = [candidate.source for candidate in options.candidates]
         spaces = spec.observation, spec.action
         self.hashes = tuple(
-            None if isinstance(source, Column) else source.fingerprint(spaces) for source in sources
+            None if isinstance(source, ColumnPolicy) else source.fingerprint(spaces) for source in sources
         )
         self._policies: dict[int, Policy] = {
             position: source.load(*spaces)
@@ -97,7 +97,7 @@ class Scorer:
 
     def _logp(self, position: int, episodes: Episodes, coverage: Coverage) -> Array:
         options, candidate = self._options, self._options.candidates[position]
-        if isinstance(candidate.source, Column):
+        if isinstance(candidate.source, ColumnPolicy):
             return inputs.column_logp(episodes, candidate.source)
         try:
             scores = score_actions(self._policies[position], episodes, coverage.visit)

@@ -29,7 +29,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # Its multiples spread an episode's ste
 
 
 def terms(logp: Array, log_ratios: Sequence[Array]) -> list[Array]:
-    """What is summed of each step, from its logged log-probability and each policy's log-ratio."""
+    """The audit's terms for each step, from its logged log-probability and each policy's log-ratio."""
     inverses = np.clip(logp, -_LARGEST_LOG, _LARGEST_LOG)
     np.exp(np.negative(inverses, out=inverses), out=inverses)
     found = [np.ones(len(logp)), inverses, inverses * inverses]

@@ -25,7 +25,7 @@ from rollbeam.evaluation.times import UNTIMED
 
 @dataclass(frozen=True, eq=False)
 class EstimatorSums:
-    """What the estimates and their verdicts are made from."""
+    """The mergeable sums that the estimates and their verdicts are made from."""
 
     policies: list[PolicySums]
     contrasts: Contrasts
@@ -52,7 +52,7 @@ class EstimatorSums:
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """What is kept of one or more whole episodes. `sums` is None if no estimator was chosen."""
+    """The mergeable summary of some whole episodes. `sums` is None if no estimator was chosen."""
 
     episodes: int
     truncated: int
@@ -75,7 +75,7 @@ class Summary:
 
 
 def summarise(scored: Episodes, options: EvaluationOptions) -> Summary:
-    """`scored` has whole episodes, or one that was shortened."""
+    """Summarise `scored`, which has whole episodes or one that was shortened."""
     starts, keys = scored.offsets[:-1], hash_ids(scored.id_column, options.seed)
     is_shortened = STEPS in scored.columns
     lengths = np.add.reduceat(scored.column(STEPS), starts) if is_shortened else scored.lengths

@@ -20,7 +20,7 @@ _MOST_LISTED_ACTIONS = 1 << 16
 
 
 class LoggedChoices:
-    """What the log shows of the logging policy's choices in each row of a batch.
+    """The actions that the logging policy could take in each row of a batch, as far as the log shows.
 
     `actions` has each row's action if that is a single integer, counted from `start`. `barred` is then
     `[rows, actions]`, from masks and logits. `forced` marks the rows in which no other action was possible.

@@ -14,7 +14,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.evaluation.step_sums import StepSums
 from rollbeam.evaluation.summarising import Summary
-from rollbeam.io.ledger import Ledger
+from rollbeam.io.ledger import EpisodeStats
 
 if TYPE_CHECKING:
     from rollbeam.evaluation.models.fitting import FittedModels
@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Of the logged actions under one policy. `log_sum` leaves out those that it never takes."""
+    """The likelihood of the logged actions under one policy.
+
+    `log_sum` leaves out those that it never takes.
+    """
 
     steps: int = 0
     impossible: int = 0
@@ -45,7 +48,7 @@ class Likelihood:
 
 @dataclass(eq=False)
 class Tally:
-    """All that is kept of the episodes seen so far. It can be pickled; an `Evaluator` does the work.
+    """An evaluation's running state. It can be pickled, and an `Evaluator` does the work on it.
 
     `likelihoods` and `steps` cover every step that has been scored, and `summary` whole episodes.
     """
@@ -55,7 +58,7 @@ class Tally:
     likelihoods: dict[int, Likelihood] = field(default_factory=dict)
     steps: StepSums = field(default_factory=StepSums)
     summary: Summary | None = None
-    ledger: Ledger = field(default_factory=lambda: Ledger(find_breaks=True))
+    stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(find_breaks=True))
     filtered_steps: Counter[OutcomeFilter] = field(default_factory=Counter)
     ends_assumed: bool = False
     unfinished: Gatherer = field(default_factory=lambda: Gatherer(cut=True))
@@ -67,7 +70,7 @@ class Tally:
 
     @property
     def episodes(self) -> int:
-        """The whole ones."""
+        """The number of whole episodes."""
         return (self.summary.episodes if self.summary else 0) + sum(map(len, self.buffered))
 
     def add_likelihoods(self, likelihoods: Mapping[int, Likelihood]) -> None:
@@ -75,10 +78,10 @@ class Tally:
             self.likelihoods[position] = self.likelihoods.get(position, Likelihood()) + likelihood
 
     def open_ids(self) -> list[str]:
-        """Of the episodes that lack only their end."""
-        return [key for key, held in self.ledger.fragments.items() if len(held) == 1 and not held[0].first_t]
+        """The ids of the episodes that lack only their end."""
+        return [key for key, held in self.stats.pieces.items() if len(held) == 1 and not held[0].first_t]
 
     def left_out(self) -> dict[str, int]:
         """Episodes that lack only their end (`open`), and those that lack earlier steps (`broken`)."""
         unbroken = len(self.open_ids())
-        return self.left_out_of_window or {"open": unbroken, "broken": len(self.ledger.fragments) - unbroken}
+        return self.left_out_of_window or {"open": unbroken, "broken": len(self.stats.pieces) - unbroken}

@@ -19,7 +19,7 @@ _NUMBER = r"^\s*(\d{1,19}(?:\.\d*)?)\s*$"
 
 
 def time_columns(episodes: Episodes) -> dict[str, Array]:
-    """Empty if no column has a usual name for a time.
+    """The rows' times, as columns of a scored batch. Empty if no column has a usual name for a time.
 
     `time` has each row's in seconds since 1970, or failing that the column's plain number, or NaN.
     `UNTIMED` marks the rows with text that has digits, but in no form that is known.

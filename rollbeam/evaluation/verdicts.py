@@ -10,7 +10,7 @@ from rollbeam.estimators.accumulator import PolicySums, baseline
 from rollbeam.estimators.contrasts import Side
 from rollbeam.estimators.diagnostics import (
     NEGLIGIBLE_GAP,
-    Weights,
+    WeightStats,
     first_step_without_weight,
     format_log,
     shift_from_unseen_weights,
@@ -51,7 +51,7 @@ class Doubt(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known about one policy's estimates."""
+    """The facts that one policy's estimates are judged by."""
 
     sums: PolicySums
     gamma: float
@@ -74,7 +74,7 @@ class Evidence:
     def missing_per_episode(self) -> float:
         return -math.expm1(self.mean_length * math.log1p(-min(self.support.missing, 1 - 1e-12)))
 
-    def weights_behind(self, estimator: Estimator) -> list[Weights]:
+    def weights_behind(self, estimator: Estimator) -> list[WeightStats]:
         """The weights that it is judged by, the least even last."""
         return (
             weights_by_step(self.sums, self.gamma)
@@ -193,7 +193,10 @@ def skewness_doubts(estimate: Estimate) -> list[Doubt]:
 
 
 def difference_doubts(sides: Sequence[Side], clusters: float, skewness: Sequence[Doubt]) -> list[Doubt]:
-    """About a gain or a lead, from the episodes in which the policies differ, and the values' skewness."""
+    """The doubts about a gain or a lead.
+
+    They come from the episodes in which the policies differ, and from the values' skewness.
+    """
     if not any(side.weight for side in sides):
         return []
     weakest = min(sides, key=lambda side: max(side.rewards, side.expected))
@@ -225,7 +228,7 @@ def _no_weight(step: int | None) -> str:
     )
 
 
-def _low_ess(weights: Weights, sums: PolicySums) -> Doubt:
+def _low_ess(weights: WeightStats, sums: PolicySums) -> Doubt:
     when = "" if math.isclose(weights.ess, weights_at(sums).ess) else " at the worst step"
     remedy = "" if weights.ess > weights.episodes / 2 else ", or use a logging policy closer to this one"
     return Doubt(
@@ -254,7 +257,7 @@ def _constant_factor(support: Support) -> str | None:
     return None
 
 
-def _far_mean(weights: Weights, support: Support) -> str:
+def _far_mean(weights: WeightStats, support: Support) -> str:
     cause = _constant_factor(support) or (
         "Either the episodes are too few, this policy takes actions that the logging policy never does, or "
         "action_logp is wrong."

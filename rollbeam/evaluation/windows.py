@@ -9,7 +9,7 @@ import numpy as np
 
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.episodes.runs import Runs
+from rollbeam.episodes.runs import StepSet
 from rollbeam.errors import DataError, RollbeamError
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.result import empty_result
@@ -20,8 +20,8 @@ MOST_HELD_BYTES = 64 << 20
 
 
 @dataclass
-class Share:
-    """Part of what a window's result is made from. `tally` has only whole episodes."""
+class WindowSums:
+    """Part of one window's sums. `tally` has only whole episodes."""
 
     tally: Tally = field(default_factory=Tally)
     # For the episodes that came in pieces: how many have come so far, and whether they leave a gap.
@@ -32,7 +32,7 @@ class Share:
     failure: str | None = None  # Why there can be no estimate at all.
 
 
-class Pieces(NamedTuple):
+class ScoredPieces(NamedTuple):
     """Scored pieces of one episode. Each of `runs` is a first step, a next step and whether it ends."""
 
     runs: list[tuple[int, int, bool]]
@@ -45,7 +45,7 @@ class Pieces(NamedTuple):
 class Joining:
     """How far an episode that comes in pieces has got. With a `problem`, it will never be counted."""
 
-    steps: Runs = field(default_factory=Runs)
+    steps: StepSet = field(default_factory=StepSet)
     length: int | None = None
     count: int = 0
     nbytes: int = 0
@@ -56,13 +56,13 @@ class Joining:
     def whole(self) -> bool:
         return not self.problem and self.steps.unbroken and self.steps.stop == self.length
 
-    def add(self, eps_id: str, pieces: Pieces, time: int) -> Share:
-        """What the window of these pieces is to know."""
+    def add(self, eps_id: str, pieces: ScoredPieces, time: int) -> WindowSums:
+        """Take in more pieces, and return what their window needs to know of them."""
         self.count, self.nbytes = self.count + 1, self.nbytes + pieces.nbytes
         self.latest = max(self.latest, time)
         self.problem = self.problem or pieces.problem or self._extend(eps_id, pieces.runs)
         broken = bool(self.problem) or not self.steps.unbroken
-        return Share(seen={eps_id: (self.count, broken)}, problem=self.problem)
+        return WindowSums(seen={eps_id: (self.count, broken)}, problem=self.problem)
 
     def _extend(self, eps_id: str, runs: list[tuple[int, int, bool]]) -> str | None:
         for first, stop, ends in runs:
@@ -76,7 +76,7 @@ class Joining:
         return None
 
 
-def score(evaluator: Evaluator, batch: Episodes) -> Iterator[Share | tuple[str, Pieces]]:
+def score(evaluator: Evaluator, batch: Episodes) -> Iterator[WindowSums | tuple[str, ScoredPieces]]:
     """A share for the whole episodes of `batch`, and the pieces of each other one under its id."""
     if not len(batch):
         return
@@ -92,7 +92,7 @@ def score(evaluator: Evaluator, batch: Episodes) -> Iterator[Share | tuple[str, 
         runs = list(zip(*(column.tolist() for column in columns), strict=True))
         tally, problem = _tallied(evaluator, pieces)
         size = sum(held.nbytes for held in tally.unfinished.waiting())
-        yield eps_id, Pieces(runs, tally, size, problem)
+        yield eps_id, ScoredPieces(runs, tally, size, problem)
 
 
 def _tallied(evaluator: Evaluator, batch: Episodes) -> tuple[Tally, str | None]:
@@ -102,25 +102,25 @@ def _tallied(evaluator: Evaluator, batch: Episodes) -> tuple[Tally, str | None]:
         return Tally(), str(error)
 
 
-def _share_of(evaluator: Evaluator, whole: Episodes) -> Share:
+def _share_of(evaluator: Evaluator, whole: Episodes) -> WindowSums:
     tally, problem = _tallied(evaluator, whole)
     if problem is None or len(whole) == 1:
-        return Share(tally, unscored=int(problem is not None), problem=problem)
+        return WindowSums(tally, unscored=int(problem is not None), problem=problem)
     halves = whole.slice(0, len(whole) // 2), whole.slice(len(whole) // 2, len(whole))
     return merged(evaluator, [_share_of(evaluator, half) for half in halves])
 
 
-def joined(evaluator: Evaluator, eps_id: str, tallies: Iterable[Tally]) -> Share:
+def joined(evaluator: Evaluator, eps_id: str, tallies: Iterable[Tally]) -> WindowSums:
     """The share of an episode whose pieces have all come."""
     tallies = [Tally(), *tallies]
     try:
-        return Share(evaluator.merge(tallies), joined={eps_id})
+        return WindowSums(evaluator.merge(tallies), joined={eps_id})
     except RollbeamError as error:
-        return Share(joined={eps_id}, unscored=1, problem=str(error))
+        return WindowSums(joined={eps_id}, unscored=1, problem=str(error))
 
 
-def merged(evaluator: Evaluator, shares: Iterable[Share], *, flush: bool = False) -> Share:
-    total, tallies = Share(), [Tally()]
+def merged(evaluator: Evaluator, shares: Iterable[WindowSums], *, flush: bool = False) -> WindowSums:
+    total, tallies = WindowSums(), [Tally()]
     for share in shares:
         for eps_id, state in share.seen.items():
             total.seen[eps_id] = max(state, total.seen.get(eps_id, state))
@@ -136,7 +136,9 @@ def merged(evaluator: Evaluator, shares: Iterable[Share], *, flush: bool = False
     return total
 
 
-def window_result(evaluator: Evaluator, shares: Iterable[Share], start: float, end: float) -> dict[str, Any]:
+def window_result(
+    evaluator: Evaluator, shares: Iterable[WindowSums], start: float, end: float
+) -> dict[str, Any]:
     """An evaluation's result with the key `window`. With nothing to go by, it has no policies."""
     share = merged(evaluator, shares, flush=True)
     gaps = [broken for eps_id, (_, broken) in share.seen.items() if eps_id not in share.joined]

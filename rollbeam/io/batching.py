@@ -46,7 +46,10 @@ def shuffled_episodes(batches: Iterable[Episodes], rng: np.random.Generator) -> 
 def numpy_batches(
     parts: Iterable[pa.RecordBatch], spec: Spec, size: int, rng: np.random.Generator | None
 ) -> Iterator[Columns]:
-    """Each batch is a writable copy, so that keeping it does not keep its whole row group."""
+    """Cut rows into batches of `size`, as dicts of numpy arrays.
+
+    Each batch is a writable copy, so that keeping it does not keep its whole row group.
+    """
     decoded = (_decoded(rows, spec) for rows in parts)
     return _regrouped((part for part, _ in decoded) if rng is None else _shuffled(decoded, rng), size)
 

@@ -15,7 +15,7 @@ from rollbeam.io.sources import SourceReader, Work
 
 
 @dataclass(frozen=True)
-class Outline:
+class PartialEpisodes:
     """A work item's partial pieces, and the columns that a predicate could name."""
 
     position: int
@@ -28,8 +28,8 @@ def needs_outline(reader: SourceReader, work: Work) -> bool:
     return reader.options.where is not None and work.task is not None and not work.task.selected
 
 
-def outline(item: tuple[int, Work], reader: SourceReader) -> Outline:
-    found, where = Outline(*item, [], {}), reader.options.where
+def outline(item: tuple[int, Work], reader: SourceReader) -> PartialEpisodes:
+    found, where = PartialEpisodes(*item, [], {}), reader.options.where
     if where is not None and needs_outline(reader, found.work):
         for batch in reader.read_unselected(found.work, Notes()):
             found.columns.update(comparable_columns(batch.steps.schema))
@@ -37,7 +37,9 @@ def outline(item: tuple[int, Work], reader: SourceReader) -> Outline:
     return found
 
 
-def choose(outlines: Sequence[Outline], reader: SourceReader, state: LogState, notes: Notes) -> list[Work]:
+def choose(
+    outlines: Sequence[PartialEpisodes], reader: SourceReader, state: LogState, notes: Notes
+) -> list[Work]:
     """The work in order, each item knowing which of its partial pieces to keep."""
     where, ordered = reader.options.where, sorted(outlines, key=lambda each: each.position)
     assert where is not None
@@ -66,7 +68,7 @@ def choose(outlines: Sequence[Outline], reader: SourceReader, state: LogState, n
     return work
 
 
-def _begun(outlines: Sequence[Outline]) -> set[str]:
+def _begun(outlines: Sequence[PartialEpisodes]) -> set[str]:
     firsts = (facts.filter(pc.field("first_t") == 0) for each in outlines for facts in each.pieces)
     return {eps_id for facts in firsts for eps_id in facts["eps_id"].to_pylist()}
 

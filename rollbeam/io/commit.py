@@ -9,7 +9,7 @@ from typing import Any
 
 from rollbeam.errors import DataError, RollbeamError, StorageError
 from rollbeam.io.id_index import check_new_ids
-from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.ledger import EpisodeStats, Totals
 from rollbeam.io.log import DATA, STAGING, CommitLog
 from rollbeam.io.records import ENDED, Commit, FileRecord, Json, LogState
 from rollbeam.io.storage import Location
@@ -18,12 +18,15 @@ from rollbeam.io.writer import Receipt
 
 @dataclass
 class Outcome:
-    """What one or more commits added. `dropped` holds receipts whose work must be planned again."""
+    """The rows and files that one or more commits added.
+
+    `dropped` holds the receipts whose work must be planned again.
+    """
 
     totals: Totals = field(default_factory=Totals)
     files: int = 0
     bytes: int = 0
-    ledger: Ledger = field(default_factory=Ledger)
+    stats: EpisodeStats = field(default_factory=EpisodeStats)
     warnings: list[str] = field(default_factory=list)
     dropped: list[Receipt] = field(default_factory=list)
     work: int = 0  # How many work items.
@@ -33,7 +36,7 @@ class Outcome:
         self.work += other.work
         self.files += other.files
         self.bytes += other.bytes
-        self.ledger.merge(Ledger(breaks=other.ledger.breaks, break_examples=other.ledger.break_examples))
+        self.stats.merge(EpisodeStats(breaks=other.stats.breaks, break_examples=other.stats.break_examples))
         self.warnings += [warning for warning in other.warnings if warning not in self.warnings]
 
 
@@ -61,7 +64,7 @@ class Committer:
 
     @functools.cached_property
     def log(self) -> CommitLog:
-        """A pickled copy opens the log again."""
+        """The dataset's log. A pickled copy opens it again."""
         return CommitLog(self._root)
 
     def plan_now(self) -> LogState:
@@ -101,7 +104,7 @@ class Committer:
         publish(self.log)
         self.discard(merged := Receipt.merged(receipts))  # It may mix committed files with ones made again.
         size = sum(file.bytes for file in landed.files)
-        return Outcome(landed.totals, len(landed.files), size, merged.ledger, work=len(landed.work) - 1)
+        return Outcome(landed.totals, len(landed.files), size, merged.stats, work=len(landed.work) - 1)
 
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""
@@ -139,12 +142,12 @@ class Committer:
                 continue
             offered |= names
             if any(name in committed for name in names):  # An earlier attempt at this very commit landed.
-                outcome.merge(_outcome_of(receipt, LogState(), receipt.ledger))
+                outcome.merge(_outcome_of(receipt, LogState(), receipt.stats))
             elif (
                 names & state.condemned
                 or not state.work.isdisjoint(receipt.work)
                 or not work.isdisjoint(receipt.work)
-                or not self._touched.isdisjoint([*receipt.ledger.fragments, *receipt.passed_over])
+                or not self._touched.isdisjoint([*receipt.stats.pieces, *receipt.passed_over])
             ):
                 outcome.dropped.append(receipt)
             else:
@@ -167,7 +170,7 @@ class Committer:
             if commit is not None and commit.writer != self._writer:
                 self._touched.update(commit.partial, commit.completed, commit.passed_over, commit.last_rows)
 
-    def _commit_of(self, receipt: Receipt, totals: Totals, joined: Ledger) -> Commit:
+    def _commit_of(self, receipt: Receipt, totals: Totals, joined: EpisodeStats) -> Commit:
         state = self.log.state
         schema = receipt.schema
         if schema is not None and state.schema is not None:
@@ -194,31 +197,29 @@ class Committer:
             last_rows={
                 eps_id: row
                 for eps_id, row in receipt.notes.last_rows.items()
-                if eps_id in joined.fragments or row.next_t is not None
+                if eps_id in joined.pieces or row.next_t is not None
             },
-            partial=joined.fragments,
+            partial=joined.pieces,
             completed=sorted(
                 eps_id
-                for eps_id in receipt.ledger.fragments
-                if eps_id in state.partial and eps_id not in joined.fragments
+                for eps_id in receipt.stats.pieces
+                if eps_id in state.partial and eps_id not in joined.pieces
             ),
         )
 
 
-def _joined(receipt: Receipt, state: LogState) -> Ledger:
+def _joined(receipt: Receipt, state: LogState) -> EpisodeStats:
     """The receipt's unfinished episodes, each with what the dataset already holds of it."""
-    held = {
-        eps_id: list(state.partial[eps_id]) for eps_id in receipt.ledger.fragments if eps_id in state.partial
-    }
-    joined = Ledger(fragments=held)
-    joined.merge(receipt.ledger)
+    held = {eps_id: list(state.partial[eps_id]) for eps_id in receipt.stats.pieces if eps_id in state.partial}
+    joined = EpisodeStats(pieces=held)
+    joined.merge(receipt.stats)
     return joined
 
 
-def _outcome_of(receipt: Receipt, state: LogState, joined: Ledger) -> Outcome:
-    begun = Totals(episodes=sum(eps_id not in state.partial for eps_id in receipt.ledger.fragments))
+def _outcome_of(receipt: Receipt, state: LogState, joined: EpisodeStats) -> Outcome:
+    begun = Totals(episodes=sum(eps_id not in state.partial for eps_id in receipt.stats.pieces))
     size = sum(file.bytes for file in receipt.files)
-    return Outcome(receipt.ledger.totals + begun, len(receipt.files), size, joined, work=len(receipt.work))
+    return Outcome(receipt.stats.totals + begun, len(receipt.files), size, joined, work=len(receipt.work))
 
 
 def _warnings(receipt: Receipt, log: CommitLog) -> list[str]:

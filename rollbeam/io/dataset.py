@@ -17,7 +17,7 @@ from rollbeam.episodes.transitions import to_coded_transitions, to_transitions, 
 from rollbeam.errors import UsageError
 from rollbeam.io.batching import numpy_batches, shuffled_episodes
 from rollbeam.io.committed import open_log
-from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.ledger import EpisodeStats, Totals
 from rollbeam.io.log import CommitLog
 from rollbeam.io.parquet import with_next_observations
 from rollbeam.io.scanning import Scan, select_files
@@ -51,10 +51,10 @@ class Dataset:
 
     @functools.cached_property
     def _totals(self) -> Totals:
-        ledger = Ledger()
+        stats = EpisodeStats()
         for batch in self._batches(()):
-            ledger.add(batch)
-        return ledger.totals + Totals(episodes=len(ledger.fragments))
+            stats.add(batch)
+        return stats.totals + Totals(episodes=len(stats.pieces))
 
     @property
     def num_episodes(self) -> int:

@@ -13,7 +13,7 @@ _running = 0
 
 
 def between_forks(call: Callable[[], T]) -> T:
-    """`call` must not fork."""
+    """Run `call`, and hold up any fork until it returns. It must not fork itself."""
     global _running
     with _gate:
         _running += 1

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError, option
-from rollbeam.io.ledger import Ledger
+from rollbeam.io.ledger import EpisodeStats
 from rollbeam.io.log import COMMITS, CommitLog
 from rollbeam.io.records import FileRecord
 from rollbeam.io.scanning import Scan
@@ -28,9 +28,9 @@ _CACHE = "ids.cache"
 _logger = logging.getLogger(__name__)
 
 
-def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
+def check_new_ids(log: CommitLog, receipt: Receipt, joined: EpisodeStats) -> None:
     """Refuse rows that would repeat a step or go on after an end. `joined` includes the log's fragments."""
-    for eps_id, fragments in joined.fragments.items():
+    for eps_id, fragments in joined.pieces.items():
         for before, after in itertools.pairwise(fragments):
             if after.first_t < before.next_t:
                 raise _clash(log.root, eps_id, f"repeats step {after.first_t}")
@@ -45,9 +45,9 @@ def check_new_ids(log: CommitLog, receipt: Receipt, joined: Ledger) -> None:
                 if eps_id in seen:
                     raise _clash(log.root, eps_id, "repeats step 0")
                 seen.add(eps_id)
-    later = pa.array([eps_id for eps_id in joined.fragments if eps_id not in log.state.partial], pa.string())
+    later = pa.array([eps_id for eps_id in joined.pieces if eps_id not in log.state.partial], pa.string())
     later = later.filter(pa.array(among(hash_ids(later), np.union1d(old, new)), pa.bool_()))
-    if headless := [eps_id for eps_id in later.to_pylist() if joined.fragments[eps_id][0].first_t]:
+    if headless := [eps_id for eps_id in later.to_pylist() if joined.pieces[eps_id][0].first_t]:
         for ids in episode_starts(log.root, [*receipt.files, *log.state.files]):
             for eps_id in ids.filter(pc.is_in(ids, pa.array(headless))).to_pylist():
                 raise _clash(log.root, eps_id, "repeats steps or goes on after its end")
@@ -80,7 +80,10 @@ def among(hashes: Array, ordered: Array) -> Array:
 
 
 def committed_hashes(log: CommitLog) -> Array:
-    """The cache is a seal, the number of files that it covers, and the sorted hashes."""
+    """The sorted hashes of the dataset's episode ids.
+
+    The cache is a seal, the number of files that it covers, and the sorted hashes.
+    """
     files, cache = log.state.files, log.root / COMMITS / _CACHE
     covered, hashes = 0, np.zeros(0, np.uint64)
 

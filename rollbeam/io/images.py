@@ -46,7 +46,7 @@ class ImageLayout:
 
 
 def named_leaves(name: str, space: Space) -> Iterator[tuple[str, Space]]:
-    """In the order of `nests.leaves`."""
+    """Each leaf of a space with its dotted name, in the order of `nests.leaves`."""
     if isinstance(space, DictOf | TupleOf):
         for key, member in named_members(space):
             yield from named_leaves(f"{name}.{key}", member)

@@ -19,7 +19,10 @@ _EXAMPLES = 3
 
 @dataclass
 class Totals:
-    """`episodes` counts whole episodes for a file, and episodes first seen for a commit or dataset."""
+    """Counts of episodes, steps and endings, and the sum of rewards.
+
+    `episodes` counts whole episodes for a file, and episodes first seen for a commit or dataset.
+    """
 
     episodes: int = 0
     steps: int = 0
@@ -59,8 +62,11 @@ class Totals:
         return cls(**fields)
 
 
-class Fragment(NamedTuple):
-    """Steps `first_t:next_t` of an episode. `head` and `tail` digest its first `obs` and last `new_obs`."""
+class PieceStats(NamedTuple):
+    """One piece of an episode, with the steps `first_t:next_t`.
+
+    `head` and `tail` are digests of its first `obs` and last `new_obs`.
+    """
 
     first_t: int
     next_t: int
@@ -81,15 +87,15 @@ class LastRow(NamedTuple):
 
 
 @dataclass
-class Ledger:
-    """A mergeable account of rows. `totals.episodes` leaves out the episodes still in `fragments`.
+class EpisodeStats:
+    """Mergeable statistics of rows. `totals.episodes` leaves out the episodes that are still in `pieces`.
 
     With `find_breaks`, it counts the steps whose `new_obs` differs from the following `obs`.
     """
 
     find_breaks: bool = False
     totals: Totals = field(default_factory=Totals)
-    fragments: dict[str, list[Fragment]] = field(default_factory=dict)
+    pieces: dict[str, list[PieceStats]] = field(default_factory=dict)
     breaks: int = 0
     break_examples: list[str] = field(default_factory=list)
 
@@ -108,14 +114,14 @@ class Ledger:
         first_t, ended = batch.first_t[partial], batch.endings[partial] != Ending.OPEN
         columns = first_t.tolist(), (first_t + batch.lengths[partial]).tolist(), ended.tolist(), heads, tails
         for eps_id, *values in zip(batch.id_column.take(partial).to_pylist(), *columns, strict=True):
-            self._attach(eps_id, Fragment(*values))
+            self._attach(eps_id, PieceStats(*values))
         return totals
 
-    def merge(self, other: "Ledger") -> None:
+    def merge(self, other: "EpisodeStats") -> None:
         self.totals += other.totals
         self.breaks += other.breaks
         self.break_examples = (self.break_examples + other.break_examples)[:_EXAMPLES]
-        for eps_id, fragments in other.fragments.items():
+        for eps_id, fragments in other.pieces.items():
             for fragment in fragments:
                 self._attach(eps_id, fragment)
 
@@ -129,8 +135,8 @@ class Ledger:
         if len(self.break_examples) < _EXAMPLES:
             self.break_examples.append(f"episode {eps_id} before step {t}")
 
-    def _attach(self, eps_id: str, fragment: Fragment) -> None:
-        held = self.fragments.setdefault(eps_id, [])
+    def _attach(self, eps_id: str, fragment: PieceStats) -> None:
+        held = self.pieces.setdefault(eps_id, [])
         place = len(held)
         while place and held[place - 1].first_t > fragment.first_t:
             place -= 1
@@ -145,7 +151,7 @@ class Ledger:
                 self._check_join(eps_id, after.first_t, before.tail, after.head)
                 held[left : left + 2] = [after._replace(first_t=before.first_t, head=before.head)]
         if len(held) == 1 and held[0].first_t == 0 and held[0].ended:
-            del self.fragments[eps_id]
+            del self.pieces[eps_id]
             self.totals.episodes += 1
 
     def _find_breaks_inside(self, batch: Episodes) -> None:

@@ -17,7 +17,10 @@ _COMPARED = ("obs", "actions", "rewards")
 
 
 def id_prefix(source: CommitLog) -> str:
-    """The same wherever the dataset is moved, and however it grows."""
+    """The prefix for a dataset's ids when they clash.
+
+    It is the same wherever the dataset is moved or grows.
+    """
     return f"{source.state.files[0].staged[:8]}-"
 
 

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.selection.statistics import Statistics, merged, statistics_of
 from rollbeam.errors import StorageError, describe
-from rollbeam.io.ledger import Ledger, Totals
-from rollbeam.io.parquet import Encoder
+from rollbeam.io.ledger import EpisodeStats, Totals
+from rollbeam.io.parquet import DataFileWriter
 from rollbeam.io.processes import BackgroundTask
 from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location
@@ -53,9 +53,12 @@ class _Follower:
 
 
 class OpenFile:
-    """With `overlap`, `write` returns while its rows are still being encoded, and a later call may raise."""
+    """A data file that is being written.
 
-    def __init__(self, target: Location, encoder: Encoder, *, overlap: bool = False) -> None:
+    With `overlap`, `write` returns while its rows are still being encoded, and a later call may raise.
+    """
+
+    def __init__(self, target: Location, encoder: DataFileWriter, *, overlap: bool = False) -> None:
         self.target, self.encoder = target, encoder
         self._overlap, self._encoding = overlap, BackgroundTask()
         self._in_use = threading.Lock()  # Closing a Parquet writer in mid-write would crash the process.
@@ -104,14 +107,14 @@ class OpenFile:
             self._bytes_per_row = (self._sink.tell() - before) / batch.num_steps
             self._follower.follow(self._sink.tell())
 
-    def write(self, batch: Episodes, ledger: Ledger) -> None:
+    def write(self, batch: Episodes, stats: EpisodeStats) -> None:
         self._encoding.wait()
         expected_bytes = self._bytes_per_row * batch.num_steps
         if self._overlap and expected_bytes >= _OVERLAP_BYTES:
             self._encoding.start(lambda: self._encode(batch))
         else:
             self._encode(batch)
-        totals = ledger.add(batch)
+        totals = stats.add(batch)
         self.groups += 1
         self.partial_pieces += len(batch) - totals.episodes
         self.statistics = merged(self.statistics, statistics_of(batch))

@@ -35,7 +35,7 @@ def check_version(version: object, place: object) -> None:
         )
 
 
-class Encoder:
+class DataFileWriter:
     """Writes batches of one schema as row groups."""
 
     def __init__(self, sample: Episodes, options: WriteOptions) -> None:
@@ -163,7 +163,7 @@ def reading(place: object) -> Iterator[None]:
 
 
 class DataFile:
-    """Reads a file that `Encoder` wrote, a row group at a time, from its own footer alone."""
+    """Reads a file that `DataFileWriter` wrote, a row group at a time, from its own footer alone."""
 
     def __init__(self, opened: IO[bytes], place: object) -> None:
         self._place = place

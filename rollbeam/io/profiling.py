@@ -18,7 +18,10 @@ _ACTION_BYTES = 8 << 20
 
 
 class Profile:
-    """`stored_bytes` come from a dataset's footers. Other sources have only `decoded_bytes`."""
+    """The samples and sizes that `inspect --report` shows.
+
+    `stored_bytes` come from a dataset's footers. Other sources have only `decoded_bytes`.
+    """
 
     def __init__(self) -> None:
         self.episodes = EpisodeSample(SAMPLED_EPISODES)

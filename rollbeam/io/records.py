@@ -13,7 +13,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.selection.statistics import Statistics
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError
-from rollbeam.io.ledger import Fragment, LastRow, Totals
+from rollbeam.io.ledger import LastRow, PieceStats, Totals
 from rollbeam.io.parquet import FORMAT_VERSION, check_version
 
 Json = dict[str, Any]
@@ -37,13 +37,16 @@ def check_stored_version(document: Json, place: object) -> None:
 
 
 def compact_time(seconds: float) -> str:
-    """For file names that sort by time."""
+    """A time as text, for file names that sort by time."""
     moment = datetime.datetime.fromtimestamp(min(max(seconds, 0), _LAST_SECOND), datetime.UTC)
     return moment.strftime("%Y%m%dT%H%M%SZ")
 
 
 def json_lines(documents: Iterable[Json]) -> bytes:
-    """Each line carries the format version, since such files get joined and cut up."""
+    """Documents as JSON Lines.
+
+    Each line carries the format version, since such files get joined and cut up.
+    """
     return "".join(
         json.dumps({"format_version": FORMAT_VERSION} | each) + "\n" for each in documents
     ).encode()
@@ -98,7 +101,7 @@ class Commit:
     schema: RowSchema | None = None
     work: list[str] = field(default_factory=list)
     sources: dict[str, Json] = field(default_factory=dict)
-    partial: dict[str, list[Fragment]] = field(default_factory=dict)
+    partial: dict[str, list[PieceStats]] = field(default_factory=dict)
     completed: list[str] = field(default_factory=list)
     passed_over: dict[str, int] = field(default_factory=dict)
     condemned: list[str] = field(default_factory=list)
@@ -123,7 +126,7 @@ class LogState:
     schema: RowSchema | None = None
     work: set[str] = field(default_factory=set)
     sources: dict[str, Json] = field(default_factory=dict)
-    partial: dict[str, list[Fragment]] = field(default_factory=dict)  # The episodes that are not whole.
+    partial: dict[str, list[PieceStats]] = field(default_factory=dict)  # The episodes that are not whole.
     passed_over: dict[str, int] = field(default_factory=dict)  # Open episodes that --where did not select.
     condemned: set[str] = field(default_factory=set)
     origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
@@ -202,6 +205,6 @@ def _shared_from_json(document: Json) -> Json:
         **_totals_from_json(document),
         "schema": schema_from_json(document["schema"]) if document["schema"] else None,
         "files": [FileRecord.from_json(file) for file in document["files"]],
-        "partial": {eps_id: [Fragment(*piece) for piece in pieces] for eps_id, pieces in partial},
+        "partial": {eps_id: [PieceStats(*piece) for piece in pieces] for eps_id, pieces in partial},
         "last_rows": {eps_id: LastRow(*row) for eps_id, row in document["last_rows"].items()},
     }

@@ -34,7 +34,7 @@ def count_retries(count: int) -> None:
     _thread.retries = retries_so_far() + count
 
 
-def retrying(call: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
+def retrying(call: Callable[[], T], is_transient: Callable[[Exception], bool]) -> T:
     """The result of `call`, which must be safe to repeat. Raises its last error on giving up."""
     deadline, attempts, delay = None, 0, FIRST_DELAY_SECONDS
     while True:
@@ -45,7 +45,7 @@ def retrying(call: Callable[[], T], may_pass: Callable[[Exception], bool]) -> T:
             if deadline is None:
                 deadline = time.monotonic() + GIVE_UP_SECONDS
             pause = min(delay, LONGEST_DELAY_SECONDS) * _jitter.uniform(0.5, 1)
-            if attempts >= MOST_ATTEMPTS or time.monotonic() + pause > deadline or not may_pass(error):
+            if attempts >= MOST_ATTEMPTS or time.monotonic() + pause > deadline or not is_transient(error):
                 raise
         time.sleep(pause)
         delay *= 2

@@ -52,7 +52,7 @@ def parquet_bytes(nbytes: int, room: float, encode: Callable[[], int]) -> int:
 
 
 @dataclass
-class Filling:
+class PendingFile:
     """The rows that a stream holds for its next file, whose size can only be estimated until it is written.
 
     `shrinkage` is the last full file's size over that of its rows in memory.

@@ -11,7 +11,7 @@ SKIPPED = "_skipped"
 
 
 class SkippedList:
-    """One run's list, as JSON Lines."""
+    """The list of the records that one run skipped, saved as JSON Lines."""
 
     def __init__(self, root: Location) -> None:
         self.location = root / SKIPPED / f"{compact_time(time.time())}-{uuid.uuid4().hex[:8]}.jsonl"

@@ -22,7 +22,7 @@ from rollbeam.io.storage import Location
 
 @dataclass(frozen=True)
 class Found:
-    """A part on its way to the planner. `position` keeps the order through a shuffle.
+    """A discovered part, with its survey once it has one. `position` keeps the order through a shuffle.
 
     Surveying gives it a `survey` or a `problem`, or finds it `busy`: still being written.
     """
@@ -38,7 +38,9 @@ class Found:
 
 @dataclass
 class Work:
-    """A task, or none, with the parts that are converted once it and all work before it is done.
+    """A work item of a conversion: a task, if it has one, and the parts that it completes.
+
+    Those parts count as converted once this item and all before it are done.
 
     `may_commit` says that no part is half read at that point.
     """
@@ -85,7 +87,7 @@ class SourceReader:
         return self._formats[name]
 
     def discover(self, state: LogState) -> list[Found]:
-        """The parts that `state` does not know in their present version, and those that place them."""
+        """List the parts that are new or changed since `state`, and the old ones that planning needs."""
         found: list[Found] = []
         for name, parts in self._parts(state.sources).items():
             is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]

@@ -29,24 +29,24 @@ _PIECE = np.dtype(
 
 
 @dataclass
-class Verdict:
+class Verification:
     state: LogState = field(default_factory=LogState)
     problems: list[str] = field(default_factory=list)
     unlisted_problems: int = 0
     warnings: list[str] = field(default_factory=list)
 
 
-def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, total: None) -> Verdict:
+def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, total: None) -> Verification:
     """Read every committed file. It changes nothing, and is safe beside writers."""
     # Listed before the log is read, so that a file published meanwhile is not taken for a stray.
     listed = {entry.location.url for entry in (root / DATA).files()}
     try:
         open_log(root)
-        verdict = Verdict(CommitLog(root, use_checkpoint=False).state)
+        verdict = Verification(CommitLog(root, use_checkpoint=False).state)
     except OtherVersion:
         raise
     except DataError as error:
-        return Verdict(problems=[str(error)])
+        return Verification(problems=[str(error)])
     files = verdict.state.files
     for stray in sorted(listed - {(root / DATA / file.name).url for file in files}):
         if stray.endswith(".parquet"):
@@ -73,7 +73,7 @@ def verify(root: Location, on_file: Callable[[int, int], None] = lambda done, to
 
 
 def _check_file(
-    root: Location, file: FileRecord, number: int, index: "_PieceIndex", verdict: Verdict
+    root: Location, file: FileRecord, number: int, index: "_PieceIndex", verdict: Verification
 ) -> None:
     published = root / DATA / file.name
     opened, place = find_committed(root, file)

@@ -13,10 +13,10 @@ from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, StorageError
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.ledger import Ledger
+from rollbeam.io.ledger import EpisodeStats
 from rollbeam.io.log import STAGING
 from rollbeam.io.open_file import OpenFile
-from rollbeam.io.parquet import Encoder, with_next_observations
+from rollbeam.io.parquet import DataFileWriter, with_next_observations
 from rollbeam.io.records import FileRecord, Json, later_next_t
 from rollbeam.io.rolling import RollingPolicy, parquet_bytes
 from rollbeam.io.storage import Location
@@ -33,7 +33,7 @@ class Receipt:
     """The files of one attempt at some whole work items. It is committed whole or not at all."""
 
     files: list[FileRecord] = field(default_factory=list)
-    ledger: Ledger = field(default_factory=Ledger)
+    stats: EpisodeStats = field(default_factory=EpisodeStats)
     schema: RowSchema | None = None
     work: list[str] = field(default_factory=list)
     sources: dict[str, Json] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Receipt:
 
     def merge(self, other: "Receipt") -> None:
         self.files += other.files
-        self.ledger.merge(other.ledger)
+        self.stats.merge(other.stats)
         if other.schema is not None:
             self.schema = (
                 other.schema if self.schema is None else self.schema.widened(other.schema, exact=True)
@@ -100,11 +100,11 @@ class StagingWriter:
     ) -> None:
         self._root, self._options, self._schema, self._overlap = root, options, schema, overlap
         self._policy, self._on_file = RollingPolicy.of(options), on_file
-        self.receipt = Receipt(ledger=Ledger(find_breaks))
+        self.receipt = Receipt(stats=EpisodeStats(find_breaks))
         self._gatherer = Gatherer(cut=True)
         self._pending: list[Episodes] = []
         self._pending_rows = self._pending_bytes = 0
-        self._encoder: Encoder | None = None
+        self._encoder: DataFileWriter | None = None
         self._file: OpenFile | None = None
         self._last_file_bytes_per_row = 0.0
 
@@ -184,12 +184,12 @@ class StagingWriter:
         self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
         if self._encoder is None:
             self._rotate()
-            self._encoder = Encoder(rows, self._options)
+            self._encoder = DataFileWriter(rows, self._options)
         start = 0
         while start < rows.num_steps:
             start += self._write_group(rows, start, self._encoder)
 
-    def _write_group(self, rows: Episodes, start: int, encoder: Encoder) -> int:
+    def _write_group(self, rows: Episodes, start: int, encoder: DataFileWriter) -> int:
         """Write as many rows from `start` as suit the current file, or rotate. Returns how many."""
         left = rows.num_steps - start
         group_rows = max(1, 2 * ROW_GROUP_BYTES * rows.num_steps // rows.nbytes)
@@ -214,12 +214,12 @@ class StagingWriter:
             if self._file is None:
                 target = self._root / STAGING / f"{uuid.uuid4().hex}.staged"
                 self._file = OpenFile(target, encoder, overlap=self._overlap)
-            self._file.write(rows.slice_rows(start, start + count), self.receipt.ledger)
+            self._file.write(rows.slice_rows(start, start + count), self.receipt.stats)
         if full or self._file_rows == self._policy.max_rows:
             self._rotate()
         return count
 
-    def _rows_that_fit(self, rows: Episodes, start: int, count: int, encoder: Encoder) -> int:
+    def _rows_that_fit(self, rows: Episodes, start: int, count: int, encoder: DataFileWriter) -> int:
         def measure(count: int, room: float) -> float:
             if (guess := count * self._stored_bytes_per_row) > 2 * room and count > 1:
                 return guess / 2  # So that small files do not each encode all the remaining rows.
@@ -239,6 +239,6 @@ class StagingWriter:
                 self._on_file(self._take_receipt())
 
     def _take_receipt(self) -> Receipt:
-        receipt, self.receipt = self.receipt, Receipt(ledger=Ledger(self.receipt.ledger.find_breaks))
+        receipt, self.receipt = self.receipt, Receipt(stats=EpisodeStats(self.receipt.stats.find_breaks))
         receipt.schema = self._schema if receipt.files else None
         return receipt

@@ -15,7 +15,7 @@ _LAST_FRAGMENT_SECONDS = 10.0
 
 
 class Consumer(Protocol):
-    """Called from the actors' threads."""
+    """The learner, as the pool sees it. Its methods are called from the actors' threads."""
 
     def wants_more(self) -> bool: ...
 

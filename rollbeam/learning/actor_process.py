@@ -15,7 +15,7 @@ import numpy as np
 
 from rollbeam.acting.actor import Actor
 from rollbeam.acting.environments import EnvFacts
-from rollbeam.acting.game import Game, open_stepper
+from rollbeam.acting.game import EnvironmentLoop, open_stepper
 from rollbeam.acting.identity import digest, name_of
 from rollbeam.acting.onnx_files import OwnModel
 from rollbeam.acting.onnx_policy import OnnxPolicy
@@ -34,7 +34,10 @@ _STOP_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class ActorPlan:
-    """Each start of an actor is a work item, with ids and seeds as `record` gives them."""
+    """The environment and seeds that the actors play.
+
+    Each start of an actor is a work item, with ids and seeds as `record` gives them.
+    """
 
     env: EnvFacts
     env_kwargs: Mapping[str, Any]
@@ -113,7 +116,7 @@ def _play(plan: ActorPlan, item: int, channel: Channel) -> None:
         policy = OnnxPolicy("in training", spec.observation, spec.action, PolicyOptions(), model)
         actor = Actor(policy, plan.slots, np.random.default_rng(int(digest("actions", seed), 16)), False)
         buffer = StepBuffer(spec, plan.slots, f"{plan.key[:12]}-{item}-", MAX_FRAGMENT_BYTES)
-        game = Game(plan.env, plan.env_kwargs, stepper, actor, buffer, Endless(plan.slots))
-        for fragment in game.batches(plan.batch_steps):
+        loop = EnvironmentLoop(plan.env, plan.env_kwargs, stepper, actor, buffer, Endless(plan.slots))
+        for fragment in loop.batches(plan.batch_steps):
             channel.send(_PLAYED + fragment.to_bytes())
             policy.use_weights_of(OwnModel(channel.receive()))

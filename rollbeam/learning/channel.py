@@ -9,8 +9,11 @@ _CHECK_SECONDS = 0.25
 
 
 class Channel:
-    """`may_wait` is asked whenever the peer has been silent for a moment. A closed socket is not enough of a
-    sign: a child that the environment forked can hold it open."""
+    """Messages between the learner and an actor process, over a socket.
+
+    `may_wait` is asked whenever the peer has been silent for a moment. A closed socket is not enough of a
+    sign: a child that the environment forked can hold it open.
+    """
 
     def __init__(self, connection: socket.socket, may_wait: Callable[[], bool]) -> None:
         connection.settimeout(_CHECK_SECONDS)

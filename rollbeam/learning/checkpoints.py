@@ -24,7 +24,10 @@ _RUN = "run.json"
 
 @dataclass(frozen=True)
 class RunState:
-    """What a checkpoint says of its run. `parent` is the checkpoint that the folder's run began from."""
+    """A run's settings and progress, as saved.
+
+    `parent` is the checkpoint that the folder's run began from.
+    """
 
     env: str
     env_kwargs: Any
@@ -45,13 +48,13 @@ class Checkpoint:
 
 
 def policies_in(folder: Location) -> list[Location]:
-    """Oldest first."""
+    """The policies in a folder of checkpoints, oldest first."""
     found = sorted((int(match[1]), match[0]) for match in map(_POLICY.fullmatch, folder.children()) if match)
     return [folder / name for _, name in found]
 
 
 def save(folder: Location, run: RunState, model: bytes, arrays: Mapping[str, Array]) -> Location:
-    """The policy is written last, so every policy in the folder has its state."""
+    """Save a checkpoint. The policy is written last, so every policy in the folder has its state."""
     policy = folder / f"step-{run.steps:010d}.onnx"
     if policy.exists():
         raise RollbeamError(
@@ -65,7 +68,7 @@ def save(folder: Location, run: RunState, model: bytes, arrays: Mapping[str, Arr
 
 
 def load(path: Location) -> Checkpoint:
-    """`path` is a checkpoint's policy, or a folder or its `final.onnx` for the newest there."""
+    """Load a checkpoint from its policy, or the newest in a folder from that folder or its `final.onnx`."""
     if not _POLICY.fullmatch(path.name):
         folder = path.parent if path.name == FINAL else path
         found = [] if folder.name.endswith((".onnx", ".npz")) else policies_in(folder)

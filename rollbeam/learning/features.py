@@ -15,7 +15,7 @@ _SMALLEST_IMAGE_SIDE = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class InputLeaf:
     """One leaf. It is an image, a choice that is one-hot encoded, or plain numbers."""
 
     path: str
@@ -67,7 +67,7 @@ class Features:
                 raise UsageError(
                     f"the {role} holds {leaf}, which a network cannot take", "Encode it as numbers."
                 )
-            self.members.append(Member(path, leaf))
+            self.members.append(InputLeaf(path, leaf))
         self.images = [member for member in self.members if member.image_shape]
         self.vectors = [member for member in self.members if not member.image_shape]
         self.width = sum(member.width for member in self.vectors)

@@ -16,7 +16,10 @@ from rollbeam.learning.networks import Sequences
 
 @dataclass(eq=False)
 class Fragment:
-    """`inputs` has each step's `obs`, and after them all each piece's last `new_obs`, to bootstrap from."""
+    """One batch of an actor's steps, ready to train on.
+
+    `inputs` has each step's `obs`, and after them all each piece's last `new_obs`, to bootstrap from.
+    """
 
     inputs: Inputs
     sequences: Sequences | None

@@ -42,7 +42,7 @@ class Weights(NamedTuple):
 
 
 class Learner:
-    """One thread calls `update`. Any thread may call `model`."""
+    """The networks and their update. One thread calls `update`. Any thread may call `model`."""
 
     def __init__(self, spec: Spec, settings: Settings, seed: int) -> None:
         self.settings, self.features, self.actions = (

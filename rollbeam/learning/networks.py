@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollbeam.episodes.nests import Array
 from rollbeam.learning.actions import ActionLayout
-from rollbeam.learning.features import Features, Inputs, Member
+from rollbeam.learning.features import Features, InputLeaf, Inputs
 
 _STANDARD_DEVIATIONS_KEPT = 10.0
 _IMAGE_FEATURES = 256
@@ -32,7 +32,7 @@ def mlp(inputs: int, hidden: int, outputs: int, gain: float, act: type[nn.Module
     )
 
 
-def cnn(member: Member) -> nn.Sequential:
+def cnn(member: InputLeaf) -> nn.Sequential:
     channels, *sides = member.image_shape or ()
     kernel, stride, padding = (8, 4, 0) if min(sides) >= 48 else (3, 1, 1)
     layers: list[nn.Module] = []
@@ -128,7 +128,10 @@ class ValueHead(nn.Module):
 
 
 class PolicyHead(nn.Module):
-    """`action_dist_inputs`. The log standard deviations are weights of their own, the same in every state."""
+    """The layers that give `action_dist_inputs`.
+
+    The log standard deviations are weights of their own, the same in every state.
+    """
 
     order: Tensor
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rollbeam.acting.space_leaves import one_hot_codes
 from rollbeam.episodes.nests import Array
 from rollbeam.learning.actions import ActionLayout
-from rollbeam.learning.features import Member
+from rollbeam.learning.features import InputLeaf
 from rollbeam.learning.networks import ActorCritic
 
 _OPSET = 17  # Old enough for any runtime since 2022.
@@ -50,7 +50,7 @@ class _Acting(nn.Module):
         return *state, network.policy(hidden), network.value(hidden).reshape(-1)
 
 
-def _vector(values: Tensor, member: Member) -> Tensor:
+def _vector(values: Tensor, member: InputLeaf) -> Tensor:
     values = values.reshape(-1, member.leaf.size)
     if member.is_choice:
         elements, codes = map(torch.tensor, one_hot_codes(member.leaf))
@@ -58,12 +58,12 @@ def _vector(values: Tensor, member: Member) -> Tensor:
     return values.float()
 
 
-def _image(values: Tensor, member: Member) -> Tensor:
+def _image(values: Tensor, member: InputLeaf) -> Tensor:
     values = values.float().permute(0, 3, 1, 2) if member.channels_last else values.float()
     return values.reshape(-1, *member.image_shape or ())
 
 
-def _example(member: Member) -> Tensor:
+def _example(member: InputLeaf) -> Tensor:
     dtype = (
         torch.int64 if member.is_choice else torch.uint8 if member.leaf.dtype == "uint8" else torch.float32
     )

@@ -10,7 +10,10 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class TargetNetwork(Generic[Network]):
-    """`network` starts equal to `source`. Buffers, such as running statistics, move as weights do."""
+    """A copy of a network that follows it slowly.
+
+    `network` starts equal to `source`. Buffers, such as running statistics, move as weights do.
+    """
 
     def __init__(self, source: Network, tau: float = 1.0) -> None:
         self._source, self._tau = source, tau

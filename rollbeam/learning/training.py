@@ -36,7 +36,10 @@ class Watcher(Protocol):
 
 
 def train(plan: TrainPlan, watcher: Watcher) -> dict[str, Any]:
-    """Whatever ends the run, the steps taken in so far are committed and the weights are saved."""
+    """Run the planned training, and return its summary.
+
+    Whatever ends the run, the steps taken in so far are committed and the weights are saved.
+    """
     options, started = plan.options, time.monotonic()
     with contextlib.ExitStack() as stack:
         writer = None

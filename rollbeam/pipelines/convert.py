@@ -10,7 +10,7 @@ from rollbeam.errors import DataError, UsageError
 from rollbeam.io.commit import Committer, Outcome
 from rollbeam.io.destination import resume_destination
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Snapshot
+from rollbeam.io.exports.snapshot import ExportTarget
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.registry import DATASET
@@ -114,7 +114,10 @@ def convert(
 
 @dataclass(kw_only=True)
 class ConvertState(ReadState):
-    """`notes` are those of the latest planning, and `read` those of the work that has been committed."""
+    """A conversion's state.
+
+    `notes` are those of the latest planning, and `read` those of the work that has been committed.
+    """
 
     committer: Committer
     skipped: SkippedList
@@ -130,7 +133,10 @@ class ConvertState(ReadState):
 
 @dataclass(frozen=True)
 class ConvertJob(Job[ConvertState]):
-    """With `export`, the destination is only the staging place for that export's rows."""
+    """The job of `convert`.
+
+    With `export`, the destination is only the staging place for that export's rows.
+    """
 
     reader: SourceReader
     destination: Location
@@ -170,7 +176,7 @@ class ConvertJob(Job[ConvertState]):
                 "Another run converted some of these files first, or one changed. Run again."
             )
         if notes.skipped:
-            folder = self.destination if self.export is None else Snapshot(self.export).folder
+            folder = self.destination if self.export is None else ExportTarget(self.export).folder
             outcome.warnings.append(f"All that was skipped is listed in {folder / SKIPPED / listed.name}.")
         has_sources = bool(state.committer.log.state.sources)
         return write_summary(
@@ -183,7 +189,7 @@ class ConvertJob(Job[ConvertState]):
             changed_sources=notes.counts["changed_sources"],
             waiting_sources=notes.counts["waiting_sources"],
             skipped=len(notes.skipped),
-            breaks=outcome.ledger.breaks,
+            breaks=outcome.stats.breaks,
         )
 
 

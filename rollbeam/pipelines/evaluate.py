@@ -130,7 +130,7 @@ class EvaluateState(ReadState):
 
 @dataclass(frozen=True)
 class EvaluateJob(Job[EvaluateState]):
-    """The result also goes to `output` as JSON and to `report` as HTML."""
+    """The job of `evaluate`. The result also goes to `output` as JSON and to `report` as HTML."""
 
     reader: SourceReader
     options: EvaluationOptions
@@ -157,7 +157,7 @@ class EvaluateJob(Job[EvaluateState]):
     def result(self, state: EvaluateState) -> Json:
         tally, notes, where = state.tally, state.notes, self.reader.options.where
         assert tally is not None
-        if where is not None and not tally.ledger.totals.steps:
+        if where is not None and not tally.stats.totals.steps:
             raise DataError(where.none_selected)
         result = Evaluator(self.options).result(tally)
         sources = [{"path": str(root), "commit": notes.commits.get(str(root))} for root in self.reader.roots]

@@ -11,9 +11,9 @@ from typing import Any
 
 from rollbeam.errors import RollbeamError, StorageError
 from rollbeam.io.committed import open_log
-from rollbeam.io.exports.build import Rows, build
+from rollbeam.io.exports.build import ExportSource, build
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Built, Snapshot
+from rollbeam.io.exports.snapshot import Built, ExportTarget
 from rollbeam.io.log import COMMITS, CommitLog, holds_dataset
 from rollbeam.io.records import Json
 from rollbeam.io.skipped import SKIPPED
@@ -41,7 +41,7 @@ class ExportJob(Job[State]):
     """
 
     options: ExportOptions
-    snapshot: Snapshot
+    snapshot: ExportTarget
     staged: Location
     making: Job[Any]
     source: Location | None
@@ -59,7 +59,7 @@ class ExportJob(Job[State]):
         resumes: bool = False,
     ) -> "ExportJob":
         """Make the job. `decisive` is all that decides which rows `make_rows` writes."""
-        snapshot, rows = Snapshot(options), _digest(decisive)
+        snapshot, rows = ExportTarget(options), _digest(decisive)
         request = _digest(rows, options.format, options.writing, options.format_options)
         staged = snapshot.staging / f"rows-{rows if resumes else uuid.uuid4().hex}"
         return cls(options, snapshot, staged, make_rows(staged), source, request, resumes)
@@ -122,7 +122,7 @@ class Build(Phase[State]):
         job, details = self.job, {key: made[key] for key in _DETAILS if key in made}
         lists = [entry.location for entry in (job.dataset / SKIPPED).files()] if job.rows else []
         return build(
-            Rows(job.dataset, (CommitLog(job.dataset) if job.rows else open_log(job.dataset)).state),
+            ExportSource(job.dataset, (CommitLog(job.dataset) if job.rows else open_log(job.dataset)).state),
             job.options,
             functools.partial(export_summary, job.options, warnings=made.get("warnings", ()), **details),
             request=job.request,

@@ -15,7 +15,7 @@ from rollbeam.io.committed import open_committed
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.images import has_images
-from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.ledger import EpisodeStats, Totals
 from rollbeam.io.log import DATA, CommitLog, holds_dataset
 from rollbeam.io.profiling import Profile
 from rollbeam.io.records import Json, LogState
@@ -85,22 +85,22 @@ def describe_data(
     if is_dataset:
         _check_by(by, state.schema)
         options = replace(options, columns=_columns_to_read(state.schema, by, profile is not None))
-    reader, ledger, breakdown = SourceReader((root,), options), Ledger(), Breakdown(by or "")
+    reader, stats, breakdown = SourceReader((root,), options), EpisodeStats(), Breakdown(by or "")
     planned = ReadState()
     for batch in _batches(reader, planned, notes):
-        ledger.add(batch)
+        stats.add(batch)
         if by is not None:
             breakdown.add(batch)
         if not is_dataset:
             state.schema = (state.schema or batch.schema).widened(batch.schema)
         if profile is not None:
             profile.add(batch)
-    if profile is not None and is_dataset and ledger.totals.steps:
+    if profile is not None and is_dataset and stats.totals.steps:
         _add_footers(profile, root, state, planned.sizes)
     if log_suffices:
         return from_log
     _check_by(by, state.schema)
-    state.totals, state.partial = ledger.totals + Totals(episodes=len(ledger.fragments)), ledger.fragments
+    state.totals, state.partial = stats.totals + Totals(episodes=len(stats.pieces)), stats.pieces
     if options.where is not None:
         state.origins = {}  # The log counts all episodes, not the selected ones.
         if not state.totals.steps:

@@ -21,7 +21,7 @@ from rollbeam.io.writer import Receipt, StagingWriter
 
 @dataclass(kw_only=True)
 class State:
-    """What a job knows so far. Each job adds fields of its own.
+    """A job's state between its phases. Each job adds fields of its own.
 
     Attributes:
         outdated: Another writer or a changed source has overtaken the plan. The local executor then plans

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.io.choosing import Outline, choose, needs_outline, outline
+from rollbeam.io.choosing import PartialEpisodes, choose, needs_outline, outline
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.records import LogState
 from rollbeam.io.sources import Found, SourceReader, Work
@@ -16,7 +16,7 @@ from rollbeam.pipelines.job import Mapper, Monitor, Phase, State, Worker
 
 @dataclass(kw_only=True)
 class ReadState(State):
-    """What planning has found.
+    """The state of a job that reads sources: the planned work, and the notes made on the way.
 
     Attributes:
         held: What the destination holds already, if there is one.
@@ -36,11 +36,11 @@ class ReadState(State):
 
 def reading_phases(reader: SourceReader) -> list[Phase[Any]]:
     """After these phases, `ReadState.work` has what there is to read."""
-    return [Survey(reader)] if reader.options.where is None else [Survey(reader), Select(reader)]
+    return [SurveyPhase(reader)] if reader.options.where is None else [SurveyPhase(reader), Select(reader)]
 
 
 @dataclass(frozen=True)
-class Survey(Phase[ReadState]):
+class SurveyPhase(Phase[ReadState]):
     """Lists the sources, has workers look over each new part, and plans tasks from what they find."""
 
     reader: SourceReader
@@ -82,13 +82,13 @@ class Select(Phase[ReadState]):
         return work_digest([work for _, work in items])
 
     def worker(self, monitor: Monitor) -> Worker:
-        def judge(item: tuple[int, Work]) -> Outline:
+        def judge(item: tuple[int, Work]) -> PartialEpisodes:
             monitor.advance(1)
             return outline(item, self.reader)
 
         return Mapper(judge)
 
-    def finish(self, state: ReadState, receipts: list[Outline]) -> None:
+    def finish(self, state: ReadState, receipts: list[PartialEpisodes]) -> None:
         if receipts:
             state.work = choose(receipts, self.reader, state.held, state.notes)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollbeam.acting.environments import EnvLike
 from rollbeam.acting.policy_spec import PolicyLike
-from rollbeam.acting.rollout import Player
+from rollbeam.acting.rollout import RolloutWorker
 from rollbeam.acting.work import RolloutOptions, RolloutPlan, plan_rollout
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import same_values
@@ -111,7 +111,10 @@ def _work_id(plan: RolloutPlan, index: int) -> str:
 
 @dataclass(frozen=True)
 class RecordJob(Job[RecordState]):
-    """`rollout.seed` must be set, so that a retried planning step plans the same work."""
+    """The job of `record`.
+
+    `rollout.seed` must be set, so that a retried planning step plans the same work.
+    """
 
     rollout: RolloutOptions
     destination: Location
@@ -163,13 +166,13 @@ class Play(Phase[RecordState]):
         return unit, sum(plan.expected(index) for plan, index in items)
 
     def worker(self, monitor: Monitor) -> Worker:
-        player: Player | None = None
+        rollouts: RolloutWorker | None = None
 
         def play(item: _Item, receipt: Receipt) -> Iterator[Episodes]:
-            nonlocal player
+            nonlocal rollouts
             plan, index = item
-            player = player or Player(plan)
-            for batch in player.play(index):
+            rollouts = rollouts or RolloutWorker(plan)
+            for batch in rollouts.play(index):
                 yield batch
                 monitor.advance(
                     batch.num_steps if plan.options.steps else int((batch.endings != Ending.OPEN).sum())

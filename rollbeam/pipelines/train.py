@@ -92,7 +92,12 @@ class _Watcher:
     """Shows training as a bar or, where there is none, as a line now and then."""
 
     def __init__(self, progress: Progress, total: int, done: int) -> None:
-        self._progress, self._total, self._done, self._told = progress, total, done, time.monotonic()
+        self._progress, self._total, self._done, self._translated_errors = (
+            progress,
+            total,
+            done,
+            time.monotonic(),
+        )
         progress.begin("steps", total, lambda: self._done)
 
     def note(self, label: str, message: str) -> None:
@@ -104,6 +109,6 @@ class _Watcher:
             int(metrics["steps"] or 0),
             f"steps, {metrics['episodes']:,} episodes, return {mean}",
         )
-        if not self._progress.is_shown and time.monotonic() - self._told >= _LINE_SECONDS:
+        if not self._progress.is_shown and time.monotonic() - self._translated_errors >= _LINE_SECONDS:
             tell("Training", self._progress.text)
-            self._told = time.monotonic()
+            self._translated_errors = time.monotonic()

@@ -19,7 +19,10 @@ _USE_AN_IMAGE = "Install it in an image, and name that with Beam's --sdk_contain
 
 @dataclass
 class UserCode:
-    """`files` is by the path below site-packages. `libraries` came from a registry, and are not copied."""
+    """The user's own modules that a job imports.
+
+    `files` is by the path below site-packages. `libraries` came from a registry, and are not copied.
+    """
 
     files: dict[str, Path] = field(default_factory=dict)
     libraries: set[str] = field(default_factory=set)

@@ -36,7 +36,7 @@ def _declared() -> list[Requirement]:
 
 
 def requirements(extras: Collection[str]) -> dict[str, str]:
-    """What Rollbeam needs with these extras, by name, in the versions that are installed here."""
+    """Rollbeam's requirements with these extras, by name, in the versions that are installed here."""
     wanted: dict[str, str] = {}
     for need in _declared():
         name = canonicalize_name(need.name)

@@ -11,9 +11,9 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import StorageError, UsageError
 from rollbeam.io.commit import Committer
 from rollbeam.io.destination import open_destination
-from rollbeam.io.exports.build import Rows, build
+from rollbeam.io.exports.build import ExportSource, build
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Built, Snapshot
+from rollbeam.io.exports.snapshot import Built, ExportTarget
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import Json, LogState
 from rollbeam.io.storage import Location, PathLike, StorageOptions
@@ -103,16 +103,18 @@ class Export:
 
     @property
     def _root(self) -> Location:
-        return Snapshot(self.options).staging / self.rows
+        return ExportTarget(self.options).staging / self.rows
 
     def worker(self, monitor: Monitor) -> Stager:
-        Snapshot(self.options).prepare()
+        ExportTarget(self.options).prepare()
         return Stager(self._root, self.options.staging_options, monitor, export=self.options)
 
     def build(self, receipts: Sequence[Receipt]) -> Built:
         merged = Receipt.merged(Receipt.distinct(receipts))
-        state = LogState(files=merged.files, schema=merged.schema, partial=merged.ledger.fragments)
-        return build(Rows(self._root, state), self.options, functools.partial(export_summary, self.options))
+        state = LogState(files=merged.files, schema=merged.schema, partial=merged.stats.pieces)
+        return build(
+            ExportSource(self._root, state), self.options, functools.partial(export_summary, self.options)
+        )
 
 
 def write(
@@ -156,7 +158,7 @@ def write(
         append = Append(root, write_options(locals()), "write")
         open_destination(root)
         return log_warnings(append.commit(_stage(append.worker(Monitor()), batches)))
-    export, snapshot = Export(options), Snapshot(options)
+    export, snapshot = Export(options), ExportTarget(options)
     worker = export.worker(Monitor())
     try:
         built = export.build(_stage(worker, batches))

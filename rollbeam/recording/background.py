@@ -27,18 +27,18 @@ from rollbeam.io.write_options import WriteOptions
 from rollbeam.io.writer import Receipt, StagingWriter
 from rollbeam.recording import exits
 from rollbeam.recording.delivery import deliver
-from rollbeam.recording.spool import NO_FORK, Parcel, Spool
+from rollbeam.recording.spool import NO_FORK, Segment, Spool
 
 # Rows that wait in memory: enough to ride out the compression of one long episode of images.
 BUFFER_BYTES = 32 << 20
 # Files that wait behind the upload in progress. Small ones are limited by their number.
-BACKLOG_BYTES, BACKLOG_PARCELS = 64 << 20, 64
+BACKLOG_BYTES, BACKLOG_SEGMENTS = 64 << 20, 64
 _MOST_BATCHES = 256
 _POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
-class Settings:
+class LiveSettings:
     root: Location
     origin: Json
     options: WriteOptions
@@ -57,7 +57,7 @@ class RecordingStats:
     write_seconds: float = 0.0
 
 
-class Feed(Protocol):
+class StepSource(Protocol):
     """Steps that the loop keeps in a cheaper form, for the spooling thread to collect."""
 
     rows: int
@@ -71,16 +71,16 @@ class Feed(Protocol):
 
 @dataclass
 class _Flush:
-    parcels: float = math.inf  # How many had been saved once everything before the flush was on disk.
+    segments: float = math.inf  # How many had been saved once everything before the flush was on disk.
 
 
 class Background:
     """One process's part of a live writer. It starts no thread and makes no file until it is needed."""
 
-    def __init__(self, settings: Settings, schema: RowSchema | None) -> None:
+    def __init__(self, settings: LiveSettings, schema: RowSchema | None) -> None:
         self.id = uuid.uuid4().hex[:20]
         self.pid = os.getpid()
-        self.feed: Feed | None = None
+        self.feed: StepSource | None = None
         self.alert = True
         """Whether a feed's loop must call `make_room` before its next step."""
         self.closing = False
@@ -91,7 +91,7 @@ class Background:
         self._writer: StagingWriter | None = None
         self._batches: collections.deque[Episodes] = collections.deque()
         self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
-        self._backlog: collections.deque[Parcel] = collections.deque()
+        self._backlog: collections.deque[Segment] = collections.deque()
         self._arrivals: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._first_thread = threading.Lock()
         self._started = self._finished = self._closed = False
@@ -131,7 +131,7 @@ class Background:
         if self._started and not self._closed:
             request = _Flush()
             self._requests.put(request)
-            self._wait(lambda: self._failed or self._finished or self._delivered >= request.parcels)
+            self._wait(lambda: self._failed or self._finished or self._delivered >= request.segments)
         if self._failed:
             self._refuse()
 
@@ -167,8 +167,10 @@ class Background:
 
     @property
     def _spool_full(self) -> bool:
-        parcels = self._backlog.copy()
-        return len(parcels) >= BACKLOG_PARCELS or sum(parcel.bytes for parcel in parcels) >= BACKLOG_BYTES
+        segments = self._backlog.copy()
+        return (
+            len(segments) >= BACKLOG_SEGMENTS or sum(segment.bytes for segment in segments) >= BACKLOG_BYTES
+        )
 
     def _start(self) -> None:
         if not self._started:
@@ -263,7 +265,7 @@ class Background:
                 return
             self._spool_seconds += time.monotonic() - looked
             if request is not None:
-                request.parcels = self._saved
+                request.segments = self._saved
             if last:
                 return
 
@@ -288,10 +290,10 @@ class Background:
             self._writer.finish()
 
     def _save(self, receipt: Receipt) -> None:
-        parcel = self._spool.save(receipt, self._settings.origin)
+        segment = self._spool.save(receipt, self._settings.origin)
         self._saved += 1
-        self._saved_rows += parcel.rows
-        self._backlog.append(parcel)
+        self._saved_rows += segment.rows
+        self._backlog.append(segment)
         self._arrivals.put(True)
         if self._spool_full:
             self.alert = True
@@ -299,15 +301,15 @@ class Background:
     def _send(self) -> None:
         log = None
         while self._arrivals.get():
-            if not (parcels := [self._backlog.popleft() for _ in range(len(self._backlog))]):
+            if not (segments := [self._backlog.popleft() for _ in range(len(self._backlog))]):
                 continue
             began, sent, failure = time.monotonic(), self._sent, None
             rows, files = sent.rows_written, sent.files_written
             try:
                 log = log or CommitLog(self._settings.root)
-                deliver(log, parcels)
-                rows += sum(parcel.rows for parcel in parcels)
-                files += sum(len(parcel.receipt.files) for parcel in parcels)
+                deliver(log, segments)
+                rows += sum(segment.rows for segment in segments)
+                files += sum(len(segment.receipt.files) for segment in segments)
             except BaseException as error:
                 failure = error
             seconds = sent.write_seconds + time.monotonic() - began
@@ -316,4 +318,4 @@ class Background:
                 self._store_error, self.alert = failure, True
                 self._requests.put(None)
                 return
-            self._delivered += len(parcels)
+            self._delivered += len(segments)

@@ -1,4 +1,4 @@
-"""Moving parcels from a spool into the dataset, exactly once however often it is tried or cut short."""
+"""Moving segments from a spool into the dataset, exactly once however often it is tried or cut short."""
 
 import hashlib
 import logging
@@ -14,21 +14,21 @@ from rollbeam.io.log import STAGING, CommitLog
 from rollbeam.io.records import FileRecord
 from rollbeam.io.storage import Location, PathLike
 from rollbeam.io.writer import Receipt
-from rollbeam.recording.spool import Parcel, Spool, spool_home
+from rollbeam.recording.spool import Segment, Spool, spool_home
 
 # Each further upload means that `clean` took the last one within moments, which more tries will not cure.
 _UPLOADS = 3
 _logger = logging.getLogger(__name__)
 
 
-def deliver(log: CommitLog, parcels: Sequence[Parcel]) -> int:
-    """Commit those of one writer's parcels that the log lacks, and remove all. Returns the rows added."""
+def deliver(log: CommitLog, segments: Sequence[Segment]) -> int:
+    """Commit those of one writer's segments that the log lacks, and remove all. Returns the rows added."""
     log.refresh()
-    rows = sum(parcel.rows for parcel in _uncommitted(log, parcels))
+    rows = sum(segment.rows for segment in _uncommitted(log, segments))
     if not rows:
         publish(log)  # The commit landed, but its writer may have died before moving the files.
     uploads = 0
-    while waiting := _uncommitted(log, parcels):
+    while waiting := _uncommitted(log, segments):
         if (uploads := uploads + 1) > _UPLOADS:
             raise StorageError(
                 "`rollbeam clean` keeps removing files before they are committed",
@@ -36,33 +36,33 @@ def deliver(log: CommitLog, parcels: Sequence[Parcel]) -> int:
                 place=log.root,
             )
         merged = Receipt()  # As one receipt, so that an episode's later steps never land before its first.
-        for parcel in waiting:
-            _check_fits(log, parcel)
-            files = [_upload(parcel, file, log.root) for file in parcel.receipt.files]
-            merged.merge(replace(parcel.receipt, files=files))
+        for segment in waiting:
+            _check_fits(log, segment)
+            files = [_upload(segment, file, log.root) for file in segment.receipt.files]
+            merged.merge(replace(segment.receipt, files=files))
         for warning in Committer(log, waiting[0].origin).commit([merged]).warnings:
             _logger.warning("%s: %s", log.root, warning)
-    for parcel in parcels:
-        parcel.remove()
+    for segment in segments:
+        segment.remove()
     return rows
 
 
-def _uncommitted(log: CommitLog, parcels: Sequence[Parcel]) -> list[Parcel]:
-    return [parcel for parcel in parcels if log.state.work.isdisjoint(parcel.receipt.work)]
+def _uncommitted(log: CommitLog, segments: Sequence[Segment]) -> list[Segment]:
+    return [segment for segment in segments if log.state.work.isdisjoint(segment.receipt.work)]
 
 
-def _check_fits(log: CommitLog, parcel: Parcel) -> None:
+def _check_fits(log: CommitLog, segment: Segment) -> None:
     """Refuse before uploading, or each later recorder would leave another copy in staging."""
-    if log.state.schema is not None and parcel.receipt.schema is not None:
+    if log.state.schema is not None and segment.receipt.schema is not None:
         try:
-            log.state.schema.widened(parcel.receipt.schema, exact=True)
+            log.state.schema.widened(segment.receipt.schema, exact=True)
         except DataError as error:
             raise DataError(error, place=log.root) from error
 
 
-def _upload(parcel: Parcel, file: FileRecord, root: Location) -> FileRecord:
+def _upload(segment: Segment, file: FileRecord, root: Location) -> FileRecord:
     name = f"{uuid.uuid4().hex}.staged"
-    kept = parcel.path_of(file)
+    kept = segment.path_of(file)
     given = kept.parent / name  # An upload takes its file away, and ours must stay until the commit.
     try:
         try:
@@ -84,10 +84,10 @@ def publish_abandoned(root: Location, spool: PathLike | None = None) -> int:
     for abandoned in Spool.all_for(spool_home(spool), root):
         try:
             try:
-                if abandoned.claim() and (parcels := list(abandoned.parcels())):
-                    for parcel in parcels:
-                        _check_intact(parcel)
-                    rows += deliver(CommitLog(root), parcels)
+                if abandoned.claim() and (segments := list(abandoned.segments())):
+                    for segment in segments:
+                        _check_intact(segment)
+                    rows += deliver(CommitLog(root), segments)
             finally:
                 abandoned.release()
         except (RollbeamError, OSError) as error:
@@ -102,8 +102,8 @@ def publish_abandoned(root: Location, spool: PathLike | None = None) -> int:
     return rows
 
 
-def _check_intact(parcel: Parcel) -> None:
-    for file in parcel.receipt.files:
-        with open(parcel.path_of(file).url, "rb") as opened:
+def _check_intact(segment: Segment) -> None:
+    for file in segment.receipt.files:
+        with open(segment.path_of(file).url, "rb") as opened:
             if hashlib.file_digest(opened, "sha256").hexdigest() != file.sha256:
-                raise DataError("this file has changed since it was written.", place=parcel.path_of(file))
+                raise DataError("this file has changed since it was written.", place=segment.path_of(file))

@@ -9,11 +9,11 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
 from rollbeam.io.destination import open_destination
-from rollbeam.io.parquet import Encoder
+from rollbeam.io.parquet import DataFileWriter
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.io.writer import check_tags, tagged
-from rollbeam.recording.background import Background, RecordingStats, Settings
+from rollbeam.recording.background import Background, LiveSettings, RecordingStats
 from rollbeam.recording.delivery import publish_abandoned
 from rollbeam.recording.spool import check_writable, spool_home
 
@@ -67,7 +67,7 @@ class LiveWriter:
         if publish_abandoned(root, home):
             log.refresh()
         plain_origin = json.loads(json.dumps(to_json_value(origin)))
-        self._settings = Settings(root, plain_origin, options, seconds, home)
+        self._settings = LiveSettings(root, plain_origin, options, seconds, home)
         self._background = Background(self._settings, log.state.schema)
         self._codecs_checked = not options.compress
 
@@ -105,7 +105,7 @@ class LiveWriter:
         """Refuse a `compress` that names a column which neither the admitted rows nor the dataset have."""
         if not self._codecs_checked:
             row = batch.slice_rows(0, 1).conformed(self.background.schema or batch.schema)
-            Encoder(tagged(row, self.tags), self._settings.options)
+            DataFileWriter(tagged(row, self.tags), self._settings.options)
             self._codecs_checked = True
 
     def write(self, episodes: Episodes) -> None:

@@ -1,4 +1,4 @@
-"""What the wrappers for plain and vector environments share: the writer, the tape and model outputs."""
+"""What the wrappers for plain and vector environments share: the writer, the queue and model outputs."""
 
 import os
 import warnings
@@ -17,7 +17,7 @@ from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError, UsageError
 from rollbeam.recording.live_writer import LiveWriter
 from rollbeam.recording.snapshots import Freeze, as_array, freezer, frozen_bytes
-from rollbeam.recording.tape import STEP_OVERHEAD, Tape
+from rollbeam.recording.tape import STEP_OVERHEAD, StepQueue
 
 
 def origin_of(env: Any, wrapper: str) -> dict[str, Any]:
@@ -27,7 +27,10 @@ def origin_of(env: Any, wrapper: str) -> dict[str, Any]:
 
 
 class Recorder:
-    """`slots` is None for a plain environment, whose values have no leading axis."""
+    """The live writer, step queue and model outputs of one recording wrapper.
+
+    `slots` is None for a plain environment, whose values have no leading axis.
+    """
 
     def __init__(
         self, writer: LiveWriter, observation: gym.Space[Any], action: gym.Space[Any], slots: int | None
@@ -54,8 +57,8 @@ class Recorder:
         self.freeze_final = freezer(self._spaces["obs"], "the final observation")
         self.freeze_action = freezer(self._spaces["actions"], "the action", self._slots)
         self._output_freezers: dict[str, Freeze] = {}
-        self.tape = Tape(self._spaces, self._slots or 1, f"{self.writer.id}-")
-        self.writer.background.feed = self.tape
+        self.queue = StepQueue(self._spaces, self._slots or 1, f"{self.writer.id}-")
+        self.writer.background.feed = self.queue
         self.background = self.writer.background
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,10 +74,10 @@ class Recorder:
         return self._spaces["obs"]
 
     def prepare(self) -> None:
-        """Before a step, when the background has raised its alert or the tape is full."""
+        """Before a step, when the background has raised its alert or the queue is full."""
         if self.background.pid != os.getpid():
             self._attach()
-        if not self.tape.rows:
+        if not self.queue.rows:
             self.writer.check_codecs(self._example({}))
         self.background.make_room()
 
@@ -91,8 +94,8 @@ class Recorder:
         self.outputs = frozen if self.outputs is None else self.outputs | frozen
 
     def charge(self, frozen: Mapping[str, Any]) -> None:
-        """Count a step's optional columns against the tape's room."""
-        self.tape.room -= STEP_OVERHEAD + sum(map(frozen_bytes, frozen.values()))
+        """Count a step's optional columns against the queue's room."""
+        self.queue.room -= STEP_OVERHEAD + sum(map(frozen_bytes, frozen.values()))
 
     def warn_of_gap(self) -> None:
         if not self._warned:

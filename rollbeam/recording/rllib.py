@@ -7,7 +7,7 @@ from typing import Any
 from rollbeam.errors import UsageError, describe
 from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.recording.rllib_callback import RecorderHooks
-from rollbeam.recording.rllib_runner import Settings
+from rollbeam.recording.rllib_runner import RunnerSettings
 
 
 def rllib_recorder(
@@ -55,7 +55,7 @@ def rllib_recorder(
         "storage_options": storage_options,
         "spool": spool and _anchored(spool),
     }
-    settings = Settings(_anchored(path), evaluation, infos, options)
+    settings = RunnerSettings(_anchored(path), evaluation, infos, options)
     return type("RollbeamRecorder", (RecorderHooks, RLlibCallback), {"settings": settings})
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rollbeam.errors import RollbeamError
-from rollbeam.recording.rllib_runner import RunnerRecorder, Settings, check_config
+from rollbeam.recording.rllib_runner import RunnerRecorder, RunnerSettings, check_config
 
 # A stuck runner must not stall training. Its failure, if it has one, is still there at the next check.
 _CHECK_SECONDS = 60
@@ -16,7 +16,7 @@ _CHECK_SECONDS = 60
 class RecorderHooks:
     """The half of the callback class that needs no Ray."""
 
-    settings: ClassVar[Settings]
+    settings: ClassVar[RunnerSettings]
     _recorder: RunnerRecorder | None = None
 
     def on_environment_created(self, *, env_runner: Any, **_: Any) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 from rollbeam.errors import RollbeamError, UsageError, describe
 from rollbeam.recording.live_writer import LiveWriter
-from rollbeam.recording.rllib_steps import Chunk, Tap, join
+from rollbeam.recording.rllib_steps import EpisodeChunk, Tap, join
 
 _LOG = logging.getLogger("rollbeam")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunnerSettings:
     path: str = field(repr=False)
     evaluation: bool
     infos: bool
@@ -41,14 +41,14 @@ class RunnerRecorder:
     log it, restart the runner and go on training.
     """
 
-    def __init__(self, settings: Settings, runner: Any) -> None:
+    def __init__(self, settings: RunnerSettings, runner: Any) -> None:
         self.failure: RollbeamError | None = None
         self.evaluating = bool(runner.config.in_evaluation)
         self._settings = settings
         self._runner = runner
         self._tap: Tap | None = None
         self._writer: LiveWriter | None = None
-        self._chunks: dict[str, Chunk] = {}
+        self._chunks: dict[str, EpisodeChunk] = {}
         self._left_out: dict[int, str] = {}  # By slot, the last episode with a step that was not wanted.
 
     def attach(self) -> None:
@@ -61,12 +61,12 @@ class RunnerRecorder:
 
     def episode_started(self, episode: Any, slot: int) -> None:
         if self._tap is not None:
-            self._chunks[episode.id_] = Chunk(episode, slot, len(self._tap.steps))
+            self._chunks[episode.id_] = EpisodeChunk(episode, slot, len(self._tap.steps))
 
     def episode_stepped(self, episode: Any, slot: int) -> None:
         # An episode that the last sample cut goes on as a new object, and this is the first sight of it.
         if episode.id_ not in self._chunks and self._tap is not None:
-            self._chunks[episode.id_] = Chunk(episode, slot, len(self._tap.steps) - 1)
+            self._chunks[episode.id_] = EpisodeChunk(episode, slot, len(self._tap.steps) - 1)
 
     def write(self) -> None:
         """Hand the steps played since the last call to the writer."""

@@ -24,7 +24,7 @@ from rollbeam.errors import DataError, UsageError
 _TAKEN_NAMES = (*RESERVED_COLUMNS, "raw_actions", "infos")
 
 
-class Step(NamedTuple):
+class TappedStep(NamedTuple):
     """One call of the vector environment. Every field has an entry per slot."""
 
     obs: Nest
@@ -35,7 +35,7 @@ class Step(NamedTuple):
     infos: list[str] | None
 
 
-class Chunk(NamedTuple):
+class EpisodeChunk(NamedTuple):
     """The part of an episode that one `sample()` played, from the tap's step number `first`."""
 
     episode: Any  # RLlib's SingleAgentEpisode
@@ -59,7 +59,7 @@ class Tap(VectorWrapper):
             "actions": from_gymnasium(env.single_action_space, "the action space"),
         }
         super().__init__(env)
-        self.steps: list[Step] = []
+        self.steps: list[TappedStep] = []
         self._keeps_infos = infos
         self._on_close = [on_close]
         self._obs: Nest = None
@@ -77,10 +77,12 @@ class Tap(VectorWrapper):
         slots, texts = self.num_envs, None
         if self._keeps_infos:
             texts = [encode_info(slot_info(infos, slot, slots)) for slot in range(slots)]
-        self.steps.append(Step(before, received, np.array(rewards, np.float64), self._obs, endings, texts))
+        self.steps.append(
+            TappedStep(before, received, np.array(rewards, np.float64), self._obs, endings, texts)
+        )
         return result
 
-    def take(self) -> list[Step]:
+    def take(self) -> list[TappedStep]:
         steps, self.steps = self.steps, []
         return steps
 
@@ -92,9 +94,11 @@ class Tap(VectorWrapper):
             self.env.close(**options)
 
 
-def join(tap: Tap, steps: Sequence[Step], chunks: Sequence[Chunk], bounded: bool) -> Iterator[Episodes]:
+def join(
+    tap: Tap, steps: Sequence[TappedStep], chunks: Sequence[EpisodeChunk], bounded: bool
+) -> Iterator[Episodes]:
     """The chunks, none of them empty, as pieces. `bounded` says whether RLlib rescales or clips samples."""
-    by_outputs: dict[tuple[str, ...], list[Chunk]] = {}
+    by_outputs: dict[tuple[str, ...], list[EpisodeChunk]] = {}
     for chunk in chunks:
         by_outputs.setdefault(_output_names(chunk.episode), []).append(chunk)
     continuous = any(is_continuous(leaf) for _, leaf in leaf_spaces(tap.spaces["actions"]))

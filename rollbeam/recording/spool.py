@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rollbeam.errors import DataError, StorageError, UsageError, describe
 from rollbeam.io.commit import new_commit
-from rollbeam.io.ledger import Fragment, Ledger
+from rollbeam.io.ledger import EpisodeStats, PieceStats
 from rollbeam.io.log import STAGING
 from rollbeam.io.parquet import check_version
 from rollbeam.io.records import Commit, FileRecord, Json
@@ -59,7 +59,7 @@ def check_writable(home: str) -> None:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Segment:
     """Files that are committed together, and the saved receipt that makes them outlive their writer."""
 
     saved: Location
@@ -68,7 +68,7 @@ class Parcel:
 
     @property
     def rows(self) -> int:
-        return self.receipt.ledger.totals.steps
+        return self.receipt.stats.totals.steps
 
     @property
     def bytes(self) -> int:
@@ -84,7 +84,7 @@ class Parcel:
 
 
 class Spool:
-    """One writer's parcels for one destination. Whoever holds its lock owns it; a kill frees the lock."""
+    """One writer's segments for one destination. Whoever holds its lock owns it; a kill frees the lock."""
 
     def __init__(self, home: str, root: Location, writer: str) -> None:
         self.folder = Location(os.path.join(home, f"{_key(root)}-{writer}"))
@@ -116,7 +116,7 @@ class Spool:
         return self._lock is not None
 
     def release(self) -> None:
-        """Give up the lock, and remove the folder unless parcels are left in it."""
+        """Give up the lock, and remove the folder unless segments are left in it."""
         if self._lock is None:
             return
         try:
@@ -129,23 +129,23 @@ class Spool:
                 _held_locks.discard(lock)
                 os.close(lock)
 
-    def save(self, receipt: Receipt, origin: Json) -> Parcel:
-        """Make a parcel of files that a `StagingWriter` has finished under `folder`."""
+    def save(self, receipt: Receipt, origin: Json) -> Segment:
+        """Make a segment of files that a `StagingWriter` has finished under `folder`."""
         self._saved += 1
         receipt.work = [f"{self._writer}/{self._saved}"]
         draft = new_commit(
             self._writer,
             origin=origin,
             files=receipt.files,
-            totals=receipt.ledger.totals,
+            totals=receipt.stats.totals,
             schema=receipt.schema,
             work=receipt.work,
         )
         saved = self.folder / f"{self._saved:012d}.json"
-        saved.write_bytes(json.dumps(draft.to_json() | {"fragments": receipt.ledger.fragments}).encode())
-        return Parcel(saved, origin, receipt)
+        saved.write_bytes(json.dumps(draft.to_json() | {"fragments": receipt.stats.pieces}).encode())
+        return Segment(saved, origin, receipt)
 
-    def parcels(self) -> Iterator[Parcel]:
+    def segments(self) -> Iterator[Segment]:
         """What was saved and not yet removed, oldest first."""
         return (_load(self.folder / name) for name in self._receipts())
 
@@ -167,12 +167,12 @@ def _key(root: Location) -> str:
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
-def _load(saved: Location) -> Parcel:
+def _load(saved: Location) -> Segment:
     try:
         document = json.loads(saved.read_bytes())
         check_version(document["format_version"], saved)
         fragments = {
-            eps_id: [Fragment(*piece) for piece in pieces]
+            eps_id: [PieceStats(*piece) for piece in pieces]
             for eps_id, pieces in document.pop("fragments").items()
         }
         draft = Commit.from_json(document)
@@ -180,5 +180,5 @@ def _load(saved: Location) -> Parcel:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, pa.ArrowException) as error:
         raise DataError(f"this receipt is damaged ({describe(error)}).", place=saved) from error
-    ledger = Ledger(totals=draft.totals, fragments=fragments)
-    return Parcel(saved, draft.origin, Receipt(draft.files, ledger, draft.schema, draft.work))
+    stats = EpisodeStats(totals=draft.totals, pieces=fragments)
+    return Segment(saved, draft.origin, Receipt(draft.files, stats, draft.schema, draft.work))

@@ -19,7 +19,7 @@ _FIELDS = 8
 STEP_OVERHEAD = 400
 
 
-class Tape:
+class StepQueue:
     """The loop extends `steps` and the spooling thread takes from its front, so neither needs a lock.
 
     A step is eight members: episode number, t, ending, reward; the frozen obs, action and new_obs; and a dict

@@ -73,7 +73,7 @@ class RecordVectorEpisodes(VectorWrapper):
         )
         if infos:
             self._recorder.keep_infos()
-        # These arrays are replaced, never written to, since the tape holds them.
+        # These arrays are replaced, never written to, since the queue holds them.
         self._episode = np.full(self._slots, -1)
         self._t = self._adrift = np.full(self._slots, _ADRIFT)
         self._seen: Any = None
@@ -108,13 +108,13 @@ class RecordVectorEpisodes(VectorWrapper):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         recorder = self._recorder
-        if recorder.background.alert or recorder.tape.room <= 0:
+        if recorder.background.alert or recorder.queue.room <= 0:
             recorder.prepare()
-        tape, others = recorder.tape, recorder.outputs
+        queue, others = recorder.queue, recorder.outputs
         recorder.outputs = None
         chosen = recorder.freeze_action(actions)
         # A forked or unpickled copy starts episodes of its own.
-        t = self._t if tape.rows else np.minimum(self._t, 0)
+        t = self._t if queue.rows else np.minimum(self._t, 0)
         self._t = self._adrift  # Stays so after an exception, when some slots may have moved on.
         result = self.env.step(actions)
         obs, rewards, terminated, truncated, infos = result
@@ -134,16 +134,16 @@ class RecordVectorEpisodes(VectorWrapper):
                 new_obs = self._with_finals(seen, finals)
         except DataError as error:
             slot = getattr(error, "slot", None) or 0
-            place = f"episode {tape.episode_id(slot, self._episode[slot])}, step {max(0, t[slot])}"
+            place = f"episode {queue.episode_id(slot, self._episode[slot])}, step {max(0, t[slot])}"
             raise DataError(error, place=place) from None
         if self._infos:
             others = {"infos": self._encoded(infos, finals, playing), **(others or {})}
         if count := int(np.count_nonzero(playing)):
             if others:
                 recorder.charge(others)
-            tape.rows += count
-            tape.steps.extend((self._episode, t, endings, rewards, self._seen, chosen, new_obs, others))
-            tape.room -= recorder.step_bytes
+            queue.rows += count
+            queue.steps.extend((self._episode, t, endings, rewards, self._seen, chosen, new_obs, others))
+            queue.room -= recorder.step_bytes
         self._advance(t, ended, seen, everyone=count == self._slots)
         return result
 

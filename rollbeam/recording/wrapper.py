@@ -82,13 +82,13 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         recorder = self._recorder
-        if recorder.background.alert or recorder.tape.room <= 0:
+        if recorder.background.alert or recorder.queue.room <= 0:
             recorder.prepare()
-        tape, seen, others = recorder.tape, self._seen, recorder.outputs
+        queue, seen, others = recorder.queue, self._seen, recorder.outputs
         recorder.outputs = None
         if seen is None or (self._autoreset is not None and self._autoreset.autoreset):
             return self._step_between_episodes(action)
-        t = self._t if tape.rows else 0  # A forked or unpickled copy starts an episode of its own.
+        t = self._t if queue.rows else 0  # A forked or unpickled copy starts an episode of its own.
         try:
             chosen = recorder.freeze_action(action)
         except DataError as error:
@@ -113,9 +113,9 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
             others = {"infos": (encode_info(info),), **(others or {})}
         if others:
             recorder.charge(others)
-        tape.rows += 1
-        tape.steps.extend((self._episode, t, ending, reward, seen, chosen, new_obs, others))
-        tape.room -= recorder.step_bytes
+        queue.rows += 1
+        queue.steps.extend((self._episode, t, ending, reward, seen, chosen, new_obs, others))
+        queue.room -= recorder.step_bytes
         self._t = t + 1
         if not ending:
             self._seen = new_obs
@@ -149,7 +149,9 @@ class RecordEpisodes(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _placed(self, error: DataError, t: int) -> DataError:
-        return DataError(error, place=f"episode {self._recorder.tape.episode_id(0, self._episode)}, step {t}")
+        return DataError(
+            error, place=f"episode {self._recorder.queue.episode_id(0, self._episode)}, step {t}"
+        )
 
 
 def _autoreset_inside(env: gym.Env[Any, Any]) -> Any:

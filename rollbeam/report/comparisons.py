@@ -9,7 +9,7 @@ Json = Mapping[str, Any]
 
 
 def decision(difference: Json, first: str, second: str, episodes: int) -> str:
-    """Only a usable difference whose interval excludes 0 is called better or worse."""
+    """A difference in words. Only a usable one whose interval excludes 0 is called better or worse."""
     verdict, needed = difference["verdict"], difference["episodes_needed"]
     if verdict["status"] == "usable" and (difference["low"] > 0 or difference["high"] < 0):
         return (
@@ -43,7 +43,7 @@ def rarest_outcome(policy: Json, result: Json) -> str | None:
 
 
 def period_name(period: Json) -> str:
-    """Its first and last day, or its times if it lies within one."""
+    """A period's first and last day, or its times if it lies within one."""
     start, end = period["start"], period["end"]
     if not (isinstance(start, str) and isinstance(end, str)):
         return f"{start} to {end}".replace(".0 ", " ").removesuffix(".0")

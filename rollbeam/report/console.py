@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Names from data must not drive the terminal."""
+    """Text with its control characters escaped, since names from data must not drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
@@ -33,7 +33,7 @@ def log_warnings(result: dict[str, Any]) -> dict[str, Any]:
 
 
 class Progress:
-    """Within its `with` block, a bar in a terminal, a line in a notebook, and nothing elsewhere.
+    """Shows progress within its `with` block, as a bar in a terminal or a line in a notebook.
 
     `notice` is a label and a message to tell when the work begins, and so after its checks have passed.
     """

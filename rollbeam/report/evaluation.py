@@ -19,7 +19,10 @@ _STYLES = {"usable": "green", "rough": "yellow", "unusable": "red"}
 
 
 def render_evaluation(result: Json) -> RenderableType:
-    """Every string is wrapped in `Text`, so that nothing from the user is read as markup."""
+    """Lay out an evaluation's result for the terminal.
+
+    Every string is wrapped in `Text`, so that nothing from the user is read as markup.
+    """
     parts: list[RenderableType] = [*map(Text, _data_lines(result)), *_warnings(result["warnings"])]
     for policy in result["policies"]:
         parts += [Text(), *_policy(policy, result)]

@@ -13,7 +13,7 @@ from rollbeam.report.summaries import totals_json, write_summary_text
 def export_summary(
     options: ExportOptions, written: Written, warnings: Sequence[str] = (), **details: Any
 ) -> Json:
-    """`warnings` and `details` come from making the rows."""
+    """The JSON summary of an export. `warnings` come from making the rows."""
     return {
         "destination": options.destination.url,
         "format": options.format,

@@ -15,7 +15,10 @@ from rollbeam.report.summaries import counted, note_warnings, totals_json
 
 @dataclass
 class Description:
-    """`state` is the log's, or what converting the selection would give. `sizes` are its files'."""
+    """What `inspect` found.
+
+    `state` is the log's, or what converting the selection would give. `sizes` are its files'.
+    """
 
     state: LogState
     sizes: list[int]

@@ -9,13 +9,16 @@ from rich.filesize import decimal
 from rollbeam.errors import option
 from rollbeam.io.commit import Outcome
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.ledger import Ledger, Totals
+from rollbeam.io.ledger import EpisodeStats, Totals
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
 
 
 def totals_json(totals: Totals) -> Json:
-    """Unknown is null, not zero: a count of ends when no end has a reason, a sum of no rewards."""
+    """Totals as JSON.
+
+    Unknown is null, not zero: a count of ends when no end has a reason, a sum of no rewards.
+    """
     reasons_known = totals.terminated or totals.truncated or not totals.ended_unknown
     has_sum = (totals.rewarded_steps or not totals.steps) and math.isfinite(totals.reward_sum)
     return {
@@ -41,11 +44,11 @@ def note_warnings(notes: Notes) -> list[str]:
     return warnings
 
 
-def _data_warnings(totals: Totals, ledger: Ledger, keeps_breaks: bool) -> Iterator[str]:
-    if ledger.breaks:
+def _data_warnings(totals: Totals, stats: EpisodeStats, keeps_breaks: bool) -> Iterator[str]:
+    if stats.breaks:
         yield (
-            f"At {counted(ledger.breaks, 'step')}, obs differs from the new_obs before it "
-            f"({'; '.join(ledger.break_examples)}). {'Both are kept. ' * keeps_breaks}The source may have "
+            f"At {counted(stats.breaks, 'step')}, obs differs from the new_obs before it "
+            f"({'; '.join(stats.break_examples)}). {'Both are kept. ' * keeps_breaks}The source may have "
             "lost rows there; an episode that lost its beginning cannot be told from a whole one."
         )
     if totals.ended_unknown:
@@ -62,10 +65,10 @@ def _data_warnings(totals: Totals, ledger: Ledger, keeps_breaks: bool) -> Iterat
 def write_summary(
     root: Location, outcome: Outcome, notes: Notes | None = None, *, keeps_breaks: bool = True, **details: Any
 ) -> Json:
-    """What one run added."""
+    """The JSON summary of what one run added to a dataset."""
     warnings = [
         *note_warnings(notes or Notes()),
-        *_data_warnings(outcome.totals, outcome.ledger, keeps_breaks),
+        *_data_warnings(outcome.totals, outcome.stats, keeps_breaks),
         *outcome.warnings,
     ]
     return {

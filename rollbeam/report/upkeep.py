@@ -7,11 +7,11 @@ from rich.filesize import decimal
 
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Entry, Location
-from rollbeam.io.verify import Verdict
+from rollbeam.io.verify import Verification
 from rollbeam.report.summaries import counted
 
 
-def verification(root: Location, verdict: Verdict) -> Json:
+def verification(root: Location, verdict: Verification) -> Json:
     more = [f"{counted(verdict.unlisted_problems, 'more episode')} with gaps or repeats."]
     return {
         "path": root.url,

@@ -15,7 +15,7 @@ from rollbeam.errors import DataError, UsageError
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import elements
-from rollbeam.io.formats.tables.chunks import Chunk, Chunker, merge_places
+from rollbeam.io.formats.tables.chunks import Chunker, RecordChunk, merge_places
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.beam import wiring_of
@@ -62,17 +62,17 @@ def _roles(places: Any, options: ReadOptions) -> list[Any]:
         return [elements.roles_of(places, options)] if places else []
 
 
-def _census(chunk: Chunk, roles: list[Roles]) -> Any:
+def _count(chunk: RecordChunk, roles: list[Roles]) -> Any:
     with _reported():
-        return elements.take_census(chunk, roles[0])
+        return elements.count_steps(chunk, roles[0])
 
 
-def _plan(census: Any, roles: list[Roles], options: ReadOptions) -> list[Any]:
+def _plan(counts: Any, roles: list[Roles], options: ReadOptions) -> list[Any]:
     with _reported() as notes:
-        return [elements.make_plan(roles[0], census, options, notes)] if roles else []
+        return [elements.make_plan(roles[0], counts, options, notes)] if roles else []
 
 
-def _deal(chunk: Chunk, plans: list[elements.Plan]) -> Iterator[_Share]:
+def _deal(chunk: RecordChunk, plans: list[elements.Plan]) -> Iterator[_Share]:
     with _reported() as notes:
         yield from elements.deal(chunk, plans[0], notes)
 
@@ -172,7 +172,7 @@ class AssembleEpisodes(beam.PTransform):
         chunks = (
             steps
             | beam.WindowInto(GlobalWindows())
-            | "ToArrow" >> beam.ParDo(_ChunkFn(self._options)).with_output_types(Chunk)
+            | "ToArrow" >> beam.ParDo(_ChunkFn(self._options)).with_output_types(RecordChunk)
         )
         roles = beam.pvalue.AsList(
             chunks
@@ -182,8 +182,8 @@ class AssembleEpisodes(beam.PTransform):
         )
         plans = beam.pvalue.AsList(
             chunks
-            | "Census" >> beam.Map(_census, roles)
-            | "WholeCensus" >> beam.CombineGlobally(elements.merge_censuses)
+            | "CountSteps" >> beam.Map(_count, roles)
+            | "MergeCounts" >> beam.CombineGlobally(elements.merge_counts)
             | "Plan" >> beam.FlatMap(_plan, roles, self._options)
         )
         return (

@@ -22,8 +22,8 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
 from rollbeam.io.events import dead_letters
-from rollbeam.io.events.assembly import Arrival, Assembly, Progress
-from rollbeam.io.events.columns import Step
+from rollbeam.io.events.assembly import Arrival, Assembly, AssemblyState
+from rollbeam.io.events.columns import StepEvent
 from rollbeam.io.events.dead_letters import DeadLetter
 from rollbeam.io.events.settling import EventReader
 from rollbeam.io.storage import Location
@@ -55,7 +55,7 @@ class _CheckFn(_ReadingFn):
     def handle(self, elements: list[tuple[Any, Timestamp]]) -> Iterator[Any]:
         events = [one.encode(errors="surrogatepass") if isinstance(one, str) else one for one, _ in elements]
         for event, step, (_, time) in zip(events, self._reader.read(events), elements, strict=True):
-            if isinstance(step, Step):
+            if isinstance(step, StepEvent):
                 yield _at((step.eps_id, Arrival(step.t, bool(step.ending), step.digest, event)), time)
             else:
                 yield TaggedOutput(ASIDE, _at(DeadLetter(event, step), time))
@@ -81,7 +81,7 @@ class _AssembleFn(beam.DoFn):
         timer: Any = beam.DoFn.TimerParam(_DUE),
     ) -> Iterator[Any]:
         eps_id, arrival = element
-        assembly = Assembly(eps_id, progress.read() or Progress(), held, digests, self._timeout)
+        assembly = Assembly(eps_id, progress.read() or AssemblyState(), held, digests, self._timeout)
         repeated = arrival.t in assembly.progress.accepted
         outputs = list(assembly.add(arrival, time.micros))
         if repeated and not outputs:
@@ -138,7 +138,7 @@ class _BatchFn(_ReadingFn):
             events, time = [event for piece, _ in pieces for event in piece], max(time for _, time in pieces)
             steps = []
             for event, step in zip(events, self._reader.read(events), strict=True):
-                if isinstance(step, Step):
+                if isinstance(step, StepEvent):
                     steps.append(step)
                 else:  # The job was updated to other columns while the event was held.
                     yield TaggedOutput(ASIDE, _at(DeadLetter(event, step), time))
@@ -162,7 +162,10 @@ class _SaveFn(BundleFn):
 
 
 class AssembleEvents(beam.PTransform):
-    """What `AssembleEpisodes` does with events. `tags` are the columns that the writer will set."""
+    """Assembles events into episodes for `AssembleEpisodes`.
+
+    `tags` are the columns that the writer will set.
+    """
 
     def __init__(
         self,

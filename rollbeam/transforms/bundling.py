@@ -20,7 +20,7 @@ END_OF_TIME = GlobalWindow().max_timestamp()
 
 
 def timer_time(micros: int) -> Timestamp:
-    """Rounded up to the milliseconds that runners keep."""
+    """A time rounded up to the milliseconds that runners keep."""
     return min(Timestamp(micros=-(-micros // 1000) * 1000), END_OF_TIME)
 
 

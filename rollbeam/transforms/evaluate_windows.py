@@ -27,7 +27,7 @@ from rollbeam.errors import UsageError
 from rollbeam.evaluation import windows
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.windows import Joining, Share
+from rollbeam.evaluation.windows import Joining, WindowSums
 from rollbeam.io.events.assembly import REMEMBERED_FOR
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
 from rollbeam.transforms.bundling import ASIDE, split, timer_time
@@ -64,7 +64,7 @@ class _EvaluatingFn(beam.DoFn):
 class _ScoreFn(_EvaluatingFn):
     def process(self, batch: Episodes) -> Iterator[Any]:
         for scored in windows.score(self._evaluator, batch):
-            yield scored if isinstance(scored, Share) else TaggedOutput(ASIDE, scored)
+            yield scored if isinstance(scored, WindowSums) else TaggedOutput(ASIDE, scored)
 
 
 class _JoinFn(_EvaluatingFn):
@@ -106,7 +106,7 @@ class _JoinFn(_EvaluatingFn):
 
 
 def _by_window(
-    share: Share, windowing: WindowFn, time: Any = beam.DoFn.TimestampParam
+    share: WindowSums, windowing: WindowFn, time: Any = beam.DoFn.TimestampParam
 ) -> Iterator[tuple[tuple[int, int], Any]]:
     for window in _windows_at(time, windowing):
         yield (window.start.micros, window.end.micros), share
@@ -167,7 +167,7 @@ class _WindowFn(_EvaluatingFn):
 
 
 class EvaluateWindows(beam.PTransform):
-    """What `Evaluate` does with windowed or unbounded input."""
+    """Evaluates each window, when the input of `Evaluate` is windowed or unbounded."""
 
     def __init__(self, options: EvaluationOptions) -> None:
         super().__init__()

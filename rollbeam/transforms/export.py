@@ -8,7 +8,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Snapshot
+from rollbeam.io.exports.snapshot import ExportTarget
 from rollbeam.io.formats.registry import writer_class
 from rollbeam.io.storage import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.beam import Collect, WorkerFn
@@ -21,7 +21,7 @@ def _build(receipts: Any, export: Export) -> Any:
 
 
 def _publish(built: Any, options: ExportOptions) -> dict[str, Any]:
-    return Snapshot(options).publish_and_clear(built)
+    return ExportTarget(options).publish_and_clear(built)
 
 
 class WriteEpisodes(beam.PTransform):

@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from rollbeam.acting.rollout import Player
+from rollbeam.acting.rollout import RolloutWorker
 from rollbeam.acting.work import RolloutOptions, RolloutPlan, plan_rollout
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
@@ -15,12 +15,12 @@ from rollbeam.pipelines.executors.beam import Begin, Spread
 
 
 class _PlayFn(beam.DoFn):
-    _player: Player | None = None
+    _worker: RolloutWorker | None = None
 
     def process(self, item: Any) -> Iterator[Episodes]:
         plan, index = item
-        self._player = self._player or Player(plan)
-        yield from gathered(self._player.play(index), cut=True)
+        self._worker = self._worker or RolloutWorker(plan)
+        yield from gathered(self._worker.play(index), cut=True)
 
 
 def _work_items(options: RolloutOptions) -> Iterator[tuple[RolloutPlan, int]]:

@@ -15,7 +15,10 @@ from rollbeam.pipelines.needs import SpacesOf
 
 @dataclass(frozen=True)
 class StreamJob:
-    """With `policies`, one JSON file for each window goes to the folder `results`. Times are in seconds."""
+    """The options and graph of the streaming job.
+
+    With `policies`, one JSON file for each window goes to the folder `results`. Times are in seconds.
+    """
 
     subscription: str
     destination: Location

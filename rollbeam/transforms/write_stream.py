@@ -20,7 +20,7 @@ from rollbeam.episodes.transitions import from_transitions
 from rollbeam.errors import UsageError
 from rollbeam.io.destination import open_destination
 from rollbeam.io.log import CommitLog
-from rollbeam.io.rolling import Filling
+from rollbeam.io.rolling import PendingFile
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions, checked_seconds
 from rollbeam.io.writer import Receipt, StagingWriter
@@ -50,7 +50,7 @@ class _DatasetFn(beam.DoFn):
 
 
 class _StageFn(_DatasetFn):
-    _FILLING = ReadModifyWriteStateSpec("filling", beam.coders.PickleCoder())
+    _PENDING = ReadModifyWriteStateSpec("pending", beam.coders.PickleCoder())
     _HELD = BagStateSpec("held", beam.coders.BytesCoder())
     # By the clock, so that neither late rows nor a stuck watermark decide when files are cut.
     _OLD = TimerSpec("old", TimeDomain.REAL_TIME)
@@ -63,48 +63,48 @@ class _StageFn(_DatasetFn):
     def process(
         self,
         element: tuple[int, Episodes],
-        state: Any = beam.DoFn.StateParam(_FILLING),
+        state: Any = beam.DoFn.StateParam(_PENDING),
         held: Any = beam.DoFn.StateParam(_HELD),
         old: Any = beam.DoFn.TimerParam(_OLD),
         drained: Any = beam.DoFn.TimerParam(_DRAINED),
     ) -> Iterator[tuple[int, Any]]:
-        rest, filling = element[1], state.read() or Filling()
+        rest, pending = element[1], state.read() or PendingFile()
         while True:
-            if count := filling.rows_that_fit(rest, self._options):
-                if not filling.rows:
+            if count := pending.rows_that_fit(rest, self._options):
+                if not pending.rows:
                     old.set(time.time() + self._seconds)
                     drained.set(END_OF_TIME)
                 part = rest.slice_rows(0, count)
                 held.add(encoded := part.to_bytes("zstd"))
-                filling.add(part, len(encoded))
-            if count < rest.num_steps or filling.rows == self._options.max_rows_per_file:
-                receipt = self._stage(filling, held)
-                filling = Filling(shrinkage=sum(file.bytes for file in receipt.files) / filling.nbytes)
+                pending.add(part, len(encoded))
+            if count < rest.num_steps or pending.rows == self._options.max_rows_per_file:
+                receipt = self._stage(pending, held)
+                pending = PendingFile(shrinkage=sum(file.bytes for file in receipt.files) / pending.nbytes)
                 yield 0, receipt
             if count == rest.num_steps:
                 break
             rest = rest.slice_rows(count, rest.num_steps)
-        Metrics.distribution(METRICS_NAMESPACE, "buffered_rows").update(filling.rows)
-        state.write(filling)
+        Metrics.distribution(METRICS_NAMESPACE, "buffered_rows").update(pending.rows)
+        state.write(pending)
 
     @on_timer(_OLD)  # type: ignore[untyped-decorator]
     def rotate(
-        self, state: Any = beam.DoFn.StateParam(_FILLING), held: Any = beam.DoFn.StateParam(_HELD)
+        self, state: Any = beam.DoFn.StateParam(_PENDING), held: Any = beam.DoFn.StateParam(_HELD)
     ) -> Iterator[tuple[int, Any]]:
-        if (filling := state.read()) and filling.rows:
-            yield 0, self._stage(filling, held)
-            state.write(Filling(shrinkage=filling.shrinkage))
+        if (pending := state.read()) and pending.rows:
+            yield 0, self._stage(pending, held)
+            state.write(PendingFile(shrinkage=pending.shrinkage))
 
     @on_timer(_DRAINED)  # type: ignore[untyped-decorator]
     def drain(
-        self, state: Any = beam.DoFn.StateParam(_FILLING), held: Any = beam.DoFn.StateParam(_HELD)
+        self, state: Any = beam.DoFn.StateParam(_PENDING), held: Any = beam.DoFn.StateParam(_HELD)
     ) -> Iterator[tuple[int, Any]]:
         yield from self.rotate(state, held)
 
-    def _stage(self, filling: Filling, held: Any) -> Receipt:
+    def _stage(self, pending: PendingFile, held: Any) -> Receipt:
         with measured():
             schema = self.current_log().state.schema
-            writer = StagingWriter(self._root, filling.applicable(self._options), schema)
+            writer = StagingWriter(self._root, pending.applicable(self._options), schema)
             try:
                 for encoded in held.read():
                     writer.write(Episodes.from_bytes(encoded))
@@ -129,7 +129,7 @@ class _CommitFn(_DatasetFn):
 
 
 class WriteStream(beam.PTransform):
-    """What `WriteTransitions` does with unbounded input."""
+    """Writes rows file by file, when the input of `WriteTransitions` is unbounded."""
 
     def __init__(self, root: Location, options: WriteOptions, max_file_seconds: float, shards: int) -> None:
         super().__init__()

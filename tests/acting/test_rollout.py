@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbeam.acting.rollout import Player
+from rollbeam.acting.rollout import RolloutWorker
 from rollbeam.episodes.batch import concat
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.infos import decode_info
@@ -49,7 +49,7 @@ def test_no_row_crosses_a_reset_and_infos_belong_to_their_step(env, kwargs):
 def test_an_item_is_the_same_whoever_plays_it_and_however_it_is_batched(env):
     planned = plan(env, episodes=1100 if env == "CartPole-v1" else 100)
     order = [("eps_id", "ascending"), ("t", "ascending")]
-    busy, fresh = Player(planned), Player(pickle.loads(pickle.dumps(planned)), batch_bytes=3000)
+    busy, fresh = RolloutWorker(planned), RolloutWorker(pickle.loads(pickle.dumps(planned)), batch_bytes=3000)
     first = table_of(busy.play(0)).sort_by(order)
     second = table_of(busy.play(1)).sort_by(order)
     assert second.equals(table_of(fresh.play(1)).sort_by(order))
@@ -148,7 +148,7 @@ def test_a_policy_that_raises_names_the_episode_and_step():
 def test_memory_does_not_grow_with_the_length_of_an_episode():
     def peak(length):
         planned = plan(f"{ENVS}:image", env_kwargs={"size": 64, "length": length}, episodes=1)
-        player = Player(planned, batch_bytes=1 << 19)
+        player = RolloutWorker(planned, batch_bytes=1 << 19)
         tracemalloc.start()
         try:
             assert max(batch.nbytes for batch in player.play(0)) < 1.1 * (1 << 19)
@@ -246,7 +246,7 @@ def test_every_environment_is_closed(monkeypatch, ending):
         opened.append(envs.failing(episode=0 if ending == "failed" else 9))
         return opened[-1]
 
-    batches = Player(plan(factory, episodes=6, num_envs=3), batch_bytes=1).play(0)
+    batches = RolloutWorker(plan(factory, episodes=6, num_envs=3), batch_bytes=1).play(0)
     next(batches)
     assert len(opened) == 3
     if ending == "failed":
@@ -265,4 +265,4 @@ def test_a_policy_that_changed_after_planning_is_refused(tmp_path):
     assert_replays(play(planned), planned.origin())
     table.write_text(json.dumps({"probs": [[1, 0, 0, 0]] * 16}))
     with pytest.raises(RollbeamError, match="changed since the run was planned"):
-        Player(pickle.loads(sent))
+        RolloutWorker(pickle.loads(sent))

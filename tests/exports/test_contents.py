@@ -16,9 +16,9 @@ import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.spaces import make_box
-from rollbeam.io.exports.build import Rows, build
+from rollbeam.io.exports.build import ExportSource, build
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Snapshot
+from rollbeam.io.exports.snapshot import ExportTarget
 from rollbeam.io.log import CommitLog
 from rollbeam.io.write_options import WriteOptions
 from tests.exports import cases
@@ -134,7 +134,9 @@ def export_directly(folder, batches, to, **limits):
     write(folder / "source", batches)
     options = ExportOptions(to, location(folder / "export"), WriteOptions.create(**limits))
     source = location(folder / "source")
-    Snapshot(options).publish(build(Rows(source, CommitLog(source).state), options, lambda written: {}))
+    ExportTarget(options).publish(
+        build(ExportSource(source, CommitLog(source).state), options, lambda written: {})
+    )
     return folder / "export"
 
 

@@ -11,9 +11,9 @@ import pytest
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.exports.build import Rows, build
+from rollbeam.io.exports.build import ExportSource, build
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Snapshot
+from rollbeam.io.exports.snapshot import ExportTarget
 from rollbeam.io.log import CommitLog
 from rollbeam.io.storage import Location
 from rollbeam.io.write_options import WriteOptions
@@ -37,7 +37,9 @@ def dataset(tmp_path_factory):
 
 @pytest.fixture
 def no_play(monkeypatch):
-    monkeypatch.setattr("rollbeam.acting.rollout.Player.play", lambda *_: pytest.fail("it began to play"))
+    monkeypatch.setattr(
+        "rollbeam.acting.rollout.RolloutWorker.play", lambda *_: pytest.fail("it began to play")
+    )
 
 
 @pytest.mark.parametrize(
@@ -179,7 +181,9 @@ def test_a_recording_outlives_a_failed_export(cli, tmp_path, monkeypatch):
     arguments = ["record", *COUNTDOWN, tmp_path / "out", "--to", "rllib-rows"]
     result = cli(*arguments, "--pack", "misspelt")
     assert result.status == 2 and "is kept as a dataset" in result.err
-    monkeypatch.setattr("rollbeam.acting.rollout.Player.play", lambda *_: pytest.fail("it played again"))
+    monkeypatch.setattr(
+        "rollbeam.acting.rollout.RolloutWorker.play", lambda *_: pytest.fail("it played again")
+    )
     assert cli(*arguments).json["episodes"] == 12
     assert sorted(os.listdir(tmp_path / "out")) == ["_export.json", "data"]
 
@@ -188,11 +192,11 @@ def test_a_recording_outlives_a_failed_export(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize("winner_is", ["claiming", "published", "gone"])
 def test_one_of_two_runs_wins_and_publishing_can_be_retried(tmp_path, monkeypatch, name, winner_is):
     options = ExportOptions("jsonl", location(tmp_path / "exports" / name), WriteOptions())
-    snapshot = Snapshot(options)
+    snapshot = ExportTarget(options)
 
     def built(length):
         write(source := location(tmp_path / f"source-{length}"), [episodes([length])])
-        return build(Rows(source, CommitLog(source).state), options, lambda written: {})
+        return build(ExportSource(source, CommitLog(source).state), options, lambda written: {})
 
     winner, loser = built(2), built(3)
     if winner_is == "claiming":

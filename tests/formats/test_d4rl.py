@@ -134,7 +134,7 @@ def test_windows_of_any_size_give_the_same_steps(seed):
 
     found = [
         (number, first + step)
-        for pieces in flat.windows(flat.Stretch(0, 40), seed + 1, find_ends)
+        for pieces in flat.windows(flat.FlatRange(0, 40), seed + 1, find_ends)
         for number, first, length in zip(pieces.numbers, pieces.first_t, pieces.lengths, strict=True)
         for step in range(length)
     ]

@@ -19,9 +19,9 @@ from rollbeam.errors import DataError, UsageError
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.assembling import Assembler, Rules
-from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
+from rollbeam.io.formats.tables.layout import TableContents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import find_roles
-from rollbeam.io.formats.tables.rows import Origin, Rows, fail, read_keys
+from rollbeam.io.formats.tables.rows import Origin, RawRows, fail, read_keys
 from rollbeam.io.formats.tables.sorting import in_order
 from rollbeam.io.formats.tables.steps import read_steps
 from tests.support.sources import read_source
@@ -212,9 +212,9 @@ def test_arrow_batches_need_no_file():
         "none": None,
     }
     record |= {"reward": decimal.Decimal("0.10"), "event_time": NOON.replace(tzinfo=None)}
-    rows = Rows.of(pa.RecordBatch.from_pylist([record, record | {"step": 0}]), Origin("query"))
+    rows = RawRows.of(pa.RecordBatch.from_pylist([record, record | {"step": 0}]), Origin("query"))
     roles, notes = find_roles(rows.batch.schema.names, {}), Notes()
-    layout = decide_layout([Contents("query", roles, tally_rows(rows, roles))], {}, notes)
+    layout = decide_layout([TableContents("query", roles, tally_rows(rows, roles))], {}, notes)
     steps = read_steps(rows, read_keys(rows, roles), roles, layout, fail)
     assembler = Assembler(layout, Rules("ids", "t", derives_new_obs=True), [rows.origin], fail, notes)
     (episode,) = assembler.episodes(in_order([steps]))

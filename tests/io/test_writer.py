@@ -16,7 +16,7 @@ import rollbeam as rb
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.spaces import Discrete
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.parquet import DataFile, Encoder
+from rollbeam.io.parquet import DataFile, DataFileWriter
 from rollbeam.io.write_options import WriteOptions, parse_size
 from rollbeam.io.writer import StagingWriter
 from tests.support.cli import data_files, stored_rows
@@ -192,7 +192,7 @@ def test_a_sync_that_fails_in_the_background_fails_the_write(tmp_path, monkeypat
 
 def test_ids_are_plain_strings_to_other_readers_even_if_one_comes_twice_in_a_group(tmp_path):
     apart = episodes([2, 1, 2], ids=["a", "b", "a"], first_t=[0, 0, 5], endings=[0, 1, 0])
-    encoder, path = Encoder(apart, WriteOptions()), tmp_path / "rows.parquet"
+    encoder, path = DataFileWriter(apart, WriteOptions()), tmp_path / "rows.parquet"
     with encoder.open(path) as writer:
         encoder.write(writer, apart)
     assert pq.read_table(path)["eps_id"].combine_chunks() == pa.array(["a", "a", "b", "a", "a"])
@@ -217,14 +217,14 @@ def test_encoding_on_a_thread_gives_the_same_files(tmp_path, limits):
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_write_that_fails_on_the_encoding_thread_fails_the_file(tmp_path, monkeypatch, failing):
-    real, groups = Encoder.write, itertools.count()
+    real, groups = DataFileWriter.write, itertools.count()
 
     def full_disk(*arguments):
         if threading.current_thread() is not threading.main_thread() and next(groups) == failing:
             raise OSError(errno.ENOSPC, "No space left on device")
         real(*arguments)
 
-    monkeypatch.setattr(Encoder, "write", full_disk)
+    monkeypatch.setattr(DataFileWriter, "write", full_disk)
     with pytest.raises(rb.RollbeamError, match=r"cannot write .*No space left"):
         staged(tmp_path, noise([120] * 3, 30_000).split(), True)
     assert not list(tmp_path.rglob("*.staged"))

@@ -10,7 +10,7 @@ from torch import distributions
 
 from rollbeam.acting.actor import Actor
 from rollbeam.acting.environments import EnvMaker
-from rollbeam.acting.game import Game, open_stepper
+from rollbeam.acting.game import EnvironmentLoop, open_stepper
 from rollbeam.acting.policy_spec import PolicySpec
 from rollbeam.acting.quotas import Endless
 from rollbeam.episodes.gym_spaces import from_gymnasium
@@ -43,7 +43,9 @@ def play(maker, learner, path, rows=24):
         Actor(policy, 3, np.random.default_rng(0), False),
     )
     reader = FragmentReader(learner.features, learner.actions)
-    for played in Game(env, {}, stepper, actor, StepBuffer(env.spec, 3, "e"), Endless(3)).batches(rows):
+    for played in EnvironmentLoop(env, {}, stepper, actor, StepBuffer(env.spec, 3, "e"), Endless(3)).batches(
+        rows
+    ):
         yield played, reader.fragment(played)
 
 

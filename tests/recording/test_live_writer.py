@@ -116,7 +116,7 @@ def test_rows_of_another_type_are_refused_at_once_and_cost_nothing(path):
 
 def test_a_stuck_store_stops_the_loop_and_drops_nothing(path, before, monkeypatch):
     monkeypatch.setattr(background, "BUFFER_BYTES", 10_000)
-    monkeypatch.setattr(background, "BACKLOG_PARCELS", 2)
+    monkeypatch.setattr(background, "BACKLOG_SEGMENTS", 2)
     gate, uploading = threading.Event(), threading.Event()
     before("upload", lambda *_: (uploading.set(), gate.wait(60)))
     env = rb.RecordEpisodes(Counter(), path, max_rows_per_file=14)

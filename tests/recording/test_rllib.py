@@ -17,7 +17,7 @@ import pytest
 import rollbeam as rb
 from rollbeam.errors import DataError, UsageError
 from rollbeam.recording.rllib_callback import RecorderHooks
-from rollbeam.recording.rllib_runner import Settings
+from rollbeam.recording.rllib_runner import RunnerSettings
 
 
 class Counter(gym.Env):
@@ -70,7 +70,7 @@ class Runner:
         envs = [lambda: Counter(self.log, numbers)] * slots
         self.env = gym.vector.SyncVectorEnv(envs, copy=False, autoreset_mode=mode)
         self.hooks = RecorderHooks()
-        self.hooks.settings = Settings(str(path), False, False, {"spool": path.parent / "spool"})
+        self.hooks.settings = RunnerSettings(str(path), False, False, {"spool": path.parent / "spool"})
         self.hooks.on_environment_created(env_runner=self)
         self.env.reset(seed=seed)
         self.episodes = [self.start(slot) for slot in range(slots)]

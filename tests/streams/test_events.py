@@ -17,11 +17,11 @@ import pytest
 import rollbeam as rb
 from rollbeam.acting.environments import EnvMaker
 from rollbeam.episodes.infos import decode_info
-from rollbeam.episodes.runs import Runs
+from rollbeam.episodes.runs import StepSet
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.io.events import assembly
-from rollbeam.io.events.assembly import Arrival, Assembly, Progress
-from rollbeam.io.events.columns import Step
+from rollbeam.io.events.assembly import Arrival, Assembly, AssemblyState
+from rollbeam.io.events.columns import StepEvent
 from rollbeam.io.events.dead_letters import DeadLetter
 from rollbeam.io.events.settling import EventReader
 from rollbeam.io.storage import Location
@@ -122,7 +122,7 @@ BAD = [
 @pytest.mark.parametrize(("bad", "reason"), BAD, ids=[reason for _, reason in BAD])
 def test_what_does_not_fit_is_refused_with_its_reason(tmp_path, bad, reason):
     first = packed(obs=np.zeros(2, np.float32))
-    assert isinstance((reading := reader(tmp_path, tags=("site",))).read([first])[0], Step)
+    assert isinstance((reading := reader(tmp_path, tags=("site",))).read([first])[0], StepEvent)
     assert reason in reading.read([bad])[0]
 
 
@@ -139,7 +139,10 @@ def test_damaged_events_are_refused_or_can_be_written(tmp_path):
         for _ in range(rng.randint(1, 2)):
             damaged[rng.randrange(len(damaged))] = rng.choice([rng.randrange(256), *b'[]{}"0-\x90\x80\xc0'])
         reading = EventReader(Location.of(tmp_path / f"{number}.json"))
-        if isinstance(step := reading.read([bytes(damaged)])[0], Step) and (accepted := accepted + 1) < 15:
+        if (
+            isinstance(step := reading.read([bytes(damaged)])[0], StepEvent)
+            and (accepted := accepted + 1) < 15
+        ):
             assert datasets.write(tmp_path / str(number), [reading.columns.batch([step])]).totals.steps == 1
     assert 15 < accepted < 250
 
@@ -167,7 +170,7 @@ def test_extreme_values_that_pass_can_be_committed(tmp_path):
 )
 def test_an_event_that_no_dataset_could_hold_does_not_settle_the_columns(tmp_path, changes, reason):
     assert reason in reader(tmp_path).read([event("e", 0, new_obs=None, **changes)])[0]
-    assert isinstance(reader(tmp_path).read([event("e", 0)])[0], Step)
+    assert isinstance(reader(tmp_path).read([event("e", 0)])[0], StepEvent)
 
 
 def test_json_without_spaces_follows_the_documented_rule(tmp_path):
@@ -194,8 +197,8 @@ def test_workers_agree_on_the_commonest_columns_of_the_first(tmp_path):
     odd = event("x", 0, obs=[1], new_obs=[1])
     assert [type(step) for step in reader(tmp_path).read([odd, event(1, 0), event(2, 0)])] == [
         str,
-        Step,
-        Step,
+        StepEvent,
+        StepEvent,
     ]
     assert "does not fit this stream's float64[2]" in reader(tmp_path).read([odd])[0]
 
@@ -210,7 +213,7 @@ def test_spaces_that_contradict_the_dataset_are_an_error_and_not_dead_letters(tm
 def test_runs_behave_as_a_set_of_steps():
     rng = random.Random(0)
     for _ in range(100):
-        runs, steps = Runs(), set()
+        runs, steps = StepSet(), set()
         for _ in range(15):
             first, stop = sorted(rng.sample(range(12), 2))
             assert runs.overlaps(first, stop) == bool(steps & set(range(first, stop)))
@@ -234,7 +237,7 @@ class Bag(list):
 class Episode:
     def __init__(self):
         self.held, self.digests, self.out, self.refused = Bag(), Bag(), [], {}
-        self.assembly = Assembly("e", Progress(), self.held, self.digests, 1)
+        self.assembly = Assembly("e", AssemblyState(), self.held, self.digests, 1)
 
     def send(self, t, ends=False, size=0):
         for output in self.assembly.add(Arrival(t, ends, bytes([ends]) * 8, b"%*d" % (size, t)), 0):

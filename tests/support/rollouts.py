@@ -1,7 +1,7 @@
 """Planning and playing a whole rollout without Beam."""
 
 from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.rollout import Player
+from rollbeam.acting.rollout import RolloutWorker
 from rollbeam.acting.work import RolloutOptions, plan_rollout
 
 ENVS = "tests.support.envs"
@@ -13,5 +13,5 @@ def plan(env, policy="random", seed=0, **options):
 
 
 def play(plan, **options):
-    player = Player(plan, **options)
+    player = RolloutWorker(plan, **options)
     return [batch for index in range(plan.item_count) for batch in player.play(index)]

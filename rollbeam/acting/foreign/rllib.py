@@ -17,7 +17,10 @@ from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 
 
 def load_rllib(saved: RllibFiles, observations: Space, actions: Space, bounds: Route | None) -> Trained:
-    """`bounds` stands in for the settings that a module saved on its own lacks."""
+    """Load an RLlib checkpoint's module as a policy function.
+
+    `bounds` stands in for the settings that a module saved on its own lacks.
+    """
     require_library("ray.rllib", "'ray[rllib]'")
     import_torch()
     with unpickling("an RLlib checkpoint", "Copy it whole, and use the version of Ray that saved it."):

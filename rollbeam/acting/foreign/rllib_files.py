@@ -16,7 +16,7 @@ _CONNECTOR_OWNERS = ("env_runner/", "", "eval_env_runner/")
 
 @dataclass(frozen=True)
 class RllibFiles:
-    """The content of files by role: `module/NAME`, `TO_MODULE/NAME`, `TO_ENV/NAME` or `config`."""
+    """A checkpoint's files, by role: `module/NAME`, `TO_MODULE/NAME`, `TO_ENV/NAME` or `config`."""
 
     files: dict[str, bytes]
 

@@ -10,7 +10,7 @@ from typing import Any
 from gymnasium import spaces
 
 from rollbeam.acting.bounds import Route
-from rollbeam.acting.factory_fingerprint import digest
+from rollbeam.acting.factory_fingerprint import object_digest
 from rollbeam.acting.foreign.torch_modules import weights_digest
 from rollbeam.acting.foreign.torch_runtime import gaussian_parameters, import_torch, inference, unpickling
 from rollbeam.acting.foreign.trained import Trained, check_actions, check_observations, require_library
@@ -42,12 +42,17 @@ class SavedModel:
         scales = [getattr(normalizer, name, None) for name in ("obs_rms", "norm_obs", "clip_obs", "epsilon")]
         described = type(model.policy), model.policy_kwargs, weights_digest(model.policy), scales
         return cls(
-            file.getvalue(), None if normalizer is None else pickle.dumps(normalizer), digest(described)
+            file.getvalue(),
+            None if normalizer is None else pickle.dumps(normalizer),
+            object_digest(described),
         )
 
 
 def load_sb3(data: bytes, statistics: bytes | None, observations: Space, actions: Space) -> Trained:
-    """`statistics` is the content of the file that `VecNormalize.save` wrote."""
+    """Load a Stable-Baselines3 `.zip` as a policy function.
+
+    `statistics` is the content of the file that `VecNormalize.save` wrote.
+    """
     saved = _saved_attributes(data)
     require_library("stable_baselines3", "stable-baselines3")
     with unpickling("a Stable-Baselines3 model", _SAVE_AGAIN):

@@ -13,7 +13,10 @@ from rollbeam.episodes.nests import Nest, leaves, map_nest
 
 
 def load_torch_file(data: bytes) -> ModuleFunction:
-    """The content decides the format, since all three are often called `.pt`."""
+    """Load a module from a torch file.
+
+    The content decides the format, since all three are often called `.pt`.
+    """
     torch = import_torch()
     with unpickling("a torch module", "Save it again, and copy it whole."):
         names = zipfile.ZipFile(io.BytesIO(data)).namelist() if data.startswith(b"PK") else []

@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from rollbeam.acting.factory_fingerprint import digest
+from rollbeam.acting.factory_fingerprint import object_digest
 from rollbeam.acting.foreign.torch_runtime import gaussian_parameters, import_torch, inference, seeded
 from rollbeam.acting.policy_failure import PolicyFailure
 from rollbeam.episodes.nests import Array, Nest, map_nest
@@ -51,7 +51,7 @@ def weights_digest(module: Any) -> bytes:
     torch, hasher = import_torch(), hashlib.sha256()
     for name, value in (module.state_dict() | dict(module.named_buffers())).items():
         if not isinstance(value, torch.Tensor) or value.is_quantized:
-            hasher.update(digest((name, value)))
+            hasher.update(object_digest((name, value)))
             continue
         hasher.update(repr((name, value.dtype, tuple(value.shape))).encode())
         # As bytes, because numpy has no bfloat16.
@@ -59,7 +59,7 @@ def weights_digest(module: Any) -> bytes:
     return hasher.digest()
 
 
-class Snapshot:
+class ModuleCopy:
     """A factory for a module as it was when given. Unlike some modules, it can be sent to workers."""
 
     def __init__(self, module: Any) -> None:
@@ -84,10 +84,10 @@ class Snapshot:
 
     @functools.cached_property
     def fingerprint(self) -> bytes:
-        """It travels with the snapshot: a worker has no source for a class from the user's script."""
+        """A hash that is sent with the copy, as a worker has no source for a class in the user's script."""
         module = self()
         code = [part.code for part in module.modules() if hasattr(part, "code")]
-        return digest(code if isinstance(self._held, bytes) else module) + weights_digest(module)
+        return object_digest(code if isinstance(self._held, bytes) else module) + weights_digest(module)
 
 
 class ModuleFunction:

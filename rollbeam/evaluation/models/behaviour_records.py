@@ -16,7 +16,7 @@ from rollbeam.evaluation.models.records import (
     store,
     wanted_rows,
 )
-from rollbeam.evaluation.models.steps import Steps, refuse_rows
+from rollbeam.evaluation.models.steps import TransitionBatch, refuse_rows
 
 
 def _scored_variable(episodes: Episodes, space: Space) -> tuple[Array, Array]:
@@ -51,13 +51,13 @@ class BehaviourRecords(Records):
         fields = [("action", np.float64, (elements,)), ("has_raw", bool), ("held_out", bool)]
         super().__init__(spec, [*leaf_fields("obs", spec.observation), *fields])
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: TransitionBatch) -> None:
         self._watch(steps)
         rows = wanted_rows(self.spools, steps, np.ones(len(steps.t), bool))
         store(self.spools, steps, rows, behaviour_records(steps, self.spec, self.dtype, rows))
 
 
-def behaviour_records(steps: Steps, spec: Spec, dtype: np.dtype[np.void], rows: Array) -> Array:
+def behaviour_records(steps: TransitionBatch, spec: Spec, dtype: np.dtype[np.void], rows: Array) -> Array:
     records = np.zeros(len(rows), dtype)
     for place, leaf in enumerate(finite_observations(steps.episodes, spec.observation)):
         records[f"obs/{place}"] = leaf[rows]

@@ -13,7 +13,7 @@ _LARGEST_CLIPPED_SHARE, _LARGEST_ENDLESS_SHARE = 0.25, 0.01
 
 
 class FoldFit(NamedTuple):
-    """What one fold's model says of one policy."""
+    """One fold's fitted value of one policy, with the figures that the checks use."""
 
     value: float  # The mean over first observations.
     size: float  # The root mean square of its action values on the logs.
@@ -25,7 +25,10 @@ class FoldFit(NamedTuple):
 def value_report(
     kind: str, fits: Sequence[FoldFit], episodes: Array, remedy: str, unseen: float | None = None
 ) -> dict[str, Any]:
-    """`episodes` counts those of each fold, and `remedy` is for a fit that has not settled."""
+    """The checks of a fitted value model, as JSON.
+
+    `episodes` counts those of each fold, and `remedy` is for a fit that has not settled.
+    """
     values = [fit.value for fit in fits]
     size = max(*(fit.size for fit in fits), *map(abs, values), 1e-300)
     drift, gap = max(abs(fit.drift) for fit in fits) / size, (max(values) - min(values)) / size

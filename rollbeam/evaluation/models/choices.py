@@ -45,7 +45,10 @@ class Choices(NamedTuple):
 
 @dataclass(frozen=True)
 class ChoiceForm:
-    """`listed` holds every action if there are few, and is empty if the policy is sampled."""
+    """The form in which a target policy's actions are stored.
+
+    `listed` holds every action if there are few, and is empty if the policy is sampled.
+    """
 
     listed: tuple[tuple[int, ...], ...]
     elements: int

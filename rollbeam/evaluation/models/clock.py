@@ -12,7 +12,10 @@ _FEWEST_AT_A_LIMIT = 5
 
 @dataclass(frozen=True)
 class Clock:
-    """What values need to know of the step. `limit` is None if they do not depend on it."""
+    """The time features of a value network.
+
+    What values need to know of the step. `limit` is None if they do not depend on it.
+    """
 
     gamma: float
     limit: int | None

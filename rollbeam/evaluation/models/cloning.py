@@ -18,8 +18,8 @@ from rollbeam.evaluation.models.behaviour_records import BehaviourRecords, behav
 from rollbeam.evaluation.models.choices import nested, tensors_of
 from rollbeam.evaluation.models.minibatches import batch_rows, minibatches, reproducibly, slices
 from rollbeam.evaluation.models.records import observations
-from rollbeam.evaluation.models.spool import Spool
-from rollbeam.evaluation.models.steps import FOLDS, Steps
+from rollbeam.evaluation.models.spool import Reservoir
+from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch
 from rollbeam.learning.actions import ActionDistribution, ActionLayout
 from rollbeam.learning.features import Features
 from rollbeam.learning.networks import Encoder, mlp
@@ -67,7 +67,7 @@ class _Clone(nn.Module):
         return np.concatenate([np.zeros(0), *parts])
 
 
-def _first(spool: Spool, count: int, keep: Callable[[Array], Array]) -> Array:
+def _first(spool: Reservoir, count: int, keep: Callable[[Array], Array]) -> Array:
     found = np.zeros(0, spool.dtype)
     for chunk in spool.chunks():
         found = np.concatenate(
@@ -98,7 +98,7 @@ class ClonedBehaviour:
         nll = -float(np.average(means, weights=[len(spool) for spool in records.spools]))
         self.report: dict[str, Any] = {"kind": "neural", "nll": nll if math.isfinite(nll) else None}
 
-    def _fit(self, records: BehaviourRecords, spool: Spool, seed: int) -> _Clone:
+    def _fit(self, records: BehaviourRecords, spool: Reservoir, seed: int) -> _Clone:
         sample = _first(spool, self._checked, _trains)
         held_out = _first(spool, self._checked, lambda chunk: chunk["held_out"])
         if not len(sample) or not len(held_out):
@@ -127,7 +127,7 @@ class ClonedBehaviour:
                     break
         return best.network
 
-    def logp(self, steps: Steps) -> Array:
+    def logp(self, steps: TransitionBatch) -> Array:
         logp = np.empty(len(steps.t))
         for fold, clone in zip(reversed(FOLDS), self._clones, strict=True):
             rows = np.flatnonzero(steps.folds == fold)

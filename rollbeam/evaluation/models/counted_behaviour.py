@@ -7,7 +7,7 @@ import numpy as np
 from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array
 from rollbeam.evaluation.models.counts import Counts, codes_of, declared_size, places_in
-from rollbeam.evaluation.models.steps import FOLDS, Steps
+from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch
 
 # Krichevsky and Trofimov's estimator: half a visit for every action.
 _PRIOR_VISITS = 0.5
@@ -23,7 +23,7 @@ class CountedBehaviour:
         nll = -np.average(self._logp(folds, states, actions), weights=table["count"])
         self.report: dict[str, Any] = {"kind": "tabular", "nll": float(nll)}
 
-    def logp(self, steps: Steps) -> Array:
+    def logp(self, steps: TransitionBatch) -> Array:
         states = codes_of(steps.episodes.obs, self._spec.observation)
         return self._logp(steps.folds, states, codes_of(steps.episodes.actions, self._spec.action))
 

@@ -10,7 +10,7 @@ from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError, option
-from rollbeam.evaluation.models.steps import Steps
+from rollbeam.evaluation.models.steps import TransitionBatch
 
 # Past this many pairs of state and action, logs seldom fill a table.
 _MOST_DECLARED_PAIRS = 100_000
@@ -54,7 +54,7 @@ def places_in(known: Array, codes: Array) -> Array:
 
 
 class Counts:
-    """One row for each different transition in each fold, ordered by hash.
+    """Counts of transitions, with one row for each different transition in each fold, ordered by hash.
 
     `obs/N` and `actions/N` hold leaf N of the pair. `end_t` is the step of a terminal transition, else -1.
     """
@@ -64,7 +64,7 @@ class Counts:
         self._parts: list[dict[str, Array]] = []
         self._unmerged = 0
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: TransitionBatch) -> None:
         spec, episodes = self.spec, steps.episodes
         states, actions = (
             codes_of(steps.states.obs, spec.observation),

@@ -21,7 +21,7 @@ from rollbeam.evaluation.models.choices import ChoiceForm, reading_of
 from rollbeam.evaluation.models.counted_behaviour import CountedBehaviour
 from rollbeam.evaluation.models.counts import Counts, suits_a_table
 from rollbeam.evaluation.models.options import FitOptions, ModelValues
-from rollbeam.evaluation.models.steps import Steps, Timeline, in_sequence
+from rollbeam.evaluation.models.steps import Timeline, TransitionBatch, in_sequence
 from rollbeam.evaluation.models.tabular import CountedFolds, TabularValues
 from rollbeam.evaluation.models.value_records import ValueRecords, first_step
 
@@ -34,13 +34,13 @@ _READING_SHARE = 0.05
 class _Values(Protocol):
     report: dict[str, Any]
 
-    def values(self, policy: Policy, steps: Steps) -> ModelValues: ...
+    def values(self, policy: Policy, steps: TransitionBatch) -> ModelValues: ...
 
 
 class _Behaviour(Protocol):
     report: dict[str, Any]
 
-    def logp(self, steps: Steps) -> Array: ...
+    def logp(self, steps: TransitionBatch) -> Array: ...
 
 
 class FittedModels:
@@ -55,13 +55,17 @@ class FittedModels:
         """For the policy at `position` in the fit. A recurrent one needs pieces that start at step 0."""
         if not episodes.num_steps:
             return ModelValues(*np.zeros((3, 0)))
-        return self._values[position].values(policy, Steps(episodes, self._options))
+        return self._values[position].values(policy, TransitionBatch(episodes, self._options))
 
     def behaviour_logp(self, episodes: Episodes) -> Array:
         """Per row, over the same variable as `score_actions`."""
         if self._behaviour is None:
             raise UsageError("the logging policy was not fitted", "Ask for it in the options.")
-        return self._behaviour.logp(Steps(episodes, self._options)) if episodes.num_steps else np.zeros(0)
+        return (
+            self._behaviour.logp(TransitionBatch(episodes, self._options))
+            if episodes.num_steps
+            else np.zeros(0)
+        )
 
 
 def fit_models(
@@ -105,11 +109,11 @@ def fit_models(
         ]
         whole = any(policy.is_recurrent for policy in loaded)
         for batch in in_sequence(_alike(itertools.chain([first], remaining), spec), whole=whole):
-            steps = Steps(batch, options)
+            steps = TransitionBatch(batch, options)
             for reader in readers:
                 reader.add(steps)
             if counts is not None:
-                counts.add(Steps(batch, options, past_cuts=True))
+                counts.add(TransitionBatch(batch, options, past_cuts=True))
 
         def progress(job: int, share: float) -> None:
             advance(_READING_SHARE + (1 - _READING_SHARE) * (job + share) / max(len(groups) + clones, 1))

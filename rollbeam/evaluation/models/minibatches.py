@@ -7,13 +7,16 @@ import numpy as np
 import torch
 
 from rollbeam.episodes.nests import Array
-from rollbeam.evaluation.models.spool import Spool
+from rollbeam.evaluation.models.spool import Reservoir
 from rollbeam.learning.features import Features
 
 
 @contextlib.contextmanager
 def reproducibly(seed: int) -> Iterator[None]:
-    """One thread and a private seed: small networks gain nothing from more, and sums keep their order."""
+    """Run torch so that a fit gives the same numbers every time.
+
+    One thread and a private seed: small networks gain nothing from more, and sums keep their order.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -35,7 +38,7 @@ def slices(rows: int, features: Features) -> Iterator[slice]:
 
 
 def minibatches(
-    spool: Spool, size: int, seed: int, keep: Callable[[Array], Array] | None = None
+    spool: Reservoir, size: int, seed: int, keep: Callable[[Array], Array] | None = None
 ) -> Iterator[Array]:
     """Epoch after epoch, without end. `keep` marks the records to use, and must mark at least one."""
     rng = np.random.default_rng(seed % 2**63)

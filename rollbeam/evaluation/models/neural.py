@@ -20,7 +20,7 @@ from rollbeam.evaluation.models.options import FitOptions, ModelValues
 from rollbeam.evaluation.models.q_network import QNetwork, States
 from rollbeam.evaluation.models.records import finite_observations, observations
 from rollbeam.evaluation.models.soap import Soap
-from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline, step_keys
+from rollbeam.evaluation.models.steps import FOLDS, Timeline, TransitionBatch, step_keys
 from rollbeam.evaluation.models.value_records import ValueRecords
 from rollbeam.learning.schedules import Schedule
 from rollbeam.learning.target_network import TargetNetwork
@@ -122,7 +122,7 @@ class _Fit:
 
 
 class NeuralValues:
-    """One policy's head of each fold's network."""
+    """One policy's fitted values, from its head of each fold's network."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class NeuralValues:
         self._networks, self._head, self._form, self._seed, self.report = networks, head, form, seed, report
 
     @inference()
-    def values(self, policy: Policy, steps: Steps) -> ModelValues:
+    def values(self, policy: Policy, steps: TransitionBatch) -> ModelValues:
         states, head = steps.states, self._head
         finite_observations(states, policy.observation_space)
         choices = self._form.choices(policy, states, _SCORING_DRAWS, step_keys(states, self._seed))
@@ -160,7 +160,7 @@ class NeuralValues:
 def fit_values(
     records: ValueRecords, timeline: Timeline, options: FitOptions, advance: Callable[[float], None]
 ) -> list[NeuralValues]:
-    """One model for each of the records' policies."""
+    """Fit a value model for each of the records' policies."""
     clock = Clock.of(timeline, options.gamma)
     usual = int(np.clip(round(_UPDATES_PER_STEP * clock.horizon, -2), _FEWEST_UPDATES, _MOST_UPDATES))
     updates = options.updates or usual

@@ -17,7 +17,7 @@ class FitOptions:
 
 
 class ModelValues(NamedTuple):
-    """float64, one per row."""
+    """A value model's outputs, as float64 with one per row."""
 
     q: Array  # Of the logged action.
     v: Array  # The mean of the same q under the policy, at obs.

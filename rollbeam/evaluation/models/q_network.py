@@ -79,7 +79,9 @@ class States(NamedTuple):
 
 
 class QNetwork(nn.Module):
-    """For each policy, the state gives a constant and a weight for each feature of the action.
+    """A Q network with a head for each policy.
+
+    For each policy, the state gives a constant and a weight for each feature of the action.
 
     So the mean over a policy takes one pass. Outputs are scaled by the share of the time that is left.
     """

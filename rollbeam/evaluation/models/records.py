@@ -12,8 +12,8 @@ from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError, mapped, option
 from rollbeam.evaluation.models.choices import tensors_of
 from rollbeam.evaluation.models.ranges import Ranges
-from rollbeam.evaluation.models.spool import Spool
-from rollbeam.evaluation.models.steps import FOLDS, Steps, refuse_rows
+from rollbeam.evaluation.models.spool import Reservoir
+from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch, refuse_rows
 from rollbeam.learning.features import Features
 
 # For each fold. A default fit draws about as many rows as this, so more would go unused.
@@ -48,7 +48,7 @@ def _refuse_text(spec: Spec) -> None:
 
 
 class Records:
-    """A spool for each fold."""
+    """Fixed-size records of transitions, with a reservoir for each fold."""
 
     def __init__(self, spec: Spec, fields: list[tuple[Any, ...]]) -> None:
         _refuse_text(spec)
@@ -56,25 +56,25 @@ class Records:
         Features(spec.action, "action")
         self.spec, self.dtype = spec, np.dtype(fields, align=True)
         capacity = max(min(_MOST_ROWS, _MOST_BYTES // self.dtype.itemsize), 1)
-        self.spools = [Spool(self.dtype, capacity) for _ in FOLDS]
+        self.spools = [Reservoir(self.dtype, capacity) for _ in FOLDS]
         self.observed, self.taken = Ranges(spec.observation, vectors=False), Ranges(spec.action, vectors=True)
 
     def close(self) -> None:
         for spool in self.spools:
             spool.close()
 
-    def _watch(self, steps: Steps) -> None:
+    def _watch(self, steps: TransitionBatch) -> None:
         self.observed.add(steps.episodes.obs)
         self.taken.add(steps.episodes.actions)
 
 
-def wanted_rows(spools: list[Spool], steps: Steps, usable: Array) -> Array:
+def wanted_rows(spools: list[Reservoir], steps: TransitionBatch, usable: Array) -> Array:
     for fold, spool in zip(FOLDS, spools, strict=True):
         usable = usable & ((steps.folds != fold) | spool.wants(steps.keys))
     return np.flatnonzero(usable)
 
 
-def store(spools: list[Spool], steps: Steps, rows: Array, records: Array) -> None:
+def store(spools: list[Reservoir], steps: TransitionBatch, rows: Array, records: Array) -> None:
     for fold, spool in zip(FOLDS, spools, strict=True):
         own = steps.folds[rows] == fold
         spool.add(steps.keys[rows[own]], records[own])

@@ -44,7 +44,10 @@ class _Basis:
 
 
 class Soap:
-    """Each parameter comes with a factor for its learning rate. Gradients are clipped by their joint norm."""
+    """The SOAP optimiser.
+
+    Each parameter comes with a factor for its learning rate. Gradients are clipped by their joint norm.
+    """
 
     def __init__(self, parameters: list[tuple[Tensor, float]], lr: Schedule, max_norm: float) -> None:
         self._parameters, self._factors = [p for p, _ in parameters], [factor for _, factor in parameters]

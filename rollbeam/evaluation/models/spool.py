@@ -12,7 +12,7 @@ from rollbeam.errors import StorageError, describe
 CHUNK_BYTES = 64 << 20
 
 
-class Spool:
+class Reservoir:
     """Keeps the `capacity` records with the lowest keys. Keys are hashes, so that is a uniform sample."""
 
     def __init__(self, dtype: np.dtype[np.void], capacity: int) -> None:

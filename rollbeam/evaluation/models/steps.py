@@ -21,7 +21,7 @@ _SALT = 0x666F6C64
 
 
 def episode_keys(ids: pa.Array, seed: int) -> Array:
-    """The lowest bit of each is the episode's fold."""
+    """A hash for each episode, whose lowest bit is the episode's fold."""
     return hash_ids(ids, seed ^ _SALT)
 
 
@@ -50,7 +50,7 @@ def single_steps(episodes: Episodes, rows: Array) -> Episodes:
     return Episodes(episodes.spec, ids, episodes.t[rows], offsets, endings, episodes.steps.take(rows))
 
 
-class Steps:
+class TransitionBatch:
     """The rows of a batch, and `states`: the same pieces, with one more row where a final observation counts.
 
     `here` is each row's place in `states`, and `following` that of its next observation, or -1.
@@ -113,7 +113,10 @@ class Steps:
 
 
 def in_sequence(batches: Iterable[Episodes], *, whole: bool) -> Iterator[Episodes]:
-    """Each episode's pieces together. Where a large one is still cut, its next observation is filled in."""
+    """Yield batches with each episode's pieces together.
+
+    Where a large episode is still cut, its next observation is filled in.
+    """
     held = None
     for batch in gathered(batches, cut=not whole):
         if held is not None:
@@ -145,7 +148,7 @@ class Timeline:
         self.steps = 0
         self._arrivals: Counter[int] = Counter()
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: TransitionBatch) -> None:
         episodes = steps.episodes
         self.steps += episodes.num_steps
         self.terminal.update(steps.t[steps.terminal].tolist())

@@ -16,7 +16,7 @@ from rollbeam.errors import UsageError
 from rollbeam.evaluation.models.checks import FoldFit, value_report
 from rollbeam.evaluation.models.counts import Counts, codes_of, places_in, use_a_network
 from rollbeam.evaluation.models.options import FitOptions, ModelValues
-from rollbeam.evaluation.models.steps import FOLDS, Steps, Timeline
+from rollbeam.evaluation.models.steps import FOLDS, Timeline, TransitionBatch
 
 _TOLERANCE = 1e-13
 _MOST_SWEEPS, _MOST_VALUES = 50_000, 8_000_000
@@ -256,7 +256,7 @@ class TabularValues:
             unseen=float(np.mean([solution.unseen for solution in self._solutions])),
         )
 
-    def values(self, policy: Policy, steps: Steps) -> ModelValues:
+    def values(self, policy: Policy, steps: TransitionBatch) -> ModelValues:
         states = codes_of(steps.states.obs, self._spec.observation)
         actions, t = codes_of(steps.episodes.actions, self._spec.action), steps.states.t
         q, v = np.empty(len(actions)), np.empty(len(states))

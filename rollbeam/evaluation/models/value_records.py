@@ -20,8 +20,8 @@ from rollbeam.evaluation.models.records import (
     store,
     wanted_rows,
 )
-from rollbeam.evaluation.models.spool import CHUNK_BYTES, Spool
-from rollbeam.evaluation.models.steps import FOLDS, Steps, single_steps, step_keys
+from rollbeam.evaluation.models.spool import CHUNK_BYTES, Reservoir
+from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch, single_steps, step_keys
 
 _TRAINING_DRAWS = 2
 _MOST_STARTS = 1024
@@ -48,14 +48,14 @@ class ValueRecords(Records):
         super().__init__(spec, fields)
         self.policies, self.form, self._seed = policies, form, options.seed
         capacity = max(min(_MOST_STARTS, CHUNK_BYTES // 4 // self.dtype.itemsize), 1)
-        self.starts = [Spool(self.dtype, capacity) for _ in FOLDS]
+        self.starts = [Reservoir(self.dtype, capacity) for _ in FOLDS]
 
     def close(self) -> None:
         super().close()
         for spool in self.starts:
             spool.close()
 
-    def add(self, steps: Steps) -> None:
+    def add(self, steps: TransitionBatch) -> None:
         self._watch(steps)
         rewards, episodes, states = steps.rewards, steps.episodes, steps.states
         found = finite_observations(states, self.spec.observation)
@@ -95,7 +95,7 @@ class ValueRecords(Records):
         for spools in (self.spools, self.starts):
             for fold in FOLDS:
                 with contextlib.closing(spools[fold]) as unanswered:
-                    spools[fold] = Spool(self.dtype, max(len(unanswered), 1))
+                    spools[fold] = Reservoir(self.dtype, max(len(unanswered), 1))
                     for chunk in unanswered.chunks():
                         self._answer(chunk)
                         spools[fold].add(chunk["key"].copy(), chunk)

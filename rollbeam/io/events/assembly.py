@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollbeam.episodes.runs import Runs
+from rollbeam.episodes.runs import StepSet
 from rollbeam.io.events.dead_letters import DeadLetter
 
 DAY = 86_400_000_000
@@ -37,10 +37,10 @@ class Bag(Protocol):
 
 
 @dataclass
-class Progress:
-    """The small part of the state, which every event reads."""
+class AssemblyState:
+    """The small part of an episode's state in a stream, which every event reads."""
 
-    accepted: Runs = field(default_factory=Runs)
+    accepted: StepSet = field(default_factory=StepSet)
     length: int | None = None
     sent_until: int = 0  # One past the highest step that went out.
     held_steps: int = 0
@@ -52,7 +52,7 @@ class Progress:
 class Assembly:
     """Takes an episode's events in any order, and lets each step out once, in lists sorted by step."""
 
-    def __init__(self, eps_id: str, progress: Progress, held: Bag, digests: Bag, timeout: int) -> None:
+    def __init__(self, eps_id: str, progress: AssemblyState, held: Bag, digests: Bag, timeout: int) -> None:
         self._id, self._held, self._digests, self._timeout = eps_id, held, digests, timeout
         self.progress = progress
 

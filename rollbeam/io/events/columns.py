@@ -27,7 +27,7 @@ _FLAG = Tensor("bool", ())
 _MOST_LEAVES = 1024
 
 
-class Step(NamedTuple):
+class StepEvent(NamedTuple):
     """A checked event. `values` has a nest of one row for each column that is not null."""
 
     eps_id: str
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
     @property
     def digest(self) -> bytes:
-        """Of the row, so that it does not depend on how the event was spelled."""
+        """A hash of the row, which does not depend on how the event was spelled."""
         digest = hashlib.blake2b(bytes([self.ending]), digest_size=8)
         for name in sorted(self.values):
             digest.update(repr(name).encode())
@@ -55,7 +55,10 @@ def _at(eps_id: str, t: int) -> Iterator[None]:
 
 
 class EventColumns:
-    """`schema` holds for every batch, but for the optional columns. No event may have one of `tags`."""
+    """The columns of a stream, which checks events against them and makes batches of them.
+
+    `schema` holds for every batch, but for the optional columns. No event may have one of `tags`.
+    """
 
     def __init__(self, schema: RowSchema, tags: Collection[str] = ()) -> None:
         self.schema = schema
@@ -75,8 +78,11 @@ class EventColumns:
                 self._spaces.setdefault(wider, with_floats(space))
                 self._types.setdefault(wider, arrow_type(with_floats(space)))
 
-    def read(self, event: bytes) -> Step:
-        """Raises: DataError: The event is malformed, or does not fit."""
+    def read(self, event: bytes) -> StepEvent:
+        """Check an event against the columns.
+
+        Raises DataError if it is malformed or does not fit.
+        """
         eps_id, t, fields = parse(event)
         with _at(eps_id, t):
             ending = _ending(*(fields.pop(name, False) for name in _FLAGS))
@@ -85,7 +91,7 @@ class EventColumns:
             check_choices(values["actions"], self.schema.spec.action, "actions")
             if "rewards" in values and np.isnan(values["rewards"][0]):
                 raise DataError("rewards is NaN", "Send a number, or null if it is unknown.")
-        return Step(eps_id, t, ending, values)
+        return StepEvent(eps_id, t, ending, values)
 
     def _placed(self, name: str, value: Any) -> tuple[str, Nest]:
         """The column that takes the value, and the value in its type."""
@@ -110,7 +116,7 @@ class EventColumns:
             value = microseconds(value)
         return fitted(value, self._spaces[name], name)
 
-    def batch(self, steps: Sequence[Step]) -> Episodes:
+    def batch(self, steps: Sequence[StepEvent]) -> Episodes:
         """Each run of consecutive steps becomes a piece."""
         columns = {}
         for name, kind in self._types.items():

@@ -13,7 +13,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spaces import same_values
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.events.columns import EventColumns, Step, event_types, has_dtype, inferred_schema
+from rollbeam.io.events.columns import EventColumns, StepEvent, event_types, has_dtype, inferred_schema
 from rollbeam.io.log import CommitLog
 from rollbeam.io.records import check_stored_version, json_lines, schema_from_json, schema_to_json
 from rollbeam.io.storage import Location
@@ -32,10 +32,10 @@ class EventReader:
     tags: tuple[str, ...] = ()
     columns: EventColumns | None = None
 
-    def read(self, events: Sequence[bytes]) -> list[Step | str]:
+    def read(self, events: Sequence[bytes]) -> list[StepEvent | str]:
         """For each event its step, or the reason why it is refused."""
         columns = self.columns = self.columns or self._settled(events)
-        results: list[Step | str] = []
+        results: list[StepEvent | str] = []
         for event in events:
             try:
                 results.append((columns or self._suggested(event)).read(event))

@@ -96,7 +96,7 @@ def fitted(value: Any, space: Space, name: str) -> Nest:
 
 
 def check_choices(values: Nest, space: Space, name: str) -> None:
-    """A choice that does not exist would be evaluated as one that the policy never makes."""
+    """Refuse a choice outside its space, which would be evaluated as one that the policy never makes."""
     if isinstance(space, DictOf | TupleOf):
         for key, member in space.members if isinstance(space, DictOf) else enumerate(space.members):
             check_choices(values[key], member, f"{name}.{key}")
@@ -144,7 +144,7 @@ def info_text(value: Any) -> str:
 
 
 def microseconds(value: Any) -> int:
-    """Since 1970, from Unix seconds or ISO 8601 text, which means UTC unless it has a zone."""
+    """Microseconds since 1970, from Unix seconds or ISO 8601 text. Text without a zone means UTC."""
     try:
         if isinstance(value, str):
             moment = datetime.datetime.fromisoformat(value)

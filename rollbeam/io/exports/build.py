@@ -17,10 +17,10 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import STEP_COLUMNS
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.committed import open_committed
-from rollbeam.io.exports.contract import Contents, Writer, export_instead, lacks_value
+from rollbeam.io.exports.contract import ExportContents, Writer, export_instead, lacks_value
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
-from rollbeam.io.exports.snapshot import METADATA, Built, Snapshot
+from rollbeam.io.exports.outlet import ExportFiles
+from rollbeam.io.exports.snapshot import METADATA, Built, ExportTarget
 from rollbeam.io.formats.registry import format_class, format_names
 from rollbeam.io.ledger import Totals
 from rollbeam.io.parquet import with_next_observations
@@ -30,8 +30,8 @@ from rollbeam.io.storage import Location
 
 
 @dataclass(frozen=True)
-class Rows:
-    """The files that `state` lists below `root`, whether published or staged."""
+class ExportSource:
+    """The rows to export: the files that `state` lists below `root`, whether published or staged."""
 
     root: Location
     state: LogState
@@ -45,7 +45,7 @@ class Rows:
             if len(batch):
                 yield batch
 
-    def contents(self, schema: RowSchema, *, whole_only: bool) -> Contents:
+    def contents(self, schema: RowSchema, *, whole_only: bool) -> ExportContents:
         optional = [name for name in schema.fields.names if name not in STEP_COLUMNS]
         gaps: set[str] = set()
         for batch in self.batches(optional, whole_only=whole_only) if optional else ():
@@ -58,7 +58,7 @@ class Rows:
             or _has_other_format(self.state.sources.values())
             or self._has_unmarked_file()
         )
-        return Contents(schema, gaps, origins, received)
+        return ExportContents(schema, gaps, origins, received)
 
     def _has_unmarked_file(self) -> bool:
         for file in self.state.files:
@@ -83,7 +83,7 @@ def _has_other_format(sources: Iterable[Json]) -> bool:
 
 @dataclass(frozen=True)
 class Written:
-    """What an export holds, for its summary. `details` are the format's own keys."""
+    """The counts of a finished export, for its summary. `details` are the format's own keys."""
 
     totals: Totals
     left_out: int
@@ -94,7 +94,7 @@ class Written:
 
 
 def build(
-    rows: Rows,
+    rows: ExportSource,
     options: ExportOptions,
     summarise: Callable[[Written], Json],
     *,
@@ -103,22 +103,22 @@ def build(
     advance: Callable[[int], None] = lambda steps: None,
 ) -> Built:
     """Stage the export under a fresh name, with the files `beside` it. A failure leaves nothing."""
-    snapshot, attempt = Snapshot(options), f"files-{uuid.uuid4().hex}"
+    snapshot, attempt = ExportTarget(options), f"files-{uuid.uuid4().hex}"
     staged = snapshot.staging / attempt
     try:
         with _scratch(staged) as scratch:
-            outlet = Outlet(staged, scratch, options.destination.name if options.is_one_file else None)
+            output = ExportFiles(staged, scratch, options.destination.name if options.is_one_file else None)
             for name, content in beside:
-                outlet.add_bytes(content, name)
-            summary = summarise(_write(rows, options, outlet, advance))
+                output.add_bytes(content, name)
+            summary = summarise(_write(rows, options, output, advance))
             if not options.is_one_file:
                 document = {"id": attempt, **summary}
-                outlet.add_bytes(json.dumps(document, indent=2).encode(), METADATA)
+                output.add_bytes(json.dumps(document, indent=2).encode(), METADATA)
     except BaseException:
         with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
             snapshot.clear(attempt)
         raise
-    return Built(attempt, request, outlet.files, summary)
+    return Built(attempt, request, output.files, summary)
 
 
 @contextlib.contextmanager
@@ -136,14 +136,16 @@ def _scratch(staged: Location) -> Iterator[str]:
         ) from error
 
 
-def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable[[int], None]) -> Written:
-    kind, state, others = options.writer, rows.state, len(outlet.files)
+def _write(
+    rows: ExportSource, options: ExportOptions, output: ExportFiles, advance: Callable[[int], None]
+) -> Written:
+    kind, state, others = options.writer, rows.state, len(output.files)
     if state.schema is None or not state.files:
         raise DataError("there are no rows to export", "Check the source.", place=options.destination)
     kind.check_spec(state.schema.spec)
     whole_only = not kind.holds_open_episodes
     contents = rows.contents(state.schema, whole_only=whole_only)
-    with contextlib.closing(outlet), contextlib.closing(kind(options, contents, outlet)) as writer:
+    with contextlib.closing(output), contextlib.closing(kind(options, contents, output)) as writer:
         ended = 0
         for batch in _with_every_new_obs(gathered(rows.batches(None, whole_only=whole_only), cut=True)):
             kind.check_rows(batch)
@@ -152,12 +154,12 @@ def _write(rows: Rows, options: ExportOptions, outlet: Outlet, advance: Callable
             advance(batch.num_steps)
         episodes = ended - writer.left_out + _account_for_unfinished(writer, state)
         details = writer.finish() or {}
-        outlet.add_opened()
+        output.add_opened()
     if not episodes:
         cause = " ".join([f"{kind.name} can hold none of the episodes.", *writer.left_out_because])
         remedy = export_instead(lambda other: other.holds_open_episodes)
         raise DataError(cause, remedy, place=options.destination)
-    files = outlet.files[others:]
+    files = output.files[others:]
     totals, size = replace(writer.totals, episodes=episodes), sum(file.bytes for file in files)
     return Written(totals, writer.left_out, len(files), size, details, writer.warnings)
 

@@ -15,7 +15,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, option
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.formats.options import NoOptions, typed_options
 from rollbeam.io.formats.registry import writable_formats, writer_class
 from rollbeam.io.ledger import Totals
@@ -23,8 +23,8 @@ from rollbeam.io.records import Json
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What is known of all the rows before the first is written.
+class ExportContents:
+    """The columns and origins of the rows to export, which a writer is told before the first row.
 
     `gaps` names the optional columns that lack a value somewhere; `origins` says what wrote the rows.
     `has_received_actions` says that some rows are known to hold what the environment received.
@@ -60,8 +60,8 @@ class Writer(abc.ABC):
     holds_unknown_steps: ClassVar[bool] = False
     needs_final_observation: ClassVar[bool] = False
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        self.options, self.contents, self.outlet = options, contents, outlet
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        self.options, self.contents, self.output = options, contents, output
         self.format_options: Any = typed_options(self.Options, options.format_options)
         self.totals = Totals()
         self.left_out = 0
@@ -117,7 +117,7 @@ class Writer(abc.ABC):
 
     def open(self, name: str) -> IO[bytes]:
         """The binary file `name` of the export. Asking again gives the same file, and Rollbeam closes it."""
-        return self.outlet.open(name)
+        return self.output.open(name)
 
     def add(self, batch: Episodes) -> None:
         self.write(batch)

@@ -6,24 +6,24 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError
-from rollbeam.io.exports.contract import Contents, Writer, lacks_value
+from rollbeam.io.exports.contract import ExportContents, Writer, lacks_value
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.records import Json
 
 
 class D4rlWriter(Writer):
     suffixes = (".hdf5", ".h5")
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
         self._infos = info_columns(self)
         if "action_logp" in self._infos and "action_log_probs" not in self._infos:
             self._infos["action_log_probs"] = self._infos.pop("action_logp")
         self._has_next = True
         self._ended_twice = 0
-        self._file = Hdf5File(self.name, outlet.new_path())
+        self._file = Hdf5File(self.name, output.new_path())
 
     @classmethod
     def check_installed(cls) -> None:
@@ -70,7 +70,7 @@ class D4rlWriter(Writer):
                 f"{self._ended_twice:,} of the episodes were both terminated and truncated. They are marked "
                 "as terminal only, since d3rlpy refuses a row with both flags."
             )
-        self.outlet.add_data(self._file.finish(), "dataset.hdf5")
+        self.output.add_data(self._file.finish(), "dataset.hdf5")
         return {}
 
     def close(self) -> None:

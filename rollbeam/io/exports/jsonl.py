@@ -17,10 +17,10 @@ from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError
-from rollbeam.io.exports.contract import Contents, Writer
+from rollbeam.io.exports.contract import ExportContents, Writer
 from rollbeam.io.exports.extras import plain_space
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.exports.rotation import LineFiles
 from rollbeam.io.records import Json
 
@@ -33,9 +33,9 @@ class JsonLinesWriter(Writer):
     suffixes = (".jsonl", ".ndjson")
     rotates = holds_open_episodes = holds_unknown_rewards = holds_unknown_steps = True
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
-        self._files = LineFiles(options, outlet, ".jsonl")
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
+        self._files = LineFiles(options, output, ".jsonl")
 
     @classmethod
     def check_spec(cls, spec: Spec) -> None:

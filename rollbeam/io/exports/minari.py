@@ -15,11 +15,11 @@ from rollbeam.episodes.nests import Nest
 from rollbeam.episodes.spaces import Tensor, Text, leaf_spaces
 from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError, option
-from rollbeam.io.exports.contract import Contents
+from rollbeam.io.exports.contract import ExportContents
 from rollbeam.io.exports.hdf5 import Hdf5File, import_h5py, info_columns, unusable_name
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
-from rollbeam.io.exports.sequences import SequenceWriter, Stretch
+from rollbeam.io.exports.outlet import ExportFiles
+from rollbeam.io.exports.sequences import EpisodeSlice, SequenceWriter
 from rollbeam.io.records import Json
 from rollbeam.io.storage import Location
 
@@ -28,11 +28,11 @@ MINARI_VERSION = "0.5.4"
 
 
 class MinariWriter(SequenceWriter):
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
         self._infos = info_columns(self)
         self._episodes = 0
-        self._file = Hdf5File(self.name, outlet.new_path())
+        self._file = Hdf5File(self.name, output.new_path())
 
     @classmethod
     def check_installed(cls) -> None:
@@ -51,7 +51,7 @@ class MinariWriter(SequenceWriter):
         infos = {name: extra.values(batch) for name, extra in self._infos.items()}
         return {"actions": batch.actions, "rewards": batch.rewards, **({"infos": infos} if infos else {})}
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: EpisodeSlice) -> None:
         group, ends = (
             self._file.root.require_group(f"episode_{self._episodes}"),
             stretch.ending != Ending.OPEN,
@@ -84,7 +84,7 @@ class MinariWriter(SequenceWriter):
                 "Minari needs spaces, which the source does not declare, so they span each type's whole "
                 f"range. Give the real ones with {option('spaces', 'ENV')}."
             )
-        self.outlet.add_data(self._file.finish(), "main_data.hdf5")
+        self.output.add_data(self._file.finish(), "main_data.hdf5")
         metadata = {
             "dataset_id": dataset_id,
             "minari_version": MINARI_VERSION,
@@ -92,12 +92,12 @@ class MinariWriter(SequenceWriter):
             "jpeg_encoding": False,
             "total_episodes": self._episodes,
             "total_steps": self.totals.steps,
-            "dataset_size": round(self.outlet.files[-1].bytes / 1e6, 1),
+            "dataset_size": round(self.output.files[-1].bytes / 1e6, 1),
             "observation_space": json.dumps(_described(to_gymnasium(spec.observation))),
             "action_space": json.dumps(_described(to_gymnasium(spec.action))),
             **self._environment(),
         }
-        self.outlet.add_bytes(json.dumps(metadata).encode(), "data/metadata.json")
+        self.output.add_bytes(json.dumps(metadata).encode(), "data/metadata.json")
         return {}
 
     def _environment(self) -> Json:

@@ -11,15 +11,21 @@ from rollbeam.io.storage import Location
 
 
 class StagedFile(NamedTuple):
-    """`name` is its path both below its attempt's folder and, once published, below the snapshot's."""
+    """One finished file of an export.
+
+    `name` is its path both below its attempt's folder and, once published, below the snapshot's.
+    """
 
     name: str
     bytes: int
     sha256: str
 
 
-class Outlet:
-    """`only_name` replaces the writer's own name for its file, when the destination is one file."""
+class ExportFiles:
+    """The files of one attempt at an export, as they go to staging.
+
+    `only_name` replaces the writer's own name for its file, when the destination is one file.
+    """
 
     def __init__(self, staged: Location, scratch: str, only_name: str | None) -> None:
         self._staged, self._scratch, self._only_name = staged, scratch, only_name

@@ -10,12 +10,12 @@ from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.errors import DataError
-from rollbeam.io.exports.contract import Contents
+from rollbeam.io.exports.contract import ExportContents
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.exports.rllib_actions import ModuleColumns, reading_advice
 from rollbeam.io.exports.rotation import ParquetFiles
-from rollbeam.io.exports.sequences import SequenceWriter, Stretch
+from rollbeam.io.exports.sequences import EpisodeSlice, SequenceWriter
 from rollbeam.io.msgpack_arrays import encode_array
 from rollbeam.io.records import Json
 
@@ -29,18 +29,18 @@ class RllibEpisodesWriter(SequenceWriter):
     suffixes = (".parquet",)
     rotates = True
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
         self._columns = ModuleColumns(self)
         self._stretches: list[dict[str, Nest]] = []
         self._cells: list[bytes] = []
         self._stretch_bytes = self._cell_bytes = self._episodes = 0
-        self._files = ParquetFiles(options, outlet)
+        self._files = ParquetFiles(options, output)
 
     def arrays(self, batch: Episodes) -> dict[str, Nest]:
         return {"rewards": batch.rewards, **self._columns.arrays(batch)}
 
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: EpisodeSlice) -> None:
         self._stretches.append(stretch.columns)
         self._stretch_bytes += sum(leaf.nbytes for leaf in leaves(stretch.columns))
         self._check_size(stretch, self._stretch_bytes)
@@ -60,7 +60,7 @@ class RllibEpisodesWriter(SequenceWriter):
     def abandon(self) -> None:
         self._stretches, self._stretch_bytes = [], 0
 
-    def _check_size(self, stretch: Stretch, size: int) -> None:
+    def _check_size(self, stretch: EpisodeSlice, size: int) -> None:
         if size > MAX_EPISODE_BYTES:
             raise DataError(
                 f"it takes more than {MAX_EPISODE_BYTES:,} bytes, the limit for one cell of {self.name}",
@@ -68,7 +68,7 @@ class RllibEpisodesWriter(SequenceWriter):
                 place=f"episode {stretch.eps_id}",
             )
 
-    def _state(self, last: Stretch, columns: dict[str, Nest]) -> Json:
+    def _state(self, last: EpisodeSlice, columns: dict[str, Nest]) -> Json:
         steps, outputs = last.first_t + last.length, dict(columns)
         texts = outputs.pop("infos", None)
         infos = [{}] * steps if texts is None else [self._info(text) for text in texts]

@@ -17,9 +17,9 @@ from rollbeam.episodes.spaces import Space, Tensor, Text
 from rollbeam.episodes.spec import PIECE_COLUMNS
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import UsageError, option
-from rollbeam.io.exports.contract import Contents, Writer, lacks_value
+from rollbeam.io.exports.contract import ExportContents, Writer, lacks_value
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.exports.rllib_actions import ModuleColumns, reading_advice
 from rollbeam.io.exports.rotation import ParquetFiles
 from rollbeam.io.formats.rllib.columns import EXPORTED_MARK
@@ -50,8 +50,8 @@ class RllibRowsWriter(Writer):
     def advice(cls, summary: Json) -> list[str]:
         return reading_advice(summary)
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
         self._columns, spec = ModuleColumns(self), contents.schema.spec
         spaces = {"obs": spec.observation, "new_obs": spec.observation, "actions": spec.action}
         spaces |= {name: extra.space for name, extra in self._columns.extras.items()}
@@ -66,7 +66,7 @@ class RllibRowsWriter(Writer):
             packed |= {"obs", "new_obs"}
         self._packed = [name for name in spaces if name in packed]
         self._lacks_new_obs = False
-        self._files = ParquetFiles(options, outlet)
+        self._files = ParquetFiles(options, output)
 
     def write(self, batch: Episodes) -> None:
         for part in batch.split(_SLICE_BYTES):

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.rolling import FOOTER_BYTES_PER_CHUNK, RollingPolicy, parquet_bytes
 
 
 class RotatingFiles(abc.ABC):
     """Writes rows to numbered files, and begins the next where the rolling policy says."""
 
-    def __init__(self, options: ExportOptions, outlet: Outlet, suffix: str) -> None:
-        self._outlet, self._suffix = outlet, suffix
+    def __init__(self, options: ExportOptions, output: ExportFiles, suffix: str) -> None:
+        self._output, self._suffix = output, suffix
         self._policy = RollingPolicy() if options.is_one_file else RollingPolicy.of(options.writing)
         self._sink: Any = None
         self._path = ""
@@ -45,7 +45,7 @@ class RotatingFiles(abc.ABC):
                 wanted, self._rows, self._size, functools.partial(self._measure, rows)
             )
             if self._sink is None:
-                count, self._path = max(count, 1), self._outlet.new_path()
+                count, self._path = max(count, 1), self._output.new_path()
                 self._sink = pa.OSFile(self._path, "wb")
                 guess = 2 * count  # So that small files do not each measure all the remaining rows.
             if count:
@@ -59,7 +59,7 @@ class RotatingFiles(abc.ABC):
         """Hand over the current file."""
         if self._sink is not None:
             self._end()
-            self._outlet.add_data(self._path, f"part-{self._files:06d}{self._suffix}")
+            self._output.add_data(self._path, f"part-{self._files:06d}{self._suffix}")
             self._sink, self._rows, self._files = None, 0, self._files + 1
 
     def close(self) -> None:
@@ -85,8 +85,8 @@ class LineFiles(RotatingFiles):
 class ParquetFiles(RotatingFiles):
     """Takes record batches of one schema, in which each column is one Parquet column."""
 
-    def __init__(self, options: ExportOptions, outlet: Outlet) -> None:
-        super().__init__(options, outlet, ".parquet")
+    def __init__(self, options: ExportOptions, output: ExportFiles) -> None:
+        super().__init__(options, output, ".parquet")
         self._writer: Any = None
         self._chunks = 0
 

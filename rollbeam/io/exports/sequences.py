@@ -9,14 +9,14 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import decode, same_bytes
 from rollbeam.episodes.nests import Nest, map_nest
-from rollbeam.io.exports.contract import Contents, Writer
+from rollbeam.io.exports.contract import ExportContents, Writer
 from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.outlet import Outlet
+from rollbeam.io.exports.outlet import ExportFiles
 from rollbeam.io.ledger import Totals
 
 
 @dataclass(frozen=True)
-class Stretch:
+class EpisodeSlice:
     """Consecutive steps of an episode. If it is the last, `columns["obs"]` ends in the final observation."""
 
     eps_id: str
@@ -31,8 +31,8 @@ class SequenceWriter(Writer):
 
     needs_final_observation = True
 
-    def __init__(self, options: ExportOptions, contents: Contents, outlet: Outlet) -> None:
-        super().__init__(options, contents, outlet)
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
         self._tail: pa.Array | None = None  # The last new_obs of an episode that goes on in the next batch.
         self._is_broken = False
         self._first_broken = ""
@@ -43,7 +43,7 @@ class SequenceWriter(Writer):
         """The columns to write besides `obs`."""
 
     @abc.abstractmethod
-    def extend(self, stretch: Stretch) -> None:
+    def extend(self, stretch: EpisodeSlice) -> None:
         """Begin an episode or go on with it, and end it unless the stretch is open."""
 
     @abc.abstractmethod
@@ -82,7 +82,7 @@ class SequenceWriter(Writer):
             if ending != Ending.OPEN:
                 final = _rows(finals, piece, piece + 1)
                 stretch["obs"] = map_nest(lambda *parts: np.concatenate(parts), stretch["obs"], final)
-            self.extend(Stretch(eps_id, int(batch.first_t[piece]), stop - start, ending, stretch))
+            self.extend(EpisodeSlice(eps_id, int(batch.first_t[piece]), stop - start, ending, stretch))
         ended = len(batch) - (endings[-1] == Ending.OPEN)
         if ended:
             self.totals += self._begun + Totals.of(batch.slice(0, ended))

@@ -30,7 +30,7 @@ class Built:
     summary: Json
 
 
-class Snapshot:
+class ExportTarget:
     def __init__(self, options: ExportOptions) -> None:
         self.destination, self._is_one_file = options.destination, options.is_one_file
         if self._is_one_file:

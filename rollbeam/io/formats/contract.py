@@ -26,7 +26,7 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.spec import OutcomeFilter
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.options import NoOptions, ReadOptions, typed_options
-from rollbeam.io.ledger import Fragment, LastRow
+from rollbeam.io.ledger import LastRow, PieceStats
 from rollbeam.io.storage import Entry, Location
 
 if TYPE_CHECKING:
@@ -83,14 +83,14 @@ class Part:
 
     @property
     def version(self) -> str:
-        """Changes when a file does, and comes from the listing alone."""
+        """A text that changes when a file does. It comes from the listing alone."""
         stamps = [(entry.size, entry.version) for entry in self.files]
         return hashlib.blake2b(repr(stamps).encode(), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What planning needs to know of a part.
+    """The result of looking over one part, from which its tasks are planned.
 
     Parts with equal `fingerprint`s are the same data, wherever they lie, and only one is converted.
     The planner sets `converted` on parts that are already in the destination.
@@ -108,7 +108,7 @@ class Survey:
 
 @dataclass(frozen=True)
 class History:
-    """What the destination holds: the next `t` of each open episode, and the columns' types.
+    """The destination's state as a reader needs it: each open episode's next `t`, and the columns' types.
 
     `memos` has, by the key of each part converted in this format, its task's `memo`. `partial` has the
     steps held of each episode that is not whole, and `last_rows` what earlier runs put in their `Notes`.
@@ -118,7 +118,7 @@ class History:
     schema: RowSchema | None = None
     memos: Mapping[str, str] = field(default_factory=dict)
     destination: Location | None = None
-    partial: Mapping[str, Sequence[Fragment]] = field(default_factory=dict)
+    partial: Mapping[str, Sequence[PieceStats]] = field(default_factory=dict)
     last_rows: Mapping[str, LastRow] = field(default_factory=dict)
 
 
@@ -176,7 +176,7 @@ class Notes:
 
 
 class Format(abc.ABC):
-    """One way of storing episodes. An instance serves one process, so it may cache.
+    """The base class of a format's reader. An instance serves one process, so it may cache.
 
     A `DataError` names the file, the row or record, the cause and the remedy. One that escapes `survey` costs
     the part, and one that escapes `read` the rest of the task; `reject` loses less. The caller applies

@@ -12,8 +12,8 @@ from rollbeam.errors import DataError, option
 from rollbeam.io.exports.d4rl import D4rlWriter
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, content_hash, located
-from rollbeam.io.formats.flat_format import FlatFormat, Outline
-from rollbeam.io.formats.hdf5 import Column, Group, open_hdf5, per_row
+from rollbeam.io.formats.flat_format import FlatFormat, FlatSurvey
+from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
 from rollbeam.io.formats.info_columns import infos_column
 from rollbeam.io.formats.isolation import isolated
 from rollbeam.io.formats.names import some
@@ -43,13 +43,13 @@ class D4rl(FlatFormat):
         stretches = list(
             isolated(part.location, notes, _stretches, part.location, self.options, flat.TASK_BYTES)
         )
-        return Survey(part, content_hash(part.files), Outline(stretches, notes))
+        return Survey(part, content_hash(part.files), FlatSurvey(stretches, notes))
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, stretch = task.detail
         return isolated(survey.part.location, notes, self._read, survey, stretch)
 
-    def _read(self, survey: Survey, stretch: flat.Stretch, notes: Notes) -> Iterator[Episodes]:
+    def _read(self, survey: Survey, stretch: flat.FlatRange, notes: Notes) -> Iterator[Episodes]:
         location = survey.part.location
         with located(location), open_hdf5(location) as root:
             arrays = _Arrays(root, self.options)
@@ -70,7 +70,7 @@ def _names(location: Location, notes: Notes) -> Iterator[str]:
 
 def _stretches(
     location: Location, options: ReadOptions, task_bytes: int, notes: Notes
-) -> Iterator[flat.Stretch]:
+) -> Iterator[flat.FlatRange]:
     with located(location), open_hdf5(location) as root:
         arrays = _Arrays(root, options)
         if not arrays.rows:
@@ -91,7 +91,7 @@ def _stretches(
                 f"{option('time_limit')}."
             )
         for pieces in flat.windows(
-            flat.Stretch(0, arrays.rows), arrays.task_rows(task_bytes), arrays.find_ends
+            flat.FlatRange(0, arrays.rows), arrays.task_rows(task_bytes), arrays.find_ends
         ):
             single = (pieces.first_t + pieces.lengths == 1) & (pieces.endings != Ending.OPEN)
             if single.any() and not single.all():
@@ -122,7 +122,7 @@ class _Arrays:
         self._extras = per_row(others, (self.rows,), self.left_out) or {}
         infos = self._extras.get("infos")
         log_probs = infos.get(_LOG_PROBS) if isinstance(infos, dict) else None
-        if isinstance(log_probs, Column) and log_probs.shape in ((), (1,)) and "action_logp" not in others:
+        if isinstance(log_probs, Hdf5Array) and log_probs.shape in ((), (1,)) and "action_logp" not in others:
             self._extras["action_logp"] = self._extras["infos"].pop(_LOG_PROBS)
         if infos == {} or "infos" not in (options.columns or ["infos"]):
             self._extras.pop("infos", None)
@@ -138,7 +138,7 @@ class _Arrays:
 
     def _checked_length(self) -> int:
         for name, tree in self.columns.items():
-            if not list(leaves(tree)) or (name in _NUMBERS and not isinstance(tree, Column)):
+            if not list(leaves(tree)) or (name in _NUMBERS and not isinstance(tree, Hdf5Array)):
                 raise DataError(f"{name} is a group", "Save it as an array with one value per row.")
         first, *others = leaves(self.columns)
         for column in others:
@@ -149,12 +149,12 @@ class _Arrays:
                 )
         return int(first.rows)
 
-    def _flags(self, name: str, stretch: flat.Stretch) -> Array:
+    def _flags(self, name: str, stretch: flat.FlatRange) -> Array:
         if name not in self.columns:
             return np.zeros(stretch.stop - stretch.start, bool)
         return flat.as_flags(self.columns[name].read(stretch.start, stretch.stop), name, stretch.start)
 
-    def find_ends(self, stretch: flat.Stretch) -> tuple[Array, Array]:
+    def find_ends(self, stretch: flat.FlatRange) -> tuple[Array, Array]:
         terminals = self._flags("terminals", stretch)
         if "timeouts" in self.columns:
             endings = terminals + 2 * self._flags("timeouts", stretch)
@@ -168,7 +168,7 @@ class _Arrays:
         ends = np.flatnonzero(endings)
         return ends, endings[ends]
 
-    def batch(self, survey: Survey, pieces: flat.Pieces, notes: Notes) -> Episodes:
+    def batch(self, survey: Survey, pieces: flat.FlatPieces, notes: Notes) -> Episodes:
         start, stop = pieces.stretch.start, pieces.stretch.stop
 
         def read(tree: Nest, until: int = stop) -> Nest:

@@ -38,7 +38,7 @@ def as_flags(values: Array, name: str, first_row: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class FlatRange:
     """Rows `start:stop` of a file, of which the first is step `t` of episode number `episode`."""
 
     start: int
@@ -48,13 +48,13 @@ class Stretch:
 
 
 # For a stretch: which of its rows are an episode's last, counted from its start, and how each ends.
-FindEnds = Callable[[Stretch], tuple[Array, Array]]
+FindEnds = Callable[[FlatRange], tuple[Array, Array]]
 
 
-class Pieces(NamedTuple):
+class FlatPieces(NamedTuple):
     """The episodes, or parts of them, in a stretch. `ends` are the rows on which one has its last step."""
 
-    stretch: Stretch
+    stretch: FlatRange
     ends: Array
     numbers: Array
     first_t: Array
@@ -62,23 +62,26 @@ class Pieces(NamedTuple):
     endings: Array
 
 
-def windows(whole: Stretch, rows: int, find_ends: FindEnds) -> Iterator[Pieces]:
-    """`whole`, so many rows at a time."""
+def windows(whole: FlatRange, rows: int, find_ends: FindEnds) -> Iterator[FlatPieces]:
+    """Cut the range `whole` into windows of `rows` rows, and yield the pieces in each."""
     episode, t = whole.episode, whole.t
     for start in range(whole.start, whole.stop, rows):
-        stretch = Stretch(start, min(start + rows, whole.stop), episode, t)
+        stretch = FlatRange(start, min(start + rows, whole.stop), episode, t)
         ends, endings = find_ends(stretch)
         lengths = np.diff(np.concatenate([[0], ends + 1, [stretch.stop - start]]))
         first_t = np.zeros(len(lengths), np.int64)
         first_t[0] = t
         count = len(lengths) - (lengths[-1] == 0)
         endings = np.append(endings, Ending.OPEN)[:count]
-        yield Pieces(stretch, ends, episode + np.arange(count), first_t[:count], lengths[:count], endings)
+        yield FlatPieces(stretch, ends, episode + np.arange(count), first_t[:count], lengths[:count], endings)
         episode, t = episode + len(ends), int(first_t[-1] + lengths[-1])
 
 
-def next_rows(pieces: Pieces, total_rows: int) -> tuple[Array, Array]:
-    """Where only `obs` is stored: each row's successor counted from the stretch's start, and who has none."""
+def next_rows(pieces: FlatPieces, total_rows: int) -> tuple[Array, Array]:
+    """Find each row's successor, for files that store only `obs`.
+
+    Returns the successors counted from the range's start, and a mask of the rows that have none.
+    """
     start, rows = pieces.stretch.start, pieces.stretch.stop - pieces.stretch.start
     following = np.arange(1, rows + 1)
     unknown = start + following == total_rows

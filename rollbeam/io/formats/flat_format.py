@@ -8,22 +8,25 @@ from typing import ClassVar, NamedTuple
 
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Format, History, Notes, Source, Survey, Task
-from rollbeam.io.formats.flat import Stretch
+from rollbeam.io.formats.flat import FlatRange
 from rollbeam.io.storage import Entry, Location
 
 _NOT_DATA = (".md", ".txt", ".rst", ".yaml", ".yml", ".py")
 _FILES_TRIED = 3
 
 
-class Outline(NamedTuple):
-    """A survey's detail: a stretch for each task, and what there is to say of the file."""
+class FlatSurvey(NamedTuple):
+    """The survey of a flat file: a range of rows for each task, and notes on the file."""
 
-    stretches: list[Stretch]
+    stretches: list[FlatRange]
     notes: Notes
 
 
 class FlatFormat(Format):
-    """A task's detail is its file's survey and its stretch."""
+    """The base class of the formats that keep one array for each column.
+
+    A task's detail is its file's survey and its stretch.
+    """
 
     suffixes: ClassVar[tuple[str, ...]]
 
@@ -49,7 +52,7 @@ class FlatFormat(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         for survey in (survey for survey in surveys if not survey.converted):
-            outline: Outline = survey.detail
+            outline: FlatSurvey = survey.detail
             notes.merge(outline.notes)
             for stretch in outline.stretches:
                 detail = (replace(survey, detail=None), stretch)

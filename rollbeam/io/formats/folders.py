@@ -22,7 +22,9 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
-    """`key=value` folders give text; a folder such as `2026-01-31`, or `2026/01/31/13`, `date` and `hour`.
+    """The columns that a file's folders give.
+
+    `key=value` folders give text; a folder such as `2026-01-31`, or `2026/01/31/13`, `date` and `hour`.
 
     Folders count from the source down, and above it for as long as they are of these kinds.
     """
@@ -44,12 +46,15 @@ def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
 
 
 def partition(file: Location) -> list[str]:
-    """Files in one task must agree on this, unless the format adds the folders' columns itself."""
+    """A key on which the files of one task must agree, unless the format adds the folders' columns itself."""
     return [name for name in file.url.split("/")[:-1] if _PAIR.fullmatch(name) or _DATE_PARTS.fullmatch(name)]
 
 
 def with_folder_columns(batch: Episodes, values: Mapping[str, Any]) -> Episodes:
-    """A column that the rows have themselves is left as it is. A value may be an array, one per row."""
+    """Add the folders' values to `batch` as columns.
+
+    A column that the rows have themselves is left as it is. A value may be an array, one per row.
+    """
     for name, value in values.items():
         if name not in RESERVED_COLUMNS and not batch.known(name).any():
             column = value if isinstance(value, pa.Array) else pa.repeat(value, batch.num_steps)

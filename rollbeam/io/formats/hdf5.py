@@ -139,15 +139,15 @@ class Group:
         with _library(self._blocks, f"the attribute {name}"):
             return self._group.attrs.get(name)
 
-    def member(self, name: str) -> "Group | Column":
+    def member(self, name: str) -> "Group | Hdf5Array":
         path = f"{self.path}/{name}".lstrip("/")
         with _library(self._blocks, path):
             found = _follow(self._group, name, path, itertools.count())
-            kind = Group if isinstance(found, _h5py().Group) else Column
+            kind = Group if isinstance(found, _h5py().Group) else Hdf5Array
             return kind(found, path, self._blocks)
 
     def tree(self, name: str) -> Nest:
-        """The member as a Column, or as nested dicts of them."""
+        """The member as an array, or as nested dicts of them."""
         return self._tree(name, 0, itertools.count(1))
 
     def _tree(self, name: str, depth: int, visited: Iterator[int]) -> Nest:
@@ -155,7 +155,7 @@ class Group:
         if next(visited) > MAX_MEMBERS:
             raise DataError(f"a group has over the limit of {MAX_MEMBERS:,} members", "Record fewer arrays.")
         member = self.member(name)
-        if isinstance(member, Column):
+        if isinstance(member, Hdf5Array):
             return member
         return {key: member._tree(key, depth + 1, visited) for key in member.names()}
 
@@ -182,7 +182,7 @@ def _follow(group: Any, name: str, path: str, hops: Iterator[int]) -> Any:
     return found
 
 
-class Column:
+class Hdf5Array:
     """An array that is read a run of rows at a time. A single value counts as no rows."""
 
     def __init__(self, dataset: Any, path: str, blocks: _Blocks) -> None:

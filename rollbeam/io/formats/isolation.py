@@ -34,7 +34,10 @@ _stall_seconds = 0.0  # Set only in a child.
 
 
 def isolated(place: object, notes: Notes, function: Callable[..., Iterator[T]], *args: Any) -> Iterator[T]:
-    """What `function(*args, notes)` yields, notes and raises. A crash or stall is a DataError at `place`."""
+    """Run `function(*args, notes)` in a child process, and pass on what it yields, notes and raises.
+
+    A crash or stall is a DataError at `place`.
+    """
     child, finished = _take_child(), False
     assert child.stdin is not None and child.stdout is not None
     try:

@@ -14,7 +14,7 @@ from rollbeam.errors import DataError
 
 
 @dataclass(frozen=True)
-class Runs:
+class EpisodeRuns:
     """Rows in order, as runs that belong to one episode each. Only a run's last row can end it."""
 
     ids: pa.StringArray
@@ -22,11 +22,11 @@ class Runs:
     endings: Array
 
     @classmethod
-    def of_rows(cls, ids: pa.StringArray, endings: Array) -> "Runs":
+    def of_rows(cls, ids: pa.StringArray, endings: Array) -> "EpisodeRuns":
         return cls(ids, np.ones(len(ids), np.int64), endings).merged()
 
     @classmethod
-    def concat(cls, runs: "list[Runs]") -> "Runs":
+    def concat(cls, runs: "list[EpisodeRuns]") -> "EpisodeRuns":
         return cls(
             pa.concat_arrays([pa.array([], pa.string()), *(part.ids for part in runs)]),
             np.concatenate([np.zeros(0, np.int64), *(part.lengths for part in runs)]),
@@ -37,21 +37,21 @@ class Runs:
     def rows(self) -> int:
         return int(self.lengths.sum())
 
-    def merged(self) -> "Runs":
+    def merged(self) -> "EpisodeRuns":
         if len(self.ids) < 2:
             return self
         other_id = pc.not_equal(self.ids[1:], self.ids[:-1]).to_numpy(zero_copy_only=False)
         lasts = np.flatnonzero(np.append(other_id | (self.endings[:-1] != Ending.OPEN), True))
-        return Runs(
+        return EpisodeRuns(
             self.ids.take(lasts), np.diff(np.cumsum(self.lengths)[lasts], prepend=0), self.endings[lasts]
         )
 
-    def slice_rows(self, start: int, stop: int) -> "Runs":
+    def slice_rows(self, start: int, stop: int) -> "EpisodeRuns":
         offsets = offsets_of(self.lengths)
         lengths = np.diff(np.clip(offsets, start, stop))
         kept = np.flatnonzero(lengths)
         endings = np.where(offsets[1:] > stop, Ending.OPEN, self.endings).astype(np.uint8)
-        return Runs(self.ids.take(kept), lengths[kept], endings[kept])
+        return EpisodeRuns(self.ids.take(kept), lengths[kept], endings[kept])
 
 
 class StepCounter:
@@ -60,9 +60,9 @@ class StepCounter:
     def __init__(self, open_episodes: Mapping[str, int], remedy: str) -> None:
         self._next_t = dict(open_episodes)
         self._remedy = remedy
-        self._started: list[tuple[tuple[object, int], Runs, Array]] = []
+        self._started: list[tuple[tuple[object, int], EpisodeRuns, Array]] = []
 
-    def number(self, runs: Runs, file: object, first_row: int = 0) -> Array:
+    def number(self, runs: EpisodeRuns, file: object, first_row: int = 0) -> Array:
         """The `t` of each run's first row. `file` and `first_row` say where the runs are, for errors."""
         place = file, first_row
         if not len(runs.ids):
@@ -100,7 +100,7 @@ class StepCounter:
             place, runs, starts = self._started[call]
             raise self._goes_on(place, runs, int(starts[again.min() - offsets[call]]))
 
-    def _goes_on(self, place: tuple[object, int], runs: Runs, run: int) -> DataError:
+    def _goes_on(self, place: tuple[object, int], runs: EpisodeRuns, run: int) -> DataError:
         row = place[1] + int(runs.lengths[:run].sum())
         return DataError(
             f"episode {runs.ids[run].as_py()} goes on after its end",

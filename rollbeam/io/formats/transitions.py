@@ -44,7 +44,10 @@ class _Committed(NamedTuple):
 
 
 class Transitions(Format):
-    """A part is one file. In a dataset, its detail is a `_Committed`; a survey's is the number of rows."""
+    """The reader of Rollbeam's own datasets.
+
+    A part is one file. In a dataset, its detail is a `_Committed`; a survey's is the number of rows.
+    """
 
     marks_actions = True
 

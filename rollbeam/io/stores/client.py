@@ -116,7 +116,7 @@ class Client:
 
 
 class OtherClient(Client):
-    """For any other fsspec protocol, which is only read."""
+    """The client for any other fsspec protocol, which is only read."""
 
     def path(self, url: str) -> str:
         return str(fsspec.core.strip_protocol(url)).rstrip("/")

@@ -77,7 +77,7 @@ class CloudStore:
         with contextlib.suppress(FileNotFoundError):
             found = self._on_file("list", url, self._client.find, size=None)
         if not found:
-            with _told("list", url):
+            with _translated_errors("list", url):
                 self._check_bucket(url)
         # Consoles and Hadoop mark a folder with an empty object, under its name or one made from that.
         folders = {file.path[:end] for file in found for end in _slashes(file.path)}
@@ -88,17 +88,17 @@ class CloudStore:
         ]
 
     def write_bytes(self, url: str, data: bytes) -> None:
-        with _told("write", url):
+        with _translated_errors("write", url):
             self._write(url, self._client.put, data, False, size=len(data))
 
     def create(self, url: str, data: bytes) -> bool:
-        with _told("write", url), _unless(Kind.EXISTS):
+        with _translated_errors("write", url), _unless(Kind.EXISTS):
             self._write(url, self._client.put, data, True, size=len(data))
             return True
         return False
 
     def upload(self, url: str, finished: str) -> None:
-        with _told("write", url):
+        with _translated_errors("write", url):
             self._write(url, self._client.upload, finished, size=os.path.getsize(finished))
         os.unlink(finished)
 
@@ -107,7 +107,7 @@ class CloudStore:
         if address_of(url) == address_of(target):
             return
         try:
-            with _told("write", target), _unless(Kind.MISSING):
+            with _translated_errors("write", target), _unless(Kind.MISSING):
                 self._request(target, self._client.copy, source, size=source.size)
                 self.delete(url)
                 return
@@ -129,7 +129,7 @@ class CloudStore:
     def _on_file(
         self, action: str, url: str, call: Callable[..., T], *arguments: Any, size: int | None = 0
     ) -> T:
-        with _told(action, url):
+        with _translated_errors(action, url):
             with _unless(Kind.MISSING):
                 if address_of(url).key or call not in (self._client.read, self._client.delete):
                     return self._request(url, call, *arguments, size=size)
@@ -171,17 +171,17 @@ class CloudStore:
 
         outside = sys.exception()
 
-        def may_pass(error: Exception) -> bool:
+        def is_transient(error: Exception) -> bool:
             kind = error.kind if isinstance(error, Failure) else None
             if kind is Kind.UNREACHABLE:
                 return client.has_answered or attempts < retry.MOST_ATTEMPTS_TO_REACH
             return kind is Kind.TRANSIENT
 
-        return retry.retrying(attempt, may_pass)
+        return retry.retrying(attempt, is_transient)
 
 
 @contextlib.contextmanager
-def _told(action: str, url: str) -> Iterator[None]:
+def _translated_errors(action: str, url: str) -> Iterator[None]:
     try:
         yield
     except Failure as failure:

@@ -17,7 +17,7 @@ CALLS_AT_ONCE = 32
 
 
 def map_at_once(call: Callable[[Item], T], items: Sequence[Item], most: int = CALLS_AT_ONCE) -> list[T]:
-    """The results in order, with up to `most` calls under way.
+    """Call a function on each item, with up to `most` calls under way. The results are in order.
 
     After a failure no call begins, and the earliest item's error is raised once those under way have ended.
     An executor will not do: it refuses work once Python is exiting, and after Ctrl-C it holds the process

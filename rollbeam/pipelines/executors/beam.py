@@ -100,7 +100,7 @@ class BeamMetrics(Monitor):
         Metrics.distribution(METRICS_NAMESPACE, "buffered_rows").update(writer.buffered_rows)
 
     def wrote(self, receipt: Receipt) -> None:
-        Metrics.counter(METRICS_NAMESPACE, "rows_written").inc(receipt.ledger.totals.steps)
+        Metrics.counter(METRICS_NAMESPACE, "rows_written").inc(receipt.stats.totals.steps)
         Metrics.counter(METRICS_NAMESPACE, "files_written").inc(len(receipt.files))
 
 

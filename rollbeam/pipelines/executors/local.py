@@ -88,7 +88,10 @@ def _run_in_process(pickled: bytes) -> bytes:
 
 
 class LocalExecutor:
-    """Each worker takes the next item when it is free. With one worker, that is this process."""
+    """Runs a job's phases in rounds, on this machine.
+
+    Each worker takes the next item when it is free. With one worker, that is this process.
+    """
 
     def __init__(self, workers: int = 1, progress: Progress | None = None) -> None:
         self._workers, self._progress = workers, progress or Progress()

@@ -83,7 +83,7 @@ class Scale:
 
 
 def histogram(values: Array, label: str, unit: str) -> str:
-    """`values` are finite, and there is at least one."""
+    """Draw a histogram. `values` are finite, and there is at least one."""
     scale = Scale.of(float(values.min()), float(values.max()))
     values = scale(values.astype(np.float64))
     low, high = values.min(), values.max()

@@ -20,7 +20,10 @@ _LONGEST_CHOICE = 200
 
 @dataclass
 class Panel:
-    """`unknown` counts the values that are missing or not finite, which nothing else here includes."""
+    """The chart and summary of one quantity.
+
+    `unknown` counts the values that are missing or not finite, which nothing else here includes.
+    """
 
     title: str
     unknown: int = 0

@@ -11,7 +11,7 @@ from rollbeam.report.pages.weights import ess_chart, weights_chart
 
 
 def evaluation_page(result: Mapping[str, Any]) -> str:
-    """`result` is the JSON of `evaluate`."""
+    """The HTML page for `result`, which is the JSON of `evaluate`."""
     ranks = {entry["name"]: rank for rank, entry in enumerate(result["ranking"], 1)}
     policies = sorted(result["policies"], key=lambda policy: ranks.get(policy["name"], len(ranks) + 1))
     span = _span(result)

@@ -34,7 +34,7 @@ class Gallery:
 
 
 def galleries(sample: Episodes) -> tuple[list[Gallery], int]:
-    """One for each of the observation's first images, and the number of images."""
+    """A gallery for each of the observation's first images, and the number of images."""
     members = zip(named_leaves("obs", sample.spec.observation), leaves(sample.obs), strict=True)
     images = [
         (name, layout, values) for (name, space), values in members if (layout := ImageLayout.of(space))

@@ -13,7 +13,7 @@ _MOST_ROWS = 200
 
 
 def inspection_page(found: Mapping[str, Any], profile: Profile, where: str | None) -> str:
-    """`found` is the JSON of `inspect`."""
+    """The HTML page for `found`, which is the JSON of `inspect`."""
     lengths, returns = profile.episodes.whole()
     actions = None if profile.actions is None else profile.actions.steps
     panels, components = ([], 0) if actions is None else action_panels(actions)

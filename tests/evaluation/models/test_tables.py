@@ -214,7 +214,7 @@ def test_a_spool_keeps_the_lowest_keys_in_order(monkeypatch, width):
     records = np.zeros(3000, [("key", np.uint64, (width,))])
     keys = np.random.default_rng(0).integers(2**64, size=3000, dtype=np.uint64)
     records["key"] = keys[:, None]
-    kept = spool.Spool(records.dtype, 200)
+    kept = spool.Reservoir(records.dtype, 200)
     for rows in np.array_split(np.arange(3000), 50):
         wanted = rows[kept.wants(keys[rows])]
         kept.add(keys[wanted], records[wanted])
@@ -227,7 +227,7 @@ def test_a_spool_keeps_the_lowest_keys_in_order(monkeypatch, width):
 def test_a_spool_that_cannot_be_written_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr(spool.tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(StorageError, match="TMPDIR"):
-        spool.Spool(np.dtype([("x", float)]), 1)
+        spool.Reservoir(np.dtype([("x", float)]), 1)
 
 
 @pytest.mark.parametrize("draw", [0, 1])

@@ -23,8 +23,8 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 @dataclass(frozen=True)
-class Column:
-    """`json` is for whatever has no fixed numeric shape."""
+class FeatureColumn:
+    """How one feature is stored. The kind `json` is for whatever has no fixed numeric shape."""
 
     kind: Literal["numbers", "text", "json", "image", "video"]
     space: Tensor | Text
@@ -42,27 +42,27 @@ def _plain(column: pa.Array) -> pa.Array:
 
 def describe_column(
     name: str, sample: pa.Array, declared: Feature | None, warn: Callable[[str], None]
-) -> Column:
-    """From the first rows. Where they contradict the metadata, they are believed."""
+) -> FeatureColumn:
+    """Describe a feature from its first rows, which are believed where they contradict the metadata."""
     sample, shape = _plain(sample), declared.shape if declared else None
     if declared and declared.dtype == "image":
-        return Column("image", _image_space(name, sample, shape, warn))
+        return FeatureColumn("image", _image_space(name, sample, shape, warn))
     if pa.types.is_string(sample.type) or pa.types.is_large_string(sample.type):
-        return Column("text", Text())
+        return FeatureColumn("text", Text())
     element = sample.type
     while isinstance(element, _LISTS):
         element = element.value_type
     if not is_number(element) or (declared and shape is None and element != sample.type):
-        return Column("json", Text())
+        return FeatureColumn("json", Text())
     found = [_shape_of(cell) for cell in sample.drop_null()] if element != sample.type else [()]
     if shape is None or (found and math.prod(shape) not in map(math.prod, found)):
         if declared and shape is not None:
             warn(f"{name} has shape {list(found[0])}, not the declared {list(shape)}. It was read as stored.")
         elif len(set(found)) != 1:
-            return Column("json", Text())
+            return FeatureColumn("json", Text())
         shape = found[0]
     dtype = pa.array([], element).to_numpy(zero_copy_only=False).dtype.name
-    return Column("numbers", Tensor(dtype, () if shape == (1,) else shape))
+    return FeatureColumn("numbers", Tensor(dtype, () if shape == (1,) else shape))
 
 
 def _shape_of(cell: pa.Scalar) -> tuple[int, ...]:
@@ -124,7 +124,7 @@ def numbers(name: str, column: pa.Array, space: Tensor) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(rows, *space.shape)
 
 
-def converted(name: str, stored: pa.Array, column: Column, nullable: bool) -> pa.Array:
+def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool) -> pa.Array:
     stored = _plain(stored)
     if stored.null_count and nullable:
         known = is_known(stored)

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
-from rollbeam.io.formats.lerobot.columns import Column, converted
-from rollbeam.io.formats.lerobot.layout import DONE, TASK_INDEX, TERMINATED, TRUNCATED, Layout
+from rollbeam.io.formats.lerobot.columns import FeatureColumn, converted
+from rollbeam.io.formats.lerobot.layout import DONE, TASK_INDEX, TERMINATED, TRUNCATED, LeRobotLayout
 from rollbeam.io.formats.lerobot.rows import RowCursor
 
 _SCAN_ROWS = 1 << 16
@@ -20,7 +20,7 @@ _EPISODE, _FRAME = "episode_index", "frame_index"
 
 @dataclass(frozen=True)
 class EpisodeTable:
-    """Episode `numbers[i]` is rows `offsets[i]:offsets[i + 1]`.
+    """Where a data file's episodes lie. Episode `numbers[i]` is rows `offsets[i]:offsets[i + 1]`.
 
     If it is `padded`, its last row only carries the final observation. `problems` is by episode number.
     """
@@ -46,9 +46,12 @@ def as_numbers(column: pa.Array) -> Array:
 
 
 def scan(
-    file: pq.ParquetFile, columns: Mapping[str, Column], layout: Layout, warn: Callable[[str], None]
+    file: pq.ParquetFile,
+    columns: Mapping[str, FeatureColumn],
+    layout: LeRobotLayout,
+    warn: Callable[[str], None],
 ) -> tuple[EpisodeTable, set[int]]:
-    """The episodes, and the task numbers that they use. The file has at least one row."""
+    """Find a data file's episodes, and the task numbers that they use. The file has at least one row."""
     if _EPISODE not in columns or not columns[_EPISODE].is_number:
         raise DataError(f"there is no column {_EPISODE} with a number in each row", "Check data_path.")
     wanted = (_EPISODE, _FRAME, DONE, TERMINATED, TRUNCATED, TASK_INDEX)
@@ -99,7 +102,7 @@ def _is_whole(values: Array) -> Array:
     return np.asarray((np.abs(values) < 2**53) & (values == np.floor(values)))
 
 
-def _padded(file: pq.ParquetFile, layout: Layout, offsets: Array, repeats: Array) -> Array:
+def _padded(file: pq.ParquetFile, layout: LeRobotLayout, offsets: Array, repeats: Array) -> Array:
     """LeRobot's evaluation script adds a frame with the final observation, and copies the rest into it."""
     padded = np.isin(offsets[1:] - 1, repeats)
     names = [*layout.action.values(), *filter(None, [layout.reward])]

@@ -16,9 +16,9 @@ from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import Survey
 from rollbeam.io.formats.lerobot.columns import converted, numbers
 from rollbeam.io.formats.lerobot.episode_table import as_numbers
-from rollbeam.io.formats.lerobot.layout import DONE, TASK_INDEX, TERMINATED, TRUNCATED, Layout
+from rollbeam.io.formats.lerobot.layout import DONE, TASK_INDEX, TERMINATED, TRUNCATED, LeRobotLayout
 from rollbeam.io.formats.lerobot.rows import RowCursor, RowError
-from rollbeam.io.formats.lerobot.survey import Contents
+from rollbeam.io.formats.lerobot.survey import DataFileSurvey
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
 
 _TIMESTAMP = "timestamp"
@@ -27,7 +27,7 @@ Matches = dict[str, tuple[object, Array]]
 
 
 @dataclass(frozen=True)
-class Block:
+class FrameBlock:
     """Rows `start:stop` of a file, decoded, by feature."""
 
     start: int
@@ -39,7 +39,7 @@ class Decoder:
     """Decodes a task's ranges in order. `matches` outlives it, as a long episode spans many tasks."""
 
     def __init__(self, file: pq.ParquetFile, survey: Survey, matches: Matches) -> None:
-        self._contents: Contents = survey.detail
+        self._contents: DataFileSurvey = survey.detail
         self._fingerprint, self._matches = survey.fingerprint, matches
         self._cameras = {name: Camera() for name in self._contents.layout.cameras}
         self._times = (
@@ -102,14 +102,14 @@ class Decoder:
         return self._episode_times[1]
 
 
-def _field(layout: Layout, members: Mapping[str, str], block: Block) -> pa.Array:
+def _field(layout: LeRobotLayout, members: Mapping[str, str], block: FrameBlock) -> pa.Array:
     columns = [block.features[name] for name in members.values()]
     if len(columns) > 1:
         return pa.StructArray.from_arrays(columns, fields=list(arrow_type(layout.space(members))))
     return columns[0] if columns else encode({}, layout.space(members), block.stop - block.start, "obs")
 
 
-def _endings(layout: Layout, block: Block, rows: Array) -> Array:
+def _endings(layout: LeRobotLayout, block: FrameBlock, rows: Array) -> Array:
     """`next.done` alone does not say why an episode ended. Beside `next.truncated` it does."""
     absent = np.full(len(rows), np.nan)
     done, terminated, truncated = (
@@ -124,9 +124,9 @@ def _endings(layout: Layout, block: Block, rows: Array) -> Array:
     return np.where(endings == Ending.OPEN, Ending.UNKNOWN, endings)
 
 
-def batch_of(survey: Survey, block: Block, following: Block | None) -> Episodes | None:
+def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) -> Episodes | None:
     """The block's rows, if it has any. `following` gives the observation after its last."""
-    contents: Contents = survey.detail
+    contents: DataFileSurvey = survey.detail
     layout, table = contents.layout, contents.table.covering(block.start, block.stop)
     size = block.stop - block.start
     ends = table.offsets[1:] - block.start

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rollbeam.episodes.spaces import DictOf, Space, row_bytes
 from rollbeam.errors import DataError, UsageError, mapped, option
-from rollbeam.io.formats.lerobot.columns import Column
+from rollbeam.io.formats.lerobot.columns import FeatureColumn
 from rollbeam.io.formats.names import free_name, some
 from rollbeam.io.formats.options import ReadOptions
 
@@ -16,10 +16,13 @@ _MAPPABLE = ("obs", "actions", "rewards")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`columns` has every feature that is read. The other members name features, by key or by our name."""
+class LeRobotLayout:
+    """Which features become which columns.
 
-    columns: Mapping[str, Column]
+    `columns` has every feature that is read. The other members name features, by key or by our name.
+    """
+
+    columns: Mapping[str, FeatureColumn]
     observation: Mapping[str, str]
     action: Mapping[str, str]
     reward: str | None
@@ -47,9 +50,12 @@ def check_mapping(options: ReadOptions) -> None:
 
 
 def lay_out(
-    columns: Mapping[str, Column], unread: Sequence[str], options: ReadOptions, warn: Callable[[str], None]
-) -> Layout:
-    """`unread` are the videos that `--no-videos` leaves out."""
+    columns: Mapping[str, FeatureColumn],
+    unread: Sequence[str],
+    options: ReadOptions,
+    warn: Callable[[str], None],
+) -> LeRobotLayout:
+    """Decide which features become which columns. `unread` are the videos that `--no-videos` leaves out."""
     names = [*columns, *unread]
 
     def chosen(ours: str, *usual: list[str]) -> list[str]:
@@ -88,7 +94,7 @@ def lay_out(
         ours: name for ours, name in extras.items() if options.columns is None or ours in options.columns
     }
     used |= {*extras.values(), DONE, TERMINATED, TRUNCATED, TASK_INDEX}
-    return Layout(
+    return LeRobotLayout(
         {name: column for name, column in columns.items() if name in used},
         _by_key([name for name in observation if name in columns]),
         _by_key([name for name in action if name in columns]),

@@ -22,7 +22,10 @@ _V3_FIELDS = ("chunk_index", "file_index")
 
 @dataclass(frozen=True)
 class Feature:
-    """As declared, which may be wrong. `shape` is None if a size varies; an image's has channels last."""
+    """A feature as declared, which may be wrong.
+
+    `shape` is None if a size varies; an image's has channels last.
+    """
 
     dtype: str
     shape: tuple[int, ...] | None
@@ -39,16 +42,16 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Listed:
-    """What the metadata says of an episode. `clips` is by camera."""
+class EpisodeMetadata:
+    """An episode's entry in the metadata. `clips` is by camera."""
 
     length: int | None
     clips: Mapping[str, Clip]
 
 
 @dataclass(frozen=True)
-class Dataset:
-    """`cameras` are the video features that are to be read."""
+class LeRobotDataset:
+    """A LeRobot dataset's metadata. `cameras` are the video features that are to be read."""
 
     folder: Location
     fps: float
@@ -59,13 +62,16 @@ class Dataset:
 
 
 @dataclass(frozen=True)
-class DataFile:
-    """A part's detail. `number` is the episode in a v2 file's name; `unfinished` a list cut short."""
+class LeRobotFile:
+    """One data file, as a part's detail.
 
-    dataset: Dataset
+    `number` is the episode in a v2 file's name. `unfinished` is set if the list of episodes was cut short.
+    """
+
+    dataset: LeRobotDataset
     name: str
     number: int | None
-    episodes: Mapping[int, Listed]
+    episodes: Mapping[int, EpisodeMetadata]
     unfinished: str | None
 
 
@@ -87,7 +93,7 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
         if not 1e-6 < fps < 1e9:
             raise DataError(f"fps is {fps}", "Give the number of frames in a second.")
     tasks = files.get("meta/tasks.parquet") if not is_v2 else None
-    dataset = Dataset(folder, fps, features, cameras, tasks or files.get("meta/tasks.jsonl"))
+    dataset = LeRobotDataset(folder, fps, features, cameras, tasks or files.get("meta/tasks.jsonl"))
     found = {name: numbers for name in files if (numbers := data_path.numbers_in(name)) is not None}
     if not found:
         raise DataError(
@@ -108,7 +114,7 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
     for name, numbers in found.items():
         episodes = listed.get(name, {})
         clips = dict.fromkeys(clip.entry for each in episodes.values() for clip in each.clips.values())
-        detail = DataFile(dataset, name, numbers.get("episode_index"), episodes, unfinished)
+        detail = LeRobotFile(dataset, name, numbers.get("episode_index"), episodes, unfinished)
         parts.append(Part((files[name], *filter(None, clips)), detail))
     return parts
 
@@ -135,20 +141,20 @@ def _v2_episodes(
     video_path: PathTemplate,
     cameras: tuple[str, ...],
     chunk_size: int,
-) -> dict[str, dict[int, Listed]]:
+) -> dict[str, dict[int, EpisodeMetadata]]:
     """By data file. The names alone place the videos, so an episode need not be in the list."""
     lengths = {}
     for place, line in _lines(files["meta/episodes.jsonl"]) if "meta/episodes.jsonl" in files else ():
         with interpreting(place):
             episode = json.loads(line)
             lengths[int(episode["episode_index"])] = int(episode["length"]) if "length" in episode else None
-    listed: dict[str, dict[int, Listed]] = {}
+    listed: dict[str, dict[int, EpisodeMetadata]] = {}
     for name, numbers in found.items():
         if (number := numbers.get("episode_index")) is not None:
             values: dict[str, str | int] = {"episode_chunk": number // chunk_size, **numbers}
             names = {camera: video_path.expand(values | {"video_key": camera}) for camera in cameras}
             clips = {camera: Clip(video, files.get(video)) for camera, video in names.items()}
-            listed[name] = {number: Listed(lengths.pop(number, None), clips)}
+            listed[name] = {number: EpisodeMetadata(lengths.pop(number, None), clips)}
     for number in lengths:
         listed.setdefault(
             data_path.expand({"episode_chunk": number // chunk_size, "episode_index": number}), {}
@@ -158,12 +164,12 @@ def _v2_episodes(
 
 def _v3_episodes(
     files: Mapping[str, Entry], data_path: PathTemplate, video_path: PathTemplate, cameras: tuple[str, ...]
-) -> tuple[dict[str, dict[int, Listed]], str | None]:
+) -> tuple[dict[str, dict[int, EpisodeMetadata]], str | None]:
     """By data file, and the error for a list that has no footer, as it has none during a recording."""
     columns = ["episode_index", "length", *(f"data/{name}" for name in _V3_FIELDS)]
     for camera in cameras:
         columns += [f"videos/{camera}/{name}" for name in (*_V3_FIELDS, "from_timestamp", "to_timestamp")]
-    listed: dict[str, dict[int, Listed]] = {}
+    listed: dict[str, dict[int, EpisodeMetadata]] = {}
     unfinished = None
     for name, entry in files.items():
         if not (name.startswith("meta/episodes/") and name.endswith(".parquet")):
@@ -177,7 +183,9 @@ def _v3_episodes(
             for row in rows:
                 clips = {camera: _v3_clip(row, camera, video_path, files) for camera in cameras}
                 data = data_path.expand({name: int(row[f"data/{name}"]) for name in _V3_FIELDS})
-                listed.setdefault(data, {})[int(row["episode_index"])] = Listed(int(row["length"]), clips)
+                listed.setdefault(data, {})[int(row["episode_index"])] = EpisodeMetadata(
+                    int(row["length"]), clips
+                )
     return listed, unfinished
 
 

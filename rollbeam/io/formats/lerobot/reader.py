@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task
-from rollbeam.io.formats.lerobot.frames import Block, Decoder, Matches, batch_of
+from rollbeam.io.formats.lerobot.frames import Decoder, FrameBlock, Matches, batch_of
 from rollbeam.io.formats.lerobot.layout import check_mapping
 from rollbeam.io.formats.lerobot.metadata import INFO, find_data_files, read_tasks
 from rollbeam.io.formats.lerobot.rows import RowCursor, RowError, cut
-from rollbeam.io.formats.lerobot.survey import Contents, survey_file
+from rollbeam.io.formats.lerobot.survey import DataFileSurvey, survey_file
 from rollbeam.io.formats.manifests import datasets_in, read_json
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.parquet_files import open_parquet
@@ -28,7 +28,10 @@ _TASKS_PER_GROUP = 16
 
 
 class LeRobot(Format):
-    """A part is one data file with its videos, and without the metadata, which changes as episodes come."""
+    """The reader of LeRobot datasets.
+
+    A part is one data file with its videos, and without the metadata, which changes as episodes come.
+    """
 
     takes_mapping = True
 
@@ -70,7 +73,7 @@ class LeRobot(Format):
         for survey in surveys:
             if survey.converted or survey.detail is None:
                 continue
-            contents: Contents = survey.detail
+            contents: DataFileSurvey = survey.detail
             for warning in contents.warnings:
                 notes.warn(f"{survey.part.detail.dataset.folder}: {warning}")
             size = max(_TASK_DECODED_BYTES, contents.group_bytes // _TASKS_PER_GROUP) // contents.row_bytes
@@ -90,9 +93,9 @@ class LeRobot(Format):
 
     def _blocks(
         self, file: pq.ParquetFile, survey: Survey, start: int, stop: int, notes: Notes
-    ) -> Iterator[Block]:
+    ) -> Iterator[FrameBlock]:
         """The rows that decode and, if the task ends inside an episode, the row after them."""
-        contents: Contents = survey.detail
+        contents: DataFileSurvey = survey.detail
         layout, table = contents.layout, contents.table
         size = max(1, BATCH_BYTES // 2 // contents.row_bytes)
         cursor = RowCursor(file, [name for name in layout.columns if name not in layout.cameras], size)
@@ -107,7 +110,7 @@ class LeRobot(Format):
                     except RowError:
                         pass  # Found again below, where it costs only its own episode.
                     else:
-                        yield Block(first, last, features)
+                        yield FrameBlock(first, last, features)
                         continue
                 bounds = np.clip(table.offsets, first, last).tolist()
                 for episode in range(table.at(first), table.at(last - 1) + 1):
@@ -123,7 +126,7 @@ class LeRobot(Format):
 
 def _episode_block(
     survey: Survey, decoder: Decoder, episode: int, rows: range, stored: Mapping[str, pa.Array], first: int
-) -> Block:
+) -> FrameBlock:
     """`rows` of one episode, from `stored`, which starts at the file's row `first`."""
     table = survey.detail.table
     number, step = int(table.numbers[episode]), rows.start - int(table.offsets[episode])
@@ -132,7 +135,7 @@ def _episode_block(
         if number in table.problems:
             raise DataError(table.problems[number])
         features = decoder.stored(stored, rows.start - first, rows.stop - first)
-        return Block(rows.start, rows.stop, features | decoder.filmed(episode, rows.start, rows.stop))
+        return FrameBlock(rows.start, rows.stop, features | decoder.filmed(episode, rows.start, rows.stop))
     except RowError as error:
         raise DataError(error, place=f"{place}, row {rows.start + error.row}") from error
     except DataError as error:

@@ -12,10 +12,10 @@ from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import CutShort, Part, Survey, content_hash, located
-from rollbeam.io.formats.lerobot.columns import Column, describe_column
+from rollbeam.io.formats.lerobot.columns import FeatureColumn, describe_column
 from rollbeam.io.formats.lerobot.episode_table import EpisodeTable, scan
-from rollbeam.io.formats.lerobot.layout import Layout, lay_out
-from rollbeam.io.formats.lerobot.metadata import Clip, DataFile
+from rollbeam.io.formats.lerobot.layout import LeRobotLayout, lay_out
+from rollbeam.io.formats.lerobot.metadata import Clip, LeRobotFile
 from rollbeam.io.formats.lerobot.rows import RowCursor
 from rollbeam.io.formats.lerobot.video import Video, missing_video
 from rollbeam.io.formats.names import some
@@ -27,10 +27,13 @@ _SAMPLE_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Contents:
-    """`clips` is by episode number and camera. `stored_row_bytes` and `group_bytes` are Parquet's."""
+class DataFileSurvey:
+    """The survey of one data file.
 
-    layout: Layout
+    `clips` is by episode number and camera. `stored_row_bytes` and `group_bytes` are Parquet's.
+    """
+
+    layout: LeRobotLayout
     table: EpisodeTable
     clips: Mapping[int, Mapping[str, Clip]]
     tasks: Mapping[int, str]
@@ -43,15 +46,15 @@ class Contents:
     def row_bytes(self) -> int:
         return self.layout.row_bytes + self.stored_row_bytes
 
-    def covering(self, start: int, stop: int) -> "Contents":
+    def covering(self, start: int, stop: int) -> "DataFileSurvey":
         table = self.table.covering(start, stop)
         clips = {number: self.clips[number] for number in table.numbers.tolist() if number in self.clips}
         return replace(self, table=table, clips=clips, warnings=())
 
 
 def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> Survey:
-    """The survey's detail is the `Contents`, or None for a file without rows."""
-    data: DataFile = part.detail
+    """Survey one data file. The survey's detail is the `DataFileSurvey`, or None for a file without rows."""
+    data: LeRobotFile = part.detail
     warnings = list(data.dataset.warnings)
     # The name keeps two identical files of one dataset apart, and is the same in any copy of it.
     digest = hashlib.sha256(f"{data.name!a} {content_hash(part.files[:1])}".encode())
@@ -74,7 +77,7 @@ def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> S
         warnings.append("some task numbers have no text in the metadata, so their task is null.")
     texts = {number: tasks[number] for number in sorted(used & tasks.keys())}
     digest.update(ascii(texts).encode())
-    contents = Contents(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ())
+    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ())
     if layout.cameras:
         contents = _with_videos(contents, part, options, digest.update, warnings.append)
     check_size(contents.row_bytes, MAX_CELL_BYTES, f"{part.location}: one row")
@@ -93,8 +96,8 @@ def _stored_sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
 
 
 def _columns(
-    file: pq.ParquetFile, data: DataFile, row_bytes: int, warn: Callable[[str], None]
-) -> dict[str, Column]:
+    file: pq.ParquetFile, data: LeRobotFile, row_bytes: int, warn: Callable[[str], None]
+) -> dict[str, FeatureColumn]:
     features = data.dataset.features
     videos = {name for name, feature in features.items() if feature.dtype == "video"}
     names = [
@@ -106,27 +109,27 @@ def _columns(
     if absent := [name for name in features if name not in columns and name not in videos]:
         warn(f"declared, but not in the data files: {some(absent)}.")
     # Only the videos themselves can say what size their frames are.
-    return columns | dict.fromkeys(data.dataset.cameras, Column("video", Tensor("uint8", (0, 0, 3))))
+    return columns | dict.fromkeys(data.dataset.cameras, FeatureColumn("video", Tensor("uint8", (0, 0, 3))))
 
 
-def _compare_lengths(table: EpisodeTable, data: DataFile, warn: Callable[[str], None]) -> None:
+def _compare_lengths(table: EpisodeTable, data: LeRobotFile, warn: Callable[[str], None]) -> None:
     lengths = dict(zip(table.numbers.tolist(), np.diff(table.offsets).tolist(), strict=True))
     if any(each.length not in (None, lengths.get(number)) for number, each in data.episodes.items()):
         warn("some episodes do not have the length that the metadata lists. They were read as stored.")
 
 
 def _with_videos(
-    contents: Contents,
+    contents: DataFileSurvey,
     part: Part,
     options: ReadOptions,
     fingerprint: Callable[[bytes], None],
     warn: Callable[[str], None],
-) -> Contents:
+) -> DataFileSurvey:
     """Open each video once. A bad one costs its episodes, or the file if that leaves none.
 
     A file that is left out whole is tried again when its videos arrive.
     """
-    data: DataFile = part.detail
+    data: LeRobotFile = part.detail
     columns, problems = dict(contents.layout.columns), dict(contents.table.problems)
     spaces: dict[str, Tensor] = {}
     opened: set[str] = set()
@@ -159,7 +162,7 @@ def _with_videos(
     if first_error and (options.on_error == "fail" or not clips):
         raise first_error
     for camera, space in spaces.items():
-        columns[camera] = Column("video", space)
+        columns[camera] = FeatureColumn("video", space)
         if (data.dataset.features[camera].shape or ())[:2] != space.shape[:2]:
             warn(f"{camera} has frames of shape {list(space.shape)}, not as declared, and was read so.")
     layout, table = replace(contents.layout, columns=columns), replace(contents.table, problems=problems)

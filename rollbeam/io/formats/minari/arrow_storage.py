@@ -49,12 +49,12 @@ def check_complete(entry: Entry) -> None:
 
 
 def can_share(files: Sequence[Entry]) -> bool:
-    """Each task would have to download a remote arrow file whole."""
+    """Whether several tasks may read one episode. Each would have to download a remote arrow file whole."""
     return files[0].location.is_local or files[0].location.name.endswith(".parquet")
 
 
 def windows(
-    files: Sequence[Entry], share: steps.Share, with_infos: bool, notes: Notes
+    files: Sequence[Entry], share: steps.EpisodeShare, with_infos: bool, notes: Notes
 ) -> Iterator[steps.Window]:
     """An episode can span record batches and files, and a step needs the row after its own."""
     try:

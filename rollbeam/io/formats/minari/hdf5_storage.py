@@ -12,10 +12,10 @@ from rollbeam.episodes.spaces import Box, DictOf, Space, Tensor, Text, TupleOf, 
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, located
-from rollbeam.io.formats.hdf5 import Column, Group, open_hdf5, per_row
+from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
 from rollbeam.io.formats.info_columns import infos_column
 from rollbeam.io.formats.minari import metadata, steps
-from rollbeam.io.formats.minari.steps import Share
+from rollbeam.io.formats.minari.steps import EpisodeShare
 from rollbeam.io.formats.names import some
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 from rollbeam.io.storage import Location
@@ -60,25 +60,27 @@ class Episode:
         check_size(stored, MAX_CELL_BYTES, "one step")
         return int(stored) + sum(map(row_bytes, spaces))
 
-    def windows(self, share: Share) -> Iterator[steps.Window]:
+    def windows(self, share: EpisodeShare) -> Iterator[steps.Window]:
         first, last = share.of(self.steps)
         size = flat.rows_in(self.row_bytes(share.spaces))
         for start in range(first, last, size):
             stop = min(start + size, last)
             stored = {
-                name: map_nest(partial(Column.read, start=start, stop=stop + (name == "observations")), tree)
+                name: map_nest(
+                    partial(Hdf5Array.read, start=start, stop=stop + (name == "observations")), tree
+                )
                 for name, tree in self.trees.items()
             }
             infos = self._infos and map_nest(partial(self._read_info, start, stop), self._infos)
             texts = None if infos is None else infos_column(infos, stop - start)
             yield steps.Window(start, stop == self.steps, stored, texts)
 
-    def _read_info(self, start: int, stop: int, column: Column) -> Nest:
+    def _read_info(self, start: int, stop: int, column: Hdf5Array) -> Nest:
         from_reset = column.rows - self.steps  # With one entry too many, the first is the reset's.
         return column.read(start + from_reset, stop + from_reset)
 
 
-def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Share]:
+def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[EpisodeShare]:
     """The file's episodes, in order, as tasks of about equal size."""
     beside = location.parent / metadata.FILE_NAME
     document = metadata.read_json(beside)
@@ -108,15 +110,15 @@ def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Share]
     for number in numbers:
         cost = costs.get(number, mean)
         if together and size + cost > task_bytes:
-            yield Share(tuple(together), spaces)
+            yield EpisodeShare(tuple(together), spaces)
             together, size = [], 0
         if (count := 1 + cost // task_bytes) > 1:
-            yield from (Share((number,), spaces, index, count) for index in range(count))
+            yield from (EpisodeShare((number,), spaces, index, count) for index in range(count))
         else:
             together.append(number)
             size += cost
     if together:
-        yield Share(tuple(together), spaces)
+        yield EpisodeShare(tuple(together), spaces)
 
 
 def _sampled(
@@ -151,7 +153,7 @@ def _fitting(space: Space | None, tree: Nest, notes: Notes) -> Space:
         return (
             DictOf(tuple(members.items())) if isinstance(space, DictOf) else TupleOf(tuple(members.values()))
         )
-    has_floats = isinstance(tree, Column) and tree.dtype.kind == "f"
+    has_floats = isinstance(tree, Hdf5Array) and tree.dtype.kind == "f"
     if isinstance(space, Box) and has_floats and not np.can_cast(tree.dtype, space.dtype):
         wider = np.promote_types(tree.dtype, space.dtype).name
         notes.warn(

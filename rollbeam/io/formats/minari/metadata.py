@@ -23,7 +23,7 @@ MAX_METADATA_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Metadata:
-    """Datasets from before Minari 0.4 declare no spaces."""
+    """A Minari dataset's metadata. Datasets from before Minari 0.4 declare no spaces."""
 
     dataset_id: str
     total_episodes: int | None
@@ -37,7 +37,7 @@ class Metadata:
 
 
 def read_json(location: Location) -> dict[str, Any] | None:
-    """None if there is no such file."""
+    """Read a JSON file, or return None if there is no such file."""
     try:
         with location.open() as opened, located(location):
             check_size(opened.seek(0, 2), MAX_METADATA_BYTES, "the file")

@@ -53,7 +53,9 @@ def _kind_and_folders(survey: Survey) -> tuple[bool, list[str]]:
 
 
 class Minari(Format):
-    """A part is an HDF5 file, or one episode's table with, as detail, how many its dataset has.
+    """The reader of Minari datasets.
+
+    A part is an HDF5 file, or one episode's table with, as detail, how many its dataset has.
 
     So a dataset of tables that grows has new parts, and its old ones stay as they were.
     """
@@ -132,7 +134,7 @@ class Minari(Format):
         place = task.parts[0] + (f" or a file up to {task.parts[-1]}" if task.parts[1:] else "")
         return isolated(place, notes, self._read, task.detail)
 
-    def _read(self, shares: list[tuple[Survey, steps.Share]], notes: Notes) -> Iterator[Episodes]:
+    def _read(self, shares: list[tuple[Survey, steps.EpisodeShare]], notes: Notes) -> Iterator[Episodes]:
         return _merged(
             piece
             for survey, share in shares
@@ -143,7 +145,7 @@ class Minari(Format):
     def _with_infos(self) -> bool:
         return self.options.columns is None or "infos" in self.options.columns
 
-    def _groups(self, survey: Survey, share: steps.Share, notes: Notes) -> Iterator[Episodes]:
+    def _groups(self, survey: Survey, share: steps.EpisodeShare, notes: Notes) -> Iterator[Episodes]:
         def windows(root: Group, number: int) -> Iterator[steps.Window]:
             yield from hdf5_storage.Episode(root, number, notes, self._with_infos).windows(share)
 
@@ -151,7 +153,7 @@ class Minari(Format):
             for number in share.numbers:
                 yield from self._episode(survey, number, windows(root, number), share.spaces, notes)
 
-    def _table(self, survey: Survey, share: steps.Share, notes: Notes) -> Iterator[Episodes]:
+    def _table(self, survey: Survey, share: steps.EpisodeShare, notes: Notes) -> Iterator[Episodes]:
         windows = arrow_storage.windows(survey.part.files, share, self._with_infos, notes)
         return self._episode(survey, share.numbers[0], windows, share.spaces, notes)
 
@@ -181,7 +183,7 @@ def _tables(source: Source) -> dict[Location, list[Entry]]:
     return found
 
 
-def _task(shares: list[tuple[Survey, steps.Share]], length: int | None = None) -> Task:
+def _task(shares: list[tuple[Survey, steps.EpisodeShare]], length: int | None = None) -> Task:
     bare = [(replace(survey, detail=None), share) for survey, share in shares]
     return Task(tuple(survey.part.key for survey, _ in shares), length, bare, named_ids=False)
 
@@ -193,7 +195,7 @@ def _hdf5_tasks(surveys: Iterable[Survey], notes: Notes) -> Iterator[Task]:
 
 
 def _table_tasks(surveys: Iterable[Survey], notes: Notes) -> Iterator[Task]:
-    together: list[tuple[Survey, steps.Share]] = []
+    together: list[tuple[Survey, steps.EpisodeShare]] = []
     size = length = 0
     for survey in surveys:
         table, files = survey.detail, survey.part.files
@@ -203,7 +205,7 @@ def _table_tasks(surveys: Iterable[Survey], notes: Notes) -> Iterator[Task]:
         if together and (size + cost > flat.TASK_BYTES or len(together) == _TASK_EPISODES):
             yield _task(together, length or None)
             together, size, length = [], 0, 0
-        share = steps.Share((int(survey.part.location.parent.name),), table.spaces)
+        share = steps.EpisodeShare((int(survey.part.location.parent.name),), table.spaces)
         count = min(1 + cost // flat.TASK_BYTES, _MOST_SHARES) if arrow_storage.can_share(files) else 1
         if count > 1:
             yield from (_task([(survey, replace(share, index=i, count=count))]) for i in range(count))

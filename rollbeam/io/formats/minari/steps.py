@@ -22,8 +22,8 @@ NO_STEPS = "Some Minari episodes have no steps, and so no rows."
 
 
 @dataclass(frozen=True)
-class Share:
-    """Of each of these episodes, the `index`th of `count` about equal runs of steps."""
+class EpisodeShare:
+    """One task's steps: of each of these episodes, the `index`th of `count` about equal runs of steps."""
 
     numbers: tuple[int, ...]
     spaces: tuple[Space, Space]

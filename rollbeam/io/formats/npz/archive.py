@@ -40,7 +40,7 @@ def _library(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_archive(location: Location) -> Iterator[dict[str, "Member"]]:
+def open_archive(location: Location) -> Iterator[dict[str, "NpzArray"]]:
     """The arrays by name. Errors from inside the block name the array; the caller adds the file."""
     with open_source(location) as opened, contextlib.ExitStack() as cleanup:
         begins, size = opened.read(len(_MAGIC)), opened.seek(0, 2)
@@ -63,14 +63,14 @@ def open_archive(location: Location) -> Iterator[dict[str, "Member"]]:
             if not all(0 <= info.header_offset < size for info in listed):
                 raise ValueError("a member lies outside the file")
         yield {
-            info.filename.removesuffix(".npy"): Member(opened, archive, info, cleanup)
+            info.filename.removesuffix(".npy"): NpzArray(opened, archive, info, cleanup)
             for info in listed
             if info.filename.endswith(".npy")
         }
 
 
-def fingerprint(members: dict[str, "Member"]) -> str:
-    """Of the arrays, however and whenever they were zipped. Reading them through checks their CRCs."""
+def fingerprint(members: dict[str, "NpzArray"]) -> str:
+    """A hash of the arrays, however and whenever they were zipped. Reading them through checks their CRCs."""
     digest = hashlib.sha256()
     for name in sorted(members):
         digest.update(name.encode(errors="replace"))
@@ -79,7 +79,7 @@ def fingerprint(members: dict[str, "Member"]) -> str:
     return digest.hexdigest()
 
 
-class Member:
+class NpzArray:
     """An array that is read a run of rows at a time, fastest in order. A single value counts as no rows."""
 
     def __init__(

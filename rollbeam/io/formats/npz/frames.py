@@ -14,7 +14,10 @@ from rollbeam.io.storage import Entry
 
 
 class Frames:
-    """`files` are those of the source that lie beside or below the archive, by their path from its folder."""
+    """Observations that are stored as image files.
+
+    `files` are those of the source that lie beside or below the archive, by their path from its folder.
+    """
 
     def __init__(self, files: Mapping[str, Entry], first_path: Array, notes: Notes) -> None:
         self._files, self._notes = files, notes

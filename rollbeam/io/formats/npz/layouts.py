@@ -11,18 +11,21 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spec import RESERVED_COLUMNS
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.npz.archive import Member
+from rollbeam.io.formats.npz.archive import NpzArray
 
 ReadRows = Callable[[int, int], Array]
 
 
-class Layout(abc.ABC):
-    """`required` starts with the actions' name; `optional` with the rewards'."""
+class NpzLayout(abc.ABC):
+    """The names and arrangement of one library's arrays.
+
+    `required` starts with the actions' name; `optional` with the rewards'.
+    """
 
     required: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]]
 
-    def __init__(self, members: dict[str, Member]) -> None:
+    def __init__(self, members: dict[str, NpzArray]) -> None:
         self.members = members
         self.actions, self.obs = members[self.required[0]], members["obs"]
         self.rewards = members.get(self.optional[0])
@@ -37,18 +40,18 @@ class Layout(abc.ABC):
         self.left_out = [member for member in others if member not in self.extras]
         self.per_step += self.extras
 
-    def _is_column(self, member: Member) -> bool:
+    def _is_column(self, member: NpzArray) -> bool:
         is_numbers = member.dtype.kind in "biuf" and member.row_bytes > 0
         return is_numbers and member.rows == self.rows and member.name not in (*RESERVED_COLUMNS, "infos")
 
-    def _check_length(self, member: Member, expected: int) -> None:
+    def _check_length(self, member: NpzArray, expected: int) -> None:
         if member.rows != expected:
             raise DataError(
                 f"{member.name} has {member.rows} rows where {expected} are needed for {self.rows} actions",
                 "Save arrays that belong together.",
             )
 
-    def values(self, member: Member, start: int, stop: int) -> Array:
+    def values(self, member: NpzArray, start: int, stop: int) -> Array:
         return member.read(start, stop)
 
     def doubts(self) -> list[str]:
@@ -56,29 +59,29 @@ class Layout(abc.ABC):
         return []
 
     @abc.abstractmethod
-    def find_ends(self, stretch: flat.Stretch) -> tuple[Array, Array]: ...
+    def find_ends(self, stretch: flat.FlatRange) -> tuple[Array, Array]: ...
 
     @abc.abstractmethod
-    def observations(self, pieces: flat.Pieces, read: ReadRows) -> tuple[Array, Array, Array]:
+    def observations(self, pieces: flat.FlatPieces, read: ReadRows) -> tuple[Array, Array, Array]:
         """`obs`, `new_obs`, and the rows whose `new_obs` is unknown."""
 
 
-class StableBaselines(Layout):
+class StableBaselines(NpzLayout):
     required = ("actions", "obs", "episode_starts")
     optional = ("rewards", "episode_returns")
 
-    def __init__(self, members: dict[str, Member]) -> None:
+    def __init__(self, members: dict[str, NpzArray]) -> None:
         super().__init__(members)
         self._starts, self._returns = members["episode_starts"], members.get("episode_returns")
         self._starts.check_readable()
         for member in (self.obs, self._starts):
             self._check_length(member, self.rows)
 
-    def values(self, member: Member, start: int, stop: int) -> Array:
+    def values(self, member: NpzArray, start: int, stop: int) -> Array:
         is_discrete = member.shape == (1,) and member.dtype.kind in "iu"
         return member.read(start, stop)[:, 0] if is_discrete else member.read(start, stop)
 
-    def find_ends(self, stretch: flat.Stretch) -> tuple[Array, Array]:
+    def find_ends(self, stretch: flat.FlatRange) -> tuple[Array, Array]:
         after = self._starts.read(stretch.start + 1, min(stretch.stop + 1, self.rows))
         ends = np.flatnonzero(flat.as_flags(after, "episode_starts", stretch.start + 1))
         # No flag follows the last episode. It ended if its return was written down.
@@ -86,7 +89,7 @@ class StableBaselines(Layout):
             ends = np.append(ends, stretch.stop - stretch.start - 1)
         return ends, np.full(len(ends), Ending.UNKNOWN)
 
-    def observations(self, pieces: flat.Pieces, read: ReadRows) -> tuple[Array, Array, Array]:
+    def observations(self, pieces: flat.FlatPieces, read: ReadRows) -> tuple[Array, Array, Array]:
         seen = read(pieces.stretch.start, min(pieces.stretch.stop + 1, self.rows))
         following, unknown = flat.next_rows(pieces, self.rows)
         return seen[: len(following)], seen[following], unknown
@@ -97,7 +100,7 @@ class StableBaselines(Layout):
         stated = flat.as_numbers(self._returns.whole(), "episode_returns")
         sums, sizes, ended = np.zeros(len(stated) + 1), np.zeros(len(stated) + 1), 0
         with np.errstate(all="ignore"):
-            for pieces in flat.windows(flat.Stretch(0, self.rows), flat.rows_in(8), self.find_ends):
+            for pieces in flat.windows(flat.FlatRange(0, self.rows), flat.rows_in(8), self.find_ends):
                 rewards = flat.as_numbers(
                     self.rewards.read(pieces.stretch.start, pieces.stretch.stop), "rewards"
                 )
@@ -118,11 +121,11 @@ class StableBaselines(Layout):
         ]
 
 
-class Imitation(Layout):
+class Imitation(NpzLayout):
     required = ("acts", "obs", "indices")
     optional = ("rews", "terminal")
 
-    def __init__(self, members: dict[str, Member]) -> None:
+    def __init__(self, members: dict[str, NpzArray]) -> None:
         super().__init__(members)
         splits = flat.as_numbers(members["indices"].whole(), "indices")
         if not ((splits > 0) & (splits < self.rows) & (splits == np.floor(splits))).all():
@@ -138,11 +141,11 @@ class Imitation(Layout):
             self._check_length(terminal, episodes)
             self._endings[~flat.as_flags(terminal.whole(), "terminal", 0)] = Ending.OPEN
 
-    def find_ends(self, stretch: flat.Stretch) -> tuple[Array, Array]:
+    def find_ends(self, stretch: flat.FlatRange) -> tuple[Array, Array]:
         within = slice(*np.searchsorted(self._last_rows, (stretch.start, stretch.stop)))
         return self._last_rows[within] - stretch.start, self._endings[within]
 
-    def observations(self, pieces: flat.Pieces, read: ReadRows) -> tuple[Array, Array, Array]:
+    def observations(self, pieces: flat.FlatPieces, read: ReadRows) -> tuple[Array, Array, Array]:
         # Each earlier episode has one more observation than actions.
         first = pieces.stretch.start + pieces.stretch.episode
         shifts = np.repeat(np.arange(len(pieces.lengths)), pieces.lengths)
@@ -151,5 +154,5 @@ class Imitation(Layout):
         return seen[rows], seen[rows + 1], np.zeros(len(rows), bool)
 
 
-def layout_of(members: dict[str, Member]) -> type[Layout] | None:
+def layout_of(members: dict[str, NpzArray]) -> type[NpzLayout] | None:
     return next((kind for kind in (StableBaselines, Imitation) if set(kind.required) <= set(members)), None)

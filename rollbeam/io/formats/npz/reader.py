@@ -8,11 +8,11 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, located
-from rollbeam.io.formats.flat_format import FlatFormat, Outline
+from rollbeam.io.formats.flat_format import FlatFormat, FlatSurvey
 from rollbeam.io.formats.names import some
-from rollbeam.io.formats.npz.archive import Member, fingerprint, open_archive
+from rollbeam.io.formats.npz.archive import NpzArray, fingerprint, open_archive
 from rollbeam.io.formats.npz.frames import Frames
-from rollbeam.io.formats.npz.layouts import Layout, ReadRows, layout_of
+from rollbeam.io.formats.npz.layouts import NpzLayout, ReadRows, layout_of
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.storage import Entry, Location
 
@@ -20,7 +20,10 @@ _EVALUATIONS = {"timesteps", "results", "ep_lengths"}
 
 
 class Npz(FlatFormat):
-    """A part is one archive. Its detail is the source's root, and whether there is no other archive."""
+    """The reader of npz archives.
+
+    A part is one archive. Its detail is the source's root, and whether there is no other archive.
+    """
 
     suffixes = (".npz",)
 
@@ -41,7 +44,7 @@ class Npz(FlatFormat):
         with located(part.location), open_archive(part.location) as members:
             if members.keys() >= _EVALUATIONS and not alone:
                 notes.warn(f"{part.location} holds evaluation scores, not episodes, and was passed over.")
-                return Survey(part, fingerprint(members), Outline([], notes))
+                return Survey(part, fingerprint(members), FlatSurvey([], notes))
             layout = _layout(members)
             checked = fingerprint(members)
             for doubt in layout.doubts():
@@ -53,11 +56,11 @@ class Npz(FlatFormat):
                 notes.warn(f"The npz array {member.name} was left out: it is {why}.")
             if not layout.rows:
                 notes.warn(f"{part.location} has no rows.")
-            stretches = [flat.Stretch(0, layout.rows)]
+            stretches = [flat.FlatRange(0, layout.rows)]
             if all(member.can_seek for member in layout.per_step):
                 rows = flat.rows_in(self._reader(part, layout, notes)[1], flat.TASK_BYTES)
                 stretches = [pieces.stretch for pieces in flat.windows(stretches[0], rows, layout.find_ends)]
-            return Survey(part, checked, Outline(stretches, notes))
+            return Survey(part, checked, FlatSurvey(stretches, notes))
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, stretch = task.detail
@@ -73,11 +76,11 @@ class Npz(FlatFormat):
                 yield from batches
 
     def _by_episode(
-        self, survey: Survey, layout: Layout, pieces: flat.Pieces, read_obs: ReadRows, notes: Notes
+        self, survey: Survey, layout: NpzLayout, pieces: flat.FlatPieces, read_obs: ReadRows, notes: Notes
     ) -> Iterator[Episodes]:
         start, columns = pieces.stretch.start, (pieces.numbers, pieces.first_t, pieces.lengths)
         for number, t, length in zip(*(each.tolist() for each in columns), strict=True):
-            [piece] = flat.windows(flat.Stretch(start, start + length, number, t), length, layout.find_ends)
+            [piece] = flat.windows(flat.FlatRange(start, start + length, number, t), length, layout.find_ends)
             start += length
             try:
                 with located(f"{survey.part.location}, episode {number}"):
@@ -85,7 +88,7 @@ class Npz(FlatFormat):
             except DataError as error:
                 self.reject(error, notes)
 
-    def _reader(self, part: Part, layout: Layout, notes: Notes) -> tuple[ReadRows, int]:
+    def _reader(self, part: Part, layout: NpzLayout, notes: Notes) -> tuple[ReadRows, int]:
         """How to read observations, and the size of a whole row."""
         row_bytes = sum(member.row_bytes for member in layout.per_step)
         read = functools.partial(layout.values, layout.obs)
@@ -101,7 +104,7 @@ def _files_below(folder: Location) -> dict[str, Entry]:
     return {entry.location.url[len(folder.url) :].lstrip("/"): entry for entry in folder.files()}
 
 
-def _layout(members: dict[str, Member]) -> Layout:
+def _layout(members: dict[str, NpzArray]) -> NpzLayout:
     if kind := layout_of(members):
         return kind(members)
     if members.keys() >= _EVALUATIONS:
@@ -116,7 +119,7 @@ def _layout(members: dict[str, Member]) -> Layout:
     )
 
 
-def _batch(survey: Survey, layout: Layout, pieces: flat.Pieces, read_obs: ReadRows) -> Episodes:
+def _batch(survey: Survey, layout: NpzLayout, pieces: flat.FlatPieces, read_obs: ReadRows) -> Episodes:
     start, stop = pieces.stretch.start, pieces.stretch.stop
     obs, new_obs, unknown = layout.observations(pieces, read_obs)
     rewards: Array | None = None

@@ -6,14 +6,14 @@ import numpy as np
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Array
-from rollbeam.io.formats.rlds.layout import Layout
+from rollbeam.io.formats.rlds.layout import RldsLayout
 from rollbeam.io.formats.rlds.steps import Piece
 
 
 class FinalObservations:
     """Watches for the two ways in which TFDS's D4RL converter makes up a final observation."""
 
-    def __init__(self, layout: Layout, warn: Callable[[str], None]) -> None:
+    def __init__(self, layout: RldsLayout, warn: Callable[[str], None]) -> None:
         self._leaves = [leaf for leaf in layout.observation if leaf.dtype.startswith("float")]
         self._warn = warn
         self._previous: tuple[Array, Array] | None = None

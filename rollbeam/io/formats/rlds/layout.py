@@ -13,8 +13,11 @@ EARLY_TERMINAL_COLUMN = "next_is_terminal"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """`flags` are the fields that say how to read the others, and `extras` the further columns by name."""
+class RldsLayout:
+    """Which of a record's fields become which columns.
+
+    `flags` are the fields that say how to read the others, and `extras` the further columns by name.
+    """
 
     observation: tuple[Leaf, ...]
     action: tuple[Leaf, ...]
@@ -30,7 +33,7 @@ class Layout:
         return [*self.flags.values(), *self.observation, *self.action, *reward, *self.extras.values()]
 
 
-def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> Layout:
+def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> RldsLayout:
     warnings = []
     if unread := [leaf.key for leaf in leaves if not leaf.is_readable]:
         warnings.append(f"left out, as no column can hold their kind or shape: {some(unread, 10)}.")
@@ -54,7 +57,7 @@ def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> Layout:
             raise DataError(f"the steps have no {field} that can be read", "Only steps with one make rows.")
     extras = {name: leaf for name, leaf in extras.items() if columns is None or name in columns}
     observation, action = map(tuple, groups.values())
-    return Layout(observation, action, reward, flags, extras, free_name("split", taken), tuple(warnings))
+    return RldsLayout(observation, action, reward, flags, extras, free_name("split", taken), tuple(warnings))
 
 
 def nested(leaves: tuple[Leaf, ...], arrays: Mapping[Leaf, Array]) -> Nest:

@@ -24,7 +24,7 @@ from rollbeam.io.formats.rlds.example import Example
 from rollbeam.io.formats.rlds.final_observations import FinalObservations
 from rollbeam.io.formats.rlds.records import RecordReader
 from rollbeam.io.formats.rlds.shards import FEATURES, INFO, Shard, find_shards, is_shard_name
-from rollbeam.io.formats.rlds.steps import Piece, Record, batch_of
+from rollbeam.io.formats.rlds.steps import Piece, RldsEpisode, batch_of
 
 # A task ends at the first of these: bytes as stored, bytes once decoded, and records.
 _TASK_BYTES = 64 << 20
@@ -39,7 +39,10 @@ class _Stretch:
 
 
 class Rlds(Format):
-    """A part is one shard. The metadata is not among its files, as that changes when shards are added."""
+    """The reader of RLDS datasets.
+
+    A part is one shard. The metadata is not among its files, as that changes when shards are added.
+    """
 
     def recognises(self, source: Source) -> bool:
         names = [entry.location.name for entry in source.files]
@@ -130,7 +133,7 @@ class Rlds(Format):
                     records.check(*found)
                     example = Example(found[0])
                     del found
-                    record = Record(example, shard.layout)
+                    record = RldsEpisode(example, shard.layout)
                     if record.is_invalid:
                         notes.counts["invalid_episodes"] += 1
                         warn("episodes flagged invalid were left out, as RLDS asks.")
@@ -155,7 +158,7 @@ def _without_features(shard: object) -> DataError:
 def _task_bytes(data: bytes, shard: Shard) -> int | None:
     """How much of the shard makes a task, if the rest grows as much when decoded as this record does."""
     with contextlib.suppress(DataError):  # `read` reports it.
-        record = Record(Example(data), shard.layout)
+        record = RldsEpisode(Example(data), shard.layout)
         if record.steps:
             return min(_TASK_BYTES, 1 + _TASK_DECODED_BYTES * len(data) // (record.steps * record.row_bytes))
     return None

@@ -11,7 +11,7 @@ from rollbeam.io.formats.manifests import interpreting, read_json
 from rollbeam.io.formats.names import some
 from rollbeam.io.formats.path_templates import PathTemplate
 from rollbeam.io.formats.rlds.features import parse_features
-from rollbeam.io.formats.rlds.layout import Layout, lay_out
+from rollbeam.io.formats.rlds.layout import RldsLayout, lay_out
 from rollbeam.io.storage import Entry, Location
 
 FEATURES, INFO = "features.json", "dataset_info.json"
@@ -22,10 +22,13 @@ _SHARD_NAME = re.compile(r"\.tfrecords?(?:-([0-9]{1,18})(?:-of-[0-9]+)?)?$")
 
 @dataclass(frozen=True)
 class Shard:
-    """`position` tells it from an identical shard of its dataset. `records` is what the metadata says."""
+    """One TFRecord file of a dataset.
+
+    `position` tells it from an identical shard of its dataset. `records` is what the metadata says.
+    """
 
     folder: Location
-    layout: Layout
+    layout: RldsLayout
     warnings: tuple[str, ...]
     split: str | None
     position: str

@@ -12,7 +12,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats.flat import as_numbers
 from rollbeam.io.formats.rlds.example import Example
 from rollbeam.io.formats.rlds.features import Leaf
-from rollbeam.io.formats.rlds.layout import EARLY_TERMINAL_COLUMN, Layout, nested
+from rollbeam.io.formats.rlds.layout import EARLY_TERMINAL_COLUMN, RldsLayout, nested
 from rollbeam.io.formats.rlds.values import Values, values_of
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 
@@ -41,10 +41,10 @@ class Piece:
         return shapes, self.early_terminals is None
 
 
-class Record:
+class RldsEpisode:
     """One episode. Its images and zipped tensors stay encoded until their rows are asked for."""
 
-    def __init__(self, example: Example, layout: Layout) -> None:
+    def __init__(self, example: Example, layout: RldsLayout) -> None:
         self._layout = layout
         needed = (*layout.observation, *layout.action)
         self._values: dict[Leaf, Values] = {
@@ -153,7 +153,7 @@ class Record:
             )
 
 
-def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: Layout, split: str | None) -> Episodes:
+def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: RldsLayout, split: str | None) -> Episodes:
     def joined(leaves: Sequence[Leaf], steps: slice = slice(None)) -> dict[Leaf, Array]:
         return {leaf: np.concatenate([piece.arrays[leaf][steps] for piece in pieces]) for leaf in leaves}
 

@@ -20,7 +20,10 @@ from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 
 @dataclass(frozen=True)
 class Values:
-    """`take(start, stop)` gives those steps. `count` is None when the values have no size to tell it by."""
+    """One field's values in a record, decoded on demand.
+
+    `take(start, stop)` gives those steps. `count` is None when the values have no size to tell it by.
+    """
 
     count: int | None
     step_bytes: int
@@ -28,7 +31,10 @@ class Values:
 
 
 def values_of(example: Example, leaf: Leaf) -> Values:
-    """Text, and JSON text for what has no fixed numeric shape, come as object arrays."""
+    """The values of one field of a record.
+
+    Text, and JSON text for what has no fixed numeric shape, come as object arrays.
+    """
     if not leaf.sequences:
         return _flat(example, leaf, leaf.key)
     if not leaf.per_step:

@@ -38,7 +38,7 @@ class Header(NamedTuple):
 
 
 def read_header(cell: bytes | None) -> Header:
-    """What planning needs of a chunk. Its values are stepped over."""
+    """Read a chunk's id, steps and ending, and step over its values."""
     if not isinstance(cell, bytes):
         raise DataError("the cell is empty, or not bytes", RESTORE)
     limits.check_size(len(cell), limits.MAX_CELL_BYTES, "the episode")
@@ -69,7 +69,7 @@ def read_header(cell: bytes | None) -> Header:
 
 
 def unpack(cell: bytes) -> Any:
-    """Arrays come as tuples, which can be the keys of an info."""
+    """Decode a chunk's msgpack. Its arrays come as tuples, which can be the keys of an info."""
     left = MAX_CHUNK_VALUES
 
     def counted(container: Any) -> Any:

@@ -39,7 +39,7 @@ _HEADER_READERS = {
 
 
 def declared_space(stored: Any) -> Space | None:
-    """None where there is none, or it is of a kind that has no fixed columns."""
+    """The space that a chunk declares. None if it has none, or one of a kind that has no fixed columns."""
     try:
         return _space(decoded(stored))
     except DataError:

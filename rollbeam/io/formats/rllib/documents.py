@@ -14,7 +14,7 @@ from rollbeam.io import limits
 from rollbeam.io.formats.contract import CutShort, located, open_source
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import python_values, without_nulls
-from rollbeam.io.formats.rllib.stretches import Extent, Stretch, row_batches
+from rollbeam.io.formats.rllib.stretches import Extent, FileRange, row_batches
 from rollbeam.io.formats.text import MAX_RATIO, TextStream, open_text, whole_records
 from rollbeam.io.storage import Location
 
@@ -49,8 +49,11 @@ class Unparsed(NamedTuple):
     is_cut: bool = False
 
 
-class Block(NamedTuple):
-    """`documents` are the lines' numbers and values; `text` is what they were parsed from, if anything."""
+class DocumentBlock(NamedTuple):
+    """Some parsed lines of a JSON file.
+
+    `documents` are the lines' numbers and values; `text` is what they were parsed from, if anything.
+    """
 
     spot: Spot
     size: int
@@ -80,16 +83,19 @@ def starts(location: Location) -> list[Spot]:
     return sorted(spots, key=lambda spot: natural_key(spot.member_name))
 
 
-def blocks(spot: Spot) -> Generator[Block, None, None]:
-    """From `spot` to the end of its file or member. The same spot always gives the same blocks."""
+def blocks(spot: Spot) -> Generator[DocumentBlock, None, None]:
+    """Yield the blocks from `spot` to the end of its file or member.
+
+    The same spot always gives the same ones.
+    """
     return _parquet_blocks(spot) if is_parquet(spot.location) else _text_blocks(spot)
 
 
-def _parquet_blocks(spot: Spot) -> Generator[Block, None, None]:
+def _parquet_blocks(spot: Spot) -> Generator[DocumentBlock, None, None]:
     with open_parquet(spot.location) as file:
         extent = Extent.of(file)
         most = extent.large_cells_per_batch
-        for row, batch in row_batches(file, Stretch(spot.location, spot.offset, extent.rows), most):
+        for row, batch in row_batches(file, FileRange(spot.location, spot.offset, extent.rows), most):
             # Arrow's batches depend on where it began, so each row is a block.
             for index in range(len(batch)):
                 try:
@@ -100,7 +106,7 @@ def _parquet_blocks(spot: Spot) -> Generator[Block, None, None]:
                 except DataError as error:
                     document = Unparsed(error)
                 here = spot._replace(offset=row + index, line=row + index)
-                yield Block(here, extent.size // extent.rows, [(row + index, document)])
+                yield DocumentBlock(here, extent.size // extent.rows, [(row + index, document)])
 
 
 def _without_null_keys(cell: Any) -> Any:
@@ -110,12 +116,14 @@ def _without_null_keys(cell: Any) -> Any:
     return list(map(without_nulls, cell)) if is_structs else cell
 
 
-def _text_blocks(spot: Spot) -> Generator[Block, None, None]:
+def _text_blocks(spot: Spot) -> Generator[DocumentBlock, None, None]:
     with _open_text(spot) as stream:
         stream.skip(spot.offset)
         sizes = _BLOCK_BYTES, limits.MAX_CELL_BYTES
         for offset, line, text in whole_records(stream, _last_end, spot.line, sizes=sizes):
-            yield Block(spot._replace(offset=offset, line=line), len(text), list(_lines(text, line)), text)
+            yield DocumentBlock(
+                spot._replace(offset=offset, line=line), len(text), list(_lines(text, line)), text
+            )
 
 
 def _last_end(text: bytes) -> int:

@@ -11,7 +11,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.exports.rllib_episodes import RllibEpisodesWriter
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet
 from rollbeam.io.formats.rllib.chunks import Header, decode_chunks, read_header, unpack
 from rollbeam.io.formats.rllib.losses import Flushed, next_steps, report_abandoned, report_gaps
@@ -24,7 +24,7 @@ from rollbeam.io.formats.rllib.recorder import (
 )
 from rollbeam.io.formats.rllib.salvage import malformed, salvaged
 from rollbeam.io.formats.rllib.steps import Numbered, to_episodes
-from rollbeam.io.formats.rllib.stretches import Extent, Stretch, in_tasks, row_batches
+from rollbeam.io.formats.rllib.stretches import Extent, FileRange, in_tasks, row_batches
 from rollbeam.io.storage import Location
 
 _COLUMN = "item"
@@ -47,8 +47,8 @@ class _Chunks:
         return _Chunks(self.ids.take(chosen), self.numbers[chosen])
 
     @property
-    def runs(self) -> Runs:
-        return Runs(self.ids, self.numbers["steps"].copy(), self.numbers["ending"].copy())
+    def runs(self) -> EpisodeRuns:
+        return EpisodeRuns(self.ids, self.numbers["steps"].copy(), self.numbers["ending"].copy())
 
     @classmethod
     def concat(cls, parts: "Sequence[_Chunks]") -> "_Chunks":
@@ -82,7 +82,7 @@ class RllibEpisodes(RecordedFormat):
                     ONE_FORMAT,
                     place=part.location,
                 )
-        for row, cell in _cells(Stretch(part.location, 0, extent.rows)):
+        for row, cell in _cells(FileRange(part.location, 0, extent.rows)):
             try:
                 with malformed():
                     headers[row] = read_header(cell)
@@ -102,7 +102,7 @@ class RllibEpisodes(RecordedFormat):
         )
         report_abandoned(
             (
-                Flushed(files, Runs.concat([kept[survey.part.key].runs for survey in files]))
+                Flushed(files, EpisodeRuns.concat([kept[survey.part.key].runs for survey in files]))
                 for files in by_write(surveys)
             ),
             notes,
@@ -175,7 +175,7 @@ class RllibEpisodes(RecordedFormat):
             positions = {row: position for position, row in enumerate(rows, start)}
             start += len(rows)
             try:
-                for row, cell in _cells(Stretch(location, rows[0], rows[-1] + 1)):
+                for row, cell in _cells(FileRange(location, rows[0], rows[-1] + 1)):
                     if row in positions:
                         yield positions[row], location, cell
             except DataError as error:
@@ -204,7 +204,7 @@ def _has_cells(schema: pa.Schema) -> bool:
     return schema.names.count(_COLUMN) == 1 and schema.field(_COLUMN).type in (pa.binary(), pa.large_binary())
 
 
-def _cells(stretch: Stretch) -> Iterator[tuple[int, bytes]]:
+def _cells(stretch: FileRange) -> Iterator[tuple[int, bytes]]:
     with open_parquet(stretch.location) as file:
         for row, batch in row_batches(file, stretch, Extent.of(file).large_cells_per_batch):
             yield from enumerate(batch[_COLUMN].to_pylist(), row)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Array
 from rollbeam.io.formats.contract import Notes, Survey
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.rllib.recorder import worker_and_counter, write_name
 
 _CAUSE = "RLlib's recorder drops rows when one sample() fills output_max_rows_per_file twice: raise that."
@@ -23,7 +23,7 @@ class Flushed(NamedTuple):
     """A write's files, and the runs in them that are no repeats."""
 
     files: Sequence[Survey]
-    runs: Runs
+    runs: EpisodeRuns
 
 
 def report_abandoned(writes: Iterable[Flushed], notes: Notes) -> None:

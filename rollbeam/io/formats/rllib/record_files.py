@@ -15,11 +15,11 @@ from rollbeam.episodes.batch import Ending, offsets_of
 from rollbeam.episodes.nests import Array, leaves
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.rllib.documents import Block, Spot, Unparsed, blocks, parsed
+from rollbeam.io.formats.rllib.documents import DocumentBlock, Spot, Unparsed, blocks, parsed
 from rollbeam.io.formats.rllib.record_numbering import RUN
 from rollbeam.io.formats.rllib.record_runs import RecordRuns, record_runs
 from rollbeam.io.formats.rllib.record_types import SeenTypes, record_columns
-from rollbeam.io.formats.rllib.records import Record, is_record, like_groups, records_of
+from rollbeam.io.formats.rllib.records import JsonRecord, is_record, like_groups, records_of
 from rollbeam.io.formats.rllib.salvage import malformed, sound_spans
 from rollbeam.io.formats.rllib.steps import Columns
 
@@ -36,7 +36,10 @@ class Surveyed(NamedTuple):
 
 @dataclass
 class RecordFile:
-    """`ids`, `agents` and `runs` are in step with each other, and in the order of `blocks`."""
+    """The survey of one JSON file.
+
+    `ids`, `agents` and `runs` are in step with each other, and in the order of `blocks`.
+    """
 
     blocks: list[Surveyed] = field(default_factory=list)
     ids: list[pa.StringArray] = field(default_factory=list)
@@ -46,7 +49,7 @@ class RecordFile:
     types: SeenTypes = field(default_factory=SeenTypes)
     problems: list[str] = field(default_factory=list)
 
-    def add(self, block: Block, reject: Callable[[DataError], None]) -> None:
+    def add(self, block: DocumentBlock, reject: Callable[[DataError], None]) -> None:
         def reject_line(line: int, cause: DataError) -> None:
             reject(DataError(cause, place=block.spot.place(line)))
 
@@ -65,7 +68,7 @@ class RecordFile:
 
     def _look_at_values(
         self,
-        records: Sequence[Record],
+        records: Sequence[JsonRecord],
         found: RecordRuns,
         spot: Spot,
         reject: Callable[[int, DataError], None],
@@ -125,8 +128,8 @@ def _checksums(columns: Columns) -> Array:
 
 
 def indexed_groups(
-    block: Block, reject: Callable[[int, DataError], None]
-) -> Iterator[tuple[list[Record], RecordRuns]]:
+    block: DocumentBlock, reject: Callable[[int, DataError], None]
+) -> Iterator[tuple[list[JsonRecord], RecordRuns]]:
     """The block's records in groups with the same columns. `reject` gets a line's number and its fault."""
     records = []
     for line, document in block.documents:
@@ -140,8 +143,8 @@ def indexed_groups(
 
 
 def _indexed(
-    group: list[Record], reject: Callable[[int, DataError], None]
-) -> Iterator[tuple[list[Record], RecordRuns]]:
+    group: list[JsonRecord], reject: Callable[[int, DataError], None]
+) -> Iterator[tuple[list[JsonRecord], RecordRuns]]:
     def index(start: int, stop: int) -> RecordRuns:
         return record_runs(group[start:stop])
 
@@ -149,7 +152,7 @@ def _indexed(
         yield group[start:stop], found
 
 
-def record_blocks(start: Spot, *, salvage_cut: bool) -> Iterator[Block]:
+def record_blocks(start: Spot, *, salvage_cut: bool) -> Iterator[DocumentBlock]:
     """The blocks of a file or member, or none if it holds other JSON, as a sidecar does."""
     with contextlib.closing(blocks(start)) as stream:
         first = next(stream, None)
@@ -162,7 +165,7 @@ def record_blocks(start: Spot, *, salvage_cut: bool) -> Iterator[Block]:
             yield block
 
 
-def _is_sidecar(first: Block) -> bool:
+def _is_sidecar(first: DocumentBlock) -> bool:
     """Damage to a file of batches must not make it pass for one."""
     documents = [document for _, document in first.documents]
     if not documents or any(map(is_record, documents)):

@@ -27,8 +27,8 @@ RUN = np.dtype(
 LEFT_OUT = -1
 
 
-class Numbers(NamedTuple):
-    """For each run: its episode, its first `t` or `LEFT_OUT`, and how it ends."""
+class RunNumbers(NamedTuple):
+    """The numbering of runs: each one's episode, its first `t` or `LEFT_OUT`, and how it ends."""
 
     ids: pa.StringArray
     first_t: Array
@@ -86,7 +86,7 @@ class Numbering:
 
     def number(
         self, history: History, reject: Callable[[DataError], None], *, several_agents: bool
-    ) -> Numbers:
+    ) -> RunNumbers:
         """By the logged `t` in the episodes where it is consistent, and by order in the others."""
         first_t = np.full(len(self._runs), LEFT_OUT, np.int64)
         chosen = np.flatnonzero(self._kept)
@@ -102,7 +102,7 @@ class Numbering:
             trusted = chosen[:0] if counts_from_one else self._use_logged(chosen, base, several_agents)
             first_t[trusted] = self._runs["logged_t"][trusted]
             self._check_ends(order[~np.isin(order, trusted)], first_t, reject)
-        return Numbers(self._ids, first_t, self._endings)
+        return RunNumbers(self._ids, first_t, self._endings)
 
     def _use_logged(self, chosen: Array, base: Array, several_agents: bool) -> Array:
         """The runs whose logged `t` can be trusted. Gaps between them are reported."""

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Ending, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.io.formats.numbering import Runs
-from rollbeam.io.formats.rllib.records import Record, listed, stacked
+from rollbeam.io.formats.numbering import EpisodeRuns
+from rollbeam.io.formats.rllib.records import JsonRecord, listed, stacked
 from rollbeam.io.formats.rllib.steps import FLAGS, LAST_STEP, endings_of, in_column
 
 _DEFAULT_MODULES = (None, "default_policy")
@@ -24,7 +24,7 @@ class RecordRuns(NamedTuple):
     `positions` gives, for each step as stored, its place among the runs' rows.
     """
 
-    runs: Runs
+    runs: EpisodeRuns
     agents: pa.StringArray
     logged_t: Array
     counts_up: Array
@@ -32,7 +32,7 @@ class RecordRuns(NamedTuple):
     positions: Array
 
 
-def record_runs(records: Sequence[Record]) -> RecordRuns:
+def record_runs(records: Sequence[JsonRecord]) -> RecordRuns:
     names, lengths = records[0].cells.keys(), np.array([record.steps for record in records])
     rows = int(lengths.sum())
     ids = _labels(records, "eps_id") if "eps_id" in names else pa.repeat("", rows)
@@ -58,7 +58,7 @@ def record_runs(records: Sequence[Record]) -> RecordRuns:
     positions = np.empty(rows, np.int64)
     positions[order] = np.arange(rows)
     return RecordRuns(
-        Runs(ids.take(order[starts]), stops - starts, endings[stops - 1]),
+        EpisodeRuns(ids.take(order[starts]), stops - starts, endings[stops - 1]),
         agents.take(order[starts]),
         t[starts],
         (t[starts] >= 0) & (skips[stops - 1] == skips[starts]),
@@ -67,7 +67,7 @@ def record_runs(records: Sequence[Record]) -> RecordRuns:
     )
 
 
-def _labels(records: Sequence[Record], name: str) -> pa.StringArray:
+def _labels(records: Sequence[JsonRecord], name: str) -> pa.StringArray:
     with in_column(name):
         values = listed(records, name)
         kinds = set(map(type, values))
@@ -83,7 +83,7 @@ def _is_exact(value: Any) -> bool:
     return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
-def _agents(records: Sequence[Record], rows: int) -> pa.StringArray:
+def _agents(records: Sequence[JsonRecord], rows: int) -> pa.StringArray:
     for name in ("agent_index", "agent_id"):
         if any(record.cells.get(name) is not None for record in records):
             return _labels(records, name)
@@ -91,7 +91,7 @@ def _agents(records: Sequence[Record], rows: int) -> pa.StringArray:
     return pa.repeat("0" if module in _DEFAULT_MODULES else module, rows)
 
 
-def _flags(records: Sequence[Record], name: str, rows: int) -> Array:
+def _flags(records: Sequence[JsonRecord], name: str, rows: int) -> Array:
     flags = np.zeros(rows, bool)
     with in_column(name):
         values, known = stacked(records, name)
@@ -102,7 +102,7 @@ def _flags(records: Sequence[Record], name: str, rows: int) -> Array:
     return flags
 
 
-def _logged_t(records: Sequence[Record], rows: int) -> Array:
+def _logged_t(records: Sequence[JsonRecord], rows: int) -> Array:
     """-1 where there is no usable step number."""
     t = np.full(rows, -1, np.int64)
     if "t" in records[0].cells:

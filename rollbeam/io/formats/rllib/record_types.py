@@ -15,7 +15,7 @@ from rollbeam.episodes.spaces import DictOf, Space, Text, TupleOf, space_of, und
 from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.rllib.records import Record, listed, stacked
+from rollbeam.io.formats.rllib.records import JsonRecord, listed, stacked
 from rollbeam.io.formats.rllib.row_columns import info_text
 from rollbeam.io.formats.rllib.steps import FLAGS, Columns, in_column
 from rollbeam.io.formats.rllib.values import Irregular
@@ -24,7 +24,7 @@ _NOT_STACKED = ("eps_id", "t", "infos", *FLAGS)
 _SCALARS = ("rewards", "action_prob", "action_logp")
 
 
-def record_columns(records: Sequence[Record]) -> Columns:
+def record_columns(records: Sequence[JsonRecord]) -> Columns:
     """The records' values as they are stored. Those that no array can hold are JSON text."""
     columns = Columns()
     for name in records[0].cells:
@@ -48,7 +48,7 @@ def record_columns(records: Sequence[Record]) -> Columns:
     return columns
 
 
-def _as_text(records: Sequence[Record], name: str) -> tuple[Array, Array]:
+def _as_text(records: Sequence[JsonRecord], name: str) -> tuple[Array, Array]:
     values = listed(records, name)
     texts = [value if isinstance(value, str) else encode_info(value) for value in values if value is not None]
     return np.array(texts, object), np.array([value is not None for value in values])
@@ -56,7 +56,7 @@ def _as_text(records: Sequence[Record], name: str) -> tuple[Array, Array]:
 
 @dataclass
 class SeenTypes:
-    """For each column and type, how many steps have it and where it was first seen."""
+    """Counts of each column's types: how many steps have each, and where it was first seen."""
 
     steps: collections.Counter[tuple[str, Space]] = field(default_factory=collections.Counter)
     places: dict[tuple[str, Space], str] = field(default_factory=dict)
@@ -110,7 +110,7 @@ class SeenTypes:
         )
 
 
-def typed_columns(records: Sequence[Record], types: Mapping[str, Space], notes: Notes) -> Columns:
+def typed_columns(records: Sequence[JsonRecord], types: Mapping[str, Space], notes: Notes) -> Columns:
     columns = record_columns(records)
     for name, values in list(columns.values.items()):
         wanted, found = types.get("obs" if name == "new_obs" else name), space_of(values)

@@ -25,7 +25,7 @@ ONE_FORMAT = "A source holds one format: name each folder as a source of its own
 
 
 def write_name(part: Part) -> str:
-    """Grows with time when compared as text, digits and all."""
+    """The name of the write that made a file. Compared as text, these names grow with time."""
     match = _BLOCK_FILE.fullmatch(part.location.name)
     return match[1] if match else part.location.name
 
@@ -44,7 +44,7 @@ def by_write(surveys: Iterable[Survey]) -> Iterator[list[Survey]]:
 
 
 def named_fingerprint(part: Part) -> str:
-    """With the name, because one-row files of a small discrete environment can be identical."""
+    """A hash of a file's content and name. One-row files of a small discrete environment can be identical."""
     return hashlib.sha256(f"{part.location.name} {content_hash(part.files)}".encode()).hexdigest()
 
 
@@ -59,7 +59,10 @@ def report_missing_blocks(surveys: Iterable[Survey], notes: Notes) -> None:
 
 
 class RecordedFormat(Format):
-    """A part is one file. Its detail counts the blocks that are missing just before it."""
+    """The base class of the readers of the files that RLlib's recorder writes.
+
+    A part is one file. Its detail counts the blocks that are missing just before it.
+    """
 
     def parts(self, source: Source) -> list[Part]:
         for entry in source.files if self.options.format is None else ():

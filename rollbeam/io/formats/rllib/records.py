@@ -22,8 +22,11 @@ _ONE_NUMBER_A_STEP = ("rewards", *FLAGS, "eps_id", "t")
 _OWN_COLUMNS = {"agent_index", "unroll_id", "prev_actions", "prev_rewards"}
 
 
-class Record(NamedTuple):
-    """`cells` hold a column each or, when the line `is_step`, that step's value."""
+class JsonRecord(NamedTuple):
+    """One policy's steps from one line of JSON.
+
+    `cells` hold a column each or, when the line `is_step`, that step's value.
+    """
 
     line: int
     module: str | None
@@ -49,7 +52,7 @@ def is_rllibs(document: Any) -> bool:
     return "eps_id" in document and (is_recorders or bool(_OWN_COLUMNS & document.keys()))
 
 
-def records_of(document: Any, line: int) -> list[Record]:
+def records_of(document: Any, line: int) -> list[JsonRecord]:
     if isinstance(document, Unparsed):
         raise DataError(document.problem)
     if not is_record(document):
@@ -62,7 +65,7 @@ def records_of(document: Any, line: int) -> list[Record]:
     return [_record(batch, line, module) for module, batch in batches.items() if batch]
 
 
-def _record(batch: dict[str, Any], line: int, module: str | None) -> Record:
+def _record(batch: dict[str, Any], line: int, module: str | None) -> JsonRecord:
     for name in ("obs", "actions"):
         if batch.get(name) is None:
             raise DataError(f"there is no {name!r}", "Every step needs it: repair or remove the line.")
@@ -73,7 +76,7 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> Record:
         and (probe is not None or "type" not in batch)
     ):
         batch.pop("type", None)
-        return Record(line, module, batch, 1, True)
+        return JsonRecord(line, module, batch, 1, True)
     # With seq_lens, the states that went in are stored once for each sequence.
     dropped = ("seq_lens", "state_in") if batch.get("seq_lens") is not None else ()
     cells = {
@@ -85,12 +88,12 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> Record:
     first = next(leaves(packed.unpack(probe) if packed.is_packed(probe) else probe), None)
     if not isinstance(first, list | np.ndarray):
         raise DataError("the batch's columns are not lists of steps", "Repair or remove the line.")
-    return Record(line, module, cells, len(first), False)
+    return JsonRecord(line, module, cells, len(first), False)
 
 
-def like_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
+def like_groups(records: Sequence[JsonRecord]) -> Iterator[list[JsonRecord]]:
     """Each policy's records in order, in groups that have the same columns."""
-    by_module: dict[str | None, list[Record]] = {}
+    by_module: dict[str | None, list[JsonRecord]] = {}
     for record in records:
         by_module.setdefault(record.module, []).append(record)
     for own in by_module.values():
@@ -98,7 +101,7 @@ def like_groups(records: Sequence[Record]) -> Iterator[list[Record]]:
             yield list(group)
 
 
-def listed(records: Sequence[Record], name: str) -> list[Any]:
+def listed(records: Sequence[JsonRecord], name: str) -> list[Any]:
     """The column as one Python value per step."""
     if records[0].is_step:
         return [record.cells[name] for record in records]
@@ -120,7 +123,7 @@ def _listed(cell: Any, steps: int) -> list[Any]:
     return [map_nest(lambda leaf: np.asarray(leaf).tolist(), take(nest, step)) for step in range(steps)]
 
 
-def stacked(records: Sequence[Record], name: str) -> tuple[Nest | None, Array | None]:
+def stacked(records: Sequence[JsonRecord], name: str) -> tuple[Nest | None, Array | None]:
     """The column's known values, if there are any, and which steps have one, unless all do."""
     cells = [record.cells[name] for record in records]
     lengths = [record.steps for record in records]

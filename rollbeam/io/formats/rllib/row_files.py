@@ -12,12 +12,12 @@ from rollbeam.episodes.batch import BATCH_BYTES, Ending
 from rollbeam.episodes.columns import is_known
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.rllib.columns import decoded_row_bytes
 from rollbeam.io.formats.rllib.recorder import ONE_FORMAT
 from rollbeam.io.formats.rllib.steps import FLAGS, endings_of
-from rollbeam.io.formats.rllib.stretches import Extent, Stretch, first_rows, row_batches
+from rollbeam.io.formats.rllib.stretches import Extent, FileRange, first_rows, row_batches
 from rollbeam.io.storage import Location
 
 _REQUIRED = ("eps_id", "obs", "actions")
@@ -26,15 +26,15 @@ _SAMPLED_ROWS = 3
 
 
 class RowFile(NamedTuple):
-    runs: Runs
+    runs: EpisodeRuns
     extent: Extent
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """Stored rows, not yet decoded, and the stretches that they came from."""
 
     batch: pa.RecordBatch
-    stretches: list[Stretch]
+    stretches: list[FileRange]
 
     def place(self, row: int) -> str:
         for location, start, stop in self.stretches:
@@ -58,11 +58,14 @@ def schema_fault(schema: pa.Schema) -> str | None:
 
 
 def survey_rows(location: Location, *, skips: bool) -> RowFile:
-    """With `skips`, a row that has no id is counted with its neighbours, to be rejected when it is read."""
+    """Survey one row file.
+
+    With `skips`, a row that has no id is counted with its neighbours, to be rejected when it is read.
+    """
     with open_parquet(location) as file:
         extent, runs, start = Extent.of(file), [], 0
         if not extent.rows:
-            return RowFile(Runs.concat([]), extent)
+            return RowFile(EpisodeRuns.concat([]), extent)
         if fault := schema_fault(file.schema_arrow):
             if file.schema_arrow.names == ["item"]:
                 raise DataError("it holds RLlib's episodes, not its rows", ONE_FORMAT, place=location)
@@ -81,13 +84,13 @@ def survey_rows(location: Location, *, skips: bool) -> RowFile:
                 raise DataError(
                     "eps_id is empty", "Fill it in or remove the row.", place=f"{location}, row {row}"
                 )
-            runs.append(Runs.of_rows(_filled(ids, endings, f"{location} {start}"), endings))
+            runs.append(EpisodeRuns.of_rows(_filled(ids, endings, f"{location} {start}"), endings))
             start += len(batch)
     if start != extent.rows:
         raise DataError(
             f"the footer counts {extent.rows} rows, not {start}", "Restore the file.", place=location
         )
-    return RowFile(Runs.concat(runs), extent)
+    return RowFile(EpisodeRuns.concat(runs), extent)
 
 
 def _flags(column: pa.Array) -> Array:
@@ -110,13 +113,13 @@ def _filled(ids: pa.Array, endings: Array, unique: str) -> pa.Array:
 
 
 def read_stretches(
-    stretches: Iterable[Stretch], reject: Callable[[DataError], None] | None = None
-) -> Iterator[Rows]:
+    stretches: Iterable[FileRange], reject: Callable[[DataError], None] | None = None
+) -> Iterator[StoredRows]:
     """The rows in order, a few MB at a time once decoded. Small files are put together.
 
     With `reject`, a file that cannot be read is passed to it, and the next one follows.
     """
-    held: list[Rows] = []
+    held: list[StoredRows] = []
     held_rows = most_rows = 0
     for stretch in stretches:
         try:
@@ -135,18 +138,20 @@ def read_stretches(
         yield _joined(held)
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def _joined(parts: list[StoredRows]) -> StoredRows:
     batch = parts[0].batch if len(parts) == 1 else pa.concat_batches([rows.batch for rows in parts])
-    return Rows(batch, [stretch for rows in parts for stretch in rows.stretches])
+    return StoredRows(batch, [stretch for rows in parts for stretch in rows.stretches])
 
 
-def _read_stretch(stretch: Stretch, schema: pa.Schema | None, most: int) -> Iterator[tuple[Rows, int]]:
+def _read_stretch(
+    stretch: FileRange, schema: pa.Schema | None, most: int
+) -> Iterator[tuple[StoredRows, int]]:
     with open_parquet(stretch.location) as file:
         if schema is None or not file.schema_arrow.equals(schema, check_metadata=True):
             first = first_rows(file, _SAMPLED_ROWS)
             most = max(1, BATCH_BYTES // _row_bytes(first)) if first else 1
         for row, batch in row_batches(file, stretch, most):
-            yield Rows(batch, [Stretch(stretch.location, row, row + len(batch))]), most
+            yield StoredRows(batch, [FileRange(stretch.location, row, row + len(batch))]), most
 
 
 def _row_bytes(first: pa.RecordBatch) -> int:

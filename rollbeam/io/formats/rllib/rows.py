@@ -12,7 +12,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.exports.rllib_rows import RllibRowsWriter
 from rollbeam.io.formats.contract import History, Notes, Part, Source, Survey, Task
-from rollbeam.io.formats.numbering import Runs, StepCounter
+from rollbeam.io.formats.numbering import EpisodeRuns, StepCounter
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
 from rollbeam.io.formats.rllib.columns import EXPORTED_MARK, is_pickled
 from rollbeam.io.formats.rllib.losses import Flushed, report_abandoned
@@ -23,10 +23,10 @@ from rollbeam.io.formats.rllib.recorder import (
     worker_and_counter,
 )
 from rollbeam.io.formats.rllib.row_columns import decode_rows
-from rollbeam.io.formats.rllib.row_files import Rows, read_stretches, schema_fault, survey_rows
+from rollbeam.io.formats.rllib.row_files import StoredRows, read_stretches, schema_fault, survey_rows
 from rollbeam.io.formats.rllib.salvage import salvaged
 from rollbeam.io.formats.rllib.steps import FLAGS, Numbered, to_episodes
-from rollbeam.io.formats.rllib.stretches import Stretch, first_rows, in_tasks
+from rollbeam.io.formats.rllib.stretches import FileRange, first_rows, in_tasks
 from rollbeam.io.formats.rllib.writes import RepeatFinder, group_writes
 from rollbeam.io.storage import Location
 
@@ -77,13 +77,13 @@ class RllibRows(RecordedFormat):
         report_missing_blocks(surveys, notes)
         counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
 
-        def numbered() -> Iterator[tuple[Location, int, tuple[Stretch, Numbered]]]:
+        def numbered() -> Iterator[tuple[Location, int, tuple[FileRange, Numbered]]]:
             for survey, skipped in _new_rows(surveys, notes):
                 location = survey.part.location
                 for start, stop, size in survey.detail.extent.cut(skipped, TASK_BYTES):
                     runs = survey.detail.runs.slice_rows(start, stop)
                     first_t = counter.number(runs, location, start)
-                    yield location, size, (Stretch(location, start, stop), Numbered(runs, first_t))
+                    yield location, size, (FileRange(location, start, stop), Numbered(runs, first_t))
 
         tasks = list(map(_task, in_tasks(numbered(), TASK_BYTES)))
         counter.check_ids()
@@ -100,7 +100,7 @@ class RllibRows(RecordedFormat):
             positions = [np.arange(start, stop) + shifts[at.url] for at, start, stop in rows.stretches]
             yield from self._decode(rows, numbered, np.concatenate(positions), notes)
 
-    def _decode(self, rows: Rows, numbered: Numbered, positions: Array, notes: Notes) -> list[Episodes]:
+    def _decode(self, rows: StoredRows, numbered: Numbered, positions: Array, notes: Notes) -> list[Episodes]:
         def decode(chosen: Array) -> Episodes:
             whole = chosen[-1] - chosen[0] + 1 == len(chosen)
             batch = rows.batch.slice(chosen[0], len(chosen)) if whole else rows.batch.take(chosen)
@@ -113,10 +113,10 @@ class RllibRows(RecordedFormat):
         return salvaged(len(rows.batch), decode, reject)
 
 
-def _task(held: list[tuple[Stretch, Numbered]]) -> Task:
+def _task(held: list[tuple[FileRange, Numbered]]) -> Task:
     stretches, parts = zip(*held, strict=True)
-    # Not `Runs.concat`, which would merge runs that each have a first step.
-    runs = Runs(
+    # Not `EpisodeRuns.concat`, which would merge runs that each have a first step.
+    runs = EpisodeRuns(
         pa.concat_arrays([part.runs.ids for part in parts]),
         np.concatenate([part.runs.lengths for part in parts]),
         np.concatenate([part.runs.endings for part in parts]),
@@ -150,7 +150,7 @@ def _with_logged_t(pieces: Numbered, batch: pa.RecordBatch) -> Numbered:
     endings = np.zeros(len(batch), np.uint8)
     endings[np.cumsum(runs.lengths) - 1] = runs.endings
     ids = runs.ids.take(np.repeat(np.arange(len(runs.ids)), runs.lengths))
-    return Numbered(Runs(ids, np.ones(len(batch), np.int64), endings), logged)
+    return Numbered(EpisodeRuns(ids, np.ones(len(batch), np.int64), endings), logged)
 
 
 def _new_rows(surveys: Sequence[Survey], notes: Notes) -> Iterator[tuple[Survey, int]]:

@@ -19,15 +19,15 @@ from rollbeam.errors import DataError, option
 from rollbeam.io import busy
 from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.formats.folders import partition
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.parquet_files import first_schema
 from rollbeam.io.formats.rllib.documents import SUFFIXES, Spot, blocks, is_compressed, is_parquet, starts
 from rollbeam.io.formats.rllib.record_files import RecordFile, Surveyed, indexed_groups, record_blocks
-from rollbeam.io.formats.rllib.record_numbering import LEFT_OUT, Numbering, Numbers, episode_ids
+from rollbeam.io.formats.rllib.record_numbering import LEFT_OUT, Numbering, RunNumbers, episode_ids
 from rollbeam.io.formats.rllib.record_runs import RecordRuns
 from rollbeam.io.formats.rllib.record_types import SeenTypes, record_columns, typed_columns
 from rollbeam.io.formats.rllib.recorder import JSON_FILE
-from rollbeam.io.formats.rllib.records import Record, is_record, is_rllibs, listed
+from rollbeam.io.formats.rllib.records import JsonRecord, is_record, is_rllibs, listed
 from rollbeam.io.formats.rllib.salvage import malformed, sound_spans
 from rollbeam.io.formats.rllib.steps import Columns, Numbered, to_episodes
 from rollbeam.io.formats.rllib.stretches import TASK_FILES
@@ -41,7 +41,7 @@ class _Reading(NamedTuple):
     """A task: from each spot, that many blocks. `numbers` are for their runs, in order."""
 
     stretches: list[tuple[Spot, int]]
-    numbers: Numbers
+    numbers: RunNumbers
     types: Mapping[str, Space]
     several_agents: bool
 
@@ -121,14 +121,14 @@ class RllibJson(Format):
         types = seen.settle(history.schema, self.options.spaces, skips=skips)
         numbers, steps, several_agents = self._number(surveys, history, notes)
         for stretches, chosen in _divided(surveys):
-            own = Numbers(numbers.ids.take(chosen), numbers.first_t[chosen], numbers.endings[chosen])
+            own = RunNumbers(numbers.ids.take(chosen), numbers.first_t[chosen], numbers.endings[chosen])
             if count := int(steps[chosen][own.first_t != LEFT_OUT].sum()):
                 keys = tuple(dict.fromkeys(spot.location.url for spot, _ in stretches))
                 yield Task(keys, count, _Reading(stretches, own, types, several_agents))
 
     def _number(
         self, surveys: Sequence[Survey], history: History, notes: Notes
-    ) -> tuple[Numbers, Array, bool]:
+    ) -> tuple[RunNumbers, Array, bool]:
         files: list[RecordFile] = [survey.detail for survey in surveys]
         ids, agents = (
             pa.concat_arrays([f.ids[0] for f in files]),
@@ -168,14 +168,16 @@ class RllibJson(Format):
                         own = slice(run, run := run + len(found.lines))
                         if run > len(ids):
                             raise _changed(spot)
-                        numbered = Numbered(Runs(ids[own], found.runs.lengths, endings[own]), first_t[own])
+                        numbered = Numbered(
+                            EpisodeRuns(ids[own], found.runs.lengths, endings[own]), first_t[own]
+                        )
                         yield from self._decode(records, found, numbered, reading, block.spot, notes)
         if run != len(ids):
             raise _changed(reading.stretches[-1][0])
 
     def _decode(
         self,
-        records: list[Record],
+        records: list[JsonRecord],
         found: RecordRuns,
         numbered: Numbered,
         reading: _Reading,
@@ -208,7 +210,7 @@ class RllibJson(Format):
         _report_late_infos(records, notes)
 
 
-def _failed_survey(record: Record) -> bool:
+def _failed_survey(record: JsonRecord) -> bool:
     """Such a record has been reported already."""
     try:
         with malformed():
@@ -288,7 +290,7 @@ def _name_agents(columns: Columns, agents: pa.Array, module: str | None) -> None
         columns.put("module_id", pa.repeat(module, len(agents)))
 
 
-def _report_late_infos(records: Sequence[Record], notes: Notes) -> None:
+def _report_late_infos(records: Sequence[JsonRecord], notes: Notes) -> None:
     """Since RLlib has had `terminateds`, its workers log the info that came with `obs`."""
     if not {"infos", "t", "terminateds", "unroll_id"} <= records[0].cells.keys():
         return

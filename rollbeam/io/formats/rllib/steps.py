@@ -13,7 +13,7 @@ from rollbeam.episodes.coerce import form_of
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Space, space_of
 from rollbeam.errors import DataError
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 
 FLAGS = ("terminateds", "truncateds", "dones")
 # No episode gets this far, and sums of such step numbers still fit int64.
@@ -24,7 +24,7 @@ LAST_STEP = 1 << 48
 class Numbered:
     """Runs with the `t` of each one's first row."""
 
-    runs: Runs
+    runs: EpisodeRuns
     first_t: Array
 
     @functools.cached_property
@@ -38,7 +38,7 @@ class Numbered:
         run, first, lengths = run[starts], rows[starts], np.diff(starts, append=len(rows))
         endings = self.runs.endings[run]
         endings[first + lengths < self._offsets[run + 1]] = Ending.OPEN
-        pieces = Runs(self.runs.ids.take(run), lengths, endings)
+        pieces = EpisodeRuns(self.runs.ids.take(run), lengths, endings)
         return Numbered(pieces, self.first_t[run] + first - self._offsets[run])
 
 

@@ -21,7 +21,7 @@ _TASKS_PER_GROUP = 8
 _MOST_LARGE_CELLS = 256
 
 
-class Stretch(NamedTuple):
+class FileRange(NamedTuple):
     """Rows `start:stop` of a file."""
 
     location: Location
@@ -70,7 +70,7 @@ def in_tasks(items: Iterable[tuple[Location, int, _T]], task_bytes: int) -> Iter
         yield held
 
 
-def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+def row_batches(file: pq.ParquetFile, stretch: FileRange, most: int) -> Iterator[tuple[int, pa.RecordBatch]]:
     """The stretch in batches of at most `most` rows, each with the number of its first row."""
     location, start, stop = stretch
     if start >= stop:
@@ -89,5 +89,5 @@ def row_batches(file: pq.ParquetFile, stretch: Stretch, most: int) -> Iterator[t
 
 
 def first_rows(file: pq.ParquetFile, count: int = 1) -> pa.RecordBatch | None:
-    """None if the file has no rows."""
+    """The file's first `count` rows, or None if it has no rows."""
     return next(iter(file.iter_batches(count, use_threads=False)), None)

@@ -14,12 +14,12 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Nest, leaves
 from rollbeam.errors import DataError
 from rollbeam.io.formats.contract import Survey
-from rollbeam.io.formats.numbering import Runs
+from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.rllib.columns import decode_column
 from rollbeam.io.formats.rllib.recorder import by_write
-from rollbeam.io.formats.rllib.row_files import Rows, read_stretches
+from rollbeam.io.formats.rllib.row_files import StoredRows, read_stretches
 from rollbeam.io.formats.rllib.salvage import malformed
-from rollbeam.io.formats.rllib.stretches import Stretch
+from rollbeam.io.formats.rllib.stretches import FileRange
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Write:
     """The surveys of a write's files in order. Each survey's detail is a `RowFile`."""
 
     files: list[Survey]
-    runs: Runs
+    runs: EpisodeRuns
 
-    def stretches(self, start: int, stop: int) -> Iterator[Stretch]:
+    def stretches(self, start: int, stop: int) -> Iterator[FileRange]:
         offset = 0
         for survey in self.files:
             low, high = max(start - offset, 0), min(stop - offset, survey.detail.extent.rows)
             if low < high:
-                yield Stretch(survey.part.location, low, high)
+                yield FileRange(survey.part.location, low, high)
             offset += survey.detail.extent.rows
 
     def value(self, row: int, column: str) -> Nest:
@@ -44,7 +44,7 @@ class Write:
 
 def group_writes(surveys: Sequence[Survey]) -> Iterator[Write]:
     for files in by_write(surveys):
-        yield Write(files, Runs.concat([survey.detail.runs for survey in files]))
+        yield Write(files, EpisodeRuns.concat([survey.detail.runs for survey in files]))
 
 
 class RepeatFinder:
@@ -78,7 +78,7 @@ class RepeatFinder:
         return shared
 
 
-def _ends_or_switches(runs: Runs) -> bool:
+def _ends_or_switches(runs: EpisodeRuns) -> bool:
     return len(runs.ids) > 1 or bool(runs.endings[0] != Ending.OPEN)
 
 
@@ -92,7 +92,7 @@ def _could_loop(write: Write) -> bool:
 
 def _same_rows(left: Write, right: Write, count: int) -> bool:
     ours, theirs = (read_stretches(side.stretches(0, count)) for side in (left, right))
-    held: list[Rows | None] = [None, None]
+    held: list[StoredRows | None] = [None, None]
     while (one := held[0] or next(ours, None)) and (other := held[1] or next(theirs, None)):
         size = min(len(one.batch), len(other.batch))
         if one.batch.schema.names != other.batch.schema.names:

@@ -17,11 +17,11 @@ from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.folders import with_folder_columns
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.continuing import Continuation, Earlier
-from rollbeam.io.formats.tables.layout import Layout
+from rollbeam.io.formats.tables.layout import TableLayout
 from rollbeam.io.formats.tables.mapping import STEP_FROM_1, Roles
 from rollbeam.io.formats.tables.numbers import mask_of
 from rollbeam.io.formats.tables.rows import UNSAID, Origin, Reject, has_ended
-from rollbeam.io.formats.tables.steps import Steps
+from rollbeam.io.formats.tables.steps import TypedSteps
 from rollbeam.io.ledger import LastRow
 
 
@@ -83,11 +83,14 @@ def _are_times(numbers: Array) -> Array:
 
 
 class Assembler:
-    """It holds back one row, since only the next tells whether that is its episode's last."""
+    """Assembles ordered steps into episodes.
+
+    It holds back one row, since only the next tells whether that is its episode's last.
+    """
 
     def __init__(
         self,
-        layout: Layout,
+        layout: TableLayout,
         rules: Rules,
         origins: Sequence[Origin],
         reject: Reject,
@@ -99,10 +102,10 @@ class Assembler:
         self._layout, self._rules, self._origins = layout, rules, origins
         self._reject, self._notes = reject, notes
         self._earlier = Continuation(rules.earlier, [origin.name for origin in origins])
-        self._held: Steps | None = None
+        self._held: TypedSteps | None = None
         self._held_t = self._held_first_row = 0
 
-    def episodes(self, batches: Iterable[Steps]) -> Iterator[Episodes]:
+    def episodes(self, batches: Iterable[TypedSteps]) -> Iterator[Episodes]:
         # One batch behind, so that a small table gives one batch with no episode cut.
         waiting = None
         for steps in filter(len, batches):
@@ -112,9 +115,9 @@ class Assembler:
         if waiting is not None:
             yield from self._add(waiting, is_last=True)
 
-    def _add(self, steps: Steps, is_last: bool) -> Iterator[Episodes]:
+    def _add(self, steps: TypedSteps, is_last: bool) -> Iterator[Episodes]:
         rules, carried = self._rules, self._held is not None
-        steps = steps if self._held is None else Steps.concat([self._held, steps])
+        steps = steps if self._held is None else TypedSteps.concat([self._held, steps])
         if rules.split == "ids":
             steps = self._without_misfits(steps)
             if not len(steps):
@@ -156,7 +159,7 @@ class Assembler:
                 batch, {name: each.take(tables) for name, each in self._folders.items()}
             )
 
-    def _starts(self, steps: Steps) -> Array:
+    def _starts(self, steps: TypedSteps) -> Array:
         split = self._rules.split
         if split == "ids":
             return ~same_ids(steps.keys["id"])
@@ -166,35 +169,35 @@ class Assembler:
             return broken_starts(steps.values, steps["lost"], self._layout.spec.observation)
         return np.ones(len(steps) - 1, bool)
 
-    def _ids(self, steps: Steps, firsts: Array, first_rows: Array) -> pa.Array:
+    def _ids(self, steps: TypedSteps, firsts: Array, first_rows: Array) -> pa.Array:
         named = self._rules.split == "ids"
         ids = steps.keys["id"].take(firsts) if named else pa.array(first_rows).cast(pa.string())
         if named and not self._rules.qualifies_ids:
             return ids
         return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
 
-    def _note_last_rows(self, steps: Steps, rows: Array, t: Array) -> None:
+    def _note_last_rows(self, steps: TypedSteps, rows: Array, t: Array) -> None:
         keys = steps.keys.take(rows).select(["id", "table", "step", "lost"]).to_pydict().values()
         for eps_id, table, number, lost, last_t in zip(*keys, t[rows].tolist(), strict=True):
             self._notes.last_rows[eps_id] = LastRow(
                 self._origins[table].name, number if self._rules.steps else None, last_t + 1 if lost else None
             )
 
-    def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
+    def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
         key = steps.keys.slice(row, 1).to_pylist()[0]
         remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _scope_remedy())
         if not key["lost"]:
             place = self._origins[key["table"]].place(key["line"])
             self._reject(DataError(f"episode {key['id']} {fault}", remedy, place=place))
 
-    def _without_misfits(self, steps: Steps) -> Steps:
+    def _without_misfits(self, steps: TypedSteps) -> TypedSteps:
         misfits = self._earlier.misfits(steps, self._rules.steps, self._rules.first_step)
         for misfit in misfits:
             self._refuse(steps, *misfit)
         wrong = [misfit.row for misfit in misfits]
         return steps.take(np.delete(np.arange(len(steps)), wrong)) if wrong else steps
 
-    def _without_contradictions(self, steps: Steps) -> Steps:
+    def _without_contradictions(self, steps: TypedSteps) -> TypedSteps:
         numbers, goes_on = steps["step"], np.append(False, same_ids(steps.keys["id"]))
         repeats = goes_on & np.append(False, numbers[1:] == numbers[:-1]) & bool(self._rules.steps)
         ended = has_ended(steps["ending"]) & ~repeats
@@ -208,7 +211,7 @@ class Assembler:
         return steps.take(np.flatnonzero(~wrong)) if wrong.any() else steps
 
     def _number(
-        self, steps: Steps, ids: pa.Array, firsts: Array, episode: Array, next_t: Array, carried: bool
+        self, steps: TypedSteps, ids: pa.Array, firsts: Array, episode: Array, next_t: Array, carried: bool
     ) -> Array:
         """Each row's `t`. Only gaps that these rows open get a warning."""
         numbers, new = steps["step"], slice(int(carried), None)
@@ -227,7 +230,7 @@ class Assembler:
             bases[0] = self._held_t
         return np.asarray(np.arange(len(steps)) + (bases - firsts)[episode])
 
-    def _values(self, steps: Steps, follows: Array) -> pa.RecordBatch:
+    def _values(self, steps: TypedSteps, follows: Array) -> pa.RecordBatch:
         values, rules = steps.values, self._rules
         if rules.derives_new_obs:
             given = is_known(values["new_obs"])

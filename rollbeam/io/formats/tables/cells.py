@@ -27,7 +27,10 @@ def is_empty(column: pa.Array) -> Array:
 
 
 def read_cells(column: pa.Array, kind: Kind, decimal: str | None) -> tuple[pa.Array, Array]:
-    """`column` as `kind` is stored, and a mask of the misfits, which are null there as empty cells are."""
+    """Read `column` as type `kind`. Returns the values, and a mask of the cells that do not fit.
+
+    Those are null in the values, as empty cells are.
+    """
     none = np.zeros(len(column), bool)
     if column.null_count == len(column):
         return pa.nulls(len(column), type_of(kind)), none

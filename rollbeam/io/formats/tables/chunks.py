@@ -17,8 +17,11 @@ _MOST_RECORDS = 32_768
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """`streams` has a batch in Arrow's IPC format for each schema, and `places` each column's position."""
+class RecordChunk:
+    """A few MB of records, in a form that is cheap to send.
+
+    `streams` has a batch in Arrow's IPC format for each schema, and `places` each column's position.
+    """
 
     streams: list[bytes]
     places: dict[str, int]
@@ -46,7 +49,7 @@ class Chunker:
         self._batches: list[pa.RecordBatch] = []
         self._size = 0
 
-    def add(self, element: Any) -> Iterator[Chunk]:
+    def add(self, element: Any) -> Iterator[RecordChunk]:
         if isinstance(element, pa.RecordBatch | pa.Table):
             yield from self._add_arrow(element)
             return
@@ -60,7 +63,7 @@ class Chunker:
         if self._size >= BATCH_BYTES or len(self._records) >= _MOST_RECORDS:
             yield from self.flush()
 
-    def _add_arrow(self, element: pa.RecordBatch | pa.Table) -> Iterator[Chunk]:
+    def _add_arrow(self, element: pa.RecordBatch | pa.Table) -> Iterator[RecordChunk]:
         if len(set(element.schema.names)) < element.num_columns:
             raise DataError("two columns have the same name", "Rename one.")
         for batch in element.to_batches() if isinstance(element, pa.Table) else [element]:
@@ -71,7 +74,7 @@ class Chunker:
                 if self._size >= BATCH_BYTES or len(self._batches) >= _MOST_RECORDS:
                     yield from self.flush()
 
-    def flush(self) -> Iterator[Chunk]:
+    def flush(self) -> Iterator[RecordChunk]:
         records, batches = self._records, self._batches
         self._records, self._batches, self._size = [], [], 0
         orders = {*map(tuple, records), *(tuple(batch.schema.names) for batch in batches)}
@@ -82,7 +85,7 @@ class Chunker:
         for batch in batches:  # Serialised, since schemas that differ in metadata compare as equal.
             alike.setdefault(batch.schema.serialize().to_pybytes(), []).append(batch)
         if alike:
-            yield Chunk([_to_stream(group) for group in alike.values()], places)
+            yield RecordChunk([_to_stream(group) for group in alike.values()], places)
 
 
 def _to_stream(batches: list[pa.RecordBatch]) -> bytes:

@@ -11,8 +11,8 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import option
 from rollbeam.io.formats.contract import History
 from rollbeam.io.formats.tables.rows import has_ended
-from rollbeam.io.formats.tables.steps import Steps
-from rollbeam.io.ledger import Fragment, LastRow
+from rollbeam.io.formats.tables.steps import TypedSteps
+from rollbeam.io.ledger import LastRow, PieceStats
 from rollbeam.io.listing import path_order
 from rollbeam.io.storage import Location
 
@@ -23,12 +23,12 @@ class Earlier(NamedTuple):
     """An episode that is not whole yet. Files in `folder` are ordered by name against that of `last_row`."""
 
     next_t: int = 0
-    pieces: Sequence[Fragment] = ()
+    pieces: Sequence[PieceStats] = ()
     last_row: LastRow | None = None
     folder: str = ""
 
 
-class Misfit(NamedTuple):
+class ContinuationError(NamedTuple):
     row: int
     fault: str
     remedy: str | None = None
@@ -52,7 +52,10 @@ def earlier_episodes(history: History, roots: Sequence[Location]) -> dict[str, E
 
 
 class Continuation:
-    """Each array has an item for each earlier episode, and a last one that stands for any new episode."""
+    """The episodes that earlier runs left unfinished, for new rows to continue.
+
+    Each array has an item for each earlier episode, and a last one that stands for any new episode.
+    """
 
     def __init__(self, earlier: Mapping[str, Earlier], files: Sequence[str]) -> None:
         self._ids, self._episodes = pa.array(list(earlier), pa.string()), [*earlier.values(), Earlier()]
@@ -79,7 +82,7 @@ class Continuation:
         episodes = self._find(ids)
         return np.asarray(self._has_number[episodes] & (numbers - 1 > self._numbers[episodes]))
 
-    def misfits(self, steps: Steps, numbering: str | None, first_step: int) -> list[Misfit]:
+    def misfits(self, steps: TypedSteps, numbering: str | None, first_step: int) -> list[ContinuationError]:
         """The rows that have no place beside the converted ones. `numbering` is as `Rules.steps`."""
         if not len(self._ids):
             return []
@@ -87,43 +90,45 @@ class Continuation:
         if numbering == "t":
             return sorted(self._placed_misfits(steps, episodes, steps["step"] - first_step))
         ended = self._ended[episodes]
-        found = [Misfit(row, "goes on after its end") for row in np.flatnonzero(ended).tolist()]
+        found = [ContinuationError(row, "goes on after its end") for row in np.flatnonzero(ended).tolist()]
         check = self._numbered_misfits if numbering else self._unnumbered_misfits
         return sorted([*found, *check(steps, np.where(ended, -1, episodes))])
 
-    def _placed_misfits(self, steps: Steps, episodes: Array, t: Array) -> Iterator[Misfit]:
+    def _placed_misfits(self, steps: TypedSteps, episodes: Array, t: Array) -> Iterator[ContinuationError]:
         is_late, numbers, ends = t < self._next_t[episodes], steps["step"], has_ended(steps["ending"])
         for row in np.flatnonzero(~is_late & self._ended[episodes]).tolist():
-            yield Misfit(row, "goes on after its end")
+            yield ContinuationError(row, "goes on after its end")
         late = np.flatnonzero(is_late)
         for rows in np.split(late, np.flatnonzero(np.diff(episodes[late])) + 1) if len(late) else ():
             if pieces := self._episodes[episodes[rows[0]]].pieces:
                 bounds = [bound for piece in pieces for bound in (piece.first_t, piece.next_t)]
                 repeats = np.searchsorted(bounds, t[rows], "right") % 2 == 1
                 for row in rows[repeats].tolist():
-                    yield Misfit(row, f"repeats step {numbers[row]}, which is in the dataset")
+                    yield ContinuationError(row, f"repeats step {numbers[row]}, which is in the dataset")
                 for row in rows[~repeats & ends[rows]].tolist():
-                    yield Misfit(row, f"ends at step {numbers[row]}, but the dataset has later steps of it")
+                    yield ContinuationError(
+                        row, f"ends at step {numbers[row]}, but the dataset has later steps of it"
+                    )
 
-    def _numbered_misfits(self, steps: Steps, episodes: Array) -> Iterator[Misfit]:
+    def _numbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
         numbers, is_known = steps["step"], self._has_number[episodes]
         # A sequence number below the count of earlier steps must be one of theirs.
         repeats = np.where(
             is_known, numbers == self._numbers[episodes], (numbers >= 0) & (numbers < self._next_t[episodes])
         )
         for row in np.flatnonzero(repeats).tolist():
-            yield Misfit(row, f"repeats step {numbers[row]}, which an earlier run read")
+            yield ContinuationError(row, f"repeats step {numbers[row]}, which an earlier run read")
         for row in np.flatnonzero(is_known & (numbers < self._numbers[episodes])).tolist():
             last = self._episodes[episodes[row]].last_row
             assert last is not None
-            yield Misfit(
+            yield ContinuationError(
                 row,
                 f"has number {numbers[row]} here, but is converted up to {last.number} of {last.source}",
                 f"{_START_AGAIN}. If the row is a repeat, remove it; if each file numbers its own episodes, "
                 f"add {option('id_scope', 'file')}.",
             )
 
-    def _unnumbered_misfits(self, steps: Steps, episodes: Array) -> Iterator[Misfit]:
+    def _unnumbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
         pairs = self._place_codes[episodes] * len(self._files) + steps["table"]
         for pair in np.unique(pairs).tolist():
             place, file = self._places[pair // len(self._files)], self._files[pair % len(self._files)]
@@ -133,4 +138,6 @@ class Continuation:
             if Location(file).is_within(Location(folder)) and path_order(file) < path_order(later):
                 fault = f"has no step numbers, and its rows in the later file {later} are already converted"
                 remedy = f"{_START_AGAIN}. If these rows do follow those, give their file a later name."
-                yield from (Misfit(row, fault, remedy) for row in np.flatnonzero(pairs == pair).tolist())
+                yield from (
+                    ContinuationError(row, fault, remedy) for row in np.flatnonzero(pairs == pair).tolist()
+                )

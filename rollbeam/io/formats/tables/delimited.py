@@ -20,8 +20,8 @@ from rollbeam.io.formats.tables.cells import spread_out
 from rollbeam.io.formats.tables.mapping import UserMapping, find_roles
 from rollbeam.io.formats.tables.numbers import mask_of, matching, only
 from rollbeam.io.formats.tables.objects import UNTYPED
-from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile, TextOptions
+from rollbeam.io.formats.tables.rows import Origin, RawRows
+from rollbeam.io.formats.tables.table_file import NotATable, Position, TableBlock, TableFile, TextOptions
 from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
 from rollbeam.io.storage import Location
 
@@ -36,7 +36,7 @@ _THOUSANDS = r"^[-+]?[1-9]\d{0,2}[,.]\d{3}$"
 
 @dataclass
 class Delimited(TableFile):
-    """`decimal` is settled by the first block that has a number with a comma."""
+    """A CSV or TSV file. `decimal` is settled by the first block that has a number with a comma."""
 
     encoding: str | None
     delimiter: str
@@ -86,7 +86,7 @@ class Delimited(TableFile):
         first = Position(sum(map(len, lines[:used])), used + 1, 0)
         return cls(location, options.encoding, delimiter, options.decimal, header, names, numeric, first)
 
-    def blocks(self, start: Position | None = None) -> Iterator[Block]:
+    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
         first_offset, first_line, row = start or self.first
 
         def last_end(data: bytes) -> int:
@@ -98,10 +98,12 @@ class Delimited(TableFile):
             for offset, line, data in whole_records(stream, last_end, first_line, self.drops_last_record):
                 rows = self._parse(data, line, row)
                 if len(rows):
-                    yield Block(rows, len(data), Position(offset, line, row) if stream.can_seek else None)
+                    yield TableBlock(
+                        rows, len(data), Position(offset, line, row) if stream.can_seek else None
+                    )
                 row += len(rows)
 
-    def _parse(self, data: bytes, line: int, row: int) -> Rows:
+    def _parse(self, data: bytes, line: int, row: int) -> RawRows:
         _check_text(data, self.location, line)
         is_ended = data.endswith((b"\n", b"\r"))
         data = data if is_ended else data.removesuffix(b"\x1a") + b"\n"
@@ -138,7 +140,7 @@ class Delimited(TableFile):
             self.decimal = self._decimal_mark(batch, lines[kept])
         faults = {int(np.searchsorted(kept, record)): fault for record, fault in faults.items()}
         origin = Origin(str(self.location), "line", decimal=self.decimal)
-        return Rows(batch, origin, lines[kept], row, faults)
+        return RawRows(batch, origin, lines[kept], row, faults)
 
     def _cells(self, data: bytes, lines: Array) -> tuple[list[pa.Array], dict[int, DataError]]:
         """A row for every record, and what is wrong with those that have too few or too many cells."""

@@ -1,7 +1,8 @@
 """Steps that are in no file and no order, as Episodes.
 
-The passes are `roles_of` all column names, a `Census` of all chunks, `deal` to type the steps and share them
-out by episode, and `assemble` for each share. Only the two summaries need all the data.
+There are four passes. `roles_of` takes all the column names, and `count_steps` counts the types in each
+chunk. Then `deal` reads the steps in those types and shares them out by episode, and `assemble` handles each
+share. Only the results of the first two need all the data.
 """
 
 import uuid
@@ -23,14 +24,14 @@ from rollbeam.io.formats.endings import explain_endings
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import Assembler, Rules, remark_on, rules_of, split_of
 from rollbeam.io.formats.tables.cells import as_text
-from rollbeam.io.formats.tables.chunks import Chunk
-from rollbeam.io.formats.tables.layout import Contents, Layout, decide_layout, tally_rows
+from rollbeam.io.formats.tables.chunks import RecordChunk
+from rollbeam.io.formats.tables.layout import TableContents, TableLayout, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles, shown
 from rollbeam.io.formats.tables.packed_cells import unpacked
-from rollbeam.io.formats.tables.rows import Faults, Origin, Rows, fail, has_ended, read_keys
+from rollbeam.io.formats.tables.rows import Faults, Origin, RawRows, fail, has_ended, read_keys
 from rollbeam.io.formats.tables.sorting import IN_MEMORY_BYTES, in_order
-from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
-from rollbeam.io.formats.tables.steps import KEY_SCHEMA, Steps, read_steps
+from rollbeam.io.formats.tables.step_numbers import StepNumbers, meaning_of, numbering_of
+from rollbeam.io.formats.tables.steps import KEY_SCHEMA, TypedSteps, read_steps
 
 # Half of what sorts in memory. Every chunk is cut into as many parts as there are shares, hence the cap.
 SHARE_BYTES, _MOST_SHARES = IN_MEMORY_BYTES // 2, 1024
@@ -49,7 +50,7 @@ class _ByKeys(Origin):
         return f"the step with {', '.join(cells)}" if self.keys else "a step"
 
 
-def _rows(chunk: Chunk, roles: Roles) -> Iterator[Rows]:
+def _rows(chunk: RecordChunk, roles: Roles) -> Iterator[RawRows]:
     names = [
         name
         for role in ("eps_id", "t", "sequence_number", "timestamp")
@@ -57,7 +58,7 @@ def _rows(chunk: Chunk, roles: Roles) -> Iterator[Rows]:
     ]
     for batch in chunk.batches():
         origin = _ByKeys(_NAME, keys={name: batch[name] for name in names if name in batch.schema.names})
-        yield from unpacked(Rows(batch, origin, np.arange(len(batch))))
+        yield from unpacked(RawRows(batch, origin, np.arange(len(batch))))
 
 
 def roles_of(places: Mapping[str, int], options: ReadOptions) -> Roles:
@@ -68,8 +69,11 @@ def roles_of(places: Mapping[str, int], options: ReadOptions) -> Roles:
 
 
 @dataclass
-class Census:
-    """What some of the steps hold. `ids` has up to two of their ids, and `numbers` the extremes of `t`."""
+class StepCounts:
+    """Mergeable counts of steps and their types.
+
+    `ids` has up to two of the steps' ids, and `numbers` the extremes of `t`.
+    """
 
     rows: int = 0
     size: int = 0
@@ -78,7 +82,7 @@ class Census:
     ids: list[str] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
 
-    def add(self, other: "Census") -> None:
+    def add(self, other: "StepCounts") -> None:
         self.rows += other.rows
         self.size += other.size
         self.ends += other.ends
@@ -89,29 +93,29 @@ class Census:
         self.numbers = numbers[:1] + numbers[-1:]
 
 
-def merge_censuses(censuses: Iterable[Census]) -> Census:
-    total = Census()
-    for census in censuses:
-        total.add(census)
+def merge_counts(parts: Iterable[StepCounts]) -> StepCounts:
+    total = StepCounts()
+    for counts in parts:
+        total.add(counts)
     return total
 
 
-def take_census(chunk: Chunk, roles: Roles) -> Census:
-    total = Census()
+def count_steps(chunk: RecordChunk, roles: Roles) -> StepCounts:
+    total = StepCounts()
     for rows in _rows(chunk, roles):
         keys = read_keys(rows, roles)
         keys.faults.report(fail)
         ends = int(has_ended(keys.endings).sum())
         ids = [] if keys.ids is None else list(pc.min_max(keys.ids).as_py().values())
         numbers = [] if keys.steps is None else [int(keys.steps.min()), int(keys.steps.max())]
-        total.add(Census(len(rows), rows.batch.nbytes, ends, tally_rows(rows, roles), ids, numbers))
+        total.add(StepCounts(len(rows), rows.batch.nbytes, ends, tally_rows(rows, roles), ids, numbers))
     return total
 
 
 @dataclass(frozen=True)
 class Plan:
     roles: Roles
-    layout: Layout
+    layout: TableLayout
     rules: Rules
     options: ReadOptions
     shares: int
@@ -122,8 +126,8 @@ class Plan:
         return "eps_id" in self.roles and not self.roles.has_steps
 
 
-def make_plan(roles: Roles, census: Census, options: ReadOptions, notes: Notes) -> Plan:
-    all_end = census.ends == census.rows and not roles.has_steps
+def make_plan(roles: Roles, counts: StepCounts, options: ReadOptions, notes: Notes) -> Plan:
+    all_end = counts.ends == counts.rows and not roles.has_steps
     if split_of(roles) not in ("ids", "rows") and not all_end:
         telling = ("t", "sequence_number", "terminateds", "truncateds", "dones", "new_obs")
         found = [name for role in telling for name in roles.columns.get(role, ())]
@@ -132,21 +136,21 @@ def make_plan(roles: Roles, census: Census, options: ReadOptions, notes: Notes) 
             f"cannot be known. The columns are {shown(roles.names)}",
             f"Name the id with {mapped('eps_id')} or, for a bandit log, map those roles to 'none'.",
         )
-    layout = decide_layout([Contents(_NAME, roles, census.tallies)], {}, notes, options.spaces)
+    layout = decide_layout([TableContents(_NAME, roles, counts.tallies)], {}, notes, options.spaces)
     remark_on([roles], options, notes)
     numbering = Rules("", "t")
     if "t" in roles:
-        least, greatest = census.numbers
-        numbers = Numbers(roles.columns["t"][0], least, greatest, census.rows, len(census.ids) > 1)
+        least, greatest = counts.numbers
+        numbers = StepNumbers(roles.columns["t"][0], least, greatest, counts.rows, len(counts.ids) > 1)
         numbering = numbering_of(numbers, meaning_of(numbers, History(), {}), notes)
     rules = rules_of([roles], numbering, options)
-    plan = Plan(roles, layout, rules, options, min(_MOST_SHARES, 1 + census.size // SHARE_BYTES))
+    plan = Plan(roles, layout, rules, options, min(_MOST_SHARES, 1 + counts.size // SHARE_BYTES))
     return replace(plan, rules=replace(rules, steps="order")) if plan.is_unnumbered else plan
 
 
-def deal(chunk: Chunk, plan: Plan, notes: Notes) -> Iterator[tuple[int, tuple[bytes, bytes]]]:
-    """The chunk's steps in the plan's types, by share. An episode's all go to one."""
-    steps = Steps.concat([_typed(rows, plan, notes) for rows in _rows(chunk, plan.roles)])
+def deal(chunk: RecordChunk, plan: Plan, notes: Notes) -> Iterator[tuple[int, tuple[bytes, bytes]]]:
+    """Read a chunk's steps in the plan's types, and split them into shares. An episode's all go to one."""
+    steps = TypedSteps.concat([_typed(rows, plan, notes) for rows in _rows(chunk, plan.roles)])
     if "eps_id" in plan.roles:
         shares = hash_ids(steps.keys["id"]) % np.uint64(plan.shares)
     else:
@@ -157,7 +161,7 @@ def deal(chunk: Chunk, plan: Plan, notes: Notes) -> Iterator[tuple[int, tuple[by
         yield int(shares[rows[0]]), (part.keys.serialize().to_pybytes(), part.values.serialize().to_pybytes())
 
 
-def _typed(rows: Rows, plan: Plan, notes: Notes) -> Steps:
+def _typed(rows: RawRows, plan: Plan, notes: Notes) -> TypedSteps:
     keys = read_keys(rows, plan.roles)
     steps = read_steps(rows, keys, plan.roles, plan.layout, fail)
     for remark in sorted(keys.faults.remarks):
@@ -167,13 +171,13 @@ def _typed(rows: Rows, plan: Plan, notes: Notes) -> Steps:
     return steps
 
 
-def _with_key(steps: Steps, name: str, values: Array) -> Steps:
+def _with_key(steps: TypedSteps, name: str, values: Array) -> TypedSteps:
     return replace(
         steps, keys=steps.keys.set_column(KEY_SCHEMA.get_field_index(name), name, pa.array(values))
     )
 
 
-def _time_order(times: pa.Array, rows: Rows, roles: Roles) -> Array:
+def _time_order(times: pa.Array, rows: RawRows, roles: Roles) -> Array:
     """Integers that rise as the times do."""
     name, faults = roles.columns["timestamp"][0], Faults(rows)
     is_float = pa.types.is_floating(times.type)
@@ -202,7 +206,7 @@ class _ElementAssembler(Assembler):
         super().__init__(plan.layout, plan.rules, [Origin(_NAME, fingerprint=uuid.uuid4().hex)], fail, notes)
         self._plan = plan
 
-    def _refuse(self, steps: Steps, row: int, fault: str, remedy: str | None = None) -> None:
+    def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
         eps_id, number = steps.keys["id"][row].as_py(), steps["step"][row]
         remedy = (
             f"Remove the step or, if ids are reused, join several columns with {mapped('eps_id', 'A,B')}."
@@ -219,10 +223,10 @@ class _ElementAssembler(Assembler):
         raise DataError(f"episode {eps_id} {fault}{'' if is_repeat else f', at {place}'}", remedy)
 
 
-def _received(parts: Iterable[tuple[bytes, bytes]], layout: Layout) -> Iterator[Steps]:
+def _received(parts: Iterable[tuple[bytes, bytes]], layout: TableLayout) -> Iterator[TypedSteps]:
     first = 0
     for keys, values in parts:
-        steps = Steps(
+        steps = TypedSteps(
             pa.ipc.read_record_batch(pa.py_buffer(keys), KEY_SCHEMA),
             pa.ipc.read_record_batch(pa.py_buffer(values), layout.schema),
         )
@@ -231,7 +235,7 @@ def _received(parts: Iterable[tuple[bytes, bytes]], layout: Layout) -> Iterator[
 
 
 def assemble(parts: Iterable[tuple[bytes, bytes]], plan: Plan, notes: Notes) -> Iterator[Episodes]:
-    """`parts` is all that `deal` gave one share."""
+    """Assemble one share's steps into episodes. `parts` is all that `deal` gave that share."""
     # Jumps between times are no cause for a warning.
     assembler = _ElementAssembler(plan, Notes() if plan.is_unnumbered else notes)
     for batch in assembler.episodes(in_order(_received(parts, plan.layout))):

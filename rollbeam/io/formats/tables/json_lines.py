@@ -14,8 +14,8 @@ from rollbeam.io.formats.contract import CutShort
 from rollbeam.io.formats.tables.numbers import mask_of, try_cast
 from rollbeam.io.formats.tables.objects import split_objects
 from rollbeam.io.formats.tables.packed_cells import unpacked
-from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.table_file import Block, Position, TableFile
+from rollbeam.io.formats.tables.rows import Origin, RawRows
+from rollbeam.io.formats.tables.table_file import Position, TableBlock, TableFile
 from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
 
 _FIRST_OBJECT = re.compile(rb'\A\s*\{[ \t]*"|^\{[ \t]*".*\}[ \t\r]*$', re.MULTILINE)
@@ -30,7 +30,7 @@ def has_object_lines(head: bytes) -> bool:
 class JsonLines(TableFile):
     encoding: str | None
 
-    def blocks(self, start: Position | None = None) -> Iterator[Block]:
+    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
         first_offset, first_line, row = start or Position(0, 1, 0)
         with open_text(self.location, self.encoding) as stream:
             stream.skip(first_offset)
@@ -39,11 +39,11 @@ class JsonLines(TableFile):
                 rows = self._parse(data, line, row)
                 position = Position(offset, line, row) if stream.can_seek else None
                 for part in unpacked(rows):
-                    yield Block(part, len(data) * len(part) // len(rows), position)
+                    yield TableBlock(part, len(data) * len(part) // len(rows), position)
                     position = None
                 row += len(rows)
 
-    def _parse(self, data: bytes, line: int, row: int) -> Rows:
+    def _parse(self, data: bytes, line: int, row: int) -> RawRows:
         records = pc.split_pattern(pa.array([data], pa.binary()), "\n").flatten()
         text = try_cast(records, pa.string())
         if text is None:
@@ -61,7 +61,7 @@ class JsonLines(TableFile):
             )
         faults = {index: _fault(text[index].as_py()) for index in np.flatnonzero(~valid).tolist()}
         batch = pa.RecordBatch.from_arrays(objects.flatten(), schema=pa.schema(list(objects.type)))
-        return Rows(
+        return RawRows(
             batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(kept))}),
             origin,
             line + kept,

@@ -28,7 +28,10 @@ _DEEPEST_TUPLE = 6
 def tally_of(
     source: pa.Field, column: pa.Array, decimal: str | None, is_step: bool, depth: int = 0
 ) -> TypeCounts:
-    """What the source calls a string is text whatever it spells, unless it is a whole `is_step` value."""
+    """Count the types of a column's cells.
+
+    What the source calls a string is text whatever it spells, unless it is a whole `is_step` value.
+    """
     limits.check_nesting(depth)
     tally, kind, present = TypeCounts(), column.type, len(column) - column.null_count
     is_text = kind == pa.string()

@@ -15,7 +15,7 @@ from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.tables.cells import type_of
 from rollbeam.io.formats.tables.kinds import tally_of, tally_of_times
 from rollbeam.io.formats.tables.mapping import KEYS, Roles, shown
-from rollbeam.io.formats.tables.rows import Rows
+from rollbeam.io.formats.tables.rows import RawRows
 
 FLOAT = Tensor("float64", ())
 # A table with no observations has the one state 0.
@@ -24,7 +24,7 @@ _UNTALLIED = (*KEYS, "rewards", "action_logp", "action_prob", "infos")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """The kind of each step column. `renamed` has the extras whose name in `Roles` was taken."""
 
     kinds: Mapping[str, Kind]
@@ -49,8 +49,8 @@ def _is_plain(kind: Kind) -> bool:
     return isinstance(kind, pa.DataType | Text) or (isinstance(kind, Tensor) and not kind.shape)
 
 
-def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, TypeCounts]:
-    """By the table's column, for those whose kind is not fixed. `wanted` limits the extras."""
+def tally_rows(rows: RawRows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, TypeCounts]:
+    """Count the types in each of the table's columns whose type is not fixed. `wanted` limits the extras."""
     role_of = {
         name: role for role, names in roles.columns.items() for name in names if role not in _UNTALLIED
     }
@@ -69,22 +69,22 @@ def tally_rows(rows: Rows, roles: Roles, wanted: Container[str] | None = None) -
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What one table holds."""
+class TableContents:
+    """One table's name, the roles of its columns and the counts of their types."""
 
     name: str
     roles: Roles
     tallies: Mapping[str, TypeCounts]
 
 
-def _sum(tables: Iterable[tuple[Contents, str]]) -> TypeCounts:
+def _sum(tables: Iterable[tuple[TableContents, str]]) -> TypeCounts:
     total = TypeCounts()
     for table, column in tables:
         total.add(table.tallies.get(column, TypeCounts()))
     return total
 
 
-def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
+def _role_kind(tables: Sequence[TableContents], *roles: str) -> Kind | None:
     """One kind for these roles in all tables. Several columns of numbers make a vector, others a dict."""
     groups = [(table, table.roles.columns[role]) for table in tables for role in roles if role in table.roles]
     spread = [(table, names) for table, names in groups if len(names) > 1]
@@ -118,13 +118,16 @@ def _role_kind(tables: Sequence[Contents], *roles: str) -> Kind | None:
 
 
 def decide_layout(
-    tables: Sequence[Contents],
+    tables: Sequence[TableContents],
     held: Mapping[str, Kind],
     notes: Notes,
     spaces: Spec | None = None,
     wanted: Container[str] | None = None,
-) -> Layout:
-    """`held` has the destination's kinds, which the tables take where they can, as they do `spaces`."""
+) -> TableLayout:
+    """Decide the step columns and their types, for all these tables together.
+
+    `held` has the destination's kinds, which the tables take where they can, as they do `spaces`.
+    """
     given = {role for table in tables for role in table.roles.columns}
     for table in tables:
         if "obs" not in table.roles and given & {"obs", "new_obs"}:
@@ -144,7 +147,7 @@ def decide_layout(
         kinds["action_logp"] = FLOAT
     if "infos" in given:
         kinds["infos"] = Text()
-    columns: dict[str, list[tuple[Contents, str]]] = {}
+    columns: dict[str, list[tuple[TableContents, str]]] = {}
     for table in tables:
         times = {"timestamp": table.roles.columns["timestamp"][0]} if "timestamp" in table.roles else {}
         for ours, theirs in {**times, **table.roles.extras}.items():
@@ -175,4 +178,4 @@ def decide_layout(
                 "The timestamp column is not all ISO 8601 times or Unix seconds, so it is kept as it is "
                 f"({kind})."
             )
-    return Layout(kinds, renamed)
+    return TableLayout(kinds, renamed)

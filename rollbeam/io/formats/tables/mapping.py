@@ -55,7 +55,9 @@ _SHOWN = 30
 
 @dataclass(frozen=True)
 class Roles:
-    """`columns` has the table's columns for each of ours, and `extras` the table's for each one that is kept.
+    """Which of a table's columns play which role.
+
+    `columns` has the table's columns for each of ours, and `extras` the table's for each one that is kept.
 
     `unmatched` has what `--map` named in vain, and `remarks` the choices that the user should hear of.
     """
@@ -142,7 +144,10 @@ def _patterns(theirs: str | Sequence[str], names: Sequence[str]) -> list[str]:
 
 
 def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
-    """The user's mapping first, then usual names, then numbered columns, then columns with a usual prefix."""
+    """Find the role of each of a table's columns.
+
+    The user's mapping first, then usual names, then numbered columns, then columns with a usual prefix.
+    """
     chosen: dict[str, list[str]] = {}
     unmatched, remarks = [], []
     for ours, theirs in mapping.items():

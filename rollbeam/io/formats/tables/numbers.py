@@ -34,7 +34,9 @@ class Token(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Tensors:
-    """Row `i` has the shape `shapes[codes[i]]`, unless its code is `EMPTY` or `OTHER`.
+    """Cells parsed as tensors, which may differ in shape.
+
+    Row `i` has the shape `shapes[codes[i]]`, unless its code is `EMPTY` or `OTHER`.
 
     Its numbers are `values[offsets[i] : offsets[i + 1]]`.
     """

@@ -13,7 +13,7 @@ from rollbeam.io.formats.rllib.columns import CellError, decode_column
 from rollbeam.io.formats.rllib.packed import PATTERN
 from rollbeam.io.formats.tables.cells import as_lists, spread_out
 from rollbeam.io.formats.tables.numbers import mask_of, matching
-from rollbeam.io.formats.tables.rows import Rows
+from rollbeam.io.formats.tables.rows import RawRows
 
 _FEW_ROWS = 8
 
@@ -49,7 +49,7 @@ def _decoded(field: pa.Field, column: pa.Array, faults: dict[int, DataError]) ->
     return pa.nulls(len(column))
 
 
-def unpacked(rows: Rows) -> Iterator[Rows]:
+def unpacked(rows: RawRows) -> Iterator[RawRows]:
     """`rows` in parts that are a few MB once decoded."""
     schema = rows.batch.schema
     packed = [index for index, field in enumerate(schema) if _is_packed(field, rows.batch.column(index))]
@@ -60,7 +60,7 @@ def unpacked(rows: Rows) -> Iterator[Rows]:
         for index in packed:
             column = _decoded(schema.field(index), batch.column(index), faults)
             batch = batch.set_column(index, schema.names[index], column)
-        plain = Rows.of(batch, rows.origin, rows.first + start)
+        plain = RawRows.of(batch, rows.origin, rows.first + start)
         yield replace(plain, lines=rows.lines[start:stop], faults=faults)
         # A damaged cell has the part decoded again, so parts stay short.
         start, size = stop, min(2048, max(1, BATCH_BYTES * len(batch) // max(1, batch.nbytes)))

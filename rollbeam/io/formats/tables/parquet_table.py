@@ -10,15 +10,15 @@ from rollbeam.io import limits
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.tables.packed_cells import unpacked
-from rollbeam.io.formats.tables.rows import Origin, Rows
-from rollbeam.io.formats.tables.table_file import Block, Position, TableFile
+from rollbeam.io.formats.tables.rows import Origin, RawRows
+from rollbeam.io.formats.tables.table_file import Position, TableBlock, TableFile
 
 _MOST_ROWS, _PROBED_ROWS = 1 << 16, 16
 
 
 @dataclass
 class ParquetTable(TableFile):
-    def blocks(self, start: Position | None = None) -> Iterator[Block]:
+    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
         first, _, row = start or Position(0, 0, 0)
         origin = Origin(str(self.location))
         with open_parquet(self.location) as file:
@@ -39,7 +39,7 @@ class ParquetTable(TableFile):
                 position: Position | None = Position(group, row, row)
                 for batch in file.iter_batches(size, [group], use_threads=False):
                     batch.validate(full=True)
-                    for rows in unpacked(Rows(batch, origin, np.arange(row, row + len(batch)), row)):
-                        yield Block(rows, rows.batch.nbytes, position)
+                    for rows in unpacked(RawRows(batch, origin, np.arange(row, row + len(batch)), row)):
+                        yield TableBlock(rows, rows.batch.nbytes, position)
                         position = None
                     row += len(batch)

@@ -16,10 +16,10 @@ from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables import surveying
 from rollbeam.io.formats.tables.assembling import Rules, remark_on, rules_of, split_of
 from rollbeam.io.formats.tables.continuing import Earlier, earlier_episodes
-from rollbeam.io.formats.tables.layout import Layout, decide_layout
+from rollbeam.io.formats.tables.layout import TableLayout, decide_layout
 from rollbeam.io.formats.tables.mapping import Roles
-from rollbeam.io.formats.tables.step_numbers import Numbers, meaning_of, numbering_of
-from rollbeam.io.formats.tables.surveying import Cut, Scan
+from rollbeam.io.formats.tables.step_numbers import StepNumbers, meaning_of, numbering_of
+from rollbeam.io.formats.tables.surveying import Cut, TableSurvey
 from rollbeam.io.formats.tables.table_file import Position, TableFile
 from rollbeam.io.storage import Location
 
@@ -28,7 +28,7 @@ _TASK_FILES = 500
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
 
 
-class Stretch(NamedTuple):
+class TableRange(NamedTuple):
     """Rows `start:stop` of a file, which are reached from `position`."""
 
     file: TableFile
@@ -41,10 +41,13 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """With `shares`, the rows are sorted, and this reading takes the episodes of share number `share`."""
+    """The ranges of rows that one task reads, and how they become episodes.
 
-    stretches: list[Stretch]
-    layout: Layout
+    With `shares`, the rows are sorted, and this reading takes the episodes of share number `share`.
+    """
+
+    stretches: list[TableRange]
+    layout: TableLayout
     rules: Rules
     share: int = 0
     shares: int = 0
@@ -58,8 +61,8 @@ class Reading:
 def plan_readings(
     surveys: Sequence[Survey], history: History, roots: Sequence[Location], options: ReadOptions, notes: Notes
 ) -> Iterator[tuple[Reading, str]]:
-    """Each reading, with the memo of what its step column means."""
-    scans: list[Scan] = [survey.detail for survey in surveys]
+    """Plan the readings. Each comes with the memo of what its step column means."""
+    scans: list[TableSurvey] = [survey.detail for survey in surveys]
     held = held_kinds(history.schema)
     layout = decide_layout([scan.contents for scan in scans], held, notes, options.spaces, options.columns)
     _remark(scans, options, notes)
@@ -83,7 +86,7 @@ def plan_readings(
             yield from ((Reading(whole, layout, rules, share, shares), memo) for share in range(shares))
 
 
-def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
+def _remark(scans: Sequence[TableSurvey], options: ReadOptions, notes: Notes) -> None:
     remark_on([scan.roles for scan in scans], options, notes)
     for scan in scans:
         roles, split = scan.roles, split_of(scan.roles)
@@ -96,7 +99,7 @@ def _remark(scans: Sequence[Scan], options: ReadOptions, notes: Notes) -> None:
             )
 
 
-def _numbers(scans: Sequence[Scan]) -> Numbers | None:
+def _numbers(scans: Sequence[TableSurvey]) -> StepNumbers | None:
     """None if no row has a step number, as nothing may be settled by such files."""
     found = [(scan.least_step, scan.least_place) for scan in scans if scan.least_step is not None]
     if not found:
@@ -105,10 +108,10 @@ def _numbers(scans: Sequence[Scan]) -> Numbers | None:
     greatest, rows = max(scan.greatest_step for scan in scans), sum(scan.rows for scan in scans)
     has_several = any(scan.episode_count > 1 for scan in scans)
     may_lack_0 = sum(scan.unplaced for scan in scans) >= sum(scan.ones for scan in scans)
-    return Numbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several, may_lack_0, place)
+    return StepNumbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several, may_lack_0, place)
 
 
-def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rules:
+def _rules(scans: Sequence[TableSurvey], numbering: Rules, options: ReadOptions) -> Rules:
     roles = scans[0].roles
     for scan in scans:
         for role in ("t", "sequence_number"):
@@ -122,11 +125,11 @@ def _rules(scans: Sequence[Scan], numbering: Rules, options: ReadOptions) -> Rul
     return rules_of([scan.roles for scan in scans], numbering, options)
 
 
-def _goes_on(before: Scan, scan: Scan) -> bool:
+def _goes_on(before: TableSurvey, scan: TableSurvey) -> bool:
     return before.last is not None and scan.first is not None and before.last.id == scan.first.id
 
 
-def _is_in_order(scans: Sequence[Scan], rules: Rules) -> bool:
+def _is_in_order(scans: Sequence[TableSurvey], rules: Rules) -> bool:
     """Whether each episode's rows are together, and their steps rise."""
     hashes = []
     for before, scan in itertools.pairwise([None, *scans]):
@@ -141,14 +144,16 @@ def _is_in_order(scans: Sequence[Scan], rules: Rules) -> bool:
     return not (ordered[1:] == ordered[:-1]).any()
 
 
-def _stretch(survey: Survey, cut: Cut, stop: int) -> Stretch:
-    return Stretch(survey.detail.file, survey.detail.roles, survey.fingerprint, cut.position, cut.row, stop)
+def _stretch(survey: Survey, cut: Cut, stop: int) -> TableRange:
+    return TableRange(
+        survey.detail.file, survey.detail.roles, survey.fingerprint, cut.position, cut.row, stop
+    )
 
 
-def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> Iterator[Reading]:
+def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterator[Reading]:
     open_ids = pa.array(list(rules.earlier), pa.string())
     open_hashes = hash_ids(open_ids)
-    stretches: list[Stretch] = []
+    stretches: list[TableRange] = []
     size, continued = 0, dict[str, Earlier]()
 
     def reading(is_last: bool) -> Reading:
@@ -157,7 +162,7 @@ def _in_file_order(surveys: Sequence[Survey], layout: Layout, rules: Rules) -> I
 
     for before, survey in itertools.pairwise([None, *surveys]):
         assert survey is not None
-        scan: Scan = survey.detail
+        scan: TableSurvey = survey.detail
         is_here = np.isin(open_hashes, scan.episodes[0]) if scan.episodes else np.zeros(len(open_ids), bool)
         here = {eps_id: rules.earlier[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
         for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):

@@ -46,7 +46,7 @@ def as_record(value: Any) -> Record | None:
 
 
 def rough_size(value: Any, depth: int = 0) -> int:
-    """Bytes in Arrow. A list is judged by its first member."""
+    """Estimate a value's bytes in Arrow. A list is judged by its first member."""
     if type(value) in _SMALL or depth > limits.MAX_NESTING:
         return 8
     if isinstance(value, str | bytes):

@@ -27,7 +27,7 @@ _GUESSED = (
 
 @dataclass(frozen=True)
 class Origin:
-    """What messages call a table and its rows, what its ids are qualified by, and its decimal mark."""
+    """Where rows come from: the table's name in messages, what qualifies its ids, and its decimal mark."""
 
     name: str
     unit: str = "row"
@@ -40,8 +40,10 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """`lines` is for messages, and `first` counts the table's rows before these.
+class RawRows:
+    """A table's rows as they were found.
+
+    `lines` is for messages, and `first` counts the table's rows before these.
 
     `faults` has, by position, why a record could not be read. Its row is there, all null, to keep its place.
     """
@@ -53,7 +55,7 @@ class Rows:
     faults: Mapping[int, DataError] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, batch: pa.RecordBatch, origin: Origin, first: int = 0) -> "Rows":
+    def of(cls, batch: pa.RecordBatch, origin: Origin, first: int = 0) -> "RawRows":
         """Any Arrow batch, with one type for each family that has several."""
         fields = [source.with_type(_plain_type(source.type)) for source in batch.schema]
         columns = [_plain(column, source.type) for column, source in zip(batch.columns, fields, strict=True)]
@@ -67,7 +69,7 @@ class Rows:
         index = self.batch.schema.get_field_index(name)
         return self.batch.column(index) if index >= 0 else pa.nulls(len(self))
 
-    def take(self, rows: Array) -> "Rows":
+    def take(self, rows: Array) -> "RawRows":
         """These rows for reading their cells. `first` and `faults` no longer apply."""
         if len(rows) == len(self):
             return self
@@ -96,7 +98,7 @@ def _plain(column: pa.Array, kind: pa.DataType) -> pa.Array:
 class Faults:
     """The first thing that is wrong with each row, and `remarks` on what was read all the same."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: RawRows) -> None:
         self._rows = rows
         self.mask = np.zeros(len(rows), bool)
         self.remarks: set[str] = set()
@@ -128,7 +130,7 @@ class Faults:
 
 @dataclass(frozen=True)
 class Keys:
-    """Per row. `placed` is false where the id or step is unknown."""
+    """Each row's episode id, step and ending. `placed` is false where the id or step is unknown."""
 
     ids: pa.Array | None
     steps: Array | None
@@ -137,7 +139,7 @@ class Keys:
     faults: Faults
 
 
-def read_keys(rows: Rows, roles: Roles) -> Keys:
+def read_keys(rows: RawRows, roles: Roles) -> Keys:
     faults = Faults(rows)
     faults.add_unread()
     ids, steps, placed = None, None, np.ones(len(rows), bool)
@@ -154,7 +156,7 @@ def read_keys(rows: Rows, roles: Roles) -> Keys:
     return Keys(ids, steps, endings, placed, faults)
 
 
-def _ids(rows: Rows, names: tuple[str, ...], faults: Faults) -> pa.Array:
+def _ids(rows: RawRows, names: tuple[str, ...], faults: Faults) -> pa.Array:
     parts = []
     for name in names:
         column = rows.column(name)
@@ -170,7 +172,7 @@ def _ids(rows: Rows, names: tuple[str, ...], faults: Faults) -> pa.Array:
     return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, "/")
 
 
-def _steps(rows: Rows, roles: Roles, faults: Faults) -> Array:
+def _steps(rows: RawRows, roles: Roles, faults: Faults) -> Array:
     role = "t" if "t" in roles else "sequence_number"
     name = roles.columns[role][0]
     steps, known, _ = read_scalars(rows.column(name), "int64", rows.origin.decimal)
@@ -184,7 +186,7 @@ def _steps(rows: Rows, roles: Roles, faults: Faults) -> Array:
     return steps
 
 
-def _endings(rows: Rows, roles: Roles, faults: Faults) -> Array:
+def _endings(rows: RawRows, roles: Roles, faults: Faults) -> Array:
     flags = dict.fromkeys(FLAGS, np.zeros(len(rows), bool))
     said = np.zeros(len(rows), bool)
     for role in FLAGS:

@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.errors import StorageError, describe
 from rollbeam.io.formats.tables.engine import connect
-from rollbeam.io.formats.tables.steps import KEY_SCHEMA, Steps
+from rollbeam.io.formats.tables.steps import KEY_SCHEMA, TypedSteps
 
 IN_MEMORY_BYTES = 64 << 20
 _MEMORY_LIMIT = "400MB"
 _ORDER = ("id", "step", "table", "row")
 
 
-def in_order(batches: Iterable[Steps]) -> Iterator[Steps]:
-    """By id, then step, then the order in which they were found."""
+def in_order(batches: Iterable[TypedSteps]) -> Iterator[TypedSteps]:
+    """Sort steps by id, then by step, and then by the order in which they were found."""
     remaining, held, size = filter(len, batches), [], 0
     for steps in remaining:
         held.append(steps)
@@ -29,7 +29,7 @@ def in_order(batches: Iterable[Steps]) -> Iterator[Steps]:
             yield from _out_of_core(itertools.chain(first, remaining), steps.values.schema, rows)
             return
     if held:
-        steps, held = Steps.concat(held), []
+        steps, held = TypedSteps.concat(held), []
         order = pc.sort_indices(steps.keys, [(name, "ascending") for name in _ORDER])
         rows = max(1, BATCH_BYTES * len(steps) // size)
         yield from (steps.take(order[start : start + rows]) for start in range(0, len(steps), rows))
@@ -46,7 +46,7 @@ def _opaque(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _out_of_core(batches: Iterable[Steps], schema: pa.Schema, rows: int) -> Iterator[Steps]:
+def _out_of_core(batches: Iterable[TypedSteps], schema: pa.Schema, rows: int) -> Iterator[TypedSteps]:
     import duckdb
 
     fields = [*KEY_SCHEMA, *schema]
@@ -69,7 +69,9 @@ def _out_of_core(batches: Iterable[Steps], schema: pa.Schema, rows: int) -> Iter
                     for column, stored, field in zip(batch.columns, opaque, fields, strict=True)
                 ]
                 keys, values = columns[: len(KEY_SCHEMA)], columns[len(KEY_SCHEMA) :]
-                yield Steps(pa.record_batch(keys, schema=KEY_SCHEMA), pa.record_batch(values, schema=schema))
+                yield TypedSteps(
+                    pa.record_batch(keys, schema=KEY_SCHEMA), pa.record_batch(values, schema=schema)
+                )
     except (duckdb.Error, OSError) as error:
         raise StorageError(
             f"the rows could not be sorted in {tempfile.gettempdir()} ({describe(error)})",

@@ -12,8 +12,8 @@ from rollbeam.io.formats.tables.mapping import STEP_FROM_1
 FROM_0, FROM_1, _RUNNING = "steps from 0", "steps from 1", "running count in "
 
 
-class Numbers(NamedTuple):
-    """What a step column holds in all the rows. `may_lack_0` says that skipped rows could be the first."""
+class StepNumbers(NamedTuple):
+    """The range of a step column over all rows. `may_lack_0` says that skipped rows could be the first."""
 
     column: str
     least: int
@@ -24,8 +24,8 @@ class Numbers(NamedTuple):
     least_place: str = ""
 
 
-def meaning_of(numbers: Numbers, history: History, held: Mapping[str, object]) -> str:
-    """The memo for these rows."""
+def meaning_of(numbers: StepNumbers, history: History, held: Mapping[str, object]) -> str:
+    """Decide how these step numbers count. The answer is kept with the dataset as a memo."""
     settled = set(history.memos.values())
     for meaning in (_RUNNING + numbers.column, FROM_0, FROM_1):
         if meaning in settled:
@@ -42,7 +42,7 @@ def meaning_of(numbers: Numbers, history: History, held: Mapping[str, object]) -
     return FROM_1 if starts_at_1 or (numbers.least >= 1 and STEP_FROM_1 in held) else FROM_0
 
 
-def numbering_of(numbers: Numbers, meaning: str, notes: Notes) -> Rules:
+def numbering_of(numbers: StepNumbers, meaning: str, notes: Notes) -> Rules:
     column = numbers.column
     if meaning == FROM_0:
         return Rules("", "t")

@@ -13,10 +13,10 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, TupleOf, named_members
 from rollbeam.errors import mapped, option
 from rollbeam.io.formats.tables.cells import read_cells, read_scalars, spread_out
-from rollbeam.io.formats.tables.layout import Layout
+from rollbeam.io.formats.tables.layout import TableLayout
 from rollbeam.io.formats.tables.mapping import Roles
 from rollbeam.io.formats.tables.numbers import mask_of
-from rollbeam.io.formats.tables.rows import Faults, Keys, Origin, Reject, Rows
+from rollbeam.io.formats.tables.rows import Faults, Keys, Origin, RawRows, Reject
 
 # The first four order the rows. `lost` marks a rejected row, which is there only to keep its place.
 KEY_SCHEMA = pa.schema(
@@ -33,8 +33,11 @@ KEY_SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Steps:
-    """`keys` has `KEY_SCHEMA`, and `values` the layout's."""
+class TypedSteps:
+    """Steps whose cells have been read in their columns' types.
+
+    `keys` has `KEY_SCHEMA`, and `values` the layout's.
+    """
 
     keys: pa.RecordBatch
     values: pa.RecordBatch
@@ -49,12 +52,12 @@ class Steps:
     def nbytes(self) -> int:
         return int(self.keys.nbytes + self.values.nbytes)
 
-    def take(self, rows: Array | pa.Array) -> "Steps":
-        return Steps(self.keys.take(rows), self.values.take(rows))
+    def take(self, rows: Array | pa.Array) -> "TypedSteps":
+        return TypedSteps(self.keys.take(rows), self.values.take(rows))
 
     @staticmethod
-    def concat(parts: "list[Steps]") -> "Steps":
-        return Steps(
+    def concat(parts: "list[TypedSteps]") -> "TypedSteps":
+        return TypedSteps(
             *(pa.concat_batches(side) for side in ([p.keys for p in parts], [p.values for p in parts]))
         )
 
@@ -67,14 +70,14 @@ def share_of(keys: Keys, shares: int) -> Array:
 
 
 def read_steps(
-    rows: Rows,
+    rows: RawRows,
     keys: Keys,
     roles: Roles,
-    layout: Layout,
+    layout: TableLayout,
     reject: Reject,
     table: int = 0,
     among: Array | None = None,
-) -> Steps:
+) -> TypedSteps:
     """The rows that `among` picks. `table` numbers their table among those that are read together."""
     keys.faults.report(reject, among)
     picked = np.flatnonzero(keys.placed if among is None else keys.placed & among)
@@ -93,10 +96,10 @@ def read_steps(
         keys.endings[picked],
         faults.mask,
     ]
-    return Steps(pa.record_batch(columns, schema=KEY_SCHEMA), values)
+    return TypedSteps(pa.record_batch(columns, schema=KEY_SCHEMA), values)
 
 
-def read_values(rows: Rows, roles: Roles, layout: Layout, faults: Faults) -> pa.RecordBatch:
+def read_values(rows: RawRows, roles: Roles, layout: TableLayout, faults: Faults) -> pa.RecordBatch:
     sources: dict[str, tuple[str, ...]] = {
         layout.renamed.get(ours, ours): (theirs,) for ours, theirs in roles.extras.items()
     }
@@ -129,7 +132,7 @@ def _complaint(kind: Kind, role: str, origin: Origin) -> tuple[str, str]:
     return cause, f"Correct it.{hint}" if origin.is_file else "Correct it, or filter such steps out."
 
 
-def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: str) -> pa.Array:
+def _read(rows: RawRows, names: tuple[str, ...], kind: Kind, faults: Faults, role: str) -> pa.Array:
     decimal = rows.origin.decimal
     if len(names) == 1:
         column, misfits = read_cells(rows.column(names[0]), kind, decimal)
@@ -165,7 +168,7 @@ def _read(rows: Rows, names: tuple[str, ...], kind: Kind, faults: Faults, role: 
     return spread_out(encode(values, kind, len(values), role), whole)
 
 
-def _log_of(rows: Rows, name: str, faults: Faults) -> pa.Array:
+def _log_of(rows: RawRows, name: str, faults: Faults) -> pa.Array:
     values, known, misfits = read_scalars(rows.column(name), "float64", rows.origin.decimal)
     possible = (values > 0) & (values <= 1)
     complaint = (

@@ -15,11 +15,11 @@ from rollbeam.io.formats.contract import Notes
 from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.formats.tables.assembling import broken_starts, marked_starts, same_ids, split_of
 from rollbeam.io.formats.tables.cells import read_scalars
-from rollbeam.io.formats.tables.layout import Contents, decide_layout, tally_rows
+from rollbeam.io.formats.tables.layout import TableContents, decide_layout, tally_rows
 from rollbeam.io.formats.tables.mapping import Roles, find_roles
-from rollbeam.io.formats.tables.rows import Faults, Keys, Rows, fail, has_ended, read_keys
+from rollbeam.io.formats.tables.rows import Faults, Keys, RawRows, fail, has_ended, read_keys
 from rollbeam.io.formats.tables.steps import read_values
-from rollbeam.io.formats.tables.table_file import Block, NotATable, Position, TableFile
+from rollbeam.io.formats.tables.table_file import NotATable, Position, TableBlock, TableFile
 from rollbeam.io.formats.tables.times import microseconds
 
 TASK_BYTES = 32 << 20
@@ -41,8 +41,11 @@ class Edge(NamedTuple):
 
 
 @dataclass
-class Scan:
-    """`episodes` has the hash of each episode's id, or is None if the rows need sorting."""
+class TableSurvey:
+    """The survey of one table: its columns' roles and types, and where its episodes lie.
+
+    `episodes` has the hash of each episode's id, or is None if the rows need sorting.
+    """
 
     file: TableFile
     roles: Roles
@@ -64,12 +67,14 @@ class Scan:
     ends_with_flag: bool = False
 
     @property
-    def contents(self) -> Contents:
-        return Contents(str(self.file.location), self.roles, self.tallies)
+    def contents(self) -> TableContents:
+        return TableContents(str(self.file.location), self.roles, self.tallies)
 
 
-def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> Scan | None:
-    """None for a file without rows. `names` are columns that it is known to have.
+def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> TableSurvey | None:
+    """Survey one table.
+
+    Returns None for a file without rows. `names` are columns that it is known to have.
 
     Raises:
         NotATable: The columns are not those of steps.
@@ -78,7 +83,7 @@ def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()
     if (first := next(blocks, None)) is None:
         return None
     names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
-    scan = Scan(file, find_roles(names, options.mapping))
+    scan = TableSurvey(file, find_roles(names, options.mapping))
     if fault := scan.roles.fault:
         if names == ("",):  # No line had any key.
             read_keys(first.rows, scan.roles).faults.report(fail)
@@ -105,7 +110,7 @@ def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()
     return scan
 
 
-def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
+def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
     rows = block.rows
     keys = read_keys(rows, scan.roles)
     if options.on_error == "fail":
@@ -119,7 +124,7 @@ def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
     if len(placed):
         # An early cut lets a task stop soon after the episode that runs on from the file before.
         if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
-            contents = Contents(rows.origin.name, scan.roles, tallies)
+            contents = TableContents(rows.origin.name, scan.roles, tallies)
             starts = placed[
                 np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
             ]
@@ -138,7 +143,7 @@ def _add(scan: Scan, block: Block, options: ReadOptions) -> None:
     scan.size += block.size
 
 
-def _starts_first(scan: Scan, keys: Keys, row: int) -> bool:
+def _starts_first(scan: TableSurvey, keys: Keys, row: int) -> bool:
     """Whether a block's first row is known to start an episode, other than the file's first."""
     if keys.ids is not None:
         return scan.last is not None and scan.last.id != keys.ids[row].as_py()
@@ -146,7 +151,7 @@ def _starts_first(scan: Scan, keys: Keys, row: int) -> bool:
     return scan.ends_with_flag or bool(starts_again)
 
 
-def _starts(rows: Rows, keys: Keys, placed: Array, contents: Contents) -> Array:
+def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -> Array:
     split = split_of(contents.roles)
     if keys.ids is not None:
         return ~same_ids(keys.ids.take(placed))
@@ -160,7 +165,7 @@ def _starts(rows: Rows, keys: Keys, placed: Array, contents: Contents) -> Array:
     return broken_starts(values, faults.mask, layout.spec.observation)
 
 
-def _check_times(scan: Scan, rows: Rows, ids: pa.Array) -> None:
+def _check_times(scan: TableSurvey, rows: RawRows, ids: pa.Array) -> None:
     """With no step column the order of the rows counts, which is wrong for a log saved newest first."""
     name = scan.roles.columns["timestamp"][0]
     values, known = microseconds(rows.column(name))
@@ -175,7 +180,7 @@ def _check_times(scan: Scan, rows: Rows, ids: pa.Array) -> None:
         )
 
 
-def _follow_steps(scan: Scan, rows: Rows, steps: Array, placed: Array) -> None:
+def _follow_steps(scan: TableSurvey, rows: RawRows, steps: Array, placed: Array) -> None:
     least = int(steps.argmin())
     if scan.least_step is None or steps[least] < scan.least_step:
         scan.least_step = int(steps[least])
@@ -184,7 +189,7 @@ def _follow_steps(scan: Scan, rows: Rows, steps: Array, placed: Array) -> None:
     scan.ones += int((steps == 1).sum())
 
 
-def _follow_ids(scan: Scan, keys: Keys, placed: Array, size: int) -> None:
+def _follow_ids(scan: TableSurvey, keys: Keys, placed: Array, size: int) -> None:
     assert keys.ids is not None
     ids = keys.ids.take(placed)
     steps = scan.rows + placed if keys.steps is None else keys.steps[placed]

@@ -22,8 +22,8 @@ from rollbeam.io.formats.tables.parquet_table import ParquetTable
 from rollbeam.io.formats.tables.planning import Reading, plan_readings
 from rollbeam.io.formats.tables.rows import Origin, read_keys
 from rollbeam.io.formats.tables.sorting import in_order
-from rollbeam.io.formats.tables.steps import Steps, read_steps, share_of
-from rollbeam.io.formats.tables.surveying import Scan, scan_file
+from rollbeam.io.formats.tables.steps import TypedSteps, read_steps, share_of
+from rollbeam.io.formats.tables.surveying import TableSurvey, scan_file
 from rollbeam.io.formats.tables.table_file import NotATable, TableFile, TextOptions
 from rollbeam.io.formats.tables.waiting import Counted, counted_episodes
 from rollbeam.io.formats.text import open_text
@@ -42,7 +42,10 @@ def _suffix(location: Location) -> str:
 
 
 class Table(Format):
-    """A part's detail is the number of parts in its source. A survey's is a `Scan`, or why there is none."""
+    """The reader of CSV, TSV, JSON Lines and Parquet tables.
+
+    A part's detail is the number of parts in its source. A survey's is a `TableSurvey`, or why there is none.
+    """
 
     Options = TextOptions
     takes_mapping = True
@@ -106,7 +109,7 @@ class Table(Format):
         return self._counted[part.files]
 
     def survey(self, part: Part) -> Survey:
-        found: Scan | NotATable | None
+        found: TableSurvey | NotATable | None
         try:
             found = scan_file(self._open(part.location), self.options)
         except NotATable as error:
@@ -115,7 +118,7 @@ class Table(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = [survey for survey in surveys if not survey.converted]
-        tables = [survey for survey in new if isinstance(survey.detail, Scan)]
+        tables = [survey for survey in new if isinstance(survey.detail, TableSurvey)]
         others = [survey for survey in new if isinstance(survey.detail, NotATable)]
         others.sort(key=lambda survey: -survey.part.files[0].size)
         # Files that are passed over are remembered, which must not happen for want of a --map.
@@ -148,7 +151,7 @@ class Table(Format):
         assembler = Assembler(reading.layout, reading.rules, origins, reject, notes, folders)
         return assembler.episodes(in_order(steps) if reading.shares else steps)
 
-    def _steps(self, reading: Reading, notes: Notes) -> Iterator[Steps]:
+    def _steps(self, reading: Reading, notes: Notes) -> Iterator[TypedSteps]:
         reject = functools.partial(self.reject, notes=notes)
         for table, stretch in enumerate(reading.stretches):
             for block in replace(stretch.file).blocks(stretch.position):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io.formats.options import check_choice
-from rollbeam.io.formats.tables.rows import Rows
+from rollbeam.io.formats.tables.rows import RawRows
 from rollbeam.io.storage import Location
 
 
@@ -49,22 +49,22 @@ class Position(NamedTuple):
     row: int
 
 
-class Block(NamedTuple):
+class TableBlock(NamedTuple):
     """Some rows and their size in bytes. `position` is None where reading cannot start."""
 
-    rows: Rows
+    rows: RawRows
     size: int
     position: Position | None
 
 
 @dataclass
 class TableFile(abc.ABC):
-    """What is known of how a file is written. It can be pickled. Reading adds `remarks` for the user."""
+    """A table's file, and how it is written. It can be pickled. Reading adds `remarks` for the user."""
 
     location: Location
     remarks: set[str] = field(default_factory=set, kw_only=True)
     drops_last_record: bool = field(default=False, kw_only=True)  # If it is text, and has no line break yet.
 
     @abc.abstractmethod
-    def blocks(self, start: Position | None = None) -> Iterator[Block]:
+    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
         """The rows from `start` on. A block is the same wherever the reading began, and is never empty."""

@@ -19,7 +19,7 @@ def microseconds(column: pa.Array) -> tuple[Array, Array]:
 
 
 def as_times(column: pa.Array) -> pa.Array:
-    """Null where a cell is not a time. One without a zone is taken as UTC."""
+    """Cells as times, null where one is not. A time without a zone is taken as UTC."""
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return column.cast(pa.timestamp("us"), safe=False).cast(TIMESTAMP)
     if column.type != pa.string():

@@ -23,7 +23,7 @@ class Counted(NamedTuple):
 
 
 def counted_episodes(file: TableFile, options: ReadOptions) -> Counted:
-    """From as much of the file as can be read. Any damage is reported when it is surveyed."""
+    """Find the episodes in as much of the file as can be read. Any damage is reported when it is surveyed."""
     seen, ended = [Counted().episodes], [Counted().episodes]
 
     def read() -> None:
