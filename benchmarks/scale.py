@@ -18,17 +18,16 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.work import RolloutOptions, plan_rollout
+from rollbeam.acting.policies.spec import PolicySpec
+from rollbeam.acting.rollout import RolloutOptions, plan_rollout
 from rollbeam.cli.main import run
-from rollbeam.io.commit import Committer, new_commit, publish
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.log import DATA, STAGING, CommitLog
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import SourceReader
-from rollbeam.io.storage import Location
-from rollbeam.io.writer import Receipt
+from rollbeam.io.dataset.log import DATA, STAGING, CommitLog
+from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.dataset.transaction import Committer, new_commit, publish
+from rollbeam.io.dataset.writer import Receipt
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.storage.location import Location
 from tests.support.cli import data_files
 from tests.support.servers import running_store
 

@@ -13,13 +13,12 @@ import msgpack_numpy
 import numpy as np
 
 import rollbeam as rb
-from rollbeam.io.commit import Committer
-from rollbeam.io.destination import open_destination
-from rollbeam.io.events.settling import EventReader
-from rollbeam.io.log import CHECKPOINT_EVERY, CommitLog
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import StagingWriter
+from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.writer import StagingWriter
+from rollbeam.io.steps.events.columns import EventReader
+from rollbeam.io.storage.location import Location
 
 
 def commits(root: Location, count: int) -> None:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from rollbeam.episodes.infos import decode_info
     from rollbeam.episodes.transitions import to_transitions
     from rollbeam.errors import RollbeamError
-    from rollbeam.io.dataset import open_dataset
-    from rollbeam.io.events.wire import encode_step
+    from rollbeam.io.dataset.loading import open_dataset
+    from rollbeam.io.steps.events.wire import encode_step
     from rollbeam.pipelines.convert import convert
     from rollbeam.pipelines.evaluate import evaluate
     from rollbeam.pipelines.inspect import inspect
@@ -22,14 +22,11 @@ if TYPE_CHECKING:
     from rollbeam.pipelines.train import train
     from rollbeam.pipelines.write import write
     from rollbeam.recording.rllib import rllib_recorder
-    from rollbeam.recording.vector_wrapper import RecordVectorEpisodes
-    from rollbeam.recording.wrapper import RecordEpisodes
+    from rollbeam.recording.wrappers import RecordEpisodes, RecordVectorEpisodes
     from rollbeam.transforms.assemble import AssembleEpisodes
     from rollbeam.transforms.evaluate import Evaluate
-    from rollbeam.transforms.export import WriteEpisodes
-    from rollbeam.transforms.read import ReadEpisodes
-    from rollbeam.transforms.rollout import Rollout
-    from rollbeam.transforms.write import ToTransitions, WriteTransitions
+    from rollbeam.transforms.read import ReadEpisodes, Rollout
+    from rollbeam.transforms.write import ToTransitions, WriteEpisodes, WriteTransitions
 
 __all__ = [
     "AssembleEpisodes",
@@ -63,16 +60,16 @@ _MODULES = {
     "Episodes": "episodes.batch",
     "Evaluate": "transforms.evaluate",
     "ReadEpisodes": "transforms.read",
-    "RecordEpisodes": "recording.wrapper",
-    "RecordVectorEpisodes": "recording.vector_wrapper",
+    "RecordEpisodes": "recording.wrappers",
+    "RecordVectorEpisodes": "recording.wrappers",
     "RollbeamError": "errors",
-    "Rollout": "transforms.rollout",
+    "Rollout": "transforms.read",
     "ToTransitions": "transforms.write",
-    "WriteEpisodes": "transforms.export",
+    "WriteEpisodes": "transforms.write",
     "WriteTransitions": "transforms.write",
     "decode_info": "episodes.infos",
-    "encode_step": "io.events.wire",
-    "open_dataset": "io.dataset",
+    "encode_step": "io.steps.events.wire",
+    "open_dataset": "io.dataset.loading",
     "rllib_recorder": "recording.rllib",
     "to_transitions": "episodes.transitions",
     "record": "pipelines.record",

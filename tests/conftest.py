@@ -68,4 +68,4 @@ def _private_spool(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def _sources_are_settled(monkeypatch):
     """Tests write their sources just before converting them, and need not wait to see if they grow."""
-    monkeypatch.setattr("rollbeam.io.busy.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("rollbeam.io.sources.discovery.SETTLE_SECONDS", 0)

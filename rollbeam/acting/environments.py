@@ -1,10 +1,12 @@
-"""Building the environment that a user names, and finding out how it can be stepped."""
+"""Building or copying the environment that a user gives, and finding out how it can be stepped."""
 
 import contextlib
+import copyreg
 import difflib
 import importlib
 import importlib.util
 import inspect
+import io
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,18 +15,86 @@ from typing import Any, TypeAlias
 import cloudpickle
 import gymnasium as gym
 from gymnasium.envs import registration
+from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from rollbeam.acting.env_copies import EnvCopies
-from rollbeam.acting.identity import name_of, without_secrets
-from rollbeam.acting.imports import is_reference, load_attribute
+from rollbeam.acting.identity import (
+    Identified,
+    is_reference,
+    load_attribute,
+    name_of,
+    object_digest,
+    without_secrets,
+)
 from rollbeam.episodes.gym_spaces import from_gymnasium
-from rollbeam.episodes.spec import Spec
+from rollbeam.episodes.schema import Spec
 from rollbeam.errors import UsageError, describe, option
 
+# They only remember whether the environment has been used.
+_CHECKERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 AnyEnv: TypeAlias = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
 EnvSource: TypeAlias = str | Callable[..., Any]
 EnvLike: TypeAlias = EnvSource | AnyEnv
+_STANDARD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, EzPickle):  # It would keep the constructor's arguments, and lose later changes.
+            return copyreg.__newobj__, (type(value),), vars(value), None, None, _set_attributes  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def _set_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
+class EnvCopies(Identified):
+    """A factory of copies of one environment, as it was when this was made.
+
+    `fingerprint` describes a copy after a reset, so that using the environment does not make it another.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self.name = env.spec.id if env.spec else type(env.unwrapped).__qualname__
+        try:
+            _Pickler(file := io.BytesIO()).dump(env)
+            self._pickled = file.getvalue()
+            self.fingerprint = _fingerprint(self())
+        except Exception as error:
+            raise UsageError(
+                f"it cannot be copied and reset ({describe(error)})",
+                "Give its id, or a function that builds it.",
+                place=f"environment {self.name}",
+            ) from error
+
+    def __call__(self) -> Any:
+        return pickle.loads(self._pickled)
+
+
+def _fingerprint(env: Any) -> bytes:
+    with contextlib.closing(env):
+        env.reset(seed=0)
+        layers = [env]
+        while layers[-1] is not env.unwrapped:
+            layers.append(layers[-1].env)
+        for layer in layers:
+            layer.action_space.seed(0)
+            layer.observation_space.seed(0)
+        return object_digest(
+            [
+                (
+                    type(layer),
+                    {
+                        name: value
+                        for name, value in vars(layer).items()
+                        if name not in ("env", "_cached_spec")
+                    },
+                )
+                for layer in layers
+                if not isinstance(layer, _CHECKERS)
+            ]
+        )
 
 
 def env_source(env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> EnvSource:
@@ -174,9 +244,6 @@ class EnvMaker:
             raise UsageError(
                 f"it could not be built ({cause})", remedy, place=f"environment {self._name}"
             ) from error
-
-
-_STANDARD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode | None:

@@ -21,8 +21,8 @@ from rollbeam.episodes.env_values import (
 )
 from rollbeam.episodes.infos import encode_info, slot_info
 from rollbeam.episodes.nests import Array, Nest, map_nest
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Box, DictOf, Discrete, MultiDiscrete, Space, Text, TupleOf
-from rollbeam.episodes.spec import Spec
 
 
 class Step(NamedTuple):

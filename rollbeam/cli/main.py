@@ -7,12 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rollbeam.cli.commands import convert, record
-from rollbeam.cli.evaluate import evaluate
-from rollbeam.cli.inspect import inspect
+from rollbeam.cli.commands import clean, convert, evaluate, inspect, record, train, verify
 from rollbeam.cli.options import as_flag
-from rollbeam.cli.train import train
-from rollbeam.cli.upkeep import clean, verify
 from rollbeam.errors import RollbeamError, UsageError, describe, worded
 from rollbeam.report.console import tell
 
@@ -69,7 +65,7 @@ def run(arguments: Sequence[str]) -> int:
         )
         return 1
     except typer.TyperException as error:
-        from rollbeam.io.stores.secrets import without_secrets
+        from rollbeam.io.storage.secrets import without_secrets
 
         command = getattr(getattr(error, "ctx", None), "command_path", "rollbeam")
         tell("Error", f"{without_secrets(error.format_message())} See `{command} --help`.")

@@ -10,25 +10,18 @@ import sys
 import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 import rollbeam
-from rollbeam.cli.commands import convert_keywords, record_keywords
-from rollbeam.cli.evaluate import evaluate_keywords
-from rollbeam.cli.options import as_flag
-from rollbeam.cli.stream import stream_job
+from rollbeam.cli import options as opt
+from rollbeam.cli.commands import POLICY_HELP, convert_keywords, evaluate_keywords, record_keywords
+from rollbeam.cli.options import Keywords, argument, as_flag, option, with_group, write_options
 from rollbeam.errors import RollbeamError, UsageError, worded
-from rollbeam.io.stores.secrets import without_secrets
+from rollbeam.io.storage.secrets import without_secrets
 from rollbeam.report.console import tell
 
-_JOBS = {
-    "record": record_keywords,
-    "convert": convert_keywords,
-    "evaluate": evaluate_keywords,
-    "stream": stream_job,
-}
 # The first three would abbreviate options of Beam's.
 _RENAMED = {
     "env": "gym_env",
@@ -39,6 +32,61 @@ _RENAMED = {
 }
 # An export claims its destination as the graph is built, and a launcher must not touch storage.
 _EXPORT_OPTIONS = ("to", "pack")
+
+
+@with_group("writing", write_options)
+def stream_job(
+    *,
+    subscription: Annotated[str, argument("SUBSCRIPTION", "projects/PROJECT/subscriptions/NAME.")],
+    dataset: Annotated[str, argument("DATASET", "A new or existing dataset.")],
+    dead_letters: Annotated[str, option("--dead-letters", "FOLDER", "For events that cannot be used.")],
+    spaces: Annotated[str | None, option("--spaces", "ENV", "Take the spaces from this environment.")] = None,
+    episode_timeout: Annotated[
+        str, option("--episode-timeout", "AGE", "How long to wait for an episode's next step.")
+    ] = "10m",
+    max_file_seconds: Annotated[
+        float, option("--max-file-seconds", "N", "Start a new file after this many seconds.")
+    ] = 300,
+    policies: Annotated[
+        list[str] | None, option("--policy", "SPEC", f"To evaluate in each window: {POLICY_HELP}")
+    ] = None,
+    gamma: Annotated[float, option("--gamma", "G", "The discount.")] = 1.0,
+    window: Annotated[str, option("--window", "AGE", "The length of an evaluation's window.")] = "1h",
+    results: Annotated[str | None, option("--results", "FOLDER", "For each window's evaluation.")] = None,
+    writing: Keywords,
+    storage: opt.Storage = None,
+) -> Any:
+    from rollbeam.io.dataset.options import WriteOptions
+    from rollbeam.io.storage.location import Location
+    from rollbeam.pipelines.options import seconds
+    from rollbeam.transforms.streaming.job import StreamJob
+
+    if not re.fullmatch(r"projects/[^/]+/subscriptions/[^/]+", subscription):
+        raise UsageError(
+            f"the subscription is {subscription!r}", "Write projects/PROJECT/subscriptions/NAME."
+        )
+    storage_options = opt.json_object(storage, "storage_options")
+    return StreamJob(
+        subscription,
+        Location.of(dataset, storage_options),
+        WriteOptions.create(**writing),
+        Location.of(dead_letters, storage_options),
+        spaces=spaces,
+        episode_timeout=seconds(episode_timeout),
+        max_file_seconds=max_file_seconds,
+        policies=tuple(policies or ()),
+        gamma=gamma,
+        window_seconds=seconds(window),
+        results=None if results is None else Location.of(results, storage_options),
+    )
+
+
+_JOBS = {
+    "record": record_keywords,
+    "convert": convert_keywords,
+    "evaluate": evaluate_keywords,
+    "stream": stream_job,
+}
 
 
 @dataclass(frozen=True)
@@ -103,7 +151,7 @@ def parse(template: str, arguments: Sequence[str]) -> tuple[Any, list[str]]:
 
 
 def _job(template: str, keywords: dict[str, Any]) -> Any:
-    from rollbeam.pipelines.needs import SpacesOf
+    from rollbeam.pipelines.requirements import SpacesOf
 
     if keywords.get("spaces"):
         keywords["spaces"] = SpacesOf(keywords["spaces"])

@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.columns import arrow_type, decode, encode, is_known, with_nulls
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.schema import RowSchema
+from rollbeam.episodes.schema import RESERVED_COLUMNS, OutcomeFilter, RowSchema, Spec, decode_spec
 from rollbeam.episodes.spaces import Space, Tensor, Text, space_of
-from rollbeam.episodes.spec import RESERVED_COLUMNS, OutcomeFilter, Spec, decode_spec
 from rollbeam.errors import DataError
 
 # Large enough to hide the cost of a Beam element, small enough that a few in flight do not matter.
@@ -96,7 +95,7 @@ class Episodes:
         Raises:
             RollbeamError: The shapes or lengths do not agree.
         """
-        from rollbeam.episodes.user_arrays import from_arrays
+        from rollbeam.episodes.arrays import from_arrays
 
         columns = {"obs": obs, "actions": actions, "rewards": rewards, "new_obs": new_obs}
         spaces = {"obs": observation_space, "actions": action_space}

@@ -1,6 +1,8 @@
-"""Bringing together the pieces of each episode, in bounded memory."""
+"""Joining the pieces of each episode, in bounded memory."""
 
+import bisect
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
@@ -12,6 +14,42 @@ from rollbeam.errors import DataError, StorageError, describe
 
 # Room for an Atari episode of a thousand steps.
 HELD_BYTES = 64 << 20
+
+
+class StepSet:
+    """A set of steps, as the sorted bounds of its runs: first, next, first, next and so on."""
+
+    def __init__(self) -> None:
+        self._bounds = array("q")
+
+    def __len__(self) -> int:
+        return len(self._bounds) // 2
+
+    def __contains__(self, t: int) -> bool:
+        return self.overlaps(t, t + 1)
+
+    def overlaps(self, first: int, stop: int) -> bool:
+        place = bisect.bisect_right(self._bounds, first)
+        return place % 2 == 1 or (place < len(self._bounds) and self._bounds[place] < stop)
+
+    def add(self, first: int, stop: int) -> None:
+        left, right = bisect.bisect_left(self._bounds, first), bisect.bisect_right(self._bounds, stop)
+        self._bounds[left:right] = array("q", [first] * (left % 2 == 0) + [stop] * (right % 2 == 0))
+
+    def cut(self, stop: int) -> None:
+        """Remove the steps from `stop` on."""
+        place = bisect.bisect_left(self._bounds, stop)
+        self._bounds[place:] = array("q", [stop] * (place % 2))
+
+    @property
+    def stop(self) -> int:
+        """One past the highest step."""
+        return self._bounds[-1] if self._bounds else 0
+
+    @property
+    def unbroken(self) -> bool:
+        """Whether the steps run from 0 without a gap."""
+        return len(self) == 1 and self._bounds[0] == 0
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
+from rollbeam.episodes.schema import STEP_COLUMNS, Spec
 from rollbeam.episodes.spaces import space_of
-from rollbeam.episodes.spec import STEP_COLUMNS, Spec
 from rollbeam.errors import DataError
 
 # What a row costs besides its columns: the masks, and the indexes that sort it.

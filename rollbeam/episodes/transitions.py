@@ -7,8 +7,14 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import arrow_type, is_known, unpacked
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.spec import PIECE_COLUMNS, RESERVED_COLUMNS, STEP_COLUMNS, Spec, decode_spec
+from rollbeam.episodes.schema import (
+    PIECE_COLUMNS,
+    RESERVED_COLUMNS,
+    STEP_COLUMNS,
+    RowSchema,
+    Spec,
+    decode_spec,
+)
 from rollbeam.errors import DataError
 
 SPEC_KEY = b"rollbeam.spec"

@@ -1,9 +1,10 @@
-"""The sums that all estimators are made from. They merge in any order and grow with the longest episode only.
+"""The sums that all estimators are made from, with their Poisson bootstrap. They merge in any order.
 
 A finished episode stays in an absorbing state with ratio 1 and no reward, so its last weight counts in every
 later step's denominator (Thomas and Brunskill 2016). W is an episode's last weight, and G its return.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +12,58 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollbeam.episodes.ids import mix
 from rollbeam.episodes.nests import Array
-from rollbeam.estimators.blocks import EpisodeBlock, blocks, first_steps
-from rollbeam.estimators.bootstrap import REPLICATES, sample_counts
-from rollbeam.estimators.moments import Extremes, Moments
-from rollbeam.estimators.scaled import ScaledSums, rescaled
-from rollbeam.estimators.weighting import Scaled, StepTerm, Target, Term, WeightedBlock, discounted_returns
+from rollbeam.estimators.logspace import Extremes, Moments, ScaledSums, rescaled
+from rollbeam.estimators.weighting import (
+    EpisodeBlock,
+    Scaled,
+    StepTerm,
+    Target,
+    Term,
+    WeightedBlock,
+    blocks,
+    discounted_returns,
+    first_steps,
+)
 
+REPLICATES = 400
+TAIL = 0.025  # Outside a 95% interval, on each side.
+_DRAWS_PER_WORD = 4
+_CACHED_EPISODES = 128  # Their draws stay in the processor's cache.
+# SplitMix64's increment, so that each key starts that generator's sequence.
+_INCREMENTS = np.arange(1, REPLICATES // _DRAWS_PER_WORD + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 # Replicates by step take 13 MB an array at this length, and a policy has two or three arrays.
 LONGEST_RESAMPLED_EPISODE = 4096
 # Weight 0, then four bins a decade with one centred on 1, between two that have no outer end.
 LOG_WEIGHT_EDGES = np.concatenate([[-np.inf], (np.arange(-24, 24) + 0.5) / 4 * math.log(10)])
+
+
+@functools.cache
+def _poisson_quantiles() -> Array:
+    """The Poisson(1) count for each 16-bit draw."""
+    cumulative = np.cumsum([math.exp(-1) / math.factorial(count) for count in range(12)])
+    return np.searchsorted(cumulative, (np.arange(1 << 16) + 0.5) / (1 << 16)).astype(np.uint8)
+
+
+def sample_counts(keys: Array) -> Array:
+    """How often each episode counts in each sample, `[episodes, 1 + REPLICATES]`, from its uint64 key alone.
+
+    Sample 0 is the data itself, so it is all ones. The others are the bootstrap's replicates.
+    """
+    counts = np.empty((len(keys), 1 + REPLICATES))
+    counts[:, 0] = 1.0
+    for start in range(0, len(keys), _CACHED_EPISODES):
+        some = slice(start, start + _CACHED_EPISODES)
+        draws = mix(keys[some, None] + _INCREMENTS).astype("<u8", copy=False).view("<u2")
+        counts[some, 1:] = _poisson_quantiles().take(draws, mode="wrap")
+    return counts
+
+
+def percentile_interval(replicates: Array) -> tuple[float, float]:
+    # "weibull" takes order statistic p * (B + 1), which keeps the level right for a modest B.
+    low, high = np.quantile(replicates, [TAIL, 1 - TAIL], method="weibull")
+    return float(low), float(high)
 
 
 def one(block: WeightedBlock) -> Scaled:

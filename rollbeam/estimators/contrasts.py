@@ -14,7 +14,7 @@ import numpy as np
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.accumulator import PerEpisode
 from rollbeam.estimators.intervals import Reach
-from rollbeam.estimators.moments import Moments
+from rollbeam.estimators.logspace import Moments
 
 LOGGED = -1  # The logging policy's position: it comes after the targets.
 _ROUNDING = 1e-6  # A float32 log-probability sets equal policies about this far apart.

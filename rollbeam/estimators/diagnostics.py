@@ -7,9 +7,8 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.accumulator import PolicySums, weight, weighted_return
-from rollbeam.estimators.blocks import first_steps
-from rollbeam.estimators.samples import Samples, total_ratio
-from rollbeam.estimators.weighting import Term, log_discounts
+from rollbeam.estimators.intervals import Samples, total_ratio
+from rollbeam.estimators.weighting import Term, first_steps, log_discounts
 
 _USUAL_MEAN_WEIGHT = math.log(1.25)
 # With many episodes a smaller gap is evidence too, and it biases IS by as much.

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rollbeam.estimators.accumulator import LONGEST_RESAMPLED_EPISODE, PolicySums, baseline
-from rollbeam.estimators.bootstrap import REPLICATES, TAIL, percentile_interval
+from rollbeam.estimators.accumulator import (
+    LONGEST_RESAMPLED_EPISODE,
+    REPLICATES,
+    TAIL,
+    PolicySums,
+    baseline,
+    percentile_interval,
+)
 from rollbeam.estimators.diagnostics import first_step_without_weight
-from rollbeam.estimators.intervals import empirical_bernstein, t_quantile
+from rollbeam.estimators.intervals import Samples, empirical_bernstein, t_quantile, total_ratio
 from rollbeam.estimators.registry import Estimator
-from rollbeam.estimators.samples import Samples, total_ratio
 from rollbeam.estimators.weighting import Term
 
 FEWEST_EPISODES_FOR_INTERVAL = 10

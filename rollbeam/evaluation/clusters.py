@@ -12,9 +12,8 @@ from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
 from rollbeam.estimators.contrasts import LOGGED
-from rollbeam.estimators.groups import KeyedSums
-from rollbeam.evaluation.times import is_calendar, time_columns
-from rollbeam.evaluation.usual_names import SESSION, USER, matching
+from rollbeam.estimators.periods import KeyedSums
+from rollbeam.evaluation.inputs import SESSION, USER, is_calendar, matching, time_columns
 
 FEWEST_CLUSTERS = 10  # Effective ones.
 _KEPT_GROUPS, _ROUNDING = 1 << 16, 1e-6

@@ -4,17 +4,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Ending, Episodes, concat
-from rollbeam.episodes.spec import Spec
+from rollbeam.episodes.schema import Spec
 from rollbeam.errors import RollbeamError
-from rollbeam.evaluation.action_names import numbered, numbered_spec
-from rollbeam.evaluation.long_episodes import STEPS, shortened
+from rollbeam.evaluation.inputs import numbered, numbered_spec
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.result import result_of
 from rollbeam.evaluation.scorer import Scorer
-from rollbeam.evaluation.summarising import summarise
-from rollbeam.evaluation.tally import Tally
+from rollbeam.evaluation.tally import STEPS, Tally, shortened, summarise
 
 if TYPE_CHECKING:
     from rollbeam.evaluation.models.fitting import FittedModels

@@ -11,12 +11,10 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import mapped, option
 from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.estimates import FEWEST_EPISODES_FOR_INTERVAL
-from rollbeam.evaluation.censoring import CutOff
 from rollbeam.evaluation.clusters import FEWEST_CLUSTERS
 from rollbeam.evaluation.inputs import optional
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.summarising import EstimatorSums, Summary
-from rollbeam.evaluation.tally import Tally
+from rollbeam.evaluation.tally import CutOff, EstimatorSums, Summary, Tally
 
 # In standard errors. A bias of this size leaves a 95% interval right 92% of the time.
 LARGEST_SHIFT = 0.5

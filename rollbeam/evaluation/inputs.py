@@ -1,15 +1,66 @@
-"""The numbers that evaluation takes from each step, checked so that none turns into a NaN later."""
+"""The values that evaluation takes from each step, and finding the columns that hold them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.expressions.facts import row_times
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, mapped, option
-from rollbeam.evaluation.candidates import ColumnPolicy
+from rollbeam.episodes.schema import Spec
+from rollbeam.episodes.spaces import Discrete, Tensor, Text
+from rollbeam.errors import DataError, UsageError, mapped, option
+from rollbeam.evaluation.options import ColumnPolicy
+from rollbeam.io.steps.numbers import as_times
 
+_ID = "(id|uuid|guid|key|hash|hashed)"
+# The most telling first. A bare `client`, `device` or `player` is more often a kind than an id.
+USER = (
+    rf"(user|patient|customer){_ID}?",
+    rf".*(user|usr|patient|customer|cust|subject|person|participant|subscriber|member|client|student){_ID}",
+    r"username|(user)?email(address|hash)?|(user|patient|customer|member|account|subject)(no|nr|num|number)",
+    rf"uid|mrn|(userpseudo|distinct|anonymous){_ID}",
+    rf".*(account|visitor|player|learner|shopper|buyer|household|device|cookie){_ID}",
+)
+SESSION = (
+    rf".*(session|sess){_ID}?",
+    rf"sid|conversation|.*(conversation|dialog|dialogue|thread|visit|journey|trip|game|stay|encounter){_ID}",
+)
+MASK = (r"(?!.*next)(.*actions?masks?|(valid|legal|avail|available|allowed|possible)actions|masks?)\d*",)
+TIME = (
+    "timestamp",
+    r"(timestamp|ts|time)(utc|ms|us|ns)|(logged|served|occurred|recorded)at",
+    r"(event|log|decision|request)(date|time|timestamp|ts)",
+    "date",
+    "day",
+)
+_ANY = re.compile("|".join([*USER, *SESSION, *MASK, *TIME, "hour"]))
 # Leaves room to add up any number of steps and divide by any replicate's weight without overflow.
 LARGEST_MAGNITUDE = 1e80
+UNTIMED = "untimed"
+_EARLIEST_DATE = 1e8  # 1973.
+_NUMBER = r"^\s*(\d{1,19}(?:\.\d*)?)\s*$"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def is_usual(name: str) -> bool:
+    return _ANY.fullmatch(_plain(name)) is not None
+
+
+def matching(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The names that match the first of the patterns that any does."""
+    plain = {name: _plain(name) for name in names}
+    for pattern in patterns:
+        if found := [name for name in plain if re.fullmatch(pattern, plain[name])]:
+            return found
+    return []
 
 
 def rewards_of(episodes: Episodes) -> Array:
@@ -133,3 +184,67 @@ def place_of(episodes: Episodes, row: int) -> str:
     piece = int(np.searchsorted(episodes.offsets, row, "right")) - 1
     step = episodes.first_t[piece] + row - episodes.offsets[piece]
     return f"episode {episodes.id_column[piece].as_py()}, step {step}"
+
+
+def numbered_spec(spec: Spec, names: Sequence[str]) -> Spec:
+    if not names:
+        return spec
+    if not (isinstance(spec.action, Text) or (type(spec.action) is Tensor and not spec.action.shape)):
+        raise UsageError(
+            f"{option('action_names')} is for one word or number a step, with no declared space, but the "
+            f"actions are {spec.action}",
+            "Leave it out.",
+        )
+    return replace(spec, spaces={**spec.spaces, "actions": Discrete("int64", (), len(names))})
+
+
+def numbered(episodes: Episodes, names: Sequence[str]) -> Episodes:
+    """Each action as its position in `names`. With no names, the same episodes."""
+    if not names:
+        return episodes
+    space = numbered_spec(episodes.spec, names).action
+    logged = episodes.steps["actions"].cast(pa.string())
+    positions = pc.index_in(logged, pa.array(names, pa.string()))
+    if positions.null_count > logged.null_count:
+        row = pc.index(pc.and_(positions.is_null(), logged.is_valid()), True).as_py()
+        raise DataError(
+            f"the action {logged[row].as_py()[:60]!r} is not in {option('action_names')}",
+            "List every action, as the logs spell it.",
+            place=place_of(episodes, row),
+        )
+    if "action_dist_inputs" in episodes.columns:  # Nothing says that its order is that of the names.
+        episodes = replace(episodes, steps=episodes.steps.drop_columns("action_dist_inputs"))
+    return episodes.with_column("actions", positions.cast(pa.int64()), space)
+
+
+def time_columns(episodes: Episodes) -> dict[str, Array]:
+    """The rows' times, as columns of a scored batch. Empty if no column has a usual name for a time.
+
+    `time` has each row's in seconds since 1970, or failing that the column's plain number, or NaN.
+    `UNTIMED` marks the rows with text that has digits, but in no form that is known.
+    """
+    names = sorted(matching(TIME, episodes.columns))
+    if not names:
+        return {}
+    column = episodes.steps[names[0]]
+    if not pa.types.is_string(column.type):
+        return {"time": _seconds(episodes, names[0], column)}
+    # One odd cell makes a table keep the whole column as text.
+    dates = as_times(pc.replace_substring_regex(column, r"^(\d{4})/(\d\d)/(\d\d)", r"\1-\2-\3"))
+    digits = pc.if_else(pc.match_substring_regex(column, _NUMBER), pc.utf8_trim_whitespace(column), None)
+    times = np.fmax(*(_seconds(episodes, names[0], each) for each in (dates, digits.cast(pa.float64()))))
+    meant = pc.match_substring_regex(column, r"\d").fill_null(False).to_numpy(zero_copy_only=False)
+    return {"time": times, UNTIMED: meant & np.isnan(times)}
+
+
+def is_calendar(seconds: Array | float) -> Array:
+    """Whether times are dates, and not readings of a clock that may start again with each episode."""
+    return np.asarray(seconds) >= _EARLIEST_DATE
+
+
+def _seconds(episodes: Episodes, name: str, column: pa.Array) -> Array:
+    own = "date" if name == "date" and "hour" in episodes.columns else "timestamp"
+    hours = {"hour": episodes.steps["hour"]} if own == "date" else {}
+    batch = replace(episodes, steps=pa.record_batch({own: column, **hours}))
+    found = row_times(batch).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+    return np.where(np.isnan(found), optional(batch, own), found)

@@ -10,12 +10,11 @@ from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.contrasts import LOGGED, Side, rare_outcome
 from rollbeam.estimators.diagnostics import shift_from_unseen_weights
 from rollbeam.estimators.estimates import Estimate
-from rollbeam.estimators.intervals import NORMAL_QUANTILE, Reach, cluster_widening
+from rollbeam.estimators.intervals import NORMAL_QUANTILE, Reach, Samples, cluster_widening
 from rollbeam.estimators.periods import Course
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
-from rollbeam.estimators.samples import Samples
 from rollbeam.evaluation import verdicts
-from rollbeam.evaluation.summarising import EstimatorSums
+from rollbeam.evaluation.tally import EstimatorSums
 from rollbeam.evaluation.verdicts import UNUSABLE, Doubt, Evidence
 
 Json = dict[str, Any]

@@ -6,23 +6,21 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from rollbeam.acting.policy import Policy
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.policies.base import Policy
+from rollbeam.acting.policies.scoring import score_actions
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import same_values
-from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation import inputs
-from rollbeam.evaluation.candidates import ColumnPolicy
+from rollbeam.evaluation.audit import Coverage, LoggedChoices
 from rollbeam.evaluation.clusters import cluster_columns
-from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.evaluation.support import Coverage, LoggedChoices
+from rollbeam.evaluation.inputs import is_usual, time_columns
+from rollbeam.evaluation.options import ColumnPolicy, EvaluationOptions
 from rollbeam.evaluation.tally import Likelihood, Tally
-from rollbeam.evaluation.times import time_columns
-from rollbeam.evaluation.usual_names import is_usual
-from rollbeam.io.formats.options import WantedColumns
+from rollbeam.io.sources.contract import WantedColumns
 
 if TYPE_CHECKING:
     from rollbeam.evaluation.models.fitting import FittedModels

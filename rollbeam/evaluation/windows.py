@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollbeam.acting.policy_failure import PolicyFailure
+from rollbeam.acting.policies.distributions import PolicyFailure
 from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.episodes.runs import StepSet
+from rollbeam.episodes.gather import StepSet
 from rollbeam.errors import DataError, RollbeamError
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.result import empty_result

@@ -13,7 +13,7 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 
 FINAL = "final.onnx"
 # Raise it when the header, or an array's name, shape or meaning, changes, and go on reading the older ones.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeAlias
 
 from rollbeam.errors import StorageError, UsageError, describe, option, require
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 
 Metrics: TypeAlias = Mapping[str, float | None]
 

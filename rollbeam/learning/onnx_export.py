@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 from rollbeam.acting.space_leaves import one_hot_codes
 from rollbeam.episodes.nests import Array
-from rollbeam.learning.actions import ActionLayout
 from rollbeam.learning.features import InputLeaf
-from rollbeam.learning.networks import ActorCritic
+from rollbeam.learning.networks import ActionLayout, ActorCritic
 
 _OPSET = 17  # Old enough for any runtime since 2022.
 _UPDATES = "weights_seq_no"

@@ -7,21 +7,18 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.commit import Committer, Outcome
-from rollbeam.io.destination import resume_destination
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import ExportTarget
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.registry import DATASET
-from rollbeam.io.listing import source_roots
-from rollbeam.io.log import CommitLog, holds_dataset
-from rollbeam.io.records import Json, LogState, later_next_t
-from rollbeam.io.skipped import SKIPPED, SkippedList
-from rollbeam.io.sources import SourceReader, Work
-from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt
+from rollbeam.io.dataset.log import CommitLog, holds_dataset
+from rollbeam.io.dataset.metadata import Json, LogState, later_next_t
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import SKIPPED, Committer, Outcome, SkippedList, resume_destination
+from rollbeam.io.dataset.writer import Receipt
+from rollbeam.io.export.publish import ExportTarget
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.discovery import source_roots
+from rollbeam.io.sources.planning import SourceReader, Work
+from rollbeam.io.sources.registry import DATASET
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.export import ExportJob
 from rollbeam.pipelines.job import Job, Monitor, Phase, Worker
 from rollbeam.pipelines.options import (

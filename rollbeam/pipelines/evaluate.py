@@ -12,17 +12,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbeam.errors import DataError, UsageError, option
-from rollbeam.evaluation.candidates import ModelColumn, Policies
 from rollbeam.evaluation.evaluator import Evaluator
-from rollbeam.evaluation.options import EvaluationOptions
+from rollbeam.evaluation.inputs import is_usual
+from rollbeam.evaluation.options import EvaluationOptions, ModelColumn, Policies
 from rollbeam.evaluation.tally import Tally
-from rollbeam.evaluation.usual_names import is_usual
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import WantedColumns
-from rollbeam.io.listing import source_roots
-from rollbeam.io.records import Json, compact_time
-from rollbeam.io.sources import SourceReader, Work
-from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.io.dataset.metadata import Json, compact_time
+from rollbeam.io.sources.contract import Notes, WantedColumns
+from rollbeam.io.sources.discovery import source_roots
+from rollbeam.io.sources.planning import SourceReader, Work
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, Worker
 from rollbeam.pipelines.options import ColumnMapping, FormatOptions, read_options
 from rollbeam.pipelines.reading import ReadState, read_work, reading_phases, steps_in, work_digest

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbeam.errors import RollbeamError, StorageError
-from rollbeam.io.committed import open_log
-from rollbeam.io.exports.build import ExportSource, build
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Built, ExportTarget
-from rollbeam.io.log import COMMITS, CommitLog, holds_dataset
-from rollbeam.io.records import Json
-from rollbeam.io.skipped import SKIPPED
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.log import COMMITS, CommitLog, holds_dataset, open_log
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.transaction import SKIPPED
+from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.publish import Built, ExportTarget
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, State, Worker
-from rollbeam.report.exports import export_summary
+from rollbeam.report.summaries import export_summary
 
 # What an export's summary takes over from the job that made its rows.
 _DETAILS = ("seed", "repeats_dropped", "waiting_sources", "skipped")

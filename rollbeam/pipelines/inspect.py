@@ -6,27 +6,24 @@ from dataclasses import replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.expressions.breakdown import Breakdown
+from rollbeam.episodes.expressions.facts import TIME_COLUMNS, comparable_columns
+from rollbeam.episodes.expressions.parsing import DERIVED
 from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.selection.breakdown import Breakdown
-from rollbeam.episodes.selection.facts import TIME_COLUMNS, comparable_columns
-from rollbeam.episodes.selection.parsing import DERIVED
 from rollbeam.errors import UsageError, option
-from rollbeam.io.committed import open_committed
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.images import has_images
-from rollbeam.io.ledger import EpisodeStats, Totals
-from rollbeam.io.log import DATA, CommitLog, holds_dataset
-from rollbeam.io.profiling import Profile
-from rollbeam.io.records import Json, LogState
-from rollbeam.io.sources import SourceReader
-from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.io.dataset.log import DATA, CommitLog, holds_dataset, open_committed
+from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.dataset.stats import EpisodeStats, Totals
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.local import LocalExecutor
 from rollbeam.pipelines.options import ColumnMapping, FormatOptions, read_options
 from rollbeam.pipelines.reading import ReadState, reading_phases, steps_in
 from rollbeam.report.console import Progress, log_warnings
 from rollbeam.report.inspection import Description, inspection
 from rollbeam.report.pages import report_location
+from rollbeam.report.profile import Profile, has_images
 
 
 def inspect(

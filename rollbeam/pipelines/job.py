@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from rollbeam.io.records import Json
-from rollbeam.io.writer import Receipt, StagingWriter
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.writer import Receipt, StagingWriter
 
 
 @dataclass(kw_only=True)

@@ -1,13 +1,13 @@
 """`rollbeam.verify` and `rollbeam.clean`, which look after a dataset."""
 
-from rollbeam.io.clean import clean as clean_staging
-from rollbeam.io.records import Json
-from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.verify import verify as verify_dataset
+from rollbeam.io.dataset.maintenance import clean as clean_staging
+from rollbeam.io.dataset.maintenance import verify as verify_dataset
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.options import Age, seconds
-from rollbeam.recording.delivery import publish_abandoned
+from rollbeam.recording.spool import publish_abandoned
 from rollbeam.report.console import Progress, log_warnings
-from rollbeam.report.upkeep import cleaning, verification
+from rollbeam.report.summaries import cleaning, verification
 
 
 def verify(dataset: PathLike, *, storage_options: StorageOptions = None) -> Json:

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
-from rollbeam.episodes.selection.predicate import Where
-from rollbeam.episodes.spec import Spec
+from rollbeam.episodes.expressions.predicate import Where
+from rollbeam.episodes.schema import Spec
 from rollbeam.errors import UsageError
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.registry import DATASET, split_format_options
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.sources.contract import ReadOptions
+from rollbeam.io.sources.registry import DATASET, split_format_options
+from rollbeam.io.storage.location import Location
 
 Age: TypeAlias = str | float | datetime.timedelta
 ColumnMapping: TypeAlias = Mapping[str, str | Sequence[str]] | None

@@ -7,10 +7,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.io.choosing import PartialEpisodes, choose, needs_outline, outline
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import Found, SourceReader, Work
+from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.sources.contract import Notes
+from rollbeam.io.sources.planning import (
+    Found,
+    PartialEpisodes,
+    SourceReader,
+    Work,
+    choose,
+    needs_outline,
+    outline,
+)
 from rollbeam.pipelines.job import Mapper, Monitor, Phase, State, Worker
 
 

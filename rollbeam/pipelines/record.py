@@ -5,18 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollbeam.acting.environments import EnvLike
-from rollbeam.acting.policy_spec import PolicyLike
-from rollbeam.acting.rollout import RolloutWorker
-from rollbeam.acting.work import RolloutOptions, RolloutPlan, plan_rollout
+from rollbeam.acting.policies.spec import PolicyLike
+from rollbeam.acting.rollout import RolloutOptions, RolloutPlan, RolloutWorker, plan_rollout
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import same_values
 from rollbeam.errors import UsageError, option
-from rollbeam.io.commit import Committer, Outcome, publish
-from rollbeam.io.destination import open_destination
-from rollbeam.io.records import Json
-from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer, Outcome, open_destination, publish
+from rollbeam.io.dataset.writer import Receipt
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.export import ExportJob
 from rollbeam.pipelines.job import Job, Monitor, Phase, State, Worker
 from rollbeam.pipelines.options import FormatOptions, export_options, write_options

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 from rollbeam.errors import RollbeamError, UsageError, describe, option
-from rollbeam.io.records import Json
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.local import LocalExecutor
 from rollbeam.pipelines.job import Job
 from rollbeam.report.console import Progress, log_warnings, tell
@@ -51,7 +51,7 @@ class Run:
                 "Add --runner=DataflowRunner, or leave them out.",
             )
         if name not in (*_LOCAL_RUNNERS, *_IN_PROCESS_RUNNERS):
-            from rollbeam.pipelines.needs import refuse_secrets
+            from rollbeam.pipelines.requirements import refuse_secrets
 
             refuse_secrets(self.job)
         with Progress(self.notice) as progress:
@@ -131,7 +131,7 @@ def launch(job: Any, beam_args: Sequence[str]) -> Any:
     """
     beam = _import_beam()
     from rollbeam.pipelines.executors.beam import job_graph
-    from rollbeam.pipelines.needs import refuse_secrets
+    from rollbeam.pipelines.requirements import refuse_secrets
 
     refuse_secrets(job)
     name, _, _ = _runner_choice(beam_args)

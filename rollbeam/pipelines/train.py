@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollbeam.acting.environments import EnvLike, env_source
-from rollbeam.io.records import Json
-from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.learning import training
 from rollbeam.learning.metrics import Metrics
-from rollbeam.learning.train_plan import TrainOptions, plan_training
+from rollbeam.learning.plan import TrainOptions, plan_training
 from rollbeam.pipelines.options import write_options
 from rollbeam.report.console import Progress, log_warnings, tell
 

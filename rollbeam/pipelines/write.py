@@ -9,21 +9,19 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.commit import Committer
-from rollbeam.io.destination import open_destination
-from rollbeam.io.exports.build import ExportSource, build
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import Built, ExportTarget
-from rollbeam.io.log import CommitLog
-from rollbeam.io.records import Json, LogState
-from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt, StagingWriter
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.writer import Receipt, StagingWriter
+from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.publish import Built, ExportTarget
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.job import Monitor
 from rollbeam.pipelines.options import FormatOptions, export_options, write_options
 from rollbeam.report.console import Progress, log_warnings
-from rollbeam.report.exports import export_summary
-from rollbeam.report.summaries import write_summary
+from rollbeam.report.summaries import export_summary, write_summary
 
 
 def _as_given(batch: Episodes, receipt: Receipt) -> Iterable[Episodes]:

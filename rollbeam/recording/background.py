@@ -1,13 +1,20 @@
-"""The two threads behind a live writer: one fills the spool, and one empties it into the dataset.
+"""The two threads behind a live writer, and closing them however the process ends.
 
 They are two so that a store that hangs cannot keep rows from reaching local disk. The loop's side takes no
 lock and hands work over in single operations, so Ctrl-C or a signal handler may cut in anywhere.
 """
 
+import atexit
 import collections
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours, to run after.
+import contextlib
+import ctypes
 import math
+import multiprocessing
 import os
 import queue
+import signal
+import sys
 import threading
 import time
 import uuid
@@ -18,23 +25,113 @@ from typing import Protocol
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
-from rollbeam.io.log import CommitLog
-from rollbeam.io.records import Json
-from rollbeam.io.retry import retries_so_far
-from rollbeam.io.rolling import RollingPolicy
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import Receipt, StagingWriter
-from rollbeam.recording import exits
-from rollbeam.recording.delivery import deliver
-from rollbeam.recording.spool import NO_FORK, Segment, Spool
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.rolling import RollingPolicy
+from rollbeam.io.dataset.writer import Receipt, StagingWriter
+from rollbeam.io.storage.location import Location
+from rollbeam.io.storage.retry import retries_so_far
+from rollbeam.recording.spool import NO_FORK, Segment, Spool, deliver
 
+# A terminated process must die even if the store hangs. What is then in its spool is published later.
+_TERMINATION_SECONDS = 30.0
+_hooked = False
 # Rows that wait in memory: enough to ride out the compression of one long episode of images.
 BUFFER_BYTES = 32 << 20
 # Files that wait behind the upload in progress. Small ones are limited by their number.
 BACKLOG_BYTES, BACKLOG_SEGMENTS = 64 << 20, 64
 _MOST_BATCHES = 256
 _POLL_SECONDS = 0.001
+
+
+class Closable(Protocol):
+    def flush(self) -> None: ...
+    def begin_closing(self) -> None: ...
+    def close(self, deadline: float | None = None) -> None: ...
+    def disown(self) -> None: ...
+
+
+_open: set[Closable] = set()
+
+
+def watch(writer: Closable) -> None:
+    """Close `writer` at exit unless `forget` is called first."""
+    global _hooked
+    _open.add(writer)
+    if not _hooked:
+        # Unlike atexit, this runs in multiprocessing children too, and while thread pools still take work.
+        with contextlib.suppress(RuntimeError):  # Already shutting down, so atexit is what is left.
+            threading._register_atexit(_on_main_thread_end)  # type: ignore[attr-defined]
+        _hooked = True
+    if (
+        multiprocessing.parent_process() is not None
+        and threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    ):
+        signal.signal(signal.SIGTERM, _on_termination)
+
+
+def forget(writer: Closable) -> None:
+    _open.discard(writer)
+
+
+def _each(action: Callable[[Closable], None]) -> None:
+    for writer in list(_open):
+        try:
+            action(writer)
+        except RollbeamError as error:
+            print(f"rollbeam: recording failed at exit: {error}", file=sys.stderr, flush=True)
+
+
+def _close_all(deadline: float | None = None) -> None:
+    _each(lambda writer: writer.begin_closing())
+    _each(lambda writer: writer.close(deadline))
+
+
+def _other_threads() -> list[threading.Thread]:
+    ours = threading.current_thread(), threading.main_thread()
+    return [
+        each for each in threading.enumerate() if each.is_alive() and not each.daemon and each not in ours
+    ]
+
+
+def _on_main_thread_end() -> None:
+    _each(lambda writer: writer.flush())  # Not closed yet: other threads and atexit handlers may write more.
+    if not _open or multiprocessing.parent_process() is None:
+        return
+    if not _other_threads():
+        _close_all()
+        return
+    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread now.
+        threading.Thread(target=_close_after_others, name="rollbeam-exit", daemon=False).start()
+
+
+def _close_after_others() -> None:
+    while others := _other_threads():
+        others[0].join()
+    _close_all()
+
+
+def _on_termination(number: int, _frame: object) -> None:
+    try:
+        _close_all(time.monotonic() + _TERMINATION_SECONDS)
+    finally:
+        if signal.getsignal(number) is _on_termination:  # Otherwise a later handler called us, and decides.
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+
+def _disown_inherited() -> None:
+    while _open:
+        writer = _open.pop()
+        writer.disown()
+        # Never freed: pyarrow's destructor would write a footer into the file that the parent is writing.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(writer))
+
+
+atexit.register(_close_all)  # Early, so that the handlers of those who import us can still write.
+os.register_at_fork(after_in_child=_disown_inherited)
 
 
 @dataclass(frozen=True)
@@ -174,7 +271,7 @@ class Background:
 
     def _start(self) -> None:
         if not self._started:
-            exits.watch(self)
+            watch(self)
             threading.Thread(target=self._run, name="rollbeam-spool", daemon=True).start()
             self._wait(lambda: self._started)
 
@@ -184,7 +281,7 @@ class Background:
             self._wait(lambda: self._finished or (deadline is not None and time.monotonic() > deadline))
             if not self._finished:
                 raise StorageError("the store did not answer in time", self._kept, place=self._settings.root)
-        exits.forget(self)
+        forget(self)
 
     @staticmethod
     def _wait(ready: Callable[[], bool]) -> None:

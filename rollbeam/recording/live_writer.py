@@ -8,14 +8,13 @@ from typing import Any, Self
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
-from rollbeam.io.destination import open_destination
-from rollbeam.io.parquet import DataFileWriter
-from rollbeam.io.storage import Location, PathLike, StorageOptions
-from rollbeam.io.write_options import WriteOptions, checked_seconds
-from rollbeam.io.writer import check_tags, tagged
+from rollbeam.io.dataset.data_file import DataFileWriter
+from rollbeam.io.dataset.options import WriteOptions, checked_seconds
+from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.dataset.writer import check_tags, tagged
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.recording.background import Background, LiveSettings, RecordingStats
-from rollbeam.recording.delivery import publish_abandoned
-from rollbeam.recording.spool import check_writable, spool_home
+from rollbeam.recording.spool import check_writable, publish_abandoned, spool_home
 
 _FILE_SECONDS = 60
 

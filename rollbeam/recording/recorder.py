@@ -1,23 +1,250 @@
-"""What the wrappers for plain and vector environments share: the writer, the queue and model outputs."""
+"""What the recording wrappers share: freezing and queueing each step's values, and making episodes."""
 
+import itertools
 import os
+import struct
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Ending, Episodes, build_episodes
+from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
+from rollbeam.episodes.coerce import cast
+from rollbeam.episodes.columns import encode
 from rollbeam.episodes.env_values import zeros
 from rollbeam.episodes.gym_spaces import from_gymnasium
-from rollbeam.episodes.nests import Nest
-from rollbeam.episodes.spaces import Space, Tensor, Text, row_bytes, space_of, undeclared
-from rollbeam.episodes.spec import RESERVED_COLUMNS
-from rollbeam.errors import DataError, UsageError
+from rollbeam.episodes.nests import Array, Nest, map_nest
+from rollbeam.episodes.schema import RESERVED_COLUMNS
+from rollbeam.episodes.spaces import (
+    DictOf,
+    Space,
+    Tensor,
+    Text,
+    TupleOf,
+    named_members,
+    row_bytes,
+    space_of,
+    undeclared,
+)
+from rollbeam.errors import DataError, UsageError, describe
+from rollbeam.recording import background
 from rollbeam.recording.live_writer import LiveWriter
-from rollbeam.recording.snapshots import Freeze, as_array, freezer, frozen_bytes
-from rollbeam.recording.tape import STEP_OVERHEAD, StepQueue
+
+Freeze = Callable[[Any], Any]
+# The common scalar dtypes, each with the Python type that it holds without rounding.
+_PACKED = {"int64": int, "int32": int, "float64": float, "float32": None}
+_FIELDS = 8
+# What a step's members take besides their data.
+STEP_OVERHEAD = 400
+
+
+def as_array(value: Any, name: str) -> Array:
+    """`value` as numpy sees it. A torch tensor may need gradients or be of a dtype that numpy lacks."""
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if str(value.dtype) == "torch.bfloat16" else value
+            return np.asarray(value.numpy())
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(
+            f"{name} is not an array ({describe(error)})", "Give numbers of one shape."
+        ) from error
+
+
+def freezer(space: Space, name: str, slots: int | None = None, *, rounding: bool = True) -> Freeze:
+    """A function that checks and copies one value of `space`, or with `slots` a batch of them.
+
+    With `rounding`, floats wider than the space's are rounded, with a warning. Any other change of value
+    is a `DataError`. Bounds are not checked.
+    """
+    if isinstance(space, DictOf | TupleOf):
+        members: Any = space.members if isinstance(space, DictOf) else enumerate(space.members)
+        parts = {
+            key: freezer(member, f"{name}[{key!r}]", slots, rounding=rounding) for key, member in members
+        }
+        return _nest_freezer(space, name, parts)
+    if isinstance(space, Text):
+        return _text_freezer(space, name, slots)
+    return _tensor_freezer(space, name, slots, rounding)
+
+
+def thaw(space: Space, frozen: Sequence[Any], slots: int) -> Nest:
+    """The rows of many frozen values, end to end."""
+    if isinstance(space, DictOf | TupleOf):
+        columns = zip(named_members(space), zip(*frozen, strict=True), strict=True)
+        parts = {key: thaw(member, column, slots) for (key, member), column in columns}
+        return parts if isinstance(space, DictOf) else tuple(parts.values())
+    if isinstance(space, Text):
+        return np.array(list(itertools.chain.from_iterable(frozen)), object)
+    return np.frombuffer(b"".join(frozen), space.dtype).reshape(len(frozen) * slots, *space.shape)
+
+
+def frozen_bytes(frozen: Any) -> int:
+    return sum(map(frozen_bytes, frozen)) if isinstance(frozen, tuple) else len(frozen)
+
+
+def _misfit(name: str, found: str, space: Space, slots: int | None = None) -> DataError:
+    wanted = str(space) if slots is None else f"{space} for each of {slots} environments"
+    return DataError(f"{name} is {found}, which does not fit {wanted}", "Correct the value or its space.")
+
+
+def _nest_freezer(space: DictOf | TupleOf, name: str, parts: dict[Any, Freeze]) -> Freeze:
+    def freeze(value: Any) -> tuple[Any, ...]:
+        if isinstance(space, DictOf):
+            fits = isinstance(value, Mapping) and value.keys() == parts.keys()
+        else:
+            ordered = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+            fits = ordered and len(value) == len(parts)
+        if not fits:
+            found = f"a dict of {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+            raise _misfit(name, found, space)
+        return tuple([part(value[key]) for key, part in parts.items()])
+
+    return freeze
+
+
+def _text_freezer(space: Text, name: str, slots: int | None) -> Freeze:
+    def freeze(value: Any) -> tuple[str, ...]:
+        batched = slots is not None and (isinstance(value, tuple | list) or getattr(value, "ndim", 0) == 1)
+        texts = tuple(value) if batched else (value,)
+        if len(texts) != (slots or 1) or not all(isinstance(text, str) for text in texts):
+            raise _misfit(name, f"a {type(value).__name__}", space, slots)
+        try:
+            return tuple([text.encode().decode() for text in texts])
+        except UnicodeError as error:
+            raise _misfit(name, "text that is not valid Unicode", space, slots) from error
+
+    return freeze
+
+
+def _tensor_freezer(space: Tensor, name: str, slots: int | None, rounding: bool) -> Freeze:
+    dtype, ndarray = np.dtype(space.dtype), np.ndarray
+    shape = space.shape if slots is None else (slots, *space.shape)
+    warned = False
+
+    def convert(value: Any) -> bytes:
+        nonlocal warned
+        given = as_array(value, name)
+        # Axes of length one are let go: loops often hand over a batch of one, and environments accept it.
+        if given.dtype.kind not in "biuf" or given.squeeze().shape != tuple(n for n in shape if n != 1):
+            raise _misfit(name, f"an array of {given.dtype} with shape {given.shape}", space, slots)
+        if given.dtype == dtype:
+            return given.tobytes()
+        stored, changed = cast(given, dtype)
+        if changed.any():
+            _, lost = cast(given, dtype, rounding=rounding)
+            if lost.any():
+                raise _misfit(name, f"{given.dtype} with the value {given[lost][0]}", space, slots)
+            if not warned:
+                warned = True
+                warnings.warn(
+                    f"{name} is {given.dtype} but its space is {dtype}, so it is recorded rounded. "
+                    "Declare a wider dtype to keep every digit.",
+                    stacklevel=1,
+                )
+        return stored.tobytes()
+
+    def freeze_array(value: Any) -> bytes:
+        if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
+            return value.tobytes()
+        return convert(value)
+
+    # Numpy's own `tobytes` takes several times as long on a scalar.
+    if shape or dtype.name not in _PACKED:
+        return freeze_array
+    pack, scalar = struct.Struct(dtype.char).pack, dtype.type
+    builtin = _PACKED[dtype.name]
+
+    def freeze_scalar(value: Any) -> bytes:
+        if type(value) is scalar or type(value) is builtin:
+            try:
+                return pack(value)
+            except struct.error:
+                pass  # Out of range, which `convert` puts into words.
+        return convert(value)
+
+    return freeze_scalar
+
+
+class StepQueue:
+    """The loop extends `steps` and the spooling thread takes from its front, so neither needs a lock.
+
+    A step is eight members: episode number, t, ending, reward; the frozen obs, action and new_obs; and a dict
+    of other frozen columns, or None. The first four are numbers for a plain environment, and arrays by slot
+    for a vector one, where a negative `t` marks a slot that has no row. One `extend` records a step whole,
+    wherever Ctrl-C may strike. The list is flat, as a tuple kept for each step would cost as much again.
+    """
+
+    def __init__(self, spaces: dict[str, Space], slots: int, id_prefix: str) -> None:
+        self.steps: list[Any] = []
+        self.rows = 0
+        self.room = background.BUFFER_BYTES
+        """The bytes that the loop may still add before it has to wait."""
+        self._spaces, self._slots, self._id_prefix = spaces, slots, id_prefix
+
+    @property
+    def full(self) -> bool:
+        return self.room <= 0
+
+    def episode_id(self, slot: int, number: int) -> str:
+        return f"{self._id_prefix}{slot}-{number}"
+
+    def take(self) -> Iterator[Episodes]:
+        used, self.room = background.BUFFER_BYTES - self.room, background.BUFFER_BYTES
+        steps = self.steps[:]
+        del self.steps[: len(steps)]
+        count = _FIELDS * max(1, len(steps) // _FIELDS * BATCH_BYTES // max(used, BATCH_BYTES))
+        while steps:
+            block, steps[:count] = steps[:count], []
+            if (batch := self._assemble(block)) is not None:
+                yield batch
+
+    def _assemble(self, steps: Sequence[Any]) -> Episodes | None:
+        *numbers, obs, actions, new_obs, others = (steps[field::_FIELDS] for field in range(_FIELDS))
+        episode, t, endings, rewards = (
+            np.array(values, dtype).reshape(-1)
+            for values, dtype in zip(numbers, (np.int64, np.int64, np.uint8, np.float64), strict=True)
+        )
+        slot, time = np.nonzero(t.reshape(-1, self._slots).T >= 0)
+        if not len(slot):
+            return None
+        rows = time * self._slots + slot
+        episode = episode[rows]
+        firsts = np.flatnonzero(np.diff(slot, prepend=-1) | np.diff(episode, prepend=-1))
+        lengths = np.diff(firsts, append=len(rows))
+        slot_text, number_text = (pa.array(values[firsts]).cast(pa.string()) for values in (slot, episode))
+        names = dict.fromkeys(name for given in filter(None, others) for name in given)
+
+        def column(name: str, frozen: Sequence[Any]) -> Nest:
+            values = thaw(self._spaces[name], frozen, self._slots)
+            in_order = self._slots == 1 and len(rows) == len(others)
+            return values if in_order else map_nest(lambda leaf: leaf.take(rows, 0), values)
+
+        return build_episodes(
+            ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),
+            lengths=lengths,
+            endings=endings[rows[firsts + lengths - 1]],
+            first_t=t[rows[firsts]],
+            obs=column("obs", obs),
+            actions=column("actions", actions),
+            rewards=rewards[rows],
+            new_obs=column("obs", new_obs),
+            extras={name: self._optional(name, others, slot, time) for name in names},
+            spaces={name: self._spaces[name] for name in ("obs", "actions", *names)},
+        )
+
+    def _optional(self, name: str, others: Sequence[Any], slot: Array, time: Array) -> pa.Array:
+        """A column that is null at the steps that lack it."""
+        given = np.array([step is not None and name in step for step in others])
+        frozen = [step[name] for step in others if step is not None and name in step]
+        space = self._spaces[name]
+        values = encode(thaw(space, frozen, self._slots), space, len(frozen) * self._slots, name)
+        return values.take(pa.array((np.cumsum(given) - 1)[time] * self._slots + slot, mask=~given[time]))
 
 
 def origin_of(env: Any, wrapper: str) -> dict[str, Any]:

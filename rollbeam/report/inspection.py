@@ -7,9 +7,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.records import Json, LogState
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.sources.contract import Notes
+from rollbeam.io.storage.location import Location
 from rollbeam.report.summaries import counted, note_warnings, totals_json
 
 

@@ -1,17 +1,21 @@
-"""The JSON that `record` and `convert` give, and its form as text."""
+"""The JSON that the commands that write or check a dataset give, and its form as text."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.filesize import decimal
 
 from rollbeam.errors import option
-from rollbeam.io.commit import Outcome
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.ledger import EpisodeStats, Totals
-from rollbeam.io.records import Json
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.maintenance import Verification
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.stats import EpisodeStats, Totals
+from rollbeam.io.dataset.transaction import Outcome
+from rollbeam.io.export.build import Written
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.sources.contract import Notes
+from rollbeam.io.sources.registry import writer_class
+from rollbeam.io.storage.location import Entry, Location
 
 
 def totals_json(totals: Totals) -> Json:
@@ -98,3 +102,62 @@ def write_summary_text(summary: Mapping[str, Any]) -> str:
     else:
         text = f"Nothing added to {summary['destination']}: there were no new rows."
     return text + (f" Seed: {summary['seed']}." if "seed" in summary else "")
+
+
+def export_summary(
+    options: ExportOptions, written: Written, warnings: Sequence[str] = (), **details: Any
+) -> Json:
+    """The JSON summary of an export. `warnings` come from making the rows."""
+    return {
+        "destination": options.destination.url,
+        "format": options.format,
+        **totals_json(written.totals),
+        "files": written.files,
+        "bytes": written.bytes,
+        "left_out": written.left_out,
+        **details,
+        **written.details,
+        "warnings": [*warnings, *written.warnings],
+    }
+
+
+def export_summary_text(summary: Mapping[str, Any]) -> str:
+    advice = writer_class(summary["format"]).advice(dict(summary)) if "format" in summary else []
+    return "\n".join([write_summary_text(summary), *advice])
+
+
+def verification(root: Location, verdict: Verification) -> Json:
+    more = [f"{counted(verdict.unlisted_problems, 'more episode')} with gaps or repeats."]
+    return {
+        "path": root.url,
+        "ok": not verdict.problems,
+        "files": len(verdict.state.files),
+        "episodes": verdict.state.totals.episodes,
+        "steps": verdict.state.totals.steps,
+        "problems": verdict.problems + (more if verdict.unlisted_problems else []),
+        "warnings": verdict.warnings,
+    }
+
+
+def verification_text(found: Mapping[str, Any]) -> str:
+    if not found["ok"]:
+        return "\n".join([f"{found['path']} is damaged:", *(f"  {problem}" for problem in found["problems"])])
+    amounts = ", ".join(counted(found[f"{noun}s"], noun) for noun in ("file", "episode", "step"))
+    return f"{found['path']} is sound: {amounts}."
+
+
+def cleaning(root: Location, removed: Sequence[Entry], kept: Sequence[Entry], recovered: int) -> Json:
+    return {
+        "path": root.url,
+        "removed": len(removed),
+        "bytes": sum(entry.size for entry in removed),
+        "kept": len(kept),
+        "recovered_steps": recovered,
+    }
+
+
+def cleaning_text(done: Mapping[str, Any]) -> str:
+    text = (
+        f"Removed {counted(done['removed'], 'staging file')} ({decimal(done['bytes'])}) from {done['path']}."
+    )
+    return text + (f" Kept {done['kept']:,} that a running writer may need." if done["kept"] else "")

@@ -12,15 +12,14 @@ from apache_beam.typehints.row_type import RowTypeConstraint
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables import elements
-from rollbeam.io.formats.tables.chunks import Chunker, RecordChunk, merge_places
-from rollbeam.io.formats.tables.mapping import Roles, find_roles
-from rollbeam.io.storage import Location, PathLike, StorageOptions
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.steps import unordered as elements
+from rollbeam.io.steps.names import Roles, find_roles
+from rollbeam.io.steps.records import Chunker, RecordChunk, merge_places
+from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.beam import wiring_of
 from rollbeam.pipelines.options import declared_spaces
-from rollbeam.transforms.assemble_stream import AssembleEvents
+from rollbeam.transforms.streaming.assemble import AssembleEvents
 
 _logger = logging.getLogger(__name__)
 _Share = tuple[int, tuple[bytes, bytes]]

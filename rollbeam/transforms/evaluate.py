@@ -7,12 +7,11 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.evaluation.candidates import ModelColumn, Policies
 from rollbeam.evaluation.evaluator import Evaluator
-from rollbeam.evaluation.options import EvaluationOptions
+from rollbeam.evaluation.options import EvaluationOptions, ModelColumn, Policies
 from rollbeam.evaluation.tally import Tally
 from rollbeam.pipelines.executors.beam import wiring_of
-from rollbeam.transforms.evaluate_windows import EvaluateWindows
+from rollbeam.transforms.streaming.evaluate import EvaluateWindows
 
 
 class EvaluateFn(beam.CombineFn):

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from rollbeam.acting.actor import PolicyFailure
-from rollbeam.acting.distributions import log_softmax
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.env_loop import PolicyFailure
+from rollbeam.acting.policies.distributions import log_softmax
+from rollbeam.acting.policies.scoring import score_actions
 from rollbeam.episodes.nests import leaves, map_nest
 from tests.support.policies import act, actor_of, constant, load, logs
 

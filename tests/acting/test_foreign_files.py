@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from gymnasium import spaces
 
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.errors import UsageError
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 from tests.support.policies import load
 
 MODULES = "learner_group/learner/rl_module"

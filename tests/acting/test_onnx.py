@@ -9,9 +9,9 @@ from gymnasium import spaces
 from torch import nn
 from torch.distributions import Categorical, Normal
 
-from rollbeam.acting.actor import Decision
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.env_loop import Decision
+from rollbeam.acting.policies.scoring import score_actions
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.errors import UsageError
 from tests.support.policies import VECTOR, act, actor_of, load, logs, scaled
 

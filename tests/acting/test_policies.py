@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rollbeam.acting.actor import PolicyFailure
-from rollbeam.acting.imports import load_attribute
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.env_loop import PolicyFailure
+from rollbeam.acting.identity import load_attribute
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import UsageError
 from tests.support.policies import VECTOR, act, actor_of, constant, load, scaled

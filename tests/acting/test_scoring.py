@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 from scipy import stats
 
-from rollbeam.acting.actor import Decision, PolicyFailure
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.env_loop import Decision, PolicyFailure
+from rollbeam.acting.policies.scoring import score_actions
 from rollbeam.episodes.batch import concat
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, UsageError

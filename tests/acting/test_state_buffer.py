@@ -3,9 +3,9 @@ import pytest
 from gymnasium import spaces
 from scipy import special
 
-from rollbeam.acting.actor import Decision
-from rollbeam.acting.scoring import score_actions
-from rollbeam.acting.state_buffer import StateBuffer
+from rollbeam.acting.env_loop import Decision
+from rollbeam.acting.policies.base import StateBuffer
+from rollbeam.acting.policies.scoring import score_actions
 from rollbeam.errors import DataError
 from tests.support.policies import Summing, actor_of, load, logs, ours
 
@@ -34,7 +34,7 @@ def test_memory_never_leaks_between_episodes_or_slots():
 
 
 def test_scoring_replays_each_episode_from_the_initial_state(monkeypatch):
-    monkeypatch.setattr("rollbeam.acting.scoring._CALL_ROWS", 3)
+    monkeypatch.setattr("rollbeam.acting.policies.scoring._CALL_ROWS", 3)
     rng, lengths, policy = np.random.default_rng(0), [2, 7, 1, 7, 4], load(Summing, THREE)
     obs, actions, rewards = (
         rng.normal(size=(21, 3)).astype("f"),

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from scipy import special, stats
 from torch import distributions, nn
 
-from rollbeam.acting.policy_failure import PolicyFailure
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.policies.distributions import PolicyFailure
+from rollbeam.acting.policies.scoring import score_actions
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.errors import UsageError
 from tests.support.policies import VECTOR, act, actor_of, load, logs, ours
 

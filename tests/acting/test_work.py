@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.work import RolloutOptions
+from rollbeam.acting.policies.spec import PolicySpec
+from rollbeam.acting.rollout import RolloutOptions
 from rollbeam.errors import UsageError
 from tests.support import envs
 from tests.support.rollouts import ENVS, plan

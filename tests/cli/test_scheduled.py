@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollbeam as rb
-from rollbeam.io import busy
-from rollbeam.io.sources import SourceReader
-from rollbeam.io.storage import Location
+from rollbeam.io.sources import discovery
+from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.storage.location import Location
 from tests.evaluation.cases import close_to
 from tests.support.cli import run_process, stored_rows
 
@@ -117,7 +117,7 @@ def test_a_file_that_is_open_for_writing_is_left_for_the_next_run(convert, logs)
 
 
 def test_a_file_that_keeps_growing_is_left(convert, logs, monkeypatch):
-    monkeypatch.setattr(busy, "SETTLE_SECONDS", 1.0)
+    monkeypatch.setattr(discovery, "SETTLE_SECONDS", 1.0)
     (logs / "1.csv").write_text(HEADER)
     stop = threading.Event()
 

@@ -7,12 +7,12 @@ import pytest
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError
-from rollbeam.io import id_index, verify
-from rollbeam.io.commit import Committer
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import StagingWriter
+from rollbeam.io.dataset import ids, maintenance
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer
+from rollbeam.io.dataset.writer import StagingWriter
+from rollbeam.io.storage.location import Location
 from tests.support.cli import data_files, stored_rows
 from tests.support.datasets import commit, episodes, stage, write
 
@@ -70,7 +70,7 @@ def test_a_lost_commit_is_named(cli, tmp_path):
     ],
 )
 def test_gaps_and_repeats_are_named(cli, tmp_path, monkeypatch, cuts, message):
-    monkeypatch.setattr(verify, "_PIECES_IN_MEMORY", 4)
+    monkeypatch.setattr(maintenance, "_PIECES_IN_MEMORY", 4)
     write(tmp_path, [episodes([2] * 20, "sound")])
     for cut in cuts:
         write(tmp_path, [episodes([9]).slice_rows(*cut)])
@@ -86,7 +86,7 @@ def test_steps_after_an_end_are_named(cli, tmp_path):
 
 def test_clean_takes_only_what_is_old_and_unreferenced(cli, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("rollbeam.io.commit.publish", lambda log: None)
+        patch.setattr("rollbeam.io.dataset.transaction.publish", lambda log: None)
         write(tmp_path, [episodes([2], "unpublished")])
     abandoned = stage(tmp_path, [episodes([3], "abandoned")])
     for path in (tmp_path / "_staging").iterdir():
@@ -124,18 +124,18 @@ def test_clean_removes_the_file_that_a_killed_writer_had_open(cli, tmp_path):
 def test_files_may_be_published_or_cleaned_while_their_ids_are_checked(
     cli, tmp_path, monkeypatch, rival, steps
 ):
-    receipt, check = stage(tmp_path, [episodes([3])]), id_index.check_new_ids
+    receipt, check = stage(tmp_path, [episodes([3])]), ids.check_new_ids
     receipt.named_ids = True
 
     def overtaken(*arguments):
-        monkeypatch.setattr("rollbeam.io.commit.check_new_ids", check)
+        monkeypatch.setattr("rollbeam.io.dataset.transaction.check_new_ids", check)
         if rival == "twin":
             commit(tmp_path, receipt)
         else:
             cli("clean", tmp_path, "--older-than", "0s")
         check(*arguments)
 
-    monkeypatch.setattr("rollbeam.io.commit.check_new_ids", overtaken)
+    monkeypatch.setattr("rollbeam.io.dataset.transaction.check_new_ids", overtaken)
     outcome = commit(tmp_path, receipt)
     assert len(outcome.dropped) == (rival == "clean")
     assert cli("verify", tmp_path, "--json").json["steps"] == steps
@@ -153,7 +153,7 @@ def test_a_commit_that_lands_while_clean_decides_keeps_its_files(cli, tmp_path, 
 
     def overtaken(self, data):
         monkeypatch.setattr(Location, "create", create)
-        monkeypatch.setattr("rollbeam.io.commit.publish", lambda log: None)
+        monkeypatch.setattr("rollbeam.io.dataset.transaction.publish", lambda log: None)
         commit(tmp_path, receipt)
         return create(self, data)
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
-from rollbeam.episodes.spec import Spec
 from rollbeam.episodes.step_buffer import StepBuffer
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import DataError

@@ -8,13 +8,11 @@ from hypothesis import strategies as st
 
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.estimators import weighting
-from rollbeam.estimators.accumulator import Needs, accumulate
-from rollbeam.estimators.blocks import BLOCK_CELLS, blocks
-from rollbeam.estimators.bootstrap import sample_counts
+from rollbeam.estimators.accumulator import Needs, accumulate, sample_counts
 from rollbeam.estimators.diagnostics import format_log
 from rollbeam.estimators.estimates import number
 from rollbeam.estimators.registry import ESTIMATORS, needs_of
-from rollbeam.estimators.weighting import Target
+from rollbeam.estimators.weighting import BLOCK_CELLS, Target, blocks
 
 
 def test_counts_are_poisson_and_uncorrelated():
@@ -60,7 +58,7 @@ def test_shortcuts_give_what_summing_logarithms_does(monkeypatch, spread, size):
 
     without_replicates = estimates(None)
     monkeypatch.setattr(weighting, "_LEAST_LOG_DISCOUNT", math.inf)
-    monkeypatch.setattr("rollbeam.estimators.blocks._EPISODES_FOR_LOOP", math.inf)
+    monkeypatch.setattr("rollbeam.estimators.weighting._EPISODES_FOR_LOOP", math.inf)
     assert without_replicates == pytest.approx(estimates(np.arange(1500, dtype=np.uint64)), abs=1e-10)
 
 

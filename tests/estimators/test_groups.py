@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbeam.estimators.groups import KeyedSums, RangeSums
+from rollbeam.estimators.periods import KeyedSums, RangeSums
 
 KEYS = st.integers(-2, 2) | st.integers(-(2**63), 2**63 - 1)
 

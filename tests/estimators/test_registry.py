@@ -3,8 +3,8 @@ import pytest
 
 from rollbeam.estimators.accumulator import Needs
 from rollbeam.estimators.diagnostics import skewness_of_mean
+from rollbeam.estimators.intervals import total_ratio
 from rollbeam.estimators.registry import ESTIMATORS, Estimator
-from rollbeam.estimators.samples import total_ratio
 from rollbeam.estimators.weighting import Scaled
 from rollbeam.report.pages.evaluation import evaluation_page
 from tests.evaluation.cases import cut_up, evaluate, logged

@@ -17,7 +17,7 @@ import pyarrow.csv
 from scipy import special, stats
 
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes, concat, spans
-from rollbeam.episodes.selection.predicate import Where
+from rollbeam.episodes.expressions.predicate import Where
 from tests.evaluation.cases import evaluate, stay_or_leave, stay_or_leave_value
 from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import model_win

@@ -135,7 +135,7 @@ def test_small_errors_in_many_states_add_up(rng):
 
 
 def test_too_many_states_are_audited_by_their_features_in_any_order(rng, monkeypatch):
-    monkeypatch.setattr("rollbeam.evaluation.step_sums._MOST_CELLS", 300)
+    monkeypatch.setattr("rollbeam.evaluation.audit._MOST_CELLS", 300)
     case = as_column(scenarios.overridden, rng)
     (warning,) = case.result()["warnings"]
     assert replace(case, episodes=cut_up(rng, case.episodes, 100)).result()["warnings"] == [warning]

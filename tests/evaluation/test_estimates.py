@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollbeam.episodes.ids import hash_ids
-from rollbeam.estimators.bootstrap import sample_counts
+from rollbeam.estimators.accumulator import sample_counts
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from tests.evaluation.cases import (

@@ -11,8 +11,8 @@ from scipy import optimize, stats
 
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError
-from rollbeam.estimators.magic import blend
-from rollbeam.estimators.moments import Moments
+from rollbeam.estimators.logspace import Moments
+from rollbeam.estimators.registry import blend
 from tests.evaluation.cases import MODEL, close_to, cut_up, evaluate, logged, numbers, random_episodes, values
 from tests.evaluation.tabular import model_win
 

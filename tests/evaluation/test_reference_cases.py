@@ -9,7 +9,7 @@ import pytest
 
 from rollbeam.episodes.batch import concat
 from rollbeam.episodes.ids import hash_ids
-from rollbeam.estimators.bootstrap import sample_counts
+from rollbeam.estimators.accumulator import sample_counts
 from tests.evaluation.cases import naive_magic
 from tests.support.cli import data_files
 from tests.support.sources import read_source

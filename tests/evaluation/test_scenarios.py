@@ -101,7 +101,7 @@ def test_any_cutting_gives_the_same_checks(monkeypatch, scenario):
     rng = np.random.default_rng(0)
     case = subscribers(rng, jitter=1.0) if scenario is subscribers else with_columns(scenario, rng)
     case.policies = [*case.policies, np.array(case.policies[0])[:, ::-1]]
-    monkeypatch.setattr("rollbeam.evaluation.step_sums._SAMPLED_STEPS", 500)
+    monkeypatch.setattr("rollbeam.evaluation.audit._SAMPLED_STEPS", 500)
     whole = case.result()
     monkeypatch.setattr("rollbeam.evaluation.evaluator._BUFFERED_STEPS", 400)
     case.episodes = cut_up(rng, case.episodes, 40)

@@ -16,11 +16,11 @@ import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.spaces import make_box
-from rollbeam.io.exports.build import ExportSource, build
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import ExportTarget
-from rollbeam.io.log import CommitLog
-from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.publish import ExportTarget
+from rollbeam.io.export.writer import ExportOptions
 from tests.exports import cases
 from tests.exports.cases import ENVS, FORMATS, as_batch, assert_same, joined, play, rows_of
 from tests.support.datasets import episodes, location, write
@@ -304,7 +304,7 @@ def test_names_and_text_that_hdf5_cannot_hold_are_refused(export):
 
 
 def test_an_episode_past_the_cell_limit_is_refused(export, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.exports.rllib_episodes.MAX_EPISODE_BYTES", 2000)
+    monkeypatch.setattr("rollbeam.io.formats.rllib.writers.MAX_EPISODE_BYTES", 2000)
     result, path = export([episodes([5, 500])], "rllib-episodes")
     assert result.status == 1 and "episode e1: it takes more than 2,000 bytes" in result.err
     assert not path.exists()

@@ -11,12 +11,12 @@ import pytest
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.exports.build import ExportSource, build
-from rollbeam.io.exports.options import ExportOptions
-from rollbeam.io.exports.snapshot import ExportTarget
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.publish import ExportTarget
+from rollbeam.io.export.writer import ExportOptions
+from rollbeam.io.storage.location import Location
 from tests.exports import cases
 from tests.support.cli import stored_rows
 from tests.support.datasets import episodes, location, write
@@ -97,13 +97,17 @@ def test_a_missing_extra_is_named_first(cli, tmp_path, no_play, monkeypatch):
 
 def test_convert_stops_at_the_first_batch_that_cannot_be_held(cli, tmp_path, monkeypatch):
     write(tmp_path / "source", [episodes([2], ending=Ending.UNKNOWN)])
-    monkeypatch.setattr("rollbeam.io.writer.StagingWriter.write", lambda *_: pytest.fail("it went on"))
+    monkeypatch.setattr(
+        "rollbeam.io.dataset.writer.StagingWriter.write", lambda *_: pytest.fail("it went on")
+    )
     result = cli("convert", tmp_path / "source" / "data", tmp_path / "out", "--to", "minari")
     assert result.status == 1 and "--done-means" in result.err and not (tmp_path / "out").exists()
 
 
 def test_a_dataset_is_exported_without_a_copy(export, dataset, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.writer.StagingWriter.write", lambda *_: pytest.fail("it was copied"))
+    monkeypatch.setattr(
+        "rollbeam.io.dataset.writer.StagingWriter.write", lambda *_: pytest.fail("it was copied")
+    )
     assert export(dataset, "jsonl")[0].json["steps"] == 5
 
 

@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.io.clean import clean
-from rollbeam.io.storage import Location
-from rollbeam.io.verify import verify
+from rollbeam.io.dataset.maintenance import clean, verify
+from rollbeam.io.storage.location import Location
 from tests.faults import victim
 from tests.support.rllib_files import pack, write_rows
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 import rollbeam as rb
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.storage.location import Location
 from tests.faults.harness import Command, Run, convert_job, play, record_command
 from tests.faults.victim import Plan
 from tests.support.cli import stored_rows

@@ -21,8 +21,9 @@ import time
 
 import rollbeam as rb
 from rollbeam.cli.main import run
-from rollbeam.io import busy, retry
 from rollbeam.io.formats.rllib import rows
+from rollbeam.io.sources import discovery
+from rollbeam.io.storage import retry
 from rollbeam.pipelines.executors import local
 from rollbeam.pipelines.job import Job, Phase
 
@@ -47,7 +48,7 @@ class Plan:
 def main(command, store, plan, started, report):
     # Settings, so that a small job has many rounds and tasks, and waits for nothing.
     retry.FIRST_DELAY_SECONDS, retry.LONGEST_DELAY_SECONDS = 0.001, 0.01
-    retry.TIMEOUT_SECONDS, busy.SETTLE_SECONDS = plan.timeout, 0
+    retry.TIMEOUT_SECONDS, discovery.SETTLE_SECONDS = plan.timeout, 0
     local.ROUND_SECONDS, rows.TASK_BYTES = 0, 4000
     operations, errors = _plant(plan, store.url), io.StringIO()
     started.set()

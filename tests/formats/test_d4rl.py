@@ -11,9 +11,9 @@ from rollbeam.episodes.infos import decode_info, encode_info
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, StorageError, UsageError
 from rollbeam.io.formats import flat, hdf5, isolation
-from rollbeam.io.formats.contract import CutShort, Notes
-from rollbeam.io.formats.info_columns import infos_column
-from rollbeam.io.storage import Location
+from rollbeam.io.formats.flat import infos_column
+from rollbeam.io.sources.contract import CutShort, Notes
+from rollbeam.io.storage.location import Location
 from tests.support.array_files import read_damaged, write_hdf5
 from tests.support.sources import read_source
 

@@ -10,7 +10,7 @@ import pytest
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort
+from rollbeam.io.sources.contract import CutShort
 from tests.support.lerobot_files import (
     CAMERA,
     frames,

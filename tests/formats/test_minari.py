@@ -12,12 +12,11 @@ from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.nests import map_nest
 from rollbeam.episodes.spaces import Box, Discrete, Tensor, TupleOf
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import flat, isolation
-from rollbeam.io.formats.contract import CutShort, Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.listing import source_roots
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import SourceReader
+from rollbeam.io.sources.contract import CutShort, Notes, ReadOptions
+from rollbeam.io.sources.discovery import source_roots
+from rollbeam.io.sources.planning import SourceReader
 from tests.support.array_files import CHOICE, VECTOR, encoded, episode, read_damaged, write_hdf5, write_minari
 from tests.support.sources import read_source
 
@@ -192,7 +191,7 @@ def test_a_dataset_that_grew_repeats_nothing(tmp_path, storage, monkeypatch):
     state = LogState()
     assert convert(write_minari(tmp_path, storage, [episode(2)]), state)[0] == [0, 1]
     with monkeypatch.context() as patch:
-        patch.setattr("rollbeam.io.storage.Location.open", None)
+        patch.setattr("rollbeam.io.storage.location.Location.open", None)
         assert SourceReader(source_roots(tmp_path, None), ReadOptions()).discover(state) == []
     if storage == "hdf5":
         added, notes = convert(write_minari(tmp_path, storage, [episode(2), episode(2, 10)]), state)

@@ -10,7 +10,7 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import CutShort
+from rollbeam.io.sources.contract import CutShort
 from tests.support.array_files import encoded, read_damaged
 from tests.support.sources import read_source
 

@@ -13,7 +13,7 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort
+from rollbeam.io.sources.contract import CutShort
 from tests.support.rlds_files import (
     checksum,
     declared,

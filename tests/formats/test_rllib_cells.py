@@ -13,8 +13,8 @@ from rollbeam.episodes.nests import leaves, map_nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
 from rollbeam.io.formats.rllib import cells
+from rollbeam.io.formats.rllib.cells import unpack
 from rollbeam.io.formats.rllib.columns import CellError, decode_column, decoded_row_bytes
-from rollbeam.io.formats.rllib.packed import unpack
 from rollbeam.io.formats.rllib.pickles import load_arrays
 from tests.support.rllib_files import (
     extension_field,

@@ -12,8 +12,10 @@ import rollbeam as rb
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Tensor, TupleOf, make_box
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.rllib import chunks, declared, episodes
+from rollbeam.io.formats.rllib import episodes
+from rollbeam.io.formats.rllib import episodes as chunks
+from rollbeam.io.formats.rllib import episodes as declared
+from rollbeam.io.sources.contract import CutShort
 from tests.support.rllib_files import assert_recording, box_map, chunk_state, mutated, npy_text, write_chunks
 from tests.support.sources import read_source
 

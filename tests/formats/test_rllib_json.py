@@ -13,11 +13,10 @@ import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.rllib import documents, sample_batches
-from rollbeam.io.listing import list_source
-from rollbeam.io.storage import Location
+from rollbeam.io.formats.rllib import json_records, sample_batches
+from rollbeam.io.sources.contract import CutShort, ReadOptions
+from rollbeam.io.sources.discovery import list_source
+from rollbeam.io.storage.location import Location
 from tests.support.rllib_files import assert_recording, mutated, pack
 from tests.support.sources import read_source
 
@@ -110,7 +109,7 @@ def save(path, lines):
 @pytest.mark.parametrize("without", [(), ("t",)])
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.json.gz", "a.zip", "a.parquet"])
 def test_episodes_span_lines_and_tasks_in_every_container(tmp_path, monkeypatch, name, without):
-    monkeypatch.setattr(documents, "_BLOCK_BYTES", 900)
+    monkeypatch.setattr(json_records, "_BLOCK_BYTES", 900)
     monkeypatch.setattr(sample_batches, "_TASK_BYTES", 300)
     pieces = [(BIG, 0, 3), (BIG + 1, 0, 2), (BIG, 3, 6), (BIG + 1, 2, 3, True), (BIG, 6, 7)]
     (tmp_path / "in").mkdir()
@@ -268,7 +267,7 @@ def test_other_json_is_not_claimed(tmp_path, document):
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_a_bad_line_is_named_or_costs_only_itself(tmp_path, monkeypatch, line, cause):
-    monkeypatch.setattr(documents, "MAX_LINE_VALUES", 5000 if "limit" in cause else 10**6)
+    monkeypatch.setattr(json_records, "MAX_LINE_VALUES", 5000 if "limit" in cause else 10**6)
     path = write(tmp_path, 0, batch(1, 0, 2), line, batch(1, 4, 6, True))
     with pytest.raises(DataError, match=f"{path}, line 2: .*{cause}"):
         read_source(tmp_path)

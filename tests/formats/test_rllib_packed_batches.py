@@ -8,8 +8,7 @@ import pyarrow as pa
 import pytest
 
 from rollbeam.errors import DataError
-from rollbeam.io.formats.rllib.packed import decompress
-from rollbeam.io.formats.rllib.packed_batches import decompress_all
+from rollbeam.io.formats.rllib.cells import decompress, decompress_all
 from tests.support.rllib_files import mutated, pack_bytes
 
 CONTENT = b"left, right, " * 5 + bytes(range(40))

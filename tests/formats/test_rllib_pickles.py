@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as arrays
 
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.rllib.packed import is_packed, unpack
+from rollbeam.io.formats.rllib.cells import is_packed, unpack
 from rollbeam.io.formats.rllib.pickles import load_arrays
 from tests.support.rllib_files import mutated, pack, pack_bytes
 

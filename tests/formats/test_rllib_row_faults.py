@@ -9,11 +9,11 @@ import pytest
 
 from rollbeam.episodes.infos import decode_info
 from rollbeam.errors import DataError
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.rllib import row_columns
+from rollbeam.io.formats.rllib import rows as row_columns
 from rollbeam.io.formats.rllib.rows import RllibRows
-from rollbeam.io.listing import list_source
-from rollbeam.io.storage import Location
+from rollbeam.io.sources.contract import ReadOptions
+from rollbeam.io.sources.discovery import list_source
+from rollbeam.io.storage.location import Location
 from tests.formats.test_rllib_rows import RECORDED, joined, rows
 from tests.support.rllib_files import chunk_state, mutated, pack, pickled_column, write_chunks, write_rows
 from tests.support.sources import read_source

@@ -17,13 +17,13 @@ import pytest
 
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.formats import text as streams
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.tables.assembling import Assembler, Rules
-from rollbeam.io.formats.tables.layout import TableContents, decide_layout, tally_rows
-from rollbeam.io.formats.tables.mapping import find_roles
-from rollbeam.io.formats.tables.rows import Origin, RawRows, fail, read_keys
-from rollbeam.io.formats.tables.sorting import in_order
-from rollbeam.io.formats.tables.steps import read_steps
+from rollbeam.io.sources.contract import Notes
+from rollbeam.io.steps.assembly import Assembler, Rules
+from rollbeam.io.steps.inference import TableContents, decide_layout, tally_rows
+from rollbeam.io.steps.names import find_roles
+from rollbeam.io.steps.rows import Origin, RawRows, fail, read_keys
+from rollbeam.io.steps.sorting import in_order
+from rollbeam.io.steps.typed import read_steps
 from tests.support.sources import read_source
 
 CLEAN = """episode,step,obs_0,obs_1,action,reward,done,note

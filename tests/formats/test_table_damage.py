@@ -12,8 +12,8 @@ import pytest
 
 from rollbeam.errors import DataError
 from rollbeam.io.formats import text as streams
-from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.tables import engine
+from rollbeam.io.sources.contract import CutShort
+from rollbeam.io.steps import cells as engine
 from tests.support.sources import read_source
 
 RECORDS = [

@@ -13,13 +13,14 @@ import pytest
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import text as streams
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables import planning, sorting, surveying
-from rollbeam.io.listing import source_roots
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import SourceReader
+from rollbeam.io.formats.tables import planning
+from rollbeam.io.formats.tables import planning as surveying
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.discovery import source_roots
+from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.steps import sorting
 from tests.support.cli import stored_rows
 from tests.support.sources import read_source
 
@@ -205,7 +206,9 @@ def test_later_runs(tmp_path, cli, monkeypatch):
     write(logs / "2.csv", [{"episode": "a", "step": 1, "obs": [0.5, 0], "action": 0, "load": 1.5}])
     assert "They are in 'load_float64'" in cli("convert", logs, out).err
     with monkeypatch.context() as patch:
-        patch.setattr("rollbeam.io.storage.Location.open", lambda self, *_: pytest.fail(f"opened {self}"))
+        patch.setattr(
+            "rollbeam.io.storage.location.Location.open", lambda self, *_: pytest.fail(f"opened {self}")
+        )
         assert cli("convert", logs, out, "--json").json["already_done"]
     write(logs / "3.csv", [{"episode": "a", "step": 1, "obs": [0, 0], "action": 0}])
     assert "3.csv, line 2: episode a repeats step 1" in cli("convert", logs, out).err

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import text as streams
-from rollbeam.io.log import CommitLog
-from rollbeam.io.records import LogState
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 from tests.support.cli import stored_rows
 from tests.support.sources import read_source
 

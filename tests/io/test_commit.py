@@ -5,9 +5,9 @@ import pytest
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError, StorageError
-from rollbeam.io.commit import Committer
-from rollbeam.io.log import CHECKPOINT_EVERY, CommitLog
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
+from rollbeam.io.dataset.transaction import Committer
+from rollbeam.io.storage.location import Location
 from tests.support.cli import data_files, stored_rows
 from tests.support.datasets import commit, episodes, stage, write
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pytest
 
 import rollbeam as rb
-from rollbeam.io import batching, writer
-from rollbeam.io.parquet import DataFile
+from rollbeam.io.dataset import loading, writer
+from rollbeam.io.dataset.data_file import DataFile
 from tests.support.datasets import episodes, write
 
 LENGTHS = [5, 30, 1, 17, 2, 9, 40, 3]
@@ -45,7 +45,7 @@ def test_shards_hold_everything_once_whatever_their_seeds(path, count, where):
 
 
 def test_a_seed_repeats_the_order_and_a_small_pool_still_mixes_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "SHUFFLE_BYTES", 5000)
+    monkeypatch.setattr(loading, "SHUFFLE_BYTES", 5000)
     write(tmp_path, [episodes([20] * 40)], max_rows_per_file=20)
     dataset = rb.open_dataset(tmp_path)
     orders = [steps_of(dataset.transitions(shuffle=True, seed=seed)) for seed in (1, 1, 2)]

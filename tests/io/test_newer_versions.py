@@ -8,9 +8,9 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import DataError
-from rollbeam.io.events.wire import parse
-from rollbeam.io.log import CHECKPOINT_EVERY, CommitLog
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
+from rollbeam.io.steps.events.wire import parse
+from rollbeam.io.storage.location import Location
 from tests.support.datasets import episodes, stage, write
 
 REFUSAL = r"00000000000000000002.json: has format version 2.*Upgrade Rollbeam"

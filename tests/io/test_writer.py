@@ -16,9 +16,9 @@ import rollbeam as rb
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.spaces import Discrete
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.parquet import DataFile, DataFileWriter
-from rollbeam.io.write_options import WriteOptions, parse_size
-from rollbeam.io.writer import StagingWriter
+from rollbeam.io.dataset.data_file import DataFile, DataFileWriter
+from rollbeam.io.dataset.options import WriteOptions, parse_size
+from rollbeam.io.dataset.writer import StagingWriter
 from tests.support.cli import data_files, stored_rows
 from tests.support.datasets import commit, episodes, location, stage, write
 

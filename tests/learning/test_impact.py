@@ -8,18 +8,15 @@ import pytest
 import torch
 from torch import distributions
 
-from rollbeam.acting.actor import Actor
+from rollbeam.acting.env_loop import Actor, Endless, EnvironmentLoop, open_stepper
 from rollbeam.acting.environments import EnvMaker
-from rollbeam.acting.game import EnvironmentLoop, open_stepper
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.quotas import Endless
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.step_buffer import StepBuffer
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 from rollbeam.learning import checkpoints
-from rollbeam.learning.actions import ActionDistribution, ActionLayout
-from rollbeam.learning.fragments import FragmentReader
-from rollbeam.learning.impact import Learner, surrogate
+from rollbeam.learning.impact import FragmentReader, Learner, surrogate
+from rollbeam.learning.networks import ActionDistribution, ActionLayout
 from rollbeam.learning.settings import Settings
 from tests.learning.envs import SPACES, Noise, Ticks
 

@@ -11,12 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from rollbeam.learning.circular_buffer import CircularBuffer
-from rollbeam.learning.networks import ValueHead, mlp
-from rollbeam.learning.optimiser import clipped_gradients, descend
-from rollbeam.learning.schedules import AdaptiveKl, Schedule
-from rollbeam.learning.target_network import TargetNetwork
-from rollbeam.learning.vtrace import next_values, vtrace_advantages
+from rollbeam.learning.impact import next_values, vtrace_advantages
+from rollbeam.learning.networks import TargetNetwork, ValueHead, clipped_gradients, descend, mlp
+from rollbeam.learning.settings import AdaptiveKl, Schedule
+from rollbeam.learning.training import CircularBuffer
 
 
 def drain(buffer):

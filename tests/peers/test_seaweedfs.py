@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from rollbeam.errors import UsageError
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.storage.location import Location
 from tests.stores.test_commands import *  # noqa: F403
 from tests.stores.test_location import *  # noqa: F403
 from tests.stores.test_long_log import *  # noqa: F403

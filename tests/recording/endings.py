@@ -11,7 +11,7 @@ import time
 
 import rollbeam as rb
 from rollbeam.errors import StorageError
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 from tests.recording.witness import Counter, play, until
 
 
@@ -105,7 +105,7 @@ def spawn(path):
 
 
 def bare_fork_with_a_file_open(path):
-    from rollbeam.io import writer
+    from rollbeam.io.dataset import writer
 
     writer.ROW_GROUP_BYTES = 400
     env = rb.RecordEpisodes(Counter(), path)

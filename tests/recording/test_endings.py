@@ -5,8 +5,8 @@ import sys
 import pytest
 
 import rollbeam as rb
-from rollbeam.io.storage import Location
-from rollbeam.recording.delivery import publish_abandoned
+from rollbeam.io.storage.location import Location
+from rollbeam.recording.spool import publish_abandoned
 from tests.recording.witness import counted, recorded
 from tests.support.cli import PROJECT
 

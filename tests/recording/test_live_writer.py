@@ -9,12 +9,12 @@ import pytest
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError, StorageError
-from rollbeam.io.commit import new_commit
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.transaction import new_commit
+from rollbeam.io.storage.location import Location
 from rollbeam.recording import background
-from rollbeam.recording.delivery import publish_abandoned
 from rollbeam.recording.live_writer import LiveWriter
+from rollbeam.recording.spool import publish_abandoned
 from tests.recording.witness import Counter, counted, play, rows, until
 from tests.support.datasets import episodes
 

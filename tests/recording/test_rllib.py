@@ -16,8 +16,7 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import DataError, UsageError
-from rollbeam.recording.rllib_callback import RecorderHooks
-from rollbeam.recording.rllib_runner import RunnerSettings
+from rollbeam.recording.rllib import RecorderHooks, RunnerSettings
 
 
 class Counter(gym.Env):

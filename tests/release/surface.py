@@ -14,11 +14,11 @@ import yaml
 
 import rollbeam as rb
 from rollbeam import formats
-from rollbeam.acting.policy_options import OUTPUT_KINDS, PolicyOptions
+from rollbeam.acting.policies.base import OUTPUT_KINDS, PolicyOptions
 from rollbeam.cli.main import app, run
-from rollbeam.io.dataset import Dataset
-from rollbeam.io.formats.contract import Task
-from rollbeam.io.formats.registry import format_names, writable_formats
+from rollbeam.io.dataset.loading import Dataset
+from rollbeam.io.sources.contract import Task
+from rollbeam.io.sources.registry import format_names, writable_formats
 from rollbeam.learning.settings import Settings
 from rollbeam.recording.background import RecordingStats
 from tests.docs.manual import PAGES

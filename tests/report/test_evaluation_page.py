@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbeam.report.pages.evaluation import evaluation_page
-from rollbeam.report.pages.intervals import Span
-from rollbeam.report.pages.text import amount, interval
+from rollbeam.report.pages.evaluation import Span, evaluation_page
+from rollbeam.report.pages.rendering import amount, interval
 from tests.report.reading import HOSTILE, Page, chart_words, rows, svg, words
 from tests.report.results import always, result_for, taking
 

@@ -40,8 +40,8 @@ def test_episodes_cut_over_files_count_once_and_open_ones_are_left_out(report):
 
 
 def test_a_sample_says_that_it_is_one(report, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.profiling.SAMPLED_EPISODES", 7)
-    monkeypatch.setattr("rollbeam.io.profiling.SAMPLED_ACTIONS", 9)
+    monkeypatch.setattr("rollbeam.report.profile.SAMPLED_EPISODES", 7)
+    monkeypatch.setattr("rollbeam.report.profile.SAMPLED_ACTIONS", 9)
     text = report([episodes([2] * 30)]).text
     assert "a sample of 7 of the 30 episodes" in text and "a sample of 9 of the 60 steps" in text
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbeam.io.sampling import EpisodeSample, StepSample
+from rollbeam.report.profile import EpisodeSample, StepSample
 from tests.support.datasets import episodes
 
 

@@ -27,7 +27,7 @@ PUBLISHED = r"PUT .*/data/part-"
 _PRELOADED = [
     *("dask.bag", "dask.dataframe", "distributed", "apache_beam.runners.dask.dask_runner", "s3fs"),
     *("rollbeam.cli.main", "rollbeam.pipelines.export", "rollbeam.pipelines.evaluate"),
-    *("rollbeam.transforms.export", "rollbeam.evaluation.models.fitting", "gymnasium.envs.toy_text"),
+    *("rollbeam.transforms.write", "rollbeam.evaluation.models.fitting", "gymnasium.envs.toy_text"),
 ]
 
 

@@ -9,13 +9,13 @@ from apache_beam.runners.dask.dask_runner import DaskRunner
 
 import rollbeam as rb
 from rollbeam.errors import RollbeamError, UsageError, as_keyword
-from rollbeam.io.commit import Committer
-from rollbeam.io.formats.contract import Task
-from rollbeam.io.log import CommitLog
-from rollbeam.io.sources import Work
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import StagingWriter
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer
+from rollbeam.io.dataset.writer import StagingWriter
+from rollbeam.io.sources.contract import Task
+from rollbeam.io.sources.planning import Work
+from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.beam import Spread, _Steps
 from rollbeam.pipelines.job import Mapper, Monitor, Phase, State
 from rollbeam.pipelines.reading import work_digest

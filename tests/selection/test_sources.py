@@ -6,8 +6,8 @@ import pytest
 from apache_beam.testing.util import assert_that, equal_to
 
 import rollbeam as rb
-from rollbeam.io.formats.folders import folder_values
-from rollbeam.io.storage import Location
+from rollbeam.io.sources.discovery import folder_values
+from rollbeam.io.storage.location import Location
 from tests.support.cli import stored_rows
 from tests.support.datasets import episodes, write
 from tests.support.rllib_files import write_rows

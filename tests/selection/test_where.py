@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import rollbeam as rb
 from rollbeam.errors import UsageError
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 from tests.support.datasets import episodes, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*No episode meets")

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
-from rollbeam.io.stores.options import options_for
+from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.storage.location import Location
+from rollbeam.io.storage.urls import options_for
 from tests.support import servers
 from tests.support.cli import environment, stored_rows
 from tests.support.datasets import episodes, write
@@ -101,7 +101,7 @@ def test_a_very_large_s3_file_is_moved_in_parts(stores, monkeypatch):
 
 
 def test_an_interrupted_resumable_upload_shows_nothing(stores, tmp_path, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.stores.gcs.RESUMABLE_BYTES", 2**21)
+    monkeypatch.setattr("rollbeam.io.storage.gcs.RESUMABLE_BYTES", 2**21)
     gcs, finished = stores("gcs"), tmp_path / "finished"
     finished.write_bytes(b"rows" * 1_500_000)
     assert not gcs.location("file").exists()
@@ -122,7 +122,7 @@ def with_copy_status(reply, status):
 
 @pytest.mark.parametrize("ending", ["success", "failed"])
 def test_an_azure_source_stays_until_its_copy_has_succeeded(stores, monkeypatch, ending):
-    monkeypatch.setattr("rollbeam.io.stores.azure.COPY_POLL_SECONDS", 0)
+    monkeypatch.setattr("rollbeam.io.storage.azure.COPY_POLL_SECONDS", 0)
     azure = stores("azure")
     source, target = azure.location("source"), azure.location("target")
     source.write_bytes(b"rows")

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.storage.location import Location
 
 
 def listed(root):

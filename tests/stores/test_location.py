@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 
 AWKWARD = ["a b", "a*", "a[0-9]", "a#1", "a?b=c", "a%41", "aA", "a+b", "é{0}", "a?versionId=1"]
 
@@ -113,8 +113,8 @@ def test_one_of_many_racing_creators_wins(store):
 
 
 def test_a_large_commit_is_created_once_too(cloud_store, monkeypatch):
-    monkeypatch.setattr("rollbeam.io.stores.gcs.RESUMABLE_BYTES", 2**18)
-    monkeypatch.setattr("rollbeam.io.stores.azure.BLOCK_BYTES", 2**18)
+    monkeypatch.setattr("rollbeam.io.storage.gcs.RESUMABLE_BYTES", 2**18)
+    monkeypatch.setattr("rollbeam.io.storage.azure.BLOCK_BYTES", 2**18)
     file = cloud_store.location("large")
     won = together(3, lambda number: file.create(bytes([number]) * 700_000))
     assert won.count(True) == 1 and not file.create(b"x" * 700_000)

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rollbeam as rb
-from rollbeam.io.commit import new_commit
-from rollbeam.io.destination import open_destination
-from rollbeam.io.ledger import Totals
-from rollbeam.io.log import CHECKPOINT_EVERY, CommitLog
-from rollbeam.io.records import LogState
+from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
+from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.dataset.stats import Totals
+from rollbeam.io.dataset.transaction import new_commit, open_destination
 from tests.support.datasets import episodes, write
 
 MOST_TO_OPEN = CHECKPOINT_EVERY + 3

@@ -10,11 +10,11 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import StorageError
-from rollbeam.io import retry
-from rollbeam.io.commit import publish
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
-from rollbeam.io.stores.threads import map_at_once
+from rollbeam.io.concurrency import map_at_once
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.transaction import publish
+from rollbeam.io.storage import retry
+from rollbeam.io.storage.location import Location
 from tests.support.cli import environment
 from tests.support.datasets import episodes, write
 
@@ -38,7 +38,7 @@ finish("child")
 
 def unpublished(root, count):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rollbeam.io.commit.publish", lambda log: None)
+        patch.setattr("rollbeam.io.dataset.transaction.publish", lambda log: None)
         write(root, [episodes([1] * count)], max_rows_per_file=1)
 
 

@@ -9,9 +9,9 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io import retry
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.storage import retry
+from rollbeam.io.storage.location import Location
 from tests.support.datasets import episodes, write
 from tests.support.servers import free_ports, options_for
 

@@ -10,8 +10,8 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.storage import Location
-from rollbeam.io.stores.secrets import without_secrets
+from rollbeam.io.storage.location import Location
+from rollbeam.io.storage.secrets import without_secrets
 from tests.support import servers
 
 PLANTED = "pl4nted/Cr3dential+x"

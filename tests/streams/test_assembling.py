@@ -14,9 +14,9 @@ import rollbeam as rb
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.nests import map_nest
 from rollbeam.errors import StorageError
-from rollbeam.io.events import assembly
-from rollbeam.io.storage import Location
-from rollbeam.io.verify import verify
+from rollbeam.io.dataset.maintenance import verify
+from rollbeam.io.steps.events import assembly
+from rollbeam.io.storage.location import Location
 from tests.streams.running import (
     DAY,
     as_json,

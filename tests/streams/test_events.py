@@ -16,15 +16,14 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.acting.environments import EnvMaker
+from rollbeam.episodes.gather import StepSet
 from rollbeam.episodes.infos import decode_info
-from rollbeam.episodes.runs import StepSet
 from rollbeam.episodes.transitions import to_transitions
-from rollbeam.io.events import assembly
-from rollbeam.io.events.assembly import Arrival, Assembly, AssemblyState
-from rollbeam.io.events.columns import StepEvent
-from rollbeam.io.events.dead_letters import DeadLetter
-from rollbeam.io.events.settling import EventReader
-from rollbeam.io.storage import Location
+from rollbeam.io.steps.events import assembly
+from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
+from rollbeam.io.steps.events.columns import EventReader, StepEvent
+from rollbeam.io.steps.events.wire import DeadLetter
+from rollbeam.io.storage.location import Location
 from tests.streams.running import event
 from tests.support import datasets
 from tests.support.cli import stored_rows

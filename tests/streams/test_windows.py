@@ -15,10 +15,10 @@ from rollbeam.episodes.batch import concat
 from rollbeam.evaluation import windows
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.transforms import evaluate_windows
-from rollbeam.transforms.stream_job import StreamJob
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.storage.location import Location
+from rollbeam.transforms.streaming import evaluate as evaluate_windows
+from rollbeam.transforms.streaming.job import StreamJob
 from tests.streams.running import dead_letters, episode, event, pipeline, run, stored_steps, stream
 from tests.support import datasets
 from tests.support.cli import PROJECT, stored_rows

@@ -13,11 +13,10 @@ from apache_beam.runners.direct.clock import TestClock as Clock
 
 import rollbeam as rb
 from rollbeam.errors import StorageError
-from rollbeam.io.commit import Committer
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
-from rollbeam.io.verify import verify
-from rollbeam.transforms import write_stream
+from rollbeam.io.dataset.maintenance import verify
+from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.storage.location import Location
+from rollbeam.transforms.streaming import write as write_stream
 from tests.streams.running import run, stored_steps
 from tests.support import datasets
 from tests.support.cli import data_files

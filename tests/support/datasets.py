@@ -3,11 +3,10 @@
 import numpy as np
 
 from rollbeam.episodes.batch import Ending, build_episodes
-from rollbeam.io.commit import Committer
-from rollbeam.io.destination import open_destination
-from rollbeam.io.storage import Location
-from rollbeam.io.write_options import WriteOptions
-from rollbeam.io.writer import StagingWriter
+from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.writer import StagingWriter
+from rollbeam.io.storage.location import Location
 
 
 def episodes(lengths, prefix="e", ending=Ending.TERMINATED, width=2, **changes):

@@ -3,8 +3,8 @@
 import numpy as np
 from gymnasium import spaces
 
-from rollbeam.acting.actor import Actor
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.env_loop import Actor
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Ending, build_episodes
 from rollbeam.episodes.gym_spaces import from_gymnasium
 

@@ -1,8 +1,7 @@
 """Planning and playing a whole rollout without Beam."""
 
-from rollbeam.acting.policy_spec import PolicySpec
-from rollbeam.acting.rollout import RolloutWorker
-from rollbeam.acting.work import RolloutOptions, plan_rollout
+from rollbeam.acting.policies.spec import PolicySpec
+from rollbeam.acting.rollout import RolloutOptions, RolloutWorker, plan_rollout
 
 ENVS = "tests.support.envs"
 MODES = ["NextStep", "SameStep", "Disabled"]

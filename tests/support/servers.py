@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 
-from rollbeam.io import retry
-from rollbeam.io.storage import Location
+from rollbeam.io.storage import retry
+from rollbeam.io.storage.location import Location
 from tests.support.proxy import HOST, GcsUpstream, Proxy, Upstream
 
 # Set before any cloud client is imported, so that none of them asks a metadata address.

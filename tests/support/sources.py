@@ -10,11 +10,10 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import worded
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.listing import source_roots
-from rollbeam.io.records import LogState
-from rollbeam.io.sources import SourceReader
+from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.discovery import source_roots
+from rollbeam.io.sources.planning import SourceReader
 
 
 class Read(NamedTuple):

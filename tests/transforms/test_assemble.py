@@ -20,10 +20,9 @@ from hypothesis import strategies as st
 
 import rollbeam as rb
 from rollbeam.episodes.batch import BATCH_BYTES
-from rollbeam.io.formats.contract import Notes
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables import elements
-from rollbeam.io.formats.tables.chunks import Chunker, merge_places
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.steps import unordered
+from rollbeam.io.steps.records import Chunker, merge_places
 from tests.support.cli import stored_rows
 from tests.support.replay import table_of
 from tests.support.sources import read_source
@@ -45,13 +44,13 @@ def assembled(bundles, **options):
         chunker = Chunker(options.mapping)
         chunks += [chunk for element in bundle for chunk in chunker.add(element)]
         chunks += chunker.flush()
-    roles = elements.roles_of(merge_places(chunk.places for chunk in chunks), options)
-    census = elements.merge_censuses(elements.take_census(chunk, roles) for chunk in chunks)
-    plan = pickle.loads(pickle.dumps(elements.make_plan(roles, census, options, notes)))
+    roles = unordered.roles_of(merge_places(chunk.places for chunk in chunks), options)
+    census = unordered.merge_censuses(unordered.take_census(chunk, roles) for chunk in chunks)
+    plan = pickle.loads(pickle.dumps(unordered.make_plan(roles, census, options, notes)))
     for chunk in chunks:
-        for share, part in elements.deal(chunk, plan, notes):
+        for share, part in unordered.deal(chunk, plan, notes):
             shares.setdefault(share, []).append(part)
-    batches = [batch for parts in shares.values() for batch in elements.assemble(parts, plan, notes)]
+    batches = [batch for parts in shares.values() for batch in unordered.assemble(parts, plan, notes)]
     assert len({(batch.steps.schema, batch.spec.encoded) for batch in batches}) == 1
     return batches
 
@@ -99,7 +98,7 @@ MAPPING = {"eps_id": "game", "obs": "x_*"}
 
 @both_engines
 def test_shuffled_steps_give_the_rows_that_convert_gives(cli, tmp_path, monkeypatch, runner):
-    monkeypatch.setattr(elements, "SHARE_BYTES", 500)
+    monkeypatch.setattr(unordered, "SHARE_BYTES", 500)
     steps, source = log(), tmp_path / "steps.jsonl"
     source.write_text("".join(json.dumps(step) + "\n" for step in steps))
     cli("convert", source, tmp_path / "file", "--map", "eps_id=game", "--map", "obs=x_*", "--time-limit", 4)
@@ -275,7 +274,7 @@ def test_gaps_stay_gaps():
 
 @pytest.mark.parametrize("more", [{}, {"done": True}])
 def test_equal_rows_of_a_bandit_log_are_separate_episodes(monkeypatch, more):
-    monkeypatch.setattr(elements, "SHARE_BYTES", 100)
+    monkeypatch.setattr(unordered, "SHARE_BYTES", 100)
     batches = assembled([[{"item_id": 3, "click": 1, "propensity_score": 0.5, **more}] * 10] * 2)
     rows = table_of(batches).to_pydict()
     assert len(batches) > 1 and all(batch.whole.all() for batch in batches)

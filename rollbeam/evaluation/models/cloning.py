@@ -9,23 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollbeam.acting.foreign.torch_runtime import inference
+from rollbeam.acting.policies.torch_modules import inference
 from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError
-from rollbeam.evaluation.models.behaviour_records import BehaviourRecords, behaviour_records
-from rollbeam.evaluation.models.choices import nested, tensors_of
-from rollbeam.evaluation.models.minibatches import batch_rows, minibatches, reproducibly, slices
-from rollbeam.evaluation.models.records import observations
-from rollbeam.evaluation.models.spool import Reservoir
+from rollbeam.evaluation.models.optimisation import batch_rows, minibatches, reproducibly, slices
+from rollbeam.evaluation.models.records import BehaviourRecords, behaviour_records, observations
+from rollbeam.evaluation.models.reservoir import Reservoir
 from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch
-from rollbeam.learning.actions import ActionDistribution, ActionLayout
+from rollbeam.evaluation.models.target_actions import nested, tensors_of
 from rollbeam.learning.features import Features
-from rollbeam.learning.networks import Encoder, mlp
-from rollbeam.learning.optimiser import descend
-from rollbeam.learning.schedules import Schedule
-from rollbeam.learning.target_network import TargetNetwork
+from rollbeam.learning.networks import ActionDistribution, ActionLayout, Encoder, TargetNetwork, descend, mlp
+from rollbeam.learning.settings import Schedule
 
 _HIDDEN, _LEARNING_RATE = 64, 3e-3
 _MOST_UPDATES, _ROUND, _PATIENCE = 4000, 25, 10

@@ -1,21 +1,24 @@
-"""Sufficient statistics of discrete logs: how often each transition came, and what it paid."""
+"""Counts of a discrete log's transitions and actions, and the logging policy that they give when smoothed."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from rollbeam.acting.space_leaves import flat, is_continuous, is_declared, split, value_counts
 from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array, Nest
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
-from rollbeam.episodes.spec import Spec
 from rollbeam.errors import UsageError, option
-from rollbeam.evaluation.models.steps import TransitionBatch
+from rollbeam.evaluation.models.steps import FOLDS, TransitionBatch
 
 # Past this many pairs of state and action, logs seldom fill a table.
 _MOST_DECLARED_PAIRS = 100_000
 _MOST_TRANSITIONS, _MOST_BYTES = 1_000_000, 96 << 20
 _MERGE_ROWS = 1 << 17
+# Krichevsky and Trofimov's estimator: half a visit for every action.
+_PRIOR_VISITS = 0.5
 
 
 def declared_size(space: Space) -> int | None:
@@ -117,3 +120,33 @@ def _summed(rows: dict[str, Array]) -> dict[str, Array]:
 
 def use_a_network() -> str:
     return f"Fit a neural value model, or declare the spaces with {option('spaces', 'ENV')}."
+
+
+class CountedBehaviour:
+    def __init__(self, counts: Counts) -> None:
+        table, self._spec = counts.table(), counts.spec
+        self._actions = max(declared_size(self._spec.action) or 1, len(np.unique(table["action"])))
+        folds, states, actions = table["fold"], table["state"], table["action"]
+        self._states = _Visits(combined(folds, states), table["count"])
+        self._pairs = _Visits(combined(folds, states, actions), table["count"])
+        nll = -np.average(self._logp(folds, states, actions), weights=table["count"])
+        self.report: dict[str, Any] = {"kind": "tabular", "nll": float(nll)}
+
+    def logp(self, steps: TransitionBatch) -> Array:
+        states = codes_of(steps.episodes.obs, self._spec.observation)
+        return self._logp(steps.folds, states, codes_of(steps.episodes.actions, self._spec.action))
+
+    def _logp(self, folds: Array, states: Array, actions: Array) -> Array:
+        other = len(FOLDS) - 1 - folds
+        taken = self._pairs.of(combined(other, states, actions)) + _PRIOR_VISITS
+        visits = self._states.of(combined(other, states)) + _PRIOR_VISITS * self._actions
+        return np.asarray(np.log(taken / visits))
+
+
+class _Visits:
+    def __init__(self, codes: Array, counts: Array) -> None:
+        self._codes, inverse = np.unique(codes, return_inverse=True)
+        self._counts = np.append(np.bincount(inverse, counts), 0.0)
+
+    def of(self, codes: Array) -> Array:
+        return np.asarray(self._counts[places_in(self._codes, codes)])

@@ -8,22 +8,19 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rollbeam.acting.policy import Policy
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.base import Policy
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Text, leaf_spaces, same_values
-from rollbeam.episodes.spec import Spec
 from rollbeam.errors import DataError, UsageError, require
-from rollbeam.evaluation.models.behaviour_records import BehaviourRecords
-from rollbeam.evaluation.models.choices import ChoiceForm, reading_of
-from rollbeam.evaluation.models.counted_behaviour import CountedBehaviour
-from rollbeam.evaluation.models.counts import Counts, suits_a_table
-from rollbeam.evaluation.models.options import FitOptions, ModelValues
-from rollbeam.evaluation.models.steps import Timeline, TransitionBatch, in_sequence
+from rollbeam.evaluation.models.counts import CountedBehaviour, Counts, suits_a_table
+from rollbeam.evaluation.models.records import BehaviourRecords, ValueRecords, first_step
+from rollbeam.evaluation.models.steps import FitOptions, ModelValues, Timeline, TransitionBatch, in_sequence
 from rollbeam.evaluation.models.tabular import CountedFolds, TabularValues
-from rollbeam.evaluation.models.value_records import ValueRecords, first_step
+from rollbeam.evaluation.models.target_actions import ChoiceForm, reading_of
 
 __all__ = ["FitOptions", "FittedModels", "ModelValues", "fit_models"]
 

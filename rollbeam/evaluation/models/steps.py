@@ -1,9 +1,10 @@
-"""Logged rows as transitions, each with a fold and a key that do not depend on how the rows came."""
+"""The options of a fit, and logged rows as the transitions that models are fitted to."""
 
 import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,28 @@ from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.ids import hash_ids, mix
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
-from rollbeam.evaluation.models.options import FitOptions
 
 FOLDS = (0, 1)
 # The bootstrap hashes ids with the same seed, and must not resample by fold.
 _SALT = 0x666F6C64
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    gamma: float
+    truncation: str  # "end" for the time-limited return, or "bootstrap" to go on past truncations.
+    seed: int
+    values: str | None  # None, "auto", "tabular" or "neural".
+    updates: int | None  # Gradient steps of a neural value model; None for the default.
+    behaviour: bool  # Clone the logging policy.
+
+
+class ModelValues(NamedTuple):
+    """A value model's outputs, as float64 with one per row."""
+
+    q: Array  # Of the logged action.
+    v: Array  # The mean of the same q under the policy, at obs.
+    v_next: Array  # The same at new_obs: 0 where the return ends, and NaN if new_obs is unknown.
 
 
 def episode_keys(ids: pa.Array, seed: int) -> Array:

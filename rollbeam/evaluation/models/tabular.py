@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollbeam.acting.policy import Policy
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.policies.base import Policy
+from rollbeam.acting.policies.scoring import score_actions
 from rollbeam.acting.space_leaves import assemble
 from rollbeam.episodes.batch import Ending, build_episodes, offsets_of, spans
 from rollbeam.episodes.ids import combined
@@ -15,8 +15,7 @@ from rollbeam.episodes.spaces import leaf_spaces
 from rollbeam.errors import UsageError
 from rollbeam.evaluation.models.checks import FoldFit, value_report
 from rollbeam.evaluation.models.counts import Counts, codes_of, places_in, use_a_network
-from rollbeam.evaluation.models.options import FitOptions, ModelValues
-from rollbeam.evaluation.models.steps import FOLDS, Timeline, TransitionBatch
+from rollbeam.evaluation.models.steps import FOLDS, FitOptions, ModelValues, Timeline, TransitionBatch
 
 _TOLERANCE = 1e-13
 _MOST_SWEEPS, _MOST_VALUES = 50_000, 8_000_000

@@ -1,4 +1,4 @@
-"""D4RL's HDF5 files: one array per column, with episodes end to end and flags on their last rows."""
+"""D4RL's HDF5 files, read and written: one array for each column, with episodes end to end."""
 
 from collections.abc import Iterator
 
@@ -7,25 +7,98 @@ import numpy as np
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes
 from rollbeam.episodes.columns import encode, same_bytes
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
-from rollbeam.episodes.spec import RESERVED_COLUMNS
-from rollbeam.errors import DataError, option
-from rollbeam.io.exports.d4rl import D4rlWriter
+from rollbeam.episodes.schema import RESERVED_COLUMNS, Spec
+from rollbeam.episodes.spaces import Tensor
+from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.export.writer import ExportContents, ExportFiles, ExportOptions, Writer, lacks_value
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import Notes, Part, Source, Survey, Task, content_hash, located
-from rollbeam.io.formats.flat_format import FlatFormat, FlatSurvey
-from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
-from rollbeam.io.formats.info_columns import infos_column
+from rollbeam.io.formats.flat import FlatFormat, FlatSurvey, infos_column
+from rollbeam.io.formats.hdf5 import Group, Hdf5Array, Hdf5File, import_h5py, info_columns, open_hdf5, per_row
 from rollbeam.io.formats.isolation import isolated
-from rollbeam.io.formats.names import some
-from rollbeam.io.formats.options import ReadOptions
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
-from rollbeam.io.storage import Location
+from rollbeam.io.sources.contract import (
+    Notes,
+    Part,
+    ReadOptions,
+    Source,
+    Survey,
+    Task,
+    content_hash,
+    located,
+    some,
+)
+from rollbeam.io.storage.location import Location
 
 _REQUIRED = ("observations", "actions")
 _NUMBERS = ("rewards", "terminals", "timeouts")
 _STANDARD = (*_REQUIRED, *_NUMBERS, "next_observations")
 _LOG_PROBS = "action_log_probs"
 _LARGEST_TASK_BYTES = 512 << 20
+
+
+class D4rlWriter(Writer):
+    suffixes = (".hdf5", ".h5")
+
+    def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
+        super().__init__(options, contents, output)
+        self._infos = info_columns(self)
+        if "action_logp" in self._infos and "action_log_probs" not in self._infos:
+            self._infos["action_log_probs"] = self._infos.pop("action_logp")
+        self._has_next = True
+        self._ended_twice = 0
+        self._file = Hdf5File(self.name, output.new_path())
+
+    @classmethod
+    def check_installed(cls) -> None:
+        import_h5py(cls.name)
+
+    @classmethod
+    def check_spec(cls, spec: Spec) -> None:
+        for name in ("obs", "actions"):
+            if not isinstance(spec.spaces[name], Tensor):
+                raise UsageError(
+                    f"{name} is {spec.spaces[name]}, but d4rl holds one array of numbers for it",
+                    "Export to minari instead, or flatten the space.",
+                )
+
+    def write(self, batch: Episodes) -> None:
+        endings = np.zeros(batch.num_steps, np.uint8)
+        endings[batch.offsets[1:] - 1] = batch.endings
+        self._ended_twice += int((batch.endings == Ending.BOTH).sum())
+        arrays = {
+            "observations": batch.obs,
+            "actions": batch.actions,
+            "rewards": batch.rewards,
+            "terminals": (endings == Ending.TERMINATED) | (endings == Ending.BOTH),
+            "timeouts": endings == Ending.TRUNCATED,
+        }
+        if self._has_next and lacks_value(batch.steps["new_obs"]).any():
+            self._has_next = False
+            self._file.root.pop("next_observations", None)
+            self.warn(
+                "Some steps have no next observation, so next_observations is left out. Readers take the "
+                "following row in its place, which after an episode's last step belongs to another episode."
+            )
+        if self._has_next:
+            arrays["next_observations"] = batch.new_obs
+        if self._infos:
+            arrays["infos"] = {name: extra.values(batch) for name, extra in self._infos.items()}
+        for name, values in arrays.items():
+            self._file.append(self._file.root, name, values)
+
+    def finish(self) -> Json:
+        if self._ended_twice:
+            self.totals.truncated -= self._ended_twice
+            self.warn(
+                f"{self._ended_twice:,} of the episodes were both terminated and truncated. They are marked "
+                "as terminal only, since d3rlpy refuses a row with both flags."
+            )
+        self.output.add_data(self._file.finish(), "dataset.hdf5")
+        return {}
+
+    def close(self) -> None:
+        self._file.close()
 
 
 class D4rl(FlatFormat):

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from rollbeam.errors import DataError, RollbeamError, wording
-from rollbeam.io.formats.contract import Notes
+from rollbeam.io.sources.contract import Notes
 
 # Processor time without progress. Waiting for a slow store or a busy machine does not count.
 STALL_SECONDS = 10.0

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort, Source, open_source
-from rollbeam.io.parquet import reading
-from rollbeam.io.storage import Entry, Location
+from rollbeam.io.dataset.data_file import reading
+from rollbeam.io.sources.contract import CutShort, Source, open_source
+from rollbeam.io.storage.location import Entry, Location
 
 _MAGIC = b"PAR1"
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from xopen import xopen
 
 from rollbeam.errors import DataError, RollbeamError, describe, option
-from rollbeam.io.formats.contract import CutShort, open_source
-from rollbeam.io.storage import Location
+from rollbeam.io.sources.contract import CutShort, open_source
+from rollbeam.io.storage.location import Location
 
 BLOCK_BYTES = 4 << 20
 # A record is held several times over while it is parsed. An Atari frame stack as JSON is 0.1 MB.

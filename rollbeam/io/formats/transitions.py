@@ -7,29 +7,27 @@ from typing import NamedTuple
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.schema import RowSchema
-from rollbeam.episodes.selection.predicate import Where
-from rollbeam.episodes.spec import OutcomeFilter
-from rollbeam.io.committed import open_log
-from rollbeam.io.formats.contract import (
+from rollbeam.episodes.expressions.predicate import Where
+from rollbeam.episodes.schema import OutcomeFilter, RowSchema
+from rollbeam.io.dataset.data_file import FOOTER_KEY, DataFile
+from rollbeam.io.dataset.ids import clashing, id_prefix
+from rollbeam.io.dataset.log import DATA, CommitLog, holds_dataset, open_log
+from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.dataset.scan import Scan, SelectedFile, select_files
+from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
+from rollbeam.io.sources.contract import (
     Format,
     History,
     Notes,
     Part,
+    ReadOptions,
     Source,
     Survey,
     Task,
     content_hash,
     open_source,
 )
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
-from rollbeam.io.log import DATA, CommitLog, holds_dataset
-from rollbeam.io.mixing import clashing, id_prefix
-from rollbeam.io.parquet import FOOTER_KEY, DataFile
-from rollbeam.io.records import LogState
-from rollbeam.io.scanning import Scan, SelectedFile, select_files
-from rollbeam.io.storage import Entry, Location
+from rollbeam.io.storage.location import Entry, Location
 
 _TASK_STEPS = 1_000_000
 _TASK_BYTES = 32 << 20

@@ -20,8 +20,8 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils import interactive_utils
 
 from rollbeam.errors import RollbeamError, Wording, worded, wording
-from rollbeam.io.retry import retries_so_far
-from rollbeam.io.writer import Receipt, StagingWriter
+from rollbeam.io.dataset.writer import Receipt, StagingWriter
+from rollbeam.io.storage.retry import retries_so_far
 from rollbeam.pipelines.job import Job, Monitor, Phase, State, Worker
 
 METRICS_NAMESPACE = "rollbeam"

@@ -19,7 +19,7 @@ from apache_beam.pipeline import AppliedPTransform, PipelineVisitor
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.errors import RollbeamError, UsageError, describe, option, require
-from rollbeam.io.records import Json
+from rollbeam.io.dataset.metadata import Json
 from rollbeam.pipelines.executors.beam import Spread, Wiring, run_phases
 from rollbeam.pipelines.job import Job
 from rollbeam.report.console import Progress

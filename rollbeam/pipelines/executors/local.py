@@ -16,8 +16,8 @@ from typing import Any, Self
 import cloudpickle
 
 from rollbeam.errors import RollbeamError, Wording, worded, wording
-from rollbeam.io.processes import Spawner, exit_with_parent
-from rollbeam.io.records import Json
+from rollbeam.io.concurrency import Spawner, exit_with_parent
+from rollbeam.io.dataset.metadata import Json
 from rollbeam.pipelines.job import Job, Monitor, Phase, State
 from rollbeam.report.console import Progress
 

@@ -1,7 +1,7 @@
 """Results as HTML pages that stand alone. The modules below need the `report` extra; this one does not."""
 
 from rollbeam.errors import UsageError, option, require
-from rollbeam.io.storage import Location, StorageOptions
+from rollbeam.io.storage.location import Location, StorageOptions
 
 
 def report_location(path: str, storage_options: StorageOptions) -> Location:

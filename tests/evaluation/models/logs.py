@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Ending, build_episodes
 from rollbeam.episodes.spaces import Discrete, make_box
 from rollbeam.evaluation.models.fitting import FitOptions, fit_models

@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.spaces import DictOf, Discrete
 from rollbeam.errors import DataError
-from rollbeam.evaluation.models import cloning, records, spool
+from rollbeam.evaluation.models import cloning, records, reservoir
 from rollbeam.evaluation.models.fitting import fit_models
 from rollbeam.evaluation.models.steps import episode_keys, folds_of
 from tests.evaluation.models.logs import (
@@ -150,7 +150,7 @@ def test_a_bad_observation_is_placed():
 
 def test_order_and_the_other_fold_change_nothing(monkeypatch):
     monkeypatch.setattr(records, "_MOST_ROWS", 200)  # So that most rows are left out of the sample.
-    monkeypatch.setattr(spool, "CHUNK_BYTES", 4000)
+    monkeypatch.setattr(reservoir, "CHUNK_BYTES", 4000)
     monkeypatch.setattr(cloning, "_MOST_UPDATES", 25)
     logs, policy = drift_logs(300), linear_policy(-0.3, 0.4)
     own = np.repeat(folds_of(episode_keys(logs.id_column, 0)), logs.lengths) == 0

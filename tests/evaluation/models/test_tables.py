@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from rollbeam.acting.policy_spec import PolicySpec
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes import gather
 from rollbeam.episodes.batch import Ending, concat
 from rollbeam.errors import DataError, StorageError, UsageError
-from rollbeam.evaluation.models import counts, spool, tabular
+from rollbeam.evaluation.models import counts, reservoir, tabular
 from rollbeam.evaluation.models.fitting import fit_models
-from rollbeam.evaluation.models.keyed_random import KeyedRandom
 from rollbeam.evaluation.models.steps import episode_keys, folds_of
+from rollbeam.evaluation.models.target_actions import KeyedRandom
 from tests.evaluation.models.logs import (
     direct,
     drift_logs,
@@ -210,11 +210,11 @@ direct(logs, policy, values="neural")
 
 @pytest.mark.parametrize("width", [1, 400])
 def test_a_spool_keeps_the_lowest_keys_in_order(monkeypatch, width):
-    monkeypatch.setattr(spool, "CHUNK_BYTES", 700 * width)
+    monkeypatch.setattr(reservoir, "CHUNK_BYTES", 700 * width)
     records = np.zeros(3000, [("key", np.uint64, (width,))])
     keys = np.random.default_rng(0).integers(2**64, size=3000, dtype=np.uint64)
     records["key"] = keys[:, None]
-    kept = spool.Reservoir(records.dtype, 200)
+    kept = reservoir.Reservoir(records.dtype, 200)
     for rows in np.array_split(np.arange(3000), 50):
         wanted = rows[kept.wants(keys[rows])]
         kept.add(keys[wanted], records[wanted])
@@ -225,9 +225,9 @@ def test_a_spool_keeps_the_lowest_keys_in_order(monkeypatch, width):
 
 
 def test_a_spool_that_cannot_be_written_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool.tempfile, "tempdir", str(tmp_path / "gone"))
+    monkeypatch.setattr(reservoir.tempfile, "tempdir", str(tmp_path / "gone"))
     with pytest.raises(StorageError, match="TMPDIR"):
-        spool.Reservoir(np.dtype([("x", float)]), 1)
+        reservoir.Reservoir(np.dtype([("x", float)]), 1)
 
 
 @pytest.mark.parametrize("draw", [0, 1])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from rollbeam.acting.scoring import score_actions
+from rollbeam.acting.policies.scoring import score_actions
 from rollbeam.errors import RollbeamError
 from tests.support.cli import stored_rows
 from tests.support.rollouts import plan, play

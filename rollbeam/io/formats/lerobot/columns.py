@@ -1,25 +1,84 @@
-"""What each feature of a data file holds, and its values in our own encoding."""
+"""Which of a LeRobot data file's features become which columns, and reading their values."""
 
 import contextlib
+import fnmatch
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.columns import encode, is_known
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Tensor, Text
-from rollbeam.io.formats.arrow_types import is_number
+from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, row_bytes
+from rollbeam.errors import DataError, UsageError, mapped, option
 from rollbeam.io.formats.images import ImageError, decode_images
 from rollbeam.io.formats.lerobot.metadata import Feature
-from rollbeam.io.formats.lerobot.rows import RowError
+from rollbeam.io.sources.contract import ReadOptions, free_name, is_number, some
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"
+TASK_INDEX = "task_index"
+_MAPPABLE = ("obs", "actions", "rewards")
+
+
+class RowCursor:
+    """Gives ranges of rows, each after the one before. Row groups that none touches are not read."""
+
+    def __init__(self, file: pq.ParquetFile, columns: Sequence[str], batch_rows: int) -> None:
+        self._file, self._columns, self._batch_rows = file, list(columns), batch_rows
+        metadata = file.metadata
+        self._groups = offsets_of([metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)])
+        self._batches: Iterator[pa.RecordBatch] = iter(())
+        self._held: pa.RecordBatch | None = None
+        self._held_from = self._held_to = self._group_end = 0
+
+    def take(self, start: int, stop: int) -> dict[str, pa.Array]:
+        batches = []
+        while start < stop:
+            if start >= self._group_end:
+                self._enter_group(start)
+            while self._held is None or start >= self._held_to:
+                self._held = next(self._batches, None)
+                if self._held is None:
+                    raise ValueError("a row group has fewer rows than the footer says")
+                self._held_from, self._held_to = self._held_to, self._held_to + len(self._held)
+            batches.append(self._held.slice(start - self._held_from, stop - start))
+            start += len(batches[-1])
+        batch = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        batch.validate(full=True)
+        return {name: batch.column(name) for name in self._columns}
+
+    def _enter_group(self, row: int) -> None:
+        group = int(np.searchsorted(self._groups, row, "right")) - 1
+        if group >= len(self._groups) - 1:
+            raise ValueError("the file has fewer rows than the footer says")
+        self._batches = self._file.iter_batches(self._batch_rows, [group], self._columns, use_threads=False)
+        self._held, self._held_to, self._group_end = None, *map(int, self._groups[group : group + 2])
+
+
+class RowError(DataError):
+    """A bad value. `row` is its position in the column that was given."""
+
+    def __init__(self, cause: str | Exception, remedy: str = "", *, place: object = "", row: int = 0) -> None:
+        super().__init__(cause, remedy, place=place)
+        self.row = row
+
+
+def cut(offsets: Array, start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """Ranges of at most `size` rows. One ends inside an episode only if that episode is longer."""
+    while start < stop:
+        limit = min(stop, start + size)
+        boundary = int(offsets[np.searchsorted(offsets, limit, "right") - 1])
+        end = boundary if boundary > start and limit < stop else limit
+        yield start, end
+        start = end
 
 
 @dataclass(frozen=True)
@@ -145,3 +204,103 @@ def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool
     except ImageError as error:
         raise RowError(error, place=name, row=error.index) from error
     return encode(pixels, column.space, len(stored), name)
+
+
+@dataclass(frozen=True)
+class LeRobotLayout:
+    """Which features become which columns.
+
+    `columns` has every feature that is read. The other members name features, by key or by our name.
+    """
+
+    columns: Mapping[str, FeatureColumn]
+    observation: Mapping[str, str]
+    action: Mapping[str, str]
+    reward: str | None
+    extras: Mapping[str, str]
+    task_column: str
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(row_bytes(column.space) for column in self.columns.values())
+
+    @property
+    def cameras(self) -> list[str]:
+        return [name for name, column in self.columns.items() if column.kind == "video"]
+
+    def space(self, members: Mapping[str, str]) -> Space:
+        spaces = tuple((key, self.columns[name].space) for key, name in members.items())
+        return spaces[0][1] if len(spaces) == 1 else DictOf(spaces)
+
+
+def check_mapping(options: ReadOptions) -> None:
+    if unknown := [name for name in options.mapping if name not in _MAPPABLE]:
+        raise UsageError(
+            f"{mapped(unknown[0], '...')} does not apply to LeRobot", f"Map only {', '.join(_MAPPABLE)}."
+        )
+
+
+def lay_out(
+    columns: Mapping[str, FeatureColumn],
+    unread: Sequence[str],
+    options: ReadOptions,
+    warn: Callable[[str], None],
+) -> LeRobotLayout:
+    """Decide which features become which columns. `unread` are the videos that `--no-videos` leaves out."""
+    names = [*columns, *unread]
+
+    def chosen(ours: str, *usual: list[str]) -> list[str]:
+        if ours not in options.mapping:
+            return next(filter(None, ([name for name in names if _fits(name, globs)] for globs in usual)), [])
+        given = options.mapping[ours]
+        globs = [glob.strip() for glob in given.split(",")] if isinstance(given, str) else list(given)
+        for glob in globs:
+            if not any(_fits(name, [glob]) for name in names):
+                raise DataError(f"{mapped(ours, glob)} matches no feature", f"Choose from {some(names, 30)}.")
+        return [name for name in names if _fits(name, globs)]
+
+    observation = chosen("obs", ["observation", "observation.*"])
+    # Datasets made for openpi have no prefix.
+    observation = observation or [
+        name
+        for name in names
+        if name == "state" or name in unread or columns[name].kind in ("image", "video")
+    ]
+    action = chosen("actions", ["action"], ["actions"], ["action.*"], ["actions.*"])
+    for ours, found in (("obs", observation), ("actions", action)):
+        if not found:
+            raise DataError(
+                f"no feature is named as {ours} are", f"Pass {mapped(ours, 'NAME')}, from {some(names, 30)}."
+            )
+    if set(observation) <= set(unread):
+        warn(f"every observation is a video, so with {option('videos', False)} obs is an empty dict.")
+    rewards = chosen("rewards", ["next.reward"], ["reward"])
+    reward = rewards[0] if len(rewards) == 1 and rewards[0] in columns else None
+    if rewards and (reward is None or not columns[reward].is_number):
+        warn("the reward is not one number, so it is an extra column and rewards is null.")
+        reward = None
+    used, taken = {*observation, *action, reward}, set[str]()
+    extras = {free_name(name, taken): name for name in columns if name not in used}
+    extras = {
+        ours: name for ours, name in extras.items() if options.columns is None or ours in options.columns
+    }
+    used |= {*extras.values(), DONE, TERMINATED, TRUNCATED, TASK_INDEX}
+    return LeRobotLayout(
+        {name: column for name, column in columns.items() if name in used},
+        _by_key([name for name in observation if name in columns]),
+        _by_key([name for name in action if name in columns]),
+        reward,
+        extras,
+        free_name("task", taken),
+    )
+
+
+def _fits(name: str, globs: Sequence[str]) -> bool:
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def _by_key(names: list[str]) -> dict[str, str]:
+    """Features under their names less the prefix, if they all have the same one."""
+    splits = {name: name.partition(".") for name in sorted(names)}
+    shared = len({head for head, _, _ in splits.values()}) == 1 and all(rest for *_, rest in splits.values())
+    return {rest if shared else name: name for name, (_, _, rest) in splits.items()}

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import CutShort, Part
-from rollbeam.io.formats.manifests import interpreting, read_json, read_manifest
-from rollbeam.io.formats.names import some
+from rollbeam.io.formats.manifests import PathTemplate, interpreting, read_json, read_manifest
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.path_templates import PathTemplate
 from rollbeam.io.limits import MAX_AXES
-from rollbeam.io.storage import Entry, Location
+from rollbeam.io.sources.contract import CutShort, Part, some
+from rollbeam.io.storage.location import Entry, Location
 
 INFO = "meta/info.json"
 _V2_FIELDS = ("episode_chunk", "episode_index")

@@ -11,10 +11,10 @@ import numpy as np
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, RollbeamError, describe, option, require
-from rollbeam.io.formats.contract import CutShort, open_source
 from rollbeam.io.formats.images import MAX_PIXELS
 from rollbeam.io.formats.lerobot.metadata import Clip
-from rollbeam.io.storage import Entry
+from rollbeam.io.sources.contract import CutShort, open_source
+from rollbeam.io.storage.location import Entry
 
 # The container is fixed, so nothing is taken for a playlist, and it may open no file of its own.
 _OPTIONS = {"enable_drefs": "0", "protocol_whitelist": "none", "max_pixels": str(MAX_PIXELS)}

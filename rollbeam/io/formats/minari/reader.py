@@ -12,13 +12,20 @@ from dataclasses import dataclass, replace
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
 from rollbeam.episodes.spaces import Space, row_bytes
 from rollbeam.errors import DataError
-from rollbeam.io.exports.minari import MinariWriter
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.contract import (
+from rollbeam.io.formats.hdf5 import Group, open_hdf5
+from rollbeam.io.formats.isolation import isolated, made_progress
+from rollbeam.io.formats.minari import steps
+from rollbeam.io.formats.minari import steps as metadata
+from rollbeam.io.formats.minari import storages as arrow_storage
+from rollbeam.io.formats.minari import storages as hdf5_storage
+from rollbeam.io.formats.minari.writer import MinariWriter
+from rollbeam.io.sources.contract import (
     Format,
     History,
     Notes,
     Part,
+    ReadOptions,
     Source,
     Survey,
     Task,
@@ -26,12 +33,8 @@ from rollbeam.io.formats.contract import (
     located,
     open_source,
 )
-from rollbeam.io.formats.folders import partition
-from rollbeam.io.formats.hdf5 import Group, open_hdf5
-from rollbeam.io.formats.isolation import isolated, made_progress
-from rollbeam.io.formats.minari import arrow_storage, hdf5_storage, metadata, steps
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.storage import Entry, Location
+from rollbeam.io.sources.discovery import partition
+from rollbeam.io.storage.location import Entry, Location
 
 _TABLE = re.compile(r"/[0-9]{1,18}/part-[0-9]+\.(arrow|parquet)$")
 _TASK_EPISODES = 500

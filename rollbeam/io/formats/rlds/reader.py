@@ -1,13 +1,23 @@
-"""The `rlds` format."""
+"""The `rlds` format's reader: finding the shards, and reading their TFRecord records as episodes."""
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+import struct
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import IO, Any
 
-from rollbeam.episodes.batch import BATCH_BYTES, Episodes
-from rollbeam.errors import DataError
-from rollbeam.io.formats.contract import (
+import numpy as np
+
+from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError, require
+from rollbeam.io.formats.manifests import PathTemplate, datasets_in, interpreting, read_json
+from rollbeam.io.formats.rlds.features import Example, RldsLayout, lay_out, parse_features
+from rollbeam.io.formats.rlds.steps import Piece, RldsEpisode, batch_of
+from rollbeam.io.limits import MAX_CELL_BYTES, check_size
+from rollbeam.io.sources.contract import (
     CutShort,
     Format,
     History,
@@ -18,18 +28,151 @@ from rollbeam.io.formats.contract import (
     Task,
     located,
     open_source,
+    some,
 )
-from rollbeam.io.formats.manifests import datasets_in
-from rollbeam.io.formats.rlds.example import Example
-from rollbeam.io.formats.rlds.final_observations import FinalObservations
-from rollbeam.io.formats.rlds.records import RecordReader
-from rollbeam.io.formats.rlds.shards import FEATURES, INFO, Shard, find_shards, is_shard_name
-from rollbeam.io.formats.rlds.steps import Piece, RldsEpisode, batch_of
+from rollbeam.io.storage.location import Entry, Location
 
+# A record is held twice while it is parsed.
+MAX_RECORD_BYTES = MAX_CELL_BYTES
+_HEADER = struct.Struct("<QI")
+_CHECKSUM_BYTES = 4
+FEATURES, INFO = "features.json", "dataset_info.json"
+_USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_FIELDS = ("DATASET", "SPLIT", "FILEFORMAT", "SHARD_INDEX", "NUM_SHARDS", "SHARD_X_OF_Y")
+_SHARD_NAME = re.compile(r"\.tfrecords?(?:-([0-9]{1,18})(?:-of-[0-9]+)?)?$")
 # A task ends at the first of these: bytes as stored, bytes once decoded, and records.
 _TASK_BYTES = 64 << 20
 _TASK_DECODED_BYTES = 256 << 20
 _TASK_RECORDS = 5_000
+
+
+class RecordReader:
+    """Reads records in order. `next` raises for damage that hides where the following record starts."""
+
+    def __init__(self, opened: IO[bytes]) -> None:
+        self._opened = opened
+        self._crc = require("google_crc32c", extra="formats", purpose="Reading RLDS").value
+
+    def next(self, place: str) -> tuple[bytes, int] | None:
+        """The data and its stored checksum, or None at the end of the file."""
+        header = self._opened.read(_HEADER.size)
+        if not header:
+            return None
+        if len(header) == _HEADER.size:
+            length, checksum = _HEADER.unpack(header)
+            if checksum != self._masked(header[:8]):
+                remedy = "Unzip the file." if header.startswith(b"\x1f\x8b\x08") else "Restore the file."
+                raise DataError("the length fails its checksum, so this is no TFRecord", remedy, place=place)
+            check_size(length, MAX_RECORD_BYTES, f"{place}: the record", "Store shorter episodes.")
+            data, footer = self._opened.read(length), self._opened.read(_CHECKSUM_BYTES)
+            if len(footer) == _CHECKSUM_BYTES:
+                return data, int.from_bytes(footer, "little")
+        raise CutShort("the file is cut short inside this record", "Restore it or remove it.", place=place)
+
+    def check(self, data: bytes, checksum: int) -> None:
+        if checksum != self._masked(data):
+            raise DataError("the record fails its checksum", "Restore the file.")
+
+    def _masked(self, data: bytes) -> int:
+        crc: int = self._crc(data)
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One TFRecord file of a dataset.
+
+    `position` tells it from an identical shard of its dataset. `records` is what the metadata says.
+    """
+
+    folder: Location
+    layout: RldsLayout
+    warnings: tuple[str, ...]
+    split: str | None
+    position: str
+    records: int | None
+
+
+def is_shard_name(name: str) -> bool:
+    return _SHARD_NAME.search(name) is not None
+
+
+def find_shards(folder: Location, files: Mapping[str, Entry], columns: Container[str] | None) -> list[Part]:
+    document = read_json(files[FEATURES])
+    with interpreting(files[FEATURES].location):
+        layout = lay_out(parse_features(document), columns)
+    listed: dict[str, tuple[str | None, str, int | None]] = {}
+    if INFO in files:
+        document = read_json(files[INFO])
+        with interpreting(files[INFO].location):
+            listed = dict(_listed(document))
+    warnings = list(layout.warnings)
+    if absent := [name for name in listed if name not in files]:
+        warnings.append(f"{INFO} lists shards that are absent, and so were not read: {some(absent)}.")
+    unlisted = {name: _from_name(name) for name in files if is_shard_name(name) and name not in listed}
+    if unlisted and listed:
+        warnings.append(f"shards that {INFO} does not list were read too: {some(list(unlisted))}.")
+    shards = listed | unlisted
+    return [
+        Part((entry,), Shard(folder, layout, tuple(warnings), *shards[name]))
+        for name, entry in files.items()
+        if name in shards
+    ]
+
+
+def _listed(info: Any) -> Iterator[tuple[str, tuple[str, str, int]]]:
+    if (kind := info.get("fileFormat") or "tfrecord") != "tfrecord":
+        raise DataError(
+            f"the shards are {kind!r} files, and only TFRecord is read",
+            "Rewrite them with `tfds convert_format --out_file_format=tfrecord`.",
+        )
+    for split in info.get("splits", ()):
+        template = PathTemplate.parse(split.get("filepathTemplate") or _USUAL_TEMPLATE, _FIELDS)
+        name, lengths = split["name"].encode().decode(), split.get("shardLengths", ())
+        width = max(5, len(str(len(lengths))))
+        count = str(len(lengths)).zfill(width)
+        values = {"DATASET": info.get("name", ""), "SPLIT": name, "FILEFORMAT": kind, "NUM_SHARDS": count}
+        for index, length in enumerate(lengths):
+            number = str(index).zfill(width)
+            path = template.expand(values | {"SHARD_INDEX": number, "SHARD_X_OF_Y": f"{number}-of-{count}"})
+            yield path, (name, str(index), int(length))
+
+
+def _from_name(name: str) -> tuple[str | None, str, None]:
+    """The split and position that the usual template would have given this name."""
+    match = _SHARD_NAME.search(name)
+    if match is None or match[1] is None or "/" in name or "-" not in name[: match.start()]:
+        return None, name, None
+    return name[: match.start()].partition("-")[2], str(int(match[1])), None
+
+
+class FinalObservations:
+    """Watches for the two ways in which TFDS's D4RL converter makes up a final observation."""
+
+    def __init__(self, layout: RldsLayout, warn: Callable[[str], None]) -> None:
+        self._leaves = [leaf for leaf in layout.observation if leaf.dtype.startswith("float")]
+        self._warn = warn
+        self._previous: tuple[Array, Array] | None = None
+
+    def check(self, piece: Piece) -> None:
+        ends = [piece.arrays[leaf][-2:] for leaf in self._leaves if piece.arrays[leaf].dtype != object]
+        if piece.ending == Ending.OPEN or not ends:
+            return
+        before, final = np.concatenate([end.reshape(2, end[0].size) for end in ends], axis=1)
+        if np.count_nonzero(before) > 1 and not final.any():
+            self._warn("some final observations are all zeros, and may be made up. They are kept as stored.")
+        # On a grid many episodes do end in one place, but its coordinates are round.
+        elif (
+            self._previous is not None
+            and np.array_equal(final, self._previous[1])
+            and not np.array_equal(before, self._previous[0])
+            and np.count_nonzero(final != np.round(final)) > 1
+        ):
+            self._warn(
+                "different episodes end in the very same observation, which may be made up. "
+                "It is kept as stored."
+            )
+        self._previous = before, final
 
 
 @dataclass(frozen=True)

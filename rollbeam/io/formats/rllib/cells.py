@@ -1,29 +1,139 @@
-"""Many pickled cells as one nest of arrays.
+"""Decoding RLlib's packed cells, which are base64 of an LZ4 frame of a pickle, many at a time.
+
+There is no form without LZ4. Where that library is missing, RLlib stores the array itself.
+
+Only sound cells in the form that RLlib writes are taken. `packed.decompress` reads the others, or says what
+is wrong with them.
 
 Pickles of like values differ only in the arrays' bytes. So one is parsed, and those that equal it
 everywhere else are read by slicing.
 """
 
+import binascii
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import lz4.frame
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.coerce import cast
 from rollbeam.episodes.nests import Array, Nest
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
-from rollbeam.io.formats.rllib import packed
-from rollbeam.io.formats.rllib.packed_batches import decompress_all, offsets_and_bytes
-from rollbeam.io.formats.rllib.pickles import Stored, locate_arrays
+from rollbeam.io.formats.rllib.pickles import RESTORE, Stored, load_arrays, locate_arrays
 
+# The frame's magic number and version, in base64.
+PATTERN = "^BCJNG[E-H]"
+_HIGHEST_LZ4_RATIO = 256
+_MAGIC = 0x184D2204
+# Version 1 with the content's size, and no checksums or dictionary.
+_FLAGS, _INDEPENDENT_BLOCKS = 0x68, 0x20
+_FLAGS_AT, _SIZE_AT, _FIRST_BLOCK_AT = 4, 6, 15
+_SMALLEST_BLOCK_SIZE = 64 << 10
+_SHORTEST_CELL = 32
+# Decoding takes several times this in memory. Cells so large gain nothing from being read together.
+_MOST_TEXT_BYTES = 8 << 20
 # Pickles are handled this many bytes at a time, which fits a processor's cache.
 _BLOCK_BYTES = 1 << 20
 # Each comparison reads the whole block, so cells that all differ are soon just parsed.
 _COMPARISONS_PER_BLOCK = 16
 _SAME_FORM = "Every row of a column needs the same form: pad the values, or convert such rows separately."
+
+
+def is_packed(cell: object) -> bool:
+    """Whether `cell` starts as a packed cell does. The rest may still be damaged."""
+    start = cell[:6].decode("latin1") if isinstance(cell, bytes) else cell
+    return isinstance(start, str) and re.match(PATTERN, start) is not None
+
+
+def unpack(cell: str | bytes) -> Any:
+    return load_arrays(decompress(cell))
+
+
+def decompress(cell: str | bytes) -> bytes:
+    """The pickle inside `cell`."""
+    limits.check_size(len(cell), limits.MAX_CELL_BYTES, "a packed cell")
+    try:
+        frame = binascii.a2b_base64(cell, strict_mode=True)
+    except ValueError as error:
+        raise DataError(f"the packed cell is not base64 ({describe(error)})", RESTORE) from error
+    limit = limits.MAX_DECOMPRESSED_BYTES
+    try:
+        declared = lz4.frame.get_frame_info(frame)["content_size"]
+        limits.check_size(declared, limit, "a packed cell's content")
+        room = min(declared or limit, _HIGHEST_LZ4_RATIO * len(frame)) + 1
+        content, used, ended = lz4.frame.decompress_chunk(
+            lz4.frame.create_decompression_context(), frame, room
+        )
+    except RuntimeError as error:
+        raise DataError(f"the packed cell is not a valid LZ4 frame ({describe(error)})", RESTORE) from error
+    limits.check_size(len(content), limit, "the start of a packed cell's content")
+    if not ended or used != len(frame):
+        raise DataError("the packed cell does not end where its LZ4 frame does", RESTORE)
+    return bytes(content)
+
+
+def offsets_and_bytes(cells: pa.LargeBinaryArray) -> tuple[Array, Array]:
+    """The cells end to end, and where each starts in that, without a copy."""
+    _, starts, content = cells.buffers()
+    offsets = np.frombuffer(starts, np.int64, len(cells) + 1, cells.offset * 8)
+    return offsets - offsets[0], np.frombuffer(content or b"", np.uint8)[offsets[0] : offsets[-1]]
+
+
+def decompress_all(cells: pa.LargeBinaryArray, room: int) -> pa.LargeBinaryArray | None:
+    """The pickles inside `cells`. None if any is damaged, is unusual, or needs more than `room` bytes."""
+    offsets, text = offsets_and_bytes(cells)
+    too_long = len(text) > min(2 * (room + _SHORTEST_CELL) * len(cells), _MOST_TEXT_BYTES)
+    if too_long or np.diff(offsets).min() < _SHORTEST_CELL:
+        return None
+    try:
+        frames = [
+            binascii.a2b_base64(cell, strict_mode=True) for cell in cells.to_numpy(zero_copy_only=False)
+        ]
+    except ValueError:
+        return None
+    offsets, content = offsets_and_bytes(pa.array(frames, pa.large_binary()))
+    sizes = _declared_sizes(offsets, content, room)
+    if sizes is None:
+        return None
+    # Arrow reads frames that follow each other, and LZ4 holds each to its declared size.
+    total = int(sizes.sum())
+    try:
+        with pa.CompressedInputStream(pa.BufferReader(pa.py_buffer(content)), "lz4") as stream:
+            pickles = stream.read_buffer(total + 1)
+    except (OSError, pa.ArrowException):
+        return None
+    return _cells(offsets_of(sizes), pickles) if pickles.size == total else None
+
+
+def _cells(offsets: Array, content: pa.Buffer) -> pa.LargeBinaryArray:
+    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), content])
+
+
+def _declared_sizes(offsets: Array, frames: Array, room: int) -> Array | None:
+    """The size of each frame's content, if every cell is exactly one frame of at most `room` bytes."""
+    starts, end_marks = offsets[:-1], offsets[1:] - 4
+    word_at = np.ndarray(len(frames) - 3, "<u4", frames, strides=(1,))
+    sizes: Array = word_at[starts + _SIZE_AT].astype(np.int64)
+    usual = (word_at[starts] == _MAGIC) & (frames[starts + _FLAGS_AT] | _INDEPENDENT_BLOCKS == _FLAGS)
+    usual &= (sizes > 0) & (sizes <= room) & (word_at[starts + _SIZE_AT + 4] == 0) & (word_at[end_marks] == 0)
+    if not usual.all():
+        return None
+    blocks = starts + _FIRST_BLOCK_AT
+    for _ in range(room // _SMALLEST_BLOCK_SIZE + 1):
+        lengths = word_at[blocks].astype(np.int64) & 0x7FFFFFFF  # The top bit marks a stored block.
+        blocks = blocks + 4 + lengths
+        if not lengths.all() or (blocks > end_marks).any():
+            return None
+        goes_on = blocks < end_marks
+        if not goes_on.any():
+            return sizes
+        blocks, end_marks = blocks[goes_on], end_marks[goes_on]
+    return None
 
 
 class CellError(DataError):
@@ -51,7 +161,7 @@ def check_batch_size(size: int) -> None:
 def stack_cells(cells: pa.LargeBinaryArray, *, are_packed: bool) -> Nest:
     """The values of one or more cells, stacked along a new first axis."""
     with at_row(0):
-        first = packed.decompress(cells[0].as_py()) if are_packed else cells[0].as_py()
+        first = decompress(cells[0].as_py()) if are_packed else cells[0].as_py()
         stack = _Stack(first, len(cells))
     room = min(2 * len(first), limits.MAX_DECOMPRESSED_BYTES)
     rows_per_block = max(1, _BLOCK_BYTES // len(first))
@@ -63,7 +173,7 @@ def stack_cells(cells: pa.LargeBinaryArray, *, are_packed: bool) -> Nest:
             continue
         for row, cell in enumerate(block.to_pylist(), start):
             with at_row(row):
-                stack.add(pa.array([packed.decompress(cell)], pa.large_binary()), row)
+                stack.add(pa.array([decompress(cell)], pa.large_binary()), row)
     with at_row(0):
         return stack.nest()
 

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.arrow_types import is_number
-from rollbeam.io.formats.rllib import packed
+from rollbeam.io.formats.rllib import cells as packed
 from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size, stack_cells
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
+from rollbeam.io.sources.contract import is_number
 
 __all__ = [
     "EXPORTED_MARK",

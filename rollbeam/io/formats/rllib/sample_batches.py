@@ -16,21 +16,39 @@ from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, option
-from rollbeam.io import busy
-from rollbeam.io.formats.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
-from rollbeam.io.formats.folders import partition
-from rollbeam.io.formats.numbering import EpisodeRuns
 from rollbeam.io.formats.parquet_files import first_schema
-from rollbeam.io.formats.rllib.documents import SUFFIXES, Spot, blocks, is_compressed, is_parquet, starts
-from rollbeam.io.formats.rllib.record_files import RecordFile, Surveyed, indexed_groups, record_blocks
-from rollbeam.io.formats.rllib.record_numbering import LEFT_OUT, Numbering, RunNumbers, episode_ids
-from rollbeam.io.formats.rllib.record_runs import RecordRuns
-from rollbeam.io.formats.rllib.record_types import SeenTypes, record_columns, typed_columns
-from rollbeam.io.formats.rllib.recorder import JSON_FILE
-from rollbeam.io.formats.rllib.records import JsonRecord, is_record, is_rllibs, listed
-from rollbeam.io.formats.rllib.salvage import malformed, sound_spans
-from rollbeam.io.formats.rllib.steps import Columns, Numbered, to_episodes
-from rollbeam.io.formats.rllib.stretches import TASK_FILES
+from rollbeam.io.formats.rllib.files import JSON_FILE, TASK_FILES
+from rollbeam.io.formats.rllib.json_records import (
+    SUFFIXES,
+    JsonRecord,
+    Spot,
+    blocks,
+    is_compressed,
+    is_parquet,
+    is_record,
+    is_rllibs,
+    listed,
+    starts,
+)
+from rollbeam.io.formats.rllib.json_survey import (
+    LEFT_OUT,
+    Numbering,
+    RecordFile,
+    RecordRuns,
+    RunNumbers,
+    SeenTypes,
+    Surveyed,
+    episode_ids,
+    indexed_groups,
+    record_blocks,
+    record_columns,
+    typed_columns,
+)
+from rollbeam.io.formats.rllib.steps import Columns, Numbered, malformed, sound_spans, to_episodes
+from rollbeam.io.sources import discovery as busy
+from rollbeam.io.sources.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.sources.discovery import partition
+from rollbeam.io.steps.numbering import EpisodeRuns
 
 _TASK_BYTES = 32 << 20
 # Detection looks past this many sidecars.

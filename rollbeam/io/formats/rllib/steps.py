@@ -1,9 +1,17 @@
-"""From decoded columns to Episodes, in the same way for all of RLlib's formats."""
+"""Making episodes of decoded columns for all of RLlib's formats, and finding the records that do not decode.
 
+Each level of all the steps is handled at once, so no Python code runs per step.
+"""
+
+import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +19,21 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes, offsets_of
 from rollbeam.episodes.coerce import form_of
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
-from rollbeam.episodes.spaces import Space, space_of
-from rollbeam.errors import DataError
-from rollbeam.io.formats.numbering import EpisodeRuns
+from rollbeam.episodes.spaces import DictOf, Space, TupleOf, space_of
+from rollbeam.errors import DataError, describe
+from rollbeam.io import limits
+from rollbeam.io.formats.rllib.pickles import RESTORE, checked_shape
+from rollbeam.io.msgpack_arrays import check_plain, decode_array, is_encoded_array
+from rollbeam.io.steps.numbering import EpisodeRuns
 
 FLAGS = ("terminateds", "truncateds", "dones")
 # No episode gets this far, and sums of such step numbers still fit int64.
 LAST_STEP = 1 << 48
+_NUMBERS = {bool, int, float}
+_SEQUENCES = {list, tuple}
+_ARRAY_KEYS = (b"type", b"shape", b"data")
+_T = TypeVar("_T")
+Reject = Callable[[int, DataError], None]
 
 
 @dataclass(frozen=True)
@@ -126,3 +142,191 @@ def _logarithms(probabilities: Nest | pa.Array) -> pa.Array:
         raise DataError(f"action_prob is {values[values < 0][0]}, below zero", "Correct it.")
     with np.errstate(divide="ignore", invalid="ignore"):
         return pa.array(np.log(values), mask=column.is_null().to_numpy(zero_copy_only=False))
+
+
+class Irregular(DataError):
+    """Values that arrays of one shape cannot hold."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the values are missing or differ in kind or shape. Every step needs one of the same form."
+        )
+
+
+def stack(values: Sequence[Any], space: Space | None = None, depth: int = 0) -> Nest:
+    """One or more values along a new first axis. `space` tells a tuple from a list of numbers."""
+    limits.check_nesting(depth)
+    kinds = set(map(type, values))
+    if kinds <= _NUMBERS:
+        return _numbers(values, kinds)
+    if kinds == {str}:
+        return np.array(values, object)
+    if kinds == {dict} and all(map(operator.contains, values, itertools.repeat(b"nd"))):
+        return _arrays(values)
+    if kinds == {dict}:
+        return _dicts(values, space, depth)
+    if kinds <= _SEQUENCES:
+        return _sequences(values, space, depth)
+    if dict in kinds and len(kinds) > 1:  # An environment may mix numpy's values with Python's.
+        return _in_turn(values, list(map(is_encoded_array, values)), space, depth)
+    raise Irregular
+
+
+def _in_turn(values: Sequence[Any], keys: Sequence[Any], space: Space | None, depth: int) -> Nest:
+    """Stack the values of each key apart, then put them back in order with the widest dtype."""
+    rows: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    if len(rows) == 1:
+        raise Irregular
+    parts = [stack([values[row] for row in chosen], space, depth + 1) for chosen in rows.values()]
+    if not all(isinstance(part, np.ndarray) for part in parts):
+        raise Irregular
+    return concat_nests(parts)[np.argsort(np.concatenate(list(rows.values())))]
+
+
+def _numbers(values: Sequence[Any], kinds: set[type]) -> Array:
+    for dtype in ("float64",) if float in kinds else ("int64", "uint64") if int in kinds else ("bool",):
+        try:
+            return np.array(values, dtype)
+        except OverflowError:
+            continue
+    raise Irregular
+
+
+def _dicts(values: Sequence[Any], space: Space | None, depth: int) -> Nest:
+    keys = values[0].keys()
+    if not all(map(operator.eq, map(dict.keys, values), itertools.repeat(keys))):
+        raise Irregular
+    members = dict(space.members) if isinstance(space, DictOf) else {}
+    return {
+        str(key): stack(list(map(operator.itemgetter(key), values)), members.get(str(key)), depth + 1)
+        for key in keys
+    }
+
+
+def _sequences(values: Sequence[Any], space: Space | None, depth: int) -> Nest:
+    length = len(values[0])
+    if set(map(len, values)) != {length}:
+        raise Irregular
+    declared = isinstance(space, TupleOf) and len(space.members) == length
+    if declared or not _is_tensor(values[0]):
+        members = space.members if isinstance(space, TupleOf) and declared else [None] * length
+        columns = zip(zip(*values, strict=True), members, strict=True)
+        return tuple(stack(column, member, depth + 1) for column, member in columns)
+    if not length:
+        return np.zeros((len(values), 0))
+    flat = stack(list(itertools.chain.from_iterable(values)), None, depth + 1)
+    if not isinstance(flat, np.ndarray) or flat.dtype == object or flat.ndim > limits.MAX_AXES:
+        raise Irregular
+    return flat.reshape(len(values), length, *flat.shape[1:])
+
+
+def _is_tensor(value: Sequence[Any]) -> bool:
+    """Whether `value` is numbers in lists of equal length, to any depth."""
+    while not (kinds := set(map(type, value))) <= _NUMBERS:
+        if not kinds <= _SEQUENCES or len(set(map(len, value))) > 1:
+            return False
+        value = list(itertools.chain.from_iterable(value))
+    return True
+
+
+def _arrays(maps: Sequence[Any]) -> Array:
+    """Encoded arrays of one dtype and shape are joined, and decoded as one."""
+    fields: list[list[Any]] = [list(map(dict.get, maps, itertools.repeat(key))) for key in _ARRAY_KEYS]
+    types, shapes, contents = fields
+    if set(map(type, types)) != {str} or any(map(dict.get, maps, itertools.repeat(b"kind"))):
+        for each in maps:
+            check_plain(each)
+    if len(set(types)) > 1:
+        values: Array = _in_turn(maps, types, None, 0)
+        return values
+    dtype, distinct = check_plain(maps[0]), {shape or () for shape in set(shapes)}
+    if len(distinct) > 1:
+        raise Irregular
+    shape = checked_shape(distinct.pop(), dtype.itemsize)
+    if set(map(type, contents)) != {bytes} or set(map(len, contents)) != {dtype.itemsize * math.prod(shape)}:
+        raise DataError(f"an array of {dtype} with shape {shape} has the wrong size", RESTORE)
+    joined = {
+        b"nd": True,
+        b"type": types[0],
+        b"shape": [len(maps) * math.prod(shape)],
+        b"data": b"".join(contents),
+    }
+    values = decode_array(joined).reshape(len(maps), *shape)
+    if dtype.kind == "b":  # numpy misbehaves on a boolean byte other than 0 or 1.
+        return np.asarray(values.view(np.uint8) != 0)
+    return np.asarray(values, object if dtype.kind == "U" else dtype.newbyteorder("="))
+
+
+def decoded(value: Any, depth: int = 0) -> Any:
+    """One msgpack value with numpy's values restored."""
+    limits.check_nesting(depth)
+    if is_encoded_array(value):
+        stacked = _arrays([value])
+        return stacked[0, ...] if value[b"nd"] else stacked[0]
+    if type(value) is dict:
+        return {key: decoded(member, depth + 1) for key, member in value.items()}
+    if type(value) is tuple:
+        return [decoded(member, depth + 1) for member in value]
+    return value
+
+
+@contextlib.contextmanager
+def malformed() -> Iterator[None]:
+    """Turn what numpy and Arrow raise on values of the wrong kind into a DataError."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise DataError(
+            f"a value is not of the kind that RLlib writes ({describe(error)[:200]})", "Correct or remove it."
+        ) from error
+
+
+def sound_spans(
+    start: int, stop: int, decode: Callable[[int, int], _T], reject: Reject
+) -> Iterator[tuple[int, int, _T]]:
+    """The spans of records that decode, with their values. `reject` gets each other record and its error."""
+    try:
+        with malformed():
+            value = decode(start, stop)
+    except DataError as error:
+        problem = error
+    else:
+        yield start, stop, value
+        return
+    if stop - start == 1:
+        reject(start, problem)
+        return
+    middle = (start + stop) // 2
+    yield from sound_spans(start, middle, decode, reject)
+    yield from sound_spans(middle, stop, decode, reject)
+
+
+def salvaged(count: int, decode: Callable[[Array], Episodes], reject: Reject) -> list[Episodes]:
+    """The records that decode and have the shapes that most of them have. `decode` takes their positions."""
+    spans = list(sound_spans(0, count, lambda start, stop: decode(np.arange(start, stop)), reject))
+    if len(spans) < 2:
+        return [batch for *_, batch in spans]
+    forms: dict[str, collections.Counter[Space]] = collections.defaultdict(collections.Counter)
+    for start, stop, batch in spans:
+        for name, space in batch.spec.spaces.items():
+            forms[name][form_of(space)] += stop - start
+    usual = {name: max(counts, key=counts.__getitem__) for name, counts in forms.items()}
+    kept, batches = np.zeros(count, bool), []
+    for start, stop, batch in spans:
+        odd = [name for name, space in batch.spec.spaces.items() if form_of(space) != usual[name]]
+        kept[start:stop] = not odd
+        batches += [] if odd else [batch]
+        for record in range(start, stop) if odd else ():
+            found = (
+                f"column {odd[0]!r} is {form_of(batch.spec.spaces[odd[0]])} here, but {usual[odd[0]]} nearby"
+            )
+            remedy = "Every step needs the same form: pad the values, or convert these separately."
+            reject(record, DataError(found, remedy))
+    # Together where possible, so that they share the widest dtype.
+    with contextlib.suppress(DataError), malformed():
+        return [decode(np.flatnonzero(kept))] if batches else []
+    return batches

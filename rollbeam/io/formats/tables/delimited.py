@@ -15,15 +15,14 @@ import pyarrow.csv
 from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe, option
-from rollbeam.io.formats.contract import CutShort
-from rollbeam.io.formats.tables.cells import spread_out
-from rollbeam.io.formats.tables.mapping import UserMapping, find_roles
-from rollbeam.io.formats.tables.numbers import mask_of, matching, only
-from rollbeam.io.formats.tables.objects import UNTYPED
-from rollbeam.io.formats.tables.rows import Origin, RawRows
-from rollbeam.io.formats.tables.table_file import NotATable, Position, TableBlock, TableFile, TextOptions
+from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile, TextOptions
 from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
-from rollbeam.io.storage import Location
+from rollbeam.io.sources.contract import CutShort
+from rollbeam.io.steps.cells import UNTYPED, spread_out
+from rollbeam.io.steps.names import UserMapping, find_roles
+from rollbeam.io.steps.numbers import mask_of, matching, only
+from rollbeam.io.steps.rows import Origin, RawRows
+from rollbeam.io.storage.location import Location
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50

@@ -1,31 +1,223 @@
-"""From surveyed files to readings, each of which holds all of this run's rows of its episodes."""
+"""Surveying a table's files, and planning tasks that each hold all the new rows of their episodes."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rollbeam.episodes.coerce import held_kinds
+from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts, held_kinds
 from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped, option
-from rollbeam.io.formats.contract import History, Notes, Survey
-from rollbeam.io.formats.options import ReadOptions
-from rollbeam.io.formats.tables import surveying
-from rollbeam.io.formats.tables.assembling import Rules, remark_on, rules_of, split_of
-from rollbeam.io.formats.tables.continuing import Earlier, earlier_episodes
-from rollbeam.io.formats.tables.layout import TableLayout, decide_layout
-from rollbeam.io.formats.tables.mapping import Roles
-from rollbeam.io.formats.tables.step_numbers import StepNumbers, meaning_of, numbering_of
-from rollbeam.io.formats.tables.surveying import Cut, TableSurvey
-from rollbeam.io.formats.tables.table_file import Position, TableFile
-from rollbeam.io.storage import Location
+from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile
+from rollbeam.io.sources.contract import History, Notes, ReadOptions, Survey
+from rollbeam.io.steps.assembly import (
+    Earlier,
+    Rules,
+    broken_starts,
+    earlier_episodes,
+    marked_starts,
+    remark_on,
+    rules_of,
+    same_ids,
+    split_of,
+)
+from rollbeam.io.steps.cells import read_scalars
+from rollbeam.io.steps.inference import TableContents, TableLayout, decide_layout, tally_rows
+from rollbeam.io.steps.names import Roles, find_roles
+from rollbeam.io.steps.numbering import StepNumbers, meaning_of, numbering_of
+from rollbeam.io.steps.numbers import microseconds
+from rollbeam.io.steps.rows import Faults, Keys, RawRows, fail, has_ended, read_keys
+from rollbeam.io.steps.typed import read_values
+from rollbeam.io.storage.location import Location
 
+TASK_BYTES = 32 << 20
+# Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
+_FREE_EPISODES, _BYTES_PER_EPISODE = 1024, 512
 _TASK_FILES = 500
 # Each sorting task parses every file to find its share of the episodes, so there are few.
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
+
+
+class Cut(NamedTuple):
+    """An episode starts at `row`, which is reached from `position`, after `size` bytes of the file."""
+
+    position: Position | None
+    row: int
+    size: int
+
+
+class Edge(NamedTuple):
+    id: str
+    step: int
+
+
+@dataclass
+class TableSurvey:
+    """The survey of one table: its columns' roles and types, and where its episodes lie.
+
+    `episodes` has the hash of each episode's id, or is None if the rows need sorting.
+    """
+
+    file: TableFile
+    roles: Roles
+    tallies: dict[str, TypeCounts] = field(default_factory=dict)
+    rows: int = 0
+    size: int = 0
+    cuts: list[Cut] = field(default_factory=list)
+    entrance: Cut | None = None  # The last place where reading can start, unless a cut has it.
+    episodes: list[Array] | None = field(default_factory=list)
+    episode_count: int = 0
+    first: Edge | None = None
+    last: Edge | None = None
+    least_step: int | None = None
+    least_place: str = ""
+    greatest_step: int = 0
+    ones: int = 0  # Rows with step number 1.
+    unplaced: int = 0
+    last_step: int | None = None
+    ends_with_flag: bool = False
+
+    @property
+    def contents(self) -> TableContents:
+        return TableContents(str(self.file.location), self.roles, self.tallies)
+
+
+def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> TableSurvey | None:
+    """Survey one table.
+
+    Returns None for a file without rows. `names` are columns that it is known to have.
+
+    Raises:
+        NotATable: The columns are not those of steps.
+    """
+    blocks = file.blocks()
+    if (first := next(blocks, None)) is None:
+        return None
+    names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
+    scan = TableSurvey(file, find_roles(names, options.mapping))
+    if fault := scan.roles.fault:
+        if names == ("",):  # No line had any key.
+            read_keys(first.rows, scan.roles).faults.report(fail)
+        if not scan.roles.looks_like_steps:
+            raise NotATable(fault)
+        raise DataError(fault, place=file.location)
+    seen, is_stale = dict.fromkeys(names), False
+    for block in itertools.chain([first], blocks):
+        if not seen.keys() >= set(block.rows.batch.schema.names):  # A key that first comes in a later line.
+            seen |= dict.fromkeys(block.rows.batch.schema.names)
+            if len(seen) > MAX_COLUMNS:
+                raise DataError(
+                    f"it has over the limit of {MAX_COLUMNS:,} keys", "Use lists.", place=file.location
+                )
+            roles = find_roles(tuple(seen), options.mapping)
+            is_stale |= roles.columns != scan.roles.columns
+            scan.roles = roles
+        if not is_stale:
+            _add(scan, block, options)
+    if is_stale:
+        return scan_file(file, options, tuple(seen))
+    if scan.episodes:
+        scan.episodes = [np.concatenate(scan.episodes)]
+    return scan
+
+
+def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
+    rows = block.rows
+    keys = read_keys(rows, scan.roles)
+    if options.on_error == "fail":
+        keys.faults.report(fail)
+    tallies = tally_rows(rows, scan.roles, options.columns)
+    for name, tally in tallies.items():
+        scan.tallies.setdefault(name, TypeCounts()).add(tally)
+    if block.position or not scan.rows:
+        scan.entrance = Cut(block.position, rows.first, scan.size)
+    placed = np.flatnonzero(keys.placed)
+    if len(placed):
+        # An early cut lets a task stop soon after the episode that runs on from the file before.
+        if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
+            contents = TableContents(rows.origin.name, scan.roles, tallies)
+            starts = placed[
+                np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
+            ]
+            if len(starts):
+                scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
+                scan.entrance = None
+        if keys.steps is not None:
+            _follow_steps(scan, rows, keys.steps[placed], placed)
+        if keys.ids is not None:
+            _follow_ids(scan, keys, placed, block.size)
+            if keys.steps is None and "timestamp" in scan.roles:
+                _check_times(scan, rows, keys.ids)
+        scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
+    scan.rows += len(rows)
+    scan.unplaced += len(rows) - len(placed)
+    scan.size += block.size
+
+
+def _starts_first(scan: TableSurvey, keys: Keys, row: int) -> bool:
+    """Whether a block's first row is known to start an episode, other than the file's first."""
+    if keys.ids is not None:
+        return scan.last is not None and scan.last.id != keys.ids[row].as_py()
+    starts_again = keys.steps is not None and scan.last_step is not None and keys.steps[row] <= scan.last_step
+    return scan.ends_with_flag or bool(starts_again)
+
+
+def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -> Array:
+    split = split_of(contents.roles)
+    if keys.ids is not None:
+        return ~same_ids(keys.ids.take(placed))
+    if split == "marks":
+        return marked_starts(keys.endings[placed], None if keys.steps is None else keys.steps[placed])
+    if split == "rows":
+        return np.ones(len(placed) - 1, bool)
+    layout, faults = decide_layout([contents], {}, Notes(), wanted=()), Faults(rows)
+    faults.add_unread()
+    values = read_values(rows, contents.roles, layout, faults)
+    return broken_starts(values, faults.mask, layout.spec.observation)
+
+
+def _check_times(scan: TableSurvey, rows: RawRows, ids: pa.Array) -> None:
+    """With no step column the order of the rows counts, which is wrong for a log saved newest first."""
+    name = scan.roles.columns["timestamp"][0]
+    values, known = microseconds(rows.column(name))
+    if not known.any():
+        values, known, _ = read_scalars(rows.column(name), "float64", rows.origin.decimal)
+    episodes = ids.dictionary_encode().indices.fill_null(-1).to_numpy()[known]
+    order = np.argsort(episodes, kind="stable")
+    if ((np.diff(episodes[order]) == 0) & (np.diff(values[known][order]) < 0)).any():
+        scan.file.remarks.add(
+            f"Column {name!r} goes back in time within an episode, but steps are taken in the order of the "
+            f"rows. To order them by time, add {mapped('sequence_number', name)}."
+        )
+
+
+def _follow_steps(scan: TableSurvey, rows: RawRows, steps: Array, placed: Array) -> None:
+    least = int(steps.argmin())
+    if scan.least_step is None or steps[least] < scan.least_step:
+        scan.least_step = int(steps[least])
+        scan.least_place = rows.origin.place(int(rows.lines[placed[least]]))
+    scan.greatest_step, scan.last_step = max(scan.greatest_step, int(steps.max())), int(steps[-1])
+    scan.ones += int((steps == 1).sum())
+
+
+def _follow_ids(scan: TableSurvey, keys: Keys, placed: Array, size: int) -> None:
+    assert keys.ids is not None
+    ids = keys.ids.take(placed)
+    steps = scan.rows + placed if keys.steps is None else keys.steps[placed]
+    head, before = Edge(ids[0].as_py(), int(steps[0])), scan.last
+    scan.first, scan.last = scan.first or head, Edge(ids[-1].as_py(), int(steps[-1]))
+    goes_on = np.append(before is not None and before.id == head.id, same_ids(ids))
+    scan.episode_count += int((~goes_on).sum())
+    rises = steps > np.append(before.step if before else 0, steps[:-1])
+    is_small = scan.episode_count <= _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE
+    if scan.episodes is not None and is_small and rises[goes_on].all():
+        scan.episodes.append(hash_ids(ids.filter(~goes_on)))
+    else:
+        scan.episodes = None
 
 
 class TableRange(NamedTuple):
@@ -167,7 +359,7 @@ def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules)
         here = {eps_id: rules.earlier[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
         for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):
             may_cut = cut.row or before is None or not _goes_on(before.detail, scan)
-            if may_cut and (size >= surveying.TASK_BYTES or len(stretches) >= _TASK_FILES):
+            if may_cut and (size >= TASK_BYTES or len(stretches) >= _TASK_FILES):
                 yield reading(is_last=False)
                 stretches, size, continued = [], 0, {}
             if cut.row and stretches:

@@ -1,0 +1,1 @@
+"""Loading and running each kind of policy."""

@@ -1,0 +1,1 @@
+"""Conditions on episodes, as `--where` takes them."""

@@ -1,0 +1,193 @@
+"""The facts about an episode that a condition can name, and their range in each file.
+
+A range is `[lowest, highest]`, with a third item `"time"` if those are microseconds since 1970. It is `[]`,
+or absent, if no episode has a value, and null if the range is not known.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.ids import hash_ids
+
+TIME = pa.timestamp("us", "UTC")
+TIME_COLUMNS = ("timestamp", "date", "hour")
+# Part of the promise that a split never changes.
+_HASH_SEED = 0x5917
+_ENDINGS = ("open", "terminated", "truncated", "terminated", "unknown")
+_OWN = ("eps_id", "first_t", "length", "return", "ended_as", "start_time")
+Range: TypeAlias = list[Any] | None
+Statistics: TypeAlias = dict[str, Range]
+# These are known only for an episode that lies in one piece.
+WHOLE_EPISODE_FACTS = ("return", "length", "terminated", "truncated", "ending")
+_LONGEST_TEXT = 100
+
+
+def column_key(name: str) -> str:
+    """First-row columns are kept apart from derived fields of the same name."""
+    return f".{name}"
+
+
+def is_comparable(kind: pa.DataType) -> bool:
+    return _comparable_type(kind) is not None
+
+
+def _comparable_type(kind: pa.DataType) -> pa.DataType | None:
+    if pa.types.is_dictionary(kind):
+        return _comparable_type(kind.value_type)
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return TIME
+    if kind == pa.float32():  # Kept, so that a constant can be rounded as its values were.
+        return kind
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind) or kind == pa.uint64():
+        return pa.float64()
+    if pa.types.is_integer(kind):
+        return pa.int64()
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return pa.string()
+    return kind if pa.types.is_boolean(kind) else None
+
+
+def _comparable(values: pa.Array) -> pa.Array:
+    values = values.cast(_comparable_type(values.type), safe=False)
+    return pc.if_else(pc.is_nan(values), None, values) if pa.types.is_floating(values.type) else values
+
+
+def comparable_columns(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, pa.DataType]:
+    """The columns, and members of struct columns, that hold one number, text or time."""
+    found: dict[str, pa.DataType] = {}
+    for field in fields:
+        if pa.types.is_struct(field.type):
+            found |= comparable_columns(field.type, f"{prefix}{field.name}.")
+        elif (kind := _comparable_type(field.type)) is not None:
+            found[prefix + field.name] = kind
+    return found
+
+
+def _first_rows(batch: Episodes, names: Collection[str]) -> dict[str, pa.Array]:
+    wanted = [top for top in batch.columns if any(f"{name}.".startswith(f"{top}.") for name in names)]
+    table = pa.table(batch.steps.select(wanted).take(batch.offsets[:-1]))
+    while any(pa.types.is_struct(field.type) for field in table.schema):
+        table = table.flatten()
+    return {
+        name: _comparable(column.combine_chunks())
+        for name, column in zip(table.column_names, table.columns, strict=True)
+        if name in names and is_comparable(column.type)
+    }
+
+
+def _start_times(first: dict[str, pa.Array], count: int) -> pa.Array:
+    """`timestamp` if it is a time, or a number that can only be one since 1970; else `date` and `hour`."""
+    times = pa.nulls(count, TIME)
+    if (date := first.get("date")) is not None and date.type == TIME:
+        hour = first.get("hour", pa.nulls(count, pa.string())).cast(pa.string())
+        hour = pc.if_else(pc.match_substring_regex(hour, r"^([01]?\d|2[0-3])$"), hour, "0").fill_null("0")
+        times = pc.add(date, pc.multiply(hour.cast(pa.int64()), 3600).cast(pa.duration("s")))
+    stamp = first.get("timestamp")
+    if stamp is not None and stamp.type in (pa.int64(), pa.float64()):
+        numbers = stamp.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        micros = np.full(count, np.nan)
+        for per_second in (1, 1e3, 1e6, 1e9):  # From 2001 to 2286, the four units cannot be confused.
+            fits = (numbers >= 1e9 * per_second) & (numbers < 1e10 * per_second)
+            micros[fits] = numbers[fits] * (1e6 / per_second)
+        stamp = pa.array(np.nan_to_num(micros).round().astype(np.int64), TIME, mask=np.isnan(micros))
+    return pc.coalesce(stamp, times) if stamp is not None and stamp.type == TIME else times
+
+
+def row_times(batch: Episodes) -> pa.Array:
+    """Each row's time, by the rules of `start_time`. Null where it has none."""
+    present = (name for name in TIME_COLUMNS if name in batch.columns)
+    columns = {
+        name: _comparable(batch.steps[name]) for name in present if is_comparable(batch.steps[name].type)
+    }
+    return _start_times(columns, batch.num_steps)
+
+
+def piece_facts(batch: Episodes, columns: Collection[str]) -> pa.Table:
+    """A row per piece, with its first row's value of each of `columns` that the batch has."""
+    first = _first_rows(batch, {*columns, *TIME_COLUMNS})
+    rewards = batch.steps["rewards"].to_numpy(zero_copy_only=False)
+    with np.errstate(invalid="ignore", over="ignore"):
+        returns = np.add.reduceat(rewards, batch.offsets[:-1])
+    own = (
+        batch.id_column,
+        batch.first_t,
+        batch.lengths,
+        returns,
+        batch.endings,
+        _start_times(first, len(batch)),
+    )
+    named = {column_key(name): values for name, values in first.items() if name in columns}
+    return pa.table(dict(zip(_OWN, own, strict=True)) | named)
+
+
+def joined_facts(pieces: Sequence[pa.Table]) -> pa.Table | None:
+    """A row per episode, from its pieces' rows in any order. `first_t` is 0 if its beginning is there."""
+    if not sum(map(len, pieces)):
+        return None
+    table = pa.concat_tables(pieces, promote_options="permissive")
+    table = table.sort_by([("eps_id", "ascending"), ("first_t", "ascending")])
+    ids = table["eps_id"].combine_chunks()
+    firsts = np.flatnonzero(np.append(True, pc.not_equal(ids[1:], ids[:-1]).to_numpy(zero_copy_only=False)))
+    episodes = table.take(firsts)
+    for name, combine in (("length", np.add), ("return", np.add), ("ended_as", np.maximum)):
+        with np.errstate(invalid="ignore", over="ignore"):
+            totals = combine.reduceat(table[name].to_numpy(), firsts)
+        episodes = episodes.set_column(_OWN.index(name), name, pa.array(totals))
+    return episodes
+
+
+def derived(facts: pa.Table, name: str) -> pa.Array:
+    if name == "hash":
+        bits = hash_ids(facts["eps_id"].combine_chunks(), _HASH_SEED) >> np.uint64(11)
+        return pa.array(bits * 2.0**-53)
+    endings = facts["ended_as"].to_numpy()
+    if name == "ending":
+        return pa.array(_ENDINGS).take(endings)
+    if name in ("terminated", "truncated"):
+        return pa.array(endings & np.uint8(Ending[name.upper()]) != 0, mask=endings == Ending.UNKNOWN)
+    return _comparable(facts[name].combine_chunks())
+
+
+def statistics_of(batch: Episodes) -> Statistics:
+    begins = batch.first_t == 0
+    if not begins.any():
+        return {}
+    columns = [field.name for field in batch.steps.schema if is_comparable(field.type)]
+    facts = piece_facts(batch, columns).filter(begins)
+    ranges = {column_key(name): _range(facts[column_key(name)]) for name in columns}
+    ranges["start_time"] = _range(derived(facts, "start_time"))
+    all_whole = batch.whole[begins].all()
+    return ranges | {
+        name: _range(derived(facts, name)) if all_whole else None for name in WHOLE_EPISODE_FACTS
+    }
+
+
+def _range(values: pa.Array) -> Range:
+    if values.null_count == len(values):
+        return []
+    if values.type == TIME:
+        return [*pc.min_max(values.cast(pa.int64())).as_py().values(), "time"]
+    ends = list(pc.min_max(values).as_py().values())
+    unfit = (len(end) > _LONGEST_TEXT if isinstance(end, str) else not math.isfinite(end) for end in ends)
+    return None if any(unfit) else ends
+
+
+def merged(ours: Statistics, theirs: Statistics) -> Statistics:
+    def union(left: Range, right: Range) -> Range:
+        if left is None or right is None:
+            return None
+        return (
+            [min(left[0], right[0]), max(left[1], right[1]), *left[2:]] if left and right else left or right
+        )
+
+    return {name: union(ours.get(name, []), theirs.get(name, [])) for name in ours | theirs}
+
+
+def ends_of(known: list[Any]) -> pa.Array:
+    return pa.array(known[:2], TIME if known[2:] else None)

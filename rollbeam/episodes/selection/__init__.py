@@ -1,1 +1,0 @@
-"""Choosing whole episodes by a predicate."""

@@ -1,0 +1,1 @@
+"""Rollbeam's datasets: their commit log and data files, and writing, reading and maintaining them."""

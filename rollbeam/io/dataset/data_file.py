@@ -1,0 +1,199 @@
+"""One Parquet file of a dataset: its column encodings, its footer and the compact layout."""
+
+import base64
+import collections
+import contextlib
+import functools
+import json
+from collections.abc import Container, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.columns import is_known, same_bytes, with_nulls
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
+from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
+from rollbeam.errors import DataError, RollbeamError, UsageError, describe
+from rollbeam.io.dataset.options import Codec, WriteOptions
+from rollbeam.io.dataset.rolling import FOOTER_BYTES_PER_CHUNK
+
+FORMAT_VERSION = 1
+FOOTER_KEY = b"rollbeam"
+
+
+def check_version(version: object, place: object) -> None:
+    if version != FORMAT_VERSION:
+        raise DataError(
+            f"has format version {version}, and this Rollbeam reads version {FORMAT_VERSION}",
+            "Upgrade Rollbeam.",
+            place=place,
+        )
+
+
+class DataFileWriter:
+    """Writes batches of one schema as row groups."""
+
+    def __init__(self, sample: Episodes, options: WriteOptions) -> None:
+        self._compact = options.layout == "compact"
+        footer = {"format_version": FORMAT_VERSION, "layout": options.layout, **sample.spec.to_json()}
+        fields = to_transitions(sample.slice_rows(0, 1)).schema
+        stored = fields.with_metadata({FOOTER_KEY: json.dumps(footer)})
+        # The ids go in dictionary-encoded, but readers are to find plain strings, so we store the schema.
+        self._footer = {**stored.metadata, b"ARROW:schema": base64.b64encode(stored.serialize())}
+        self._schema = to_coded_transitions(sample.slice_rows(0, 1)).schema
+        columns = [(field, leaf) for field in fields for leaf in _leaf_columns(field)]
+        self._settings = _settings(columns, options)
+        self.group_footer_bytes = len(columns) * FOOTER_BYTES_PER_CHUNK
+        self.footer_bytes = self.file_size(None)
+
+    def open(self, sink: Any) -> pq.ParquetWriter:
+        writer = pq.ParquetWriter(
+            sink, self._schema, write_page_checksum=True, store_schema=False, **self._settings
+        )
+        writer.add_key_value_metadata(self._footer)
+        return writer
+
+    def write(self, writer: pq.ParquetWriter, batch: Episodes) -> None:
+        rows = to_coded_transitions(_without_repeats(batch) if self._compact else batch)
+        writer.write_batch(rows, row_group_size=len(rows))
+
+    def file_size(self, batch: Episodes | None) -> int:
+        """The exact size of a file that holds only `batch`."""
+        sink = pa.MockOutputStream()
+        with self.open(sink) as writer:
+            if batch is not None:
+                self.write(writer, batch)
+        return int(sink.size())
+
+
+def _leaf_columns(field: pa.Field) -> list[Any]:
+    sink = pa.BufferOutputStream()
+    try:
+        pq.ParquetWriter(sink, pa.schema([field])).close()
+    except pa.ArrowException as error:
+        raise DataError(
+            f"Parquet cannot hold {field.type}", "Cast or drop it.", place=f"column {field.name!r}"
+        ) from error
+    return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
+
+
+def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) -> dict[str, Any]:
+    paths = [leaf.path for _, leaf in columns]
+    codecs = dict.fromkeys(paths, options.compress.get("*", Codec.parse("zstd")))
+    for name in sorted(options.compress.keys() - {"*"}, key=len):  # The longest name wins.
+        chosen = [path for path in paths if f"{path}.".startswith(f"{name}.")]
+        if not chosen:
+            names = ", ".join(dict.fromkeys(field.name for field, _ in columns))
+            raise UsageError(
+                f"compression is set for {name!r}, but there is no such column", f"Choose from {names}."
+            )
+        codecs.update(dict.fromkeys(chosen, options.compress[name]))
+    # Keys with dots in them can give two leaves one path; those keep the plain encoding.
+    shared = {path for path, count in collections.Counter(paths).items() if count > 1}
+    encodings, dictionary, statistics = {}, [], []
+    for field, leaf in columns:
+        raw = leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE"
+        if leaf.path in shared or raw:
+            continue
+        if leaf.path == "t":
+            encodings["t"] = "DELTA_BINARY_PACKED"
+        elif leaf.physical_type in ("FLOAT", "DOUBLE"):
+            encodings[leaf.path] = "BYTE_STREAM_SPLIT"
+        else:
+            dictionary.append(leaf.path)
+        if not pa.types.is_nested(field.type) and field.name != "infos":
+            statistics.append(leaf.path)
+    return {
+        "compression": {path: codec.name for path, codec in codecs.items()},
+        "compression_level": {path: codec.level for path, codec in codecs.items() if codec.level is not None},
+        "column_encoding": encodings,
+        "use_dictionary": dictionary,
+        "write_statistics": statistics,
+        # Above pyarrow's defaults, which cost time and bytes when rows are small.
+        "write_batch_size": 1 << 14,
+        "max_rows_per_page": 1 << 20,
+    }
+
+
+def _has_successor(batch: Episodes) -> Array:
+    inside = np.ones(batch.num_steps, bool)
+    inside[batch.offsets[1:] - 1] = False
+    return inside
+
+
+def _without_repeats(batch: Episodes) -> Episodes:
+    obs, new_obs = batch.steps["obs"], batch.steps["new_obs"]
+    repeats = _has_successor(batch)
+    repeats[:-1] &= same_bytes(new_obs[:-1], obs[1:], batch.spec.observation)
+    return batch.with_column("new_obs", with_nulls(new_obs, repeats))
+
+
+def with_next_observations(batch: Episodes) -> Episodes:
+    """`batch` with each null `new_obs` inside a piece taken from the following row's `obs`."""
+    obs, new_obs = batch.steps["obs"], batch.steps["new_obs"]
+    if not new_obs.null_count:
+        return batch
+    stored = is_known(new_obs)
+    follows = _has_successor(batch) & ~stored
+    if not follows.any():
+        return batch
+    source = np.where(stored, len(obs) + np.cumsum(stored) - 1, np.arange(1, len(obs) + 1))
+    pool = pa.concat_arrays([obs, new_obs.drop_null()])
+    return batch.with_column("new_obs", pool.take(pa.array(source, mask=~(stored | follows))))
+
+
+@contextlib.contextmanager
+def reading(place: object) -> Iterator[None]:
+    """Turn whatever a damaged Parquet file raises into an error that names it."""
+    try:
+        yield
+    except RollbeamError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(
+            f"not a readable Parquet file ({describe(error)})",
+            "Restore it from a copy, or remove it.",
+            place=place,
+        ) from error
+
+
+class DataFile:
+    """Reads a file that `DataFileWriter` wrote, a row group at a time, from its own footer alone."""
+
+    def __init__(self, opened: IO[bytes], place: object) -> None:
+        self._place = place
+        with reading(place):
+            self._file = pq.ParquetFile(opened, page_checksum_verification=True, read_dictionary=["eps_id"])
+            footer = json.loads(self._file.metadata.metadata[FOOTER_KEY])
+            check_version(footer["format_version"], place)
+            self._compact = footer["layout"] == "compact"
+            steps = [field for field in self._file.schema_arrow if field.name not in PIECE_COLUMNS]
+            self.schema = RowSchema(pa.schema(steps), Spec.from_json(footer))
+        self.metadata = self._file.metadata
+        self.groups = int(self.metadata.num_row_groups)
+
+    @functools.cached_property
+    def group_offsets(self) -> Array:
+        return offsets_of([self.metadata.row_group(group).num_rows for group in range(self.groups)])
+
+    def read(self, group: int, columns: Container[str] | None = None) -> Episodes:
+        """One row group. Of the standard step columns, those not in `columns` come back null."""
+        names = [name for name in self.schema.fields.names if columns is None or name in columns]
+        restore = self._compact and "new_obs" in names
+        needed = dict.fromkeys([*PIECE_COLUMNS, *names, *(["obs"] if restore else [])])
+        with reading(self._place):
+            table = self._file.read_row_group(group, columns=list(needed), use_threads=False)
+            table = table.select(list(needed))  # A name with a dot also selects the struct before the dot.
+            rows = pa.record_batch([_one_array(column) for column in table.columns], names=list(needed))
+            batch = from_transitions(rows, self.schema.spec)
+        if restore:
+            batch = with_next_observations(batch)
+        return batch.conformed(self.schema.select(columns))
+
+
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

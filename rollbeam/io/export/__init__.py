@@ -1,0 +1,1 @@
+"""Building an export in another format, and publishing it once."""

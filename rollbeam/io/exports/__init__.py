@@ -1,1 +1,0 @@
-"""Snapshots in other projects' formats: one module for each, behind `contract.Writer`."""

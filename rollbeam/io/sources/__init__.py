@@ -1,0 +1,1 @@
+"""Finding other people's files, telling their formats, and planning how to read them."""

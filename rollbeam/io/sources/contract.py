@@ -1,0 +1,367 @@
+"""The contract between a format's reader and the code that plans and runs a reading.
+
+Reading has four steps, of which `survey` and `read` run in parallel on any worker:
+
+    listing --parts--> Part --survey--> Survey --plan--> Task --read--> Episodes
+
+Everything that passes between them is pickled, and holds no rows. Only the members that
+docs/formats/plugins.md lists are public.
+"""
+
+import abc
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import typing
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.expressions.predicate import Where
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import RESERVED_COLUMNS, OutcomeFilter, RowSchema, Spec
+from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.dataset.stats import LastRow, PieceStats
+from rollbeam.io.storage.location import Entry, Location
+
+if TYPE_CHECKING:
+    from rollbeam.io.export.writer import Writer
+
+
+T = TypeVar("T")
+
+
+def free_name(name: str, taken: set[str]) -> str:
+    """A name for an extra column that clashes with none in any letter case. It is added to `taken`."""
+    while not name or name.lower() in taken or name.lower() in (*RESERVED_COLUMNS, "infos"):
+        name = f"source_{name}"
+    taken.add(name.lower())
+    return name
+
+
+def some(names: Sequence[object], shown: int = 3) -> str:
+    more = len(names) - shown
+    return ", ".join(map(str, names[:shown])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def is_number(kind: pa.DataType) -> bool:
+    """Booleans count, as in numpy."""
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+@dataclass(frozen=True)
+class WantedColumns:
+    """The columns in `names`, and any other that `also` accepts."""
+
+    names: Collection[str]
+    also: Callable[[str], bool]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names or self.also(str(name))
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """docs/converting.md describes each under its command-line name.
+
+    `mapping` gives, by our column name, the source's: a name, a glob, or several (as a list, or with commas).
+    `columns` names the step columns that the caller will use, so that a format may skip the others.
+    `format_options` has the values for the `Options` that formats declare.
+    """
+
+    format: str | None = None
+    mapping: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    done_means: str | None = None
+    time_limit: int | None = None
+    id_scope: str = "source"
+    spaces: Spec | None = None
+    on_error: str = "fail"
+    format_options: Mapping[str, Any] = field(default_factory=dict)
+    where: Where | None = None
+    columns: Container[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_choice(option("done_means"), self.done_means, ("terminated", "truncated"), optional=True)
+        check_choice(option("id_scope"), self.id_scope, ("source", "file"))
+        check_choice(option("on_error"), self.on_error, ("fail", "skip"))
+        if self.where is not None and self.columns is not None:
+            object.__setattr__(
+                self, "columns", WantedColumns(self.where.columns_to_read, self.columns.__contains__)
+            )
+        limit = self.time_limit
+        if limit is not None and (not isinstance(limit, Integral) or limit < 1):
+            raise UsageError(
+                f"{option('time_limit')} is {limit!r}", "Give a whole number of steps, 1 or more."
+            )
+
+
+def check_choice(option: str, value: str | None, choices: tuple[str, ...], optional: bool = False) -> None:
+    if value not in choices and not (optional and value is None):
+        raise UsageError(f"{option} is {value!r}", f"Choose {' or '.join(map(repr, choices))}.")
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+def option_names(declared: type) -> list[str]:
+    return [each.name for each in dataclasses.fields(declared)]
+
+
+def typed_options(declared: type[T], given: Mapping[str, Any]) -> T:
+    """Make the dataclass `declared` from those of the `given` values that it has fields for.
+
+    Text, as the command line gives it, is read as the field's type: a number, true or false, or a tuple
+    with commas between its members.
+    """
+    hints, values = typing.get_type_hints(declared), {}
+    for name in given.keys() & option_names(declared):
+        hint, value = hints[name], given[name]
+        kinds = typing.get_args(hint) if type(None) in typing.get_args(hint) else (hint,)
+        kind = typing.get_origin(kinds[0]) or kinds[0]
+        try:
+            if kind is tuple:
+                value = tuple(value.split(",") if isinstance(value, str) else value)
+            elif kind in (bool, int, float) and isinstance(value, str):
+                value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
+            if kind in (bool, int, str) and not isinstance(value, kinds):
+                raise TypeError
+        except (KeyError, TypeError, ValueError):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+            raise UsageError(
+                f"the format's option {name} is {value!r}", f"Give {wanted.get(kind, 'a list')}."
+            ) from None
+        values[name] = value
+    return declared(**values)
+
+
+class CutShort(DataError):
+    """A file that stops in the middle, as one does while it is being written."""
+
+    code = "cut_short"
+
+
+def skippable(error: DataError) -> DataError:
+    """The error of one bad record, with the way to go on without it."""
+    return DataError(error, f"To leave such records out, add {option('on_error', 'skip')}.")
+
+
+@contextlib.contextmanager
+def located(place: object) -> Iterator[None]:
+    """Put `place` before the message of a DataError."""
+    try:
+        yield
+    except DataError as error:
+        if error.place.startswith(str(place)):
+            raise
+        raise (CutShort if isinstance(error, CutShort) else DataError)(error, place=place) from error
+
+
+@dataclass(frozen=True)
+class Source:
+    """A path that the user named, and the visible files at or below it in natural order."""
+
+    root: Location
+    files: Sequence[Entry]
+
+    def ending_in(self, *suffixes: str) -> list[Entry]:
+        return [entry for entry in self.files if entry.location.name.lower().endswith(suffixes)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """The files that are converted together or not at all. The first one names the part."""
+
+    files: tuple[Entry, ...]
+    detail: Any = None
+
+    @property
+    def location(self) -> Location:
+        return self.files[0].location
+
+    @property
+    def key(self) -> str:
+        return self.location.url
+
+    @property
+    def version(self) -> str:
+        """A text that changes when a file does. It comes from the listing alone."""
+        stamps = [(entry.size, entry.version) for entry in self.files]
+        return hashlib.blake2b(repr(stamps).encode(), digest_size=8).hexdigest()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The result of looking over one part, from which its tasks are planned.
+
+    Parts with equal `fingerprint`s are the same data, wherever they lie, and only one is converted.
+    The planner sets `converted` on parts that are already in the destination.
+    """
+
+    part: Part
+    fingerprint: str
+    detail: Any = None
+    converted: bool = False
+
+    def ids(self, numbers: Array | Sequence[int]) -> pa.StringArray:
+        """Ids for episodes that the part tells apart by position only."""
+        return pc.binary_join_element_wise(self.fingerprint[:16], pa.array(numbers).cast(pa.string()), "-")
+
+
+@dataclass(frozen=True)
+class History:
+    """The destination's state as a reader needs it: each open episode's next `t`, and the columns' types.
+
+    `memos` has, by the key of each part converted in this format, its task's `memo`. `partial` has the
+    steps held of each episode that is not whole, and `last_rows` what earlier runs put in their `Notes`.
+    """
+
+    open_episodes: Mapping[str, int] = field(default_factory=dict)
+    schema: RowSchema | None = None
+    memos: Mapping[str, str] = field(default_factory=dict)
+    destination: Location | None = None
+    partial: Mapping[str, Sequence[PieceStats]] = field(default_factory=dict)
+    last_rows: Mapping[str, LastRow] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    """Some seconds of reading. `parts` are the keys of those it draws on; `steps` is for progress.
+
+    `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
+    `selected` says that `read` applies `where` itself. `memo` is kept in the log for later runs.
+    `outcome_filter` is set by a format that knows better than the options how its episodes were chosen.
+    """
+
+    parts: tuple[str, ...]
+    steps: int | None
+    detail: Any = None
+    named_ids: bool = True
+    selected: bool = False
+    memo: str = ""
+    outcome_filter: OutcomeFilter | None = None
+
+    @property
+    def part(self) -> Part:
+        """The part to read. Like `fingerprint`, it is there in the tasks of the default `Format.plan`."""
+        return cast(Survey, self.detail).part
+
+    @property
+    def fingerprint(self) -> str:
+        return cast(Survey, self.detail).fingerprint
+
+
+@dataclass
+class Notes:
+    """Counts and warnings for the closing summary, and what `--on-error skip` left out."""
+
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    warnings: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    commits: dict[str, int] = field(default_factory=dict)  # By dataset, the last one that was read.
+    last_rows: dict[str, LastRow] = field(default_factory=dict)  # By episode, for the log.
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def skip(self, problem: object) -> None:
+        self.skipped.append(str(problem))
+
+    def merge(self, other: "Notes") -> None:
+        self.counts.update(other.counts)
+        self.skipped += other.skipped
+        self.commits |= other.commits
+        self.last_rows |= other.last_rows
+        for message in other.warnings:
+            self.warn(message)
+
+
+class Format(abc.ABC):
+    """The base class of a format's reader. An instance serves one process, so it may cache.
+
+    A `DataError` names the file, the row or record, the cause and the remedy. One that escapes `survey` costs
+    the part, and one that escapes `read` the rest of the task; `reject` loses less. The caller applies
+    `spaces`, `done_means` and `time_limit` to what `read` yields, and adds the columns that folder names
+    give if they are the same for all of the task's parts.
+
+    Attributes:
+        writer: The class that exports to this format, if it can be written.
+        Options: A dataclass of the reader's own options, whose values are in `format_options`.
+        takes_mapping: Whether the user can say where it keeps our columns.
+        marks_actions: Whether it tells when its actions may differ from those that the environment got.
+    """
+
+    writer: ClassVar["type[Writer] | None"] = None
+    Options: ClassVar[type] = NoOptions
+    takes_mapping: ClassVar[bool] = False
+    marks_actions: ClassVar[bool] = False
+    roots: Sequence[Location] = ()
+
+    def __init__(self, options: ReadOptions) -> None:
+        self.options = options
+
+    @functools.cached_property
+    def format_options(self) -> Any:
+        return typed_options(self.Options, self.options.format_options)
+
+    @abc.abstractmethod
+    def recognises(self, source: Source) -> bool:
+        """Whether `source` is in this format, from its names and at most a look into a file or two."""
+
+    @abc.abstractmethod
+    def parts(self, source: Source) -> list[Part]:
+        """The source's parts in order. Where the names alone tell, no file is opened."""
+
+    def context(self, parts: Sequence[Part], is_new: Sequence[bool]) -> Iterable[int]:
+        """Positions of converted parts that `plan` must see again to place the new ones."""
+        return ()
+
+    def waits_for(self, part: Part, earlier: Part) -> bool:
+        """Whether `part` must be left for the next run because `earlier` is."""
+        return False
+
+    def survey(self, part: Part) -> Survey:
+        return Survey(part, content_hash(part.files))
+
+    def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterable[Task]:
+        """Tasks for the parts that are not converted, in order. By default one each, with its survey."""
+        return (Task((survey.part.key,), None, survey) for survey in surveys if not survey.converted)
+
+    @abc.abstractmethod
+    def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
+        """The task's rows, in batches of a few MB."""
+
+    def reject(self, error: DataError, notes: Notes) -> None:
+        """Fail on a bad record or, under `--on-error skip`, list it and return.
+
+        The steps after a skipped one keep their `t`, so that the gap shows and nothing shifts.
+        """
+        if self.options.on_error == "fail":
+            raise skippable(error) from error.__cause__
+        notes.skip(error)
+
+
+def content_hash(files: Iterable[Entry]) -> str:
+    """The SHA-256 of the files' bytes, end to end."""
+    digest = hashlib.sha256()
+    for entry in files:
+        with open_source(entry.location) as opened:
+            while block := opened.read(4 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def open_source(location: Location) -> IO[bytes]:
+    try:
+        return location.open()
+    except FileNotFoundError as error:
+        raise DataError("the file has gone since it was listed", "Run again.", place=location) from error

@@ -1,0 +1,144 @@
+"""Listing a source's files, telling which are still being written, and reading their folders' names."""
+
+import contextlib
+import datetime
+import os
+import re
+import stat
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.nests import natural_key
+from rollbeam.episodes.schema import RESERVED_COLUMNS
+from rollbeam.errors import UsageError
+from rollbeam.io.dataset.log import holds_dataset
+from rollbeam.io.sources.contract import Part, Source
+from rollbeam.io.storage.location import Entry, Location, PathLike, StorageOptions
+
+# A local file this fresh is watched until it is this old, to see whether it grows.
+SETTLE_SECONDS = 1.0
+# A file that is cut short and older than this is damaged, not on its way.
+PATIENCE_SECONDS = 600.0
+_PAIR = re.compile(r"([A-Za-z_][\w.-]*)=(.*)")
+_DATE = re.compile(
+    r"(?:^|/)((?:19|20)\d\d)([-/_]?)(\d\d)\2(\d\d)(?:[-/_T ]([01]\d|2[0-3])(?:[-:_]?\d\d){0,2}Z?)?(?=/|$)"
+)
+_DATE_PARTS = re.compile(r"[\d_T:Z -]+")
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not paths:
+        raise UsageError("there is no source to read", "Give at least one path.")
+    return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
+
+
+def path_order(url: str) -> list[list[str | int]]:
+    """The order in which a source's files are read."""
+    return list(map(natural_key, url.split("/")))
+
+
+def _is_visible(entry: Entry, root: Location) -> bool:
+    """Writers keep unfinished files under names that readers are meant to pass over."""
+    names = entry.location.url[len(root.url) :].split("/")
+    return not any(name.startswith((".", "_", "~$", "beam-temp-")) for name in names)
+
+
+def list_source(root: Location, destination: Location | None = None) -> Source:
+    if holds_dataset(root):  # The log lists a dataset's files.
+        return Source(root, [])
+    files = [
+        entry
+        for entry in root.files()
+        if _is_visible(entry, root) and not (destination and entry.location.is_within(destination))
+    ]
+    return Source(root, sorted(files, key=lambda entry: path_order(entry.location.url)))
+
+
+def age(part: Part) -> float:
+    return time.time() - max(entry.modified for entry in part.files)
+
+
+def has_changed(part: Part) -> bool:
+    """Whether a local file differs from its listing. Objects in a cloud store appear whole or not at all."""
+    return any(entry.location.files() != [entry] for entry in part.files if _is_listed_locally(entry))
+
+
+def busy_parts(parts: Sequence[Part], min_age: float) -> set[str]:
+    """The keys of the parts that are younger than `min_age`, open for writing, or growing."""
+    busy = {part.key for part in parts if min_age and age(part) < min_age}
+    local = [part for part in parts if part.key not in busy and _is_listed_locally(part.files[0])]
+    if fresh := [part for part in local if abs(age(part)) < SETTLE_SECONDS]:
+        time.sleep(min(SETTLE_SECONDS, max(0, SETTLE_SECONDS - min(map(age, fresh)))))
+        busy.update(part.key for part in fresh if has_changed(part))
+    if local and (held := _open_for_writing()):
+        busy.update(
+            part.key
+            for part in local
+            if any(os.path.realpath(file.location.url) in held for file in part.files)
+        )
+    return busy
+
+
+def _is_listed_locally(entry: Entry) -> bool:
+    # A dataset's files come from its log, with no time, and never change.
+    return entry.location.is_local and bool(entry.modified)
+
+
+def _open_for_writing() -> set[str]:
+    """The files that the processes visible to us hold open for writing. Only Linux tells."""
+    paths = set()
+    for process in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
+        with contextlib.suppress(OSError), os.scandir(f"/proc/{process}/fd") as descriptors:
+            for descriptor in descriptors:
+                with contextlib.suppress(OSError):
+                    if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                        paths.add(os.readlink(descriptor.path))
+    return paths
+
+
+def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
+    """The columns that a file's folders give.
+
+    `key=value` folders give text; a folder such as `2026-01-31`, or `2026/01/31/13`, `date` and `hour`.
+
+    Folders count from the source down, and above it for as long as they are of these kinds.
+    """
+    names = file.url.split("/")[:-1]
+    depths = [root.url.count("/") + 1 for root in roots if file.is_within(root)]
+    start = min([len(names), *depths])
+    while start and (_PAIR.fullmatch(names[start - 1]) or _DATE_PARTS.fullmatch(names[start - 1])):
+        start -= 1
+    pairs = [match for name in names[start:] if (match := _PAIR.fullmatch(name))]
+    values: dict[str, Any] = {pair[1]: unquote(pair[2]) for pair in pairs if pair[2] != _HIVE_NULL}
+    by_parts = "/".join(values.get(key, "").zfill(2) for key in ("year", "month", "day"))
+    dated = (values.get(key, "") for key in ("date", "dt", "ds", "day"))
+    for text in (*dated, by_parts, "/".join(names[start:])):
+        for match in _DATE.finditer(text):
+            with contextlib.suppress(ValueError):
+                date = datetime.date(int(match[1]), int(match[3]), int(match[4]))
+                return ({"hour": match[5]} if match[5] else {}) | values | {"date": date}
+    return values
+
+
+def partition(file: Location) -> list[str]:
+    """A key on which the files of one task must agree, unless the format adds the folders' columns itself."""
+    return [name for name in file.url.split("/")[:-1] if _PAIR.fullmatch(name) or _DATE_PARTS.fullmatch(name)]
+
+
+def with_folder_columns(batch: Episodes, values: Mapping[str, Any]) -> Episodes:
+    """Add the folders' values to `batch` as columns.
+
+    A column that the rows have themselves is left as it is. A value may be an array, one per row.
+    """
+    for name, value in values.items():
+        if name not in RESERVED_COLUMNS and not batch.known(name).any():
+            column = value if isinstance(value, pa.Array) else pa.repeat(value, batch.num_steps)
+            batch = batch.with_column(name, column)
+    return batch

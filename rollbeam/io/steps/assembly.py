@@ -1,0 +1,458 @@
+"""Assembling ordered steps into episodes: where each begins and ends, and how it continues earlier runs."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.columns import is_known, same_bytes
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Space
+from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.dataset.stats import LastRow, PieceStats
+from rollbeam.io.sources.contract import History, Notes, ReadOptions
+from rollbeam.io.sources.discovery import path_order, with_folder_columns
+from rollbeam.io.steps.inference import TableLayout
+from rollbeam.io.steps.names import STEP_FROM_1, Roles
+from rollbeam.io.steps.numbers import mask_of
+from rollbeam.io.steps.rows import UNSAID, Origin, Reject, has_ended
+from rollbeam.io.steps.typed import TypedSteps
+from rollbeam.io.storage.location import Location
+
+_START_AGAIN = "Converted steps cannot be renumbered, so convert all files into a new dataset"
+
+
+def explain_endings(batch: Episodes, options: ReadOptions) -> Episodes:
+    """An episode of exactly the time limit was truncated; a shorter one that ended was terminated."""
+    if options.done_means is None and options.time_limit is None:
+        return batch
+    endings, unknown = batch.endings.copy(), batch.endings == Ending.UNKNOWN
+    endings[unknown] = Ending.TRUNCATED if options.done_means == "truncated" else Ending.TERMINATED
+    if options.time_limit is not None:
+        lengths = batch.first_t + batch.lengths
+        if (longer := np.flatnonzero(lengths > options.time_limit)).size:
+            raise DataError(
+                f"episode {batch.id_column[int(longer[0])].as_py()} has at least {lengths[longer[0]]} "
+                f"steps, more than {option('time_limit', options.time_limit)}",
+                "Give the environment's real limit.",
+            )
+        endings[(lengths == options.time_limit) & (unknown | (endings == Ending.OPEN))] = Ending.TRUNCATED
+    return replace(batch, endings=endings)
+
+
+class Earlier(NamedTuple):
+    """An episode that is not whole yet. Files in `folder` are ordered by name against that of `last_row`."""
+
+    next_t: int = 0
+    pieces: Sequence[PieceStats] = ()
+    last_row: LastRow | None = None
+    folder: str = ""
+
+
+class ContinuationError(NamedTuple):
+    row: int
+    fault: str
+    remedy: str | None = None
+
+
+def earlier_episodes(history: History, roots: Sequence[Location]) -> dict[str, Earlier]:
+    folders: dict[str, str] = {}
+    for key in {row.source for row in history.last_rows.values()}:
+        file = Location(key)
+        folders[key] = next((root for root in roots if file.parent.is_within(root)), file.parent).url
+    found = {}
+    for eps_id in history.open_episodes.keys() | history.partial.keys() | history.last_rows.keys():
+        pieces, last_row = history.partial.get(eps_id, ()), history.last_rows.get(eps_id)
+        next_t = pieces[-1].next_t if pieces else history.open_episodes.get(eps_id, 0)
+        if last_row is None:
+            found[eps_id] = Earlier(next_t, pieces)
+        else:
+            next_t = max(next_t, last_row.next_t or 0)
+            found[eps_id] = Earlier(next_t, pieces, last_row, folders[last_row.source])
+    return found
+
+
+class Continuation:
+    """The episodes that earlier runs left unfinished, for new rows to continue.
+
+    Each array has an item for each earlier episode, and a last one that stands for any new episode.
+    """
+
+    def __init__(self, earlier: Mapping[str, Earlier], files: Sequence[str]) -> None:
+        self._ids, self._episodes = pa.array(list(earlier), pa.string()), [*earlier.values(), Earlier()]
+        self._files = files
+        self._next_t = np.array([each.next_t for each in self._episodes], np.int64)
+        self._ended = np.array([bool(each.pieces) and each.pieces[-1].ended for each in self._episodes])
+        last_rows = [each.last_row for each in self._episodes]
+        numbers = pa.array([row and row.number for row in last_rows], pa.int64())
+        self._numbers, self._has_number = np.asarray(numbers.fill_null(0)), np.asarray(numbers.is_valid())
+        places = [(each.last_row.source, each.folder) if each.last_row else None for each in self._episodes]
+        codes = {place: code for code, place in enumerate(dict.fromkeys(places))}
+        self._places, self._place_codes = list(codes), np.array([codes[place] for place in places])
+
+    def _find(self, ids: pa.Array) -> Array:
+        if not len(self._ids):
+            return np.full(len(ids), -1)
+        return np.asarray(pc.index_in(ids, self._ids).fill_null(-1))
+
+    def next_t(self, ids: pa.Array) -> Array:
+        return np.asarray(self._next_t[self._find(ids)])
+
+    def jumps_to(self, ids: pa.Array, numbers: Array) -> Array:
+        """Whether each sequence number leaves some out after its episode's last converted one."""
+        episodes = self._find(ids)
+        return np.asarray(self._has_number[episodes] & (numbers - 1 > self._numbers[episodes]))
+
+    def misfits(self, steps: TypedSteps, numbering: str | None, first_step: int) -> list[ContinuationError]:
+        """The rows that have no place beside the converted ones. `numbering` is as `Rules.steps`."""
+        if not len(self._ids):
+            return []
+        episodes = self._find(steps.keys["id"])
+        if numbering == "t":
+            return sorted(self._placed_misfits(steps, episodes, steps["step"] - first_step))
+        ended = self._ended[episodes]
+        found = [ContinuationError(row, "goes on after its end") for row in np.flatnonzero(ended).tolist()]
+        check = self._numbered_misfits if numbering else self._unnumbered_misfits
+        return sorted([*found, *check(steps, np.where(ended, -1, episodes))])
+
+    def _placed_misfits(self, steps: TypedSteps, episodes: Array, t: Array) -> Iterator[ContinuationError]:
+        is_late, numbers, ends = t < self._next_t[episodes], steps["step"], has_ended(steps["ending"])
+        for row in np.flatnonzero(~is_late & self._ended[episodes]).tolist():
+            yield ContinuationError(row, "goes on after its end")
+        late = np.flatnonzero(is_late)
+        for rows in np.split(late, np.flatnonzero(np.diff(episodes[late])) + 1) if len(late) else ():
+            if pieces := self._episodes[episodes[rows[0]]].pieces:
+                bounds = [bound for piece in pieces for bound in (piece.first_t, piece.next_t)]
+                repeats = np.searchsorted(bounds, t[rows], "right") % 2 == 1
+                for row in rows[repeats].tolist():
+                    yield ContinuationError(row, f"repeats step {numbers[row]}, which is in the dataset")
+                for row in rows[~repeats & ends[rows]].tolist():
+                    yield ContinuationError(
+                        row, f"ends at step {numbers[row]}, but the dataset has later steps of it"
+                    )
+
+    def _numbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
+        numbers, is_known = steps["step"], self._has_number[episodes]
+        # A sequence number below the count of earlier steps must be one of theirs.
+        repeats = np.where(
+            is_known, numbers == self._numbers[episodes], (numbers >= 0) & (numbers < self._next_t[episodes])
+        )
+        for row in np.flatnonzero(repeats).tolist():
+            yield ContinuationError(row, f"repeats step {numbers[row]}, which an earlier run read")
+        for row in np.flatnonzero(is_known & (numbers < self._numbers[episodes])).tolist():
+            last = self._episodes[episodes[row]].last_row
+            assert last is not None
+            yield ContinuationError(
+                row,
+                f"has number {numbers[row]} here, but is converted up to {last.number} of {last.source}",
+                f"{_START_AGAIN}. If the row is a repeat, remove it; if each file numbers its own episodes, "
+                f"add {option('id_scope', 'file')}.",
+            )
+
+    def _unnumbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
+        pairs = self._place_codes[episodes] * len(self._files) + steps["table"]
+        for pair in np.unique(pairs).tolist():
+            place, file = self._places[pair // len(self._files)], self._files[pair % len(self._files)]
+            if place is None:
+                continue
+            later, folder = place
+            if Location(file).is_within(Location(folder)) and path_order(file) < path_order(later):
+                fault = f"has no step numbers, and its rows in the later file {later} are already converted"
+                remedy = f"{_START_AGAIN}. If these rows do follow those, give their file a later name."
+                yield from (
+                    ContinuationError(row, fault, remedy) for row in np.flatnonzero(pairs == pair).tolist()
+                )
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How rows become episodes.
+
+    Args:
+        split: What tells episodes apart: `ids`, `marks` (end flags and step numbers that start again),
+            `breaks` (a `new_obs` that is not the next `obs`) or `rows` (each is an episode).
+        steps: `t` if the step column gives `t`, counting from `first_step`; `order` if it only orders the
+            rows; None if there is none.
+        closes: Whether an episode's last row ends it even without a flag.
+        derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
+        qualifies_ids: Whether the table's ids hold within their file only.
+        earlier: The episodes that earlier runs began.
+        resumes: Whether later runs may go on with the open episodes.
+    """
+
+    split: str
+    steps: str | None = None
+    first_step: int = 0
+    closes: bool = False
+    derives_new_obs: bool = False
+    qualifies_ids: bool = False
+    earlier: Mapping[str, Earlier] = field(default_factory=dict)
+    resumes: bool = False
+
+
+def split_of(roles: Roles) -> str:
+    if "eps_id" in roles:
+        return "ids"
+    if roles.has_ends or roles.has_steps:
+        return "marks"
+    return "breaks" if "new_obs" in roles and "obs" in roles else "rows"
+
+
+def same_ids(ids: pa.Array) -> Array:
+    """For each row but the first, whether it has the id of the row before."""
+    return mask_of(pc.equal(ids[1:], ids[:-1]))
+
+
+def marked_starts(endings: Array, steps: Array | None) -> Array:
+    """For each row but the first, whether it starts an episode."""
+    ended = has_ended(endings[:-1])
+    return ended if steps is None else np.asarray(ended | (steps[1:] <= steps[:-1]))
+
+
+def broken_starts(values: pa.RecordBatch, lost: Array, space: Space) -> Array:
+    differs = ~same_bytes(values["new_obs"][:-1], values["obs"][1:], space)
+    unknown = (lost[:-1] & ~is_known(values["new_obs"][:-1])) | ~is_known(values["obs"][1:])
+    return np.asarray(differs & ~unknown)
+
+
+def _are_times(numbers: Array) -> Array:
+    """Times since 1970 are expected to jump: seconds or milliseconds of 2001 to 2096, or any finer unit."""
+    in_seconds = np.where(numbers < 10**12, numbers, numbers // 1000)
+    return np.asarray((numbers >= 10**14) | ((in_seconds >= 10**9) & (in_seconds < 4 * 10**9)))
+
+
+class Assembler:
+    """Assembles ordered steps into episodes.
+
+    It holds back one row, since only the next tells whether that is its episode's last.
+    """
+
+    def __init__(
+        self,
+        layout: TableLayout,
+        rules: Rules,
+        origins: Sequence[Origin],
+        reject: Reject,
+        notes: Notes,
+        folders: Sequence[Mapping[str, Any]] = (),
+    ):
+        names = dict.fromkeys(name for values in folders for name in values)
+        self._folders = {name: pa.array([values.get(name) for values in folders]) for name in names}
+        self._layout, self._rules, self._origins = layout, rules, origins
+        self._reject, self._notes = reject, notes
+        self._earlier = Continuation(rules.earlier, [origin.name for origin in origins])
+        self._held: TypedSteps | None = None
+        self._held_t = self._held_first_row = 0
+
+    def episodes(self, batches: Iterable[TypedSteps]) -> Iterator[Episodes]:
+        # One batch behind, so that a small table gives one batch with no episode cut.
+        waiting = None
+        for steps in filter(len, batches):
+            if waiting is not None:
+                yield from self._add(waiting, is_last=False)
+            waiting = steps
+        if waiting is not None:
+            yield from self._add(waiting, is_last=True)
+
+    def _add(self, steps: TypedSteps, is_last: bool) -> Iterator[Episodes]:
+        rules, carried = self._rules, self._held is not None
+        steps = steps if self._held is None else TypedSteps.concat([self._held, steps])
+        if rules.split == "ids":
+            steps = self._without_misfits(steps)
+            if not len(steps):
+                return
+            steps = self._without_contradictions(steps)
+        starts = np.append(True, self._starts(steps))
+        firsts, episode = np.flatnonzero(starts), np.cumsum(starts) - 1
+        first_rows = steps["row"][firsts]
+        if carried:
+            first_rows[0] = self._held_first_row
+        ids = self._ids(steps, firsts, first_rows)
+        next_t, kept = self._earlier.next_t(ids)[episode], ~steps["lost"]
+        t = self._number(steps, ids, firsts, episode, next_t, carried)
+        follows = np.append(~starts[1:] & (t[1:] == t[:-1] + 1), False)
+        endings, lasts = steps["ending"].copy(), np.append(starts[1:], True)
+        lasts &= t >= next_t  # A row that fills a gap is not its episode's last.
+        endings[endings == UNSAID] = np.where(lasts[endings == UNSAID], Ending.UNKNOWN, Ending.OPEN)
+        # Without ids, an episode is over once the next has begun.
+        over = lasts if rules.closes else np.append(starts[1:] & (rules.split != "ids"), False)
+        endings[over & (endings == Ending.OPEN)] = Ending.UNKNOWN
+        if rules.resumes and rules.steps != "t":
+            lasts[-1] &= is_last
+            self._note_last_rows(steps, np.flatnonzero(lasts & (endings == Ending.OPEN)), t)
+        if not is_last:
+            self._held = steps.take(np.array([len(steps) - 1]))
+            self._held_t, self._held_first_row, kept[-1] = int(t[-1]), int(first_rows[-1]), False
+        rows = np.flatnonzero(kept)
+        if len(rows):
+            values = self._values(steps, follows)
+            values = values[: len(rows)] if rows[-1] == len(rows) - 1 else values.take(rows)
+            pieces = np.flatnonzero(np.append(True, ~follows[rows[:-1]] | (np.diff(rows) > 1)))
+            offsets, heads = np.append(pieces, len(rows)), rows[pieces]
+            tails = rows[offsets[1:] - 1]
+            batch = Episodes(
+                self._layout.spec, ids.take(episode[heads]), t[heads], offsets, endings[tails], values
+            )
+            tables = steps["table"][rows]
+            yield with_folder_columns(
+                batch, {name: each.take(tables) for name, each in self._folders.items()}
+            )
+
+    def _starts(self, steps: TypedSteps) -> Array:
+        split = self._rules.split
+        if split == "ids":
+            return ~same_ids(steps.keys["id"])
+        if split == "marks":
+            return marked_starts(steps["ending"], steps["step"] if self._rules.steps else None)
+        if split == "breaks":
+            return broken_starts(steps.values, steps["lost"], self._layout.spec.observation)
+        return np.ones(len(steps) - 1, bool)
+
+    def _ids(self, steps: TypedSteps, firsts: Array, first_rows: Array) -> pa.Array:
+        named = self._rules.split == "ids"
+        ids = steps.keys["id"].take(firsts) if named else pa.array(first_rows).cast(pa.string())
+        if named and not self._rules.qualifies_ids:
+            return ids
+        return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
+
+    def _note_last_rows(self, steps: TypedSteps, rows: Array, t: Array) -> None:
+        keys = steps.keys.take(rows).select(["id", "table", "step", "lost"]).to_pydict().values()
+        for eps_id, table, number, lost, last_t in zip(*keys, t[rows].tolist(), strict=True):
+            self._notes.last_rows[eps_id] = LastRow(
+                self._origins[table].name, number if self._rules.steps else None, last_t + 1 if lost else None
+            )
+
+    def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
+        key = steps.keys.slice(row, 1).to_pylist()[0]
+        remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _scope_remedy())
+        if not key["lost"]:
+            place = self._origins[key["table"]].place(key["line"])
+            self._reject(DataError(f"episode {key['id']} {fault}", remedy, place=place))
+
+    def _without_misfits(self, steps: TypedSteps) -> TypedSteps:
+        misfits = self._earlier.misfits(steps, self._rules.steps, self._rules.first_step)
+        for misfit in misfits:
+            self._refuse(steps, *misfit)
+        wrong = [misfit.row for misfit in misfits]
+        return steps.take(np.delete(np.arange(len(steps)), wrong)) if wrong else steps
+
+    def _without_contradictions(self, steps: TypedSteps) -> TypedSteps:
+        numbers, goes_on = steps["step"], np.append(False, same_ids(steps.keys["id"]))
+        repeats = goes_on & np.append(False, numbers[1:] == numbers[:-1]) & bool(self._rules.steps)
+        ended = has_ended(steps["ending"]) & ~repeats
+        ends_before = np.cumsum(ended) - ended
+        late = ends_before > ends_before[~goes_on][np.cumsum(~goes_on) - 1]
+        wrong = repeats | late
+        for row in np.flatnonzero(wrong).tolist():
+            self._refuse(
+                steps, row, f"repeats step {numbers[row]}" if repeats[row] else "goes on after its end"
+            )
+        return steps.take(np.flatnonzero(~wrong)) if wrong.any() else steps
+
+    def _number(
+        self, steps: TypedSteps, ids: pa.Array, firsts: Array, episode: Array, next_t: Array, carried: bool
+    ) -> Array:
+        """Each row's `t`. Only gaps that these rows open get a warning."""
+        numbers, new = steps["step"], slice(int(carried), None)
+        jumps = np.append(False, np.diff(numbers) > 1)
+        if self._rules.steps == "t":
+            t = numbers - self._rules.first_step
+            jumps[firsts[new]] = True
+            if (jumps & (t > next_t)).any():
+                self._notes.warn(_gaps_warning())
+            return t
+        jumps[firsts[new]] = self._earlier.jumps_to(ids, numbers[firsts])[new]
+        if not _are_times(numbers[jumps]).all():
+            self._notes.warn(_jumps_warning())
+        bases = next_t[firsts]
+        if carried:
+            bases[0] = self._held_t
+        return np.asarray(np.arange(len(steps)) + (bases - firsts)[episode])
+
+    def _values(self, steps: TypedSteps, follows: Array) -> pa.RecordBatch:
+        values, rules = steps.values, self._rules
+        if rules.derives_new_obs:
+            given = is_known(values["new_obs"])
+            source, rows = values["obs"], np.arange(1, len(steps) + 1)
+            if given.any():
+                source = pa.concat_arrays([source, values["new_obs"]])
+                rows[given] += len(steps) - 1
+            new_obs = source.take(pa.array(rows, mask=~(follows | given)))
+            values = values.set_column(values.schema.get_field_index("new_obs"), "new_obs", new_obs)
+        if rules.steps == "order" or rules.first_step:
+            name = "sequence_number" if rules.steps == "order" else STEP_FROM_1
+            values = values.append_column(name, steps.keys["step"])
+        return values
+
+
+def _scope_remedy() -> str:
+    return (
+        f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise correct or "
+        "remove the row."
+    )
+
+
+def _gaps_warning() -> str:
+    return (
+        "Some episodes lack steps or their beginning, and t shows the gaps. If the step column only gives "
+        f"the order, add {mapped('sequence_number')}."
+    )
+
+
+def _jumps_warning() -> str:
+    return (
+        "Sequence numbers jump within some episodes. t counts the rows that are there, and the numbers are "
+        f"kept in sequence_number. If a jump means lost steps, add {mapped('t')}."
+    )
+
+
+def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions) -> Rules:
+    roles, split = tables[0], split_of(tables[0])
+    if "t" not in roles:
+        numbering = Rules("", "order" if roles.has_steps else None)
+    has_ends = any(table.has_ends for table in tables)
+    return replace(
+        numbering,
+        split=split,
+        closes=not has_ends and (split != "ids" or options.done_means is not None),
+        derives_new_obs=any("obs" in table and "new_obs" not in table for table in tables),
+        qualifies_ids=options.id_scope == "file",
+    )
+
+
+def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> None:
+    for roles in tables:
+        for remark in roles.remarks:
+            notes.warn(remark)
+        if (split := split_of(roles)) in _inference_warnings():
+            notes.warn(_inference_warnings()[split])
+        if "obs" not in roles:
+            notes.warn(
+                "No column has a usual name for obs, so it is 0. To name some, add "
+                f"{mapped('obs', 'COLUMNS')}."
+            )
+    named = [roles for roles in tables if "eps_id" in roles]
+    if named and options.done_means is None and not any(roles.has_ends for roles in named):
+        notes.warn(
+            "No column says where episodes end, so they stay open for later files to continue. To end each "
+            f"at its last row, add {option('done_means', 'terminated')} or "
+            f"{option('done_means', 'truncated')}."
+        )
+
+
+def _inference_warnings() -> dict[str, str]:
+    return {
+        "breaks": (
+            "With no episode id, step or end flag, an episode is taken to end where new_obs differs from the "
+            f"next row's obs. If a column tells, name it with {mapped('eps_id')} or {mapped('dones')}."
+        ),
+        "rows": (
+            "With no episode id, step, end flag or next observation, each row is read as a one-step "
+            "episode, as in a bandit log. If a column tells episodes apart, name it with "
+            f"{mapped('eps_id')}."
+        ),
+    }

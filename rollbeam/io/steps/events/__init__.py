@@ -1,0 +1,1 @@
+"""Step events of a stream."""

@@ -1,0 +1,264 @@
+"""Counting the types of a table's cells, and deciding from that the columns of its steps."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.coerce import (
+    ANY_DICT,
+    ANY_TUPLE,
+    MOST_SHAPES,
+    TIMESTAMP,
+    Kind,
+    TypeCounts,
+    adopted,
+    as_space,
+    holds,
+    infer,
+)
+from rollbeam.episodes.schema import Spec
+from rollbeam.episodes.spaces import DictOf, Tensor, Text
+from rollbeam.errors import DataError, mapped
+from rollbeam.io import limits
+from rollbeam.io.sources.contract import Notes
+from rollbeam.io.steps.cells import PLAIN, UNTYPED, TooManyKeys, is_marked, split_objects, type_of
+from rollbeam.io.steps.names import KEYS, Roles, shown
+from rollbeam.io.steps.numbers import OTHER, as_times, from_arrow, from_text, only
+from rollbeam.io.steps.rows import RawRows
+
+_NESTS: dict[str, Kind] = {"{": ANY_DICT, "[": ANY_TUPLE}
+_DEEPEST_TUPLE = 6
+FLOAT = Tensor("float64", ())
+# A table with no observations has the one state 0.
+NO_STATE = Tensor("int64", ())
+_UNTALLIED = (*KEYS, "rewards", "action_logp", "action_prob", "infos")
+
+
+def tally_of(
+    source: pa.Field, column: pa.Array, decimal: str | None, is_step: bool, depth: int = 0
+) -> TypeCounts:
+    """Count the types of a column's cells.
+
+    What the source calls a string is text whatever it spells, unless it is a whole `is_step` value.
+    """
+    limits.check_nesting(depth)
+    tally, kind, present = TypeCounts(), column.type, len(column) - column.null_count
+    is_text = kind == pa.string()
+    if not present:
+        return tally
+    if is_text and (depth or not is_step) and not is_marked(source, UNTYPED):
+        return TypeCounts(collections.Counter({Text(): present}), has_names=True)
+    if pa.types.is_struct(kind):
+        tally.counts[ANY_DICT], tally.is_plain = present, True
+        tally.members = _member_tallies(column, is_step, depth)
+        return tally
+    if pa.types.is_temporal(kind) or kind == pa.large_binary():
+        tally.counts[kind] = present
+        return tally
+    tensors = from_text(column, decimal) if is_text else from_arrow(column)
+    if tensors.has_padded:
+        return TypeCounts(collections.Counter({Text(): present}), has_names=True)
+    tally.is_plain = is_text or is_marked(source, PLAIN)
+    if tensors.shapes == [()]:
+        tally.note_range(tensors.select(tensors.codes == 0, 1))
+    elif tally.is_plain:
+        tally.note_range(tensors.values)
+    counts = np.bincount(tensors.codes[tensors.codes >= 0])
+    for code in np.argsort(-counts, kind="stable")[: min(MOST_SHAPES, np.count_nonzero(counts))].tolist():
+        tally.counts[Tensor(tensors.values.dtype.name, tensors.shapes[code])] += int(counts[code])
+    others = tensors.codes == OTHER
+    if is_text and others.any():
+        words = pc.utf8_trim_whitespace(only(column, others))
+        tally.has_names, tally.first_word = (
+            not is_marked(source, UNTYPED),
+            words[int(others.argmax())].as_py()[:80],
+        )
+        # Lists that are no tensor are how JSON writes a tuple. In other columns they stay text.
+        for opening in "{[" if is_step and depth < _DEEPEST_TUPLE else "{":
+            if pc.starts_with(words, opening).true_count:
+                with contextlib.suppress(TooManyKeys):
+                    members, valid = split_objects(words, opening)
+                    tally.add(TypeCounts(members=_member_tallies(members, is_step, depth)))
+                    tally.counts += collections.Counter({_NESTS[opening]: int(valid.sum())})
+                    others &= ~valid
+    if others.any():
+        tally.counts[Text()] = int(others.sum())
+    return tally
+
+
+def _member_tallies(column: pa.StructArray, is_step: bool, depth: int) -> dict[str, TypeCounts]:
+    members = zip(column.type, column.flatten(), strict=True)
+    return {member.name: tally_of(member, values, None, is_step, depth + 1) for member, values in members}
+
+
+def tally_of_times(source: pa.Field, column: pa.Array, decimal: str | None) -> TypeCounts:
+    times = as_times(column)
+    if times.null_count == len(times):
+        return tally_of(source, column, decimal, True)
+    tally = tally_of(source, column.filter(times.is_null()), decimal, True)
+    tally.counts[TIMESTAMP] += len(times) - times.null_count
+    return tally
+
+
+@dataclass(frozen=True)
+class TableLayout:
+    """The kind of each step column. `renamed` has the extras whose name in `Roles` was taken."""
+
+    kinds: Mapping[str, Kind]
+    renamed: Mapping[str, str]
+
+    @functools.cached_property
+    def schema(self) -> pa.Schema:
+        return pa.schema([(name, type_of(kind)) for name, kind in self.kinds.items()])
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return Spec(
+            {
+                name: kind
+                for name, kind in self.kinds.items()
+                if name in ("obs", "actions") or (name != "new_obs" and not _is_plain(kind))
+            }
+        )
+
+
+def _is_plain(kind: Kind) -> bool:
+    return isinstance(kind, pa.DataType | Text) or (isinstance(kind, Tensor) and not kind.shape)
+
+
+def tally_rows(rows: RawRows, roles: Roles, wanted: Container[str] | None = None) -> dict[str, TypeCounts]:
+    """Count the types in each of the table's columns whose type is not fixed. `wanted` limits the extras."""
+    role_of = {
+        name: role for role, names in roles.columns.items() for name in names if role not in _UNTALLIED
+    }
+    extras = {theirs for ours, theirs in roles.extras.items() if wanted is None or ours in wanted}
+    tallies, decimal = {}, rows.origin.decimal
+    for source, column in zip(rows.batch.schema, rows.batch.columns, strict=True):
+        try:
+            if role_of.get(source.name) == "timestamp":
+                tallies[source.name] = tally_of_times(source, column, decimal)
+            elif source.name in role_of or source.name in extras:
+                tallies[source.name] = tally_of(source, column, decimal, source.name in role_of)
+        except DataError as error:
+            place = rows.origin.place(int(rows.lines[0]))
+            raise DataError(error, place=f"{place} onwards, column {source.name!r}") from error
+    return tallies
+
+
+@dataclass(frozen=True)
+class TableContents:
+    """One table's name, the roles of its columns and the counts of their types."""
+
+    name: str
+    roles: Roles
+    tallies: Mapping[str, TypeCounts]
+
+
+def _sum(tables: Iterable[tuple[TableContents, str]]) -> TypeCounts:
+    total = TypeCounts()
+    for table, column in tables:
+        total.add(table.tallies.get(column, TypeCounts()))
+    return total
+
+
+def _role_kind(tables: Sequence[TableContents], *roles: str) -> Kind | None:
+    """One kind for these roles in all tables. Several columns of numbers make a vector, others a dict."""
+    groups = [(table, table.roles.columns[role]) for table in tables for role in roles if role in table.roles]
+    spread = [(table, names) for table, names in groups if len(names) > 1]
+    whole = _sum((table, names[0]) for table, names in groups if len(names) == 1)
+    if not spread:
+        kind = infer(roles[0], whole)
+        if kind == Text() and whole.first_word.startswith(("[", "array(")) and "..." in whole.first_word:
+            raise DataError(
+                f"numpy left values out of {whole.first_word!r}",
+                "Write the table again, with .tolist() on each array.",
+                place=f"{groups[0][0].name}, column {groups[0][1][0]!r}",
+            )
+        return None if kind is None else as_space(kind)
+    first, names = spread[0]
+    for table, others in spread:
+        if len(others) != len(names):
+            raise DataError(
+                f"{shown(others)} are {len(others)} columns, but {shown(names)} of {first.name} are "
+                f"{len(names)}",
+                f"Choose as many for each with {mapped(roles[0], 'A,B,...')}",
+                place=table.name,
+            )
+    seen = [_sum((table, group[i]) for table, group in spread) for i in range(len(names))]
+    found = [infer(roles[0], each) for each in seen]
+    scalars = [kind.dtype for kind in found if isinstance(kind, Tensor) and not kind.shape]
+    if len(scalars) + found.count(None) == len(found):
+        vector = _sum((table, name) for table, group in spread for name in group)
+        vector.counts = collections.Counter(Tensor(dtype, (len(names),)) for dtype in scalars)
+        return infer(roles[0], vector)
+    return DictOf(tuple((name, as_space(kind or Text())) for name, kind in zip(names, found, strict=True)))
+
+
+def decide_layout(
+    tables: Sequence[TableContents],
+    held: Mapping[str, Kind],
+    notes: Notes,
+    spaces: Spec | None = None,
+    wanted: Container[str] | None = None,
+) -> TableLayout:
+    """Decide the step columns and their types, for all these tables together.
+
+    `held` has the destination's kinds, which the tables take where they can, as they do `spaces`.
+    """
+    given = {role for table in tables for role in table.roles.columns}
+    for table in tables:
+        if "obs" not in table.roles and given & {"obs", "new_obs"}:
+            raise DataError(
+                "no column has a usual name for obs, which the other rows have. The columns are "
+                f"{shown(table.roles.names)}",
+                f"Name it with {mapped('obs')}.",
+                place=table.name,
+            )
+    obs, actions = _role_kind(tables, "obs", "new_obs"), _role_kind(tables, "actions")
+    kinds: dict[str, Kind] = {}
+    for name, kind in (("obs", obs), ("actions", actions)):
+        target = spaces.spaces[name] if spaces else held.get(name)
+        kinds[name] = (kind if target is None or name not in given else adopted(kind, target)) or NO_STATE
+    kinds |= {"rewards": FLOAT, "new_obs": kinds["obs"]}
+    if given & {"action_logp", "action_prob"}:
+        kinds["action_logp"] = FLOAT
+    if "infos" in given:
+        kinds["infos"] = Text()
+    columns: dict[str, list[tuple[TableContents, str]]] = {}
+    for table in tables:
+        times = {"timestamp": table.roles.columns["timestamp"][0]} if "timestamp" in table.roles else {}
+        for ours, theirs in {**times, **table.roles.extras}.items():
+            if ours not in kinds and (wanted is None or ours in wanted):
+                columns.setdefault(ours, []).append((table, theirs))
+    renamed = {}
+    for name, sources in columns.items():
+        kind, kept = (
+            infer(sources[0][1] if name == "timestamp" else name, _sum(sources), held.get(name)),
+            name,
+        )
+        while kept in held and not holds(held[kept], kind):
+            kept += "_" + (kind.dtype if isinstance(kind, Tensor) else "text")
+            kind = kind if isinstance(kind, Tensor) else Text()
+            while kept in columns:
+                kept += "_"
+        if kept != name:
+            renamed[name] = kept
+            notes.warn(
+                f"Column {name!r} is {held[name]} in the dataset, which cannot hold the new values. "
+                f"They are in {kept!r}. To have them in one column, convert all files into a new dataset."
+            )
+        kind = adopted(kind, held[kept]) if kept in held else kind
+        if kind is not None:
+            kinds[kept] = kind
+        if name == "timestamp" and wanted is None and kind not in (None, TIMESTAMP):
+            notes.warn(
+                "The timestamp column is not all ISO 8601 times or Unix seconds, so it is kept as it is "
+                f"({kind})."
+            )
+    return TableLayout(kinds, renamed)

@@ -1,1 +1,0 @@
-"""What `Location` runs on: local disk and one client for each cloud."""

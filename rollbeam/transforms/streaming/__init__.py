@@ -1,0 +1,1 @@
+"""The transforms for unbounded input, and the streaming job."""
