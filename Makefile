@@ -39,13 +39,13 @@ test-faults: $(VENV)/.dev $(SERVERS)
 
 test-floors: .venv-floors/.installed $(SERVERS)
 	.venv-floors/bin/python -m pytest -q -n 2 -m 'floors or not (peers or faults or scale or templates)' \
-		tests/stores tests/e2e/test_notebook.py tests/e2e/test_hugging_face.py
+		tests/io/storage tests/e2e/test_notebook.py tests/e2e/test_hugging_face.py
 
 test-scale: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m scale -s
 
 test-templates: $(VENV)/.dev .tools/emulators/.installed .venv-templates/.created .tools/terraform/.installed
-	$(BIN)/python -m tests.templates.image
+	$(BIN)/python -m tests.e2e.templates.image
 
 # BENCH takes parts and options, such as BENCH='write --task pong --only rollbeam,floor'.
 bench: $(VENV)/.simulators .venv-peers/.installed .venv-d3rlpy/.scope-rl .tools/minari/.installed
@@ -80,9 +80,9 @@ $(VENV)/.simulators: $(VENV)/.dev
 	$(call INSTALL,$(VENV)) -c constraints.txt ale-py imageio mujoco opencv-python-headless
 	touch $@
 
-.venv-peers/.installed: tests/peers/requirements.txt
+.venv-peers/.installed: tests/e2e/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
-	$(call INSTALL,.venv-peers) -r tests/peers/requirements.txt
+	$(call INSTALL,.venv-peers) -r tests/e2e/peers/requirements.txt
 	touch $@
 
 .venv-floors/.installed: tests/floors.txt pyproject.toml
@@ -90,16 +90,16 @@ $(VENV)/.simulators: $(VENV)/.dev
 	$(call INSTALL,.venv-floors) -r tests/floors.txt -e '.[gcs,s3,azure]'
 	touch $@
 
-.venv-d3rlpy/.installed: tests/peers/requirements-d3rlpy.txt
+.venv-d3rlpy/.installed: tests/e2e/peers/requirements-d3rlpy.txt
 	$(PYTHON) -m venv .venv-d3rlpy
-	$(call INSTALL,.venv-d3rlpy) -r tests/peers/requirements-d3rlpy.txt
+	$(call INSTALL,.venv-d3rlpy) -r tests/e2e/peers/requirements-d3rlpy.txt
 	touch $@
 
-.venv-d3rlpy/.scope-rl: tests/peers/requirements-scope-rl.txt .venv-d3rlpy/.installed
+.venv-d3rlpy/.scope-rl: tests/e2e/peers/requirements-scope-rl.txt .venv-d3rlpy/.installed
 	$(call INSTALL,.venv-d3rlpy) -r $<
 	touch $@
 
-.tools/minari/.installed: tests/peers/requirements-minari.txt | $(BIN)/python
+.tools/minari/.installed: tests/e2e/peers/requirements-minari.txt | $(BIN)/python
 	rm -rf .tools/minari
 	$(call INSTALL,$(VENV)) --no-deps --target .tools/minari -r $<
 	touch $@

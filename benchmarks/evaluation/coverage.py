@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from rollbeam.estimators.registry import ESTIMATORS
+from tests.evaluation.cartpole import mean_return, play, random_logs
 from tests.evaluation.cases import MODEL, evaluate
-from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
 KEYS = [key for key, estimator in ESTIMATORS.items() if estimator.weights]

@@ -1,6 +1,6 @@
 """How often a usable value or gain is wrong on logs made to mislead, and whether good logs are still decided.
 
-It fails if a target is missed. The baseline revision runs on the same logs, to show what must stay usable.
+It fails if a target is missed. The baseline revision runs on the controls too, to show what must stay usable.
 """
 
 import json
@@ -24,38 +24,32 @@ def wrong(covered):
     return f"{missed} of {usable}", is_met
 
 
-def trap_row(now, before):
-    cells = [
-        wrong([getattr(run, part) for run in runs]) for runs in (now, before) for part in ("value", "gain")
-    ]
-    return [text for text, _ in cells], all(is_met for _, is_met in cells[:2])
+def trap_row(now):
+    cells = [wrong([getattr(run, part) for run in now]) for part in ("value", "gain")]
+    return [text for text, _ in cells], all(is_met for _, is_met in cells)
 
 
 def control_row(now, before):
     stayed = [run for run, earlier in zip(now, before, strict=True) if earlier.value is not None]
     kept = [sum(getattr(run, part) is not None for run in stayed) for part in ("value", "gain")]
-    cells = [*trap_row(now, before)[0][:2], *(f"{count} of {len(stayed)}" for count in kept)]
+    cells = [*trap_row(now)[0], *(f"{count} of {len(stayed)}" for count in kept)]
     return cells, min(kept) >= LEAST_KEPT * len(stayed)
 
 
-def gain_row(now, before):
-    called = [sum(run.call == run.right_sign for run in runs) for runs in (now, before)]
-    return [f"{count} of {len(now)}" for count in called], called[0] >= LEAST_CALLED * len(now)
+def gain_row(now):
+    called = sum(run.call == run.right_sign for run in now)
+    return [f"{called} of {len(now)}"], called >= LEAST_CALLED * len(now)
 
 
 def main(runs=400, seed=20261231):
     tables = [
-        (
-            TRAPS,
-            trap_row,
-            "Log | Usable values wrong | Usable gains wrong | Baseline's values | Baseline's gains",
-        ),
+        (TRAPS, trap_row, "Log | Usable values wrong | Usable gains wrong"),
         (
             CONTROLS,
             control_row,
             "Control | Usable values wrong | Usable gains wrong | Values kept | Gains kept",
         ),
-        (GAINS, gain_row, "A gain of four standard errors | Called | Called by the baseline"),
+        (GAINS, gain_row, "A gain of four standard errors | Called"),
     ]
     missed = []
     with checked_out(BASELINE) as baseline:
@@ -64,7 +58,7 @@ def main(runs=400, seed=20261231):
             for name in scenarios:
                 sides = [
                     start(package, "-m", __spec__.name, "run", name, runs, seed)
-                    for package in (PROJECT, baseline)
+                    for package in ([PROJECT, baseline] if scenarios is CONTROLS else [PROJECT])
                 ]
                 cells, is_met = row(*([Outcome(*run) for run in finish(side)[0]] for side in sides))
                 print(name, *cells, *["MISSED"] * (not is_met), sep=" | ", flush=True)

@@ -3,7 +3,7 @@
 import nbformat
 from nbclient import NotebookClient
 
-from tests.docs.manual import examples
+from tests.e2e.docs.manual import examples
 from tests.support.cli import PROJECT, stored_rows
 
 FUNCTIONS = """

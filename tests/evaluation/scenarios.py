@@ -17,11 +17,9 @@ import pyarrow.csv
 from scipy import special, stats
 
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes, concat, spans
-from rollbeam.episodes.expressions.predicate import Where
+from tests.evaluation.cartpole import mean_return, play, random_logs
 from tests.evaluation.cases import evaluate, stay_or_leave, stay_or_leave_value
-from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import model_win
-from tests.support.sources import read_source
 
 DAY, NEW_YEAR = 86_400, 1_704_067_200
 
@@ -202,6 +200,10 @@ def subscribers(rng, marked=Ending.TERMINATED, days=60, jitter=0.0, starts=60, w
 
 def selected(case, condition):
     """The case as a CSV file, read with a `--where`."""
+    # The benchmark runs this module's controls on an earlier revision too, which lacks these.
+    from rollbeam.episodes.expressions.predicate import Where
+    from tests.support.sources import read_source
+
     old = case.episodes
     last = spans(old.first_t + 1, old.lengths) == np.repeat(old.lengths, old.lengths)
     columns = {name: old.column(name) for name in ("obs", "actions", "rewards", "action_logp")}

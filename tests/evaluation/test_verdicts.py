@@ -11,8 +11,8 @@ from rollbeam.episodes.batch import Ending, concat
 from rollbeam.episodes.columns import encode
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS
+from tests.evaluation.cartpole import mean_return, play, random_logs
 from tests.evaluation.cases import MODEL, cut_up, evaluate, logged, stay_or_leave
-from tests.evaluation.leaning import mean_return, play, random_logs
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
 HALF = np.full((3, 2), 0.5)

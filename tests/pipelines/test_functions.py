@@ -16,7 +16,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 import rollbeam as rb
 from rollbeam.cli.options import as_flag
 from rollbeam.errors import DataError, UsageError
-from tests.docs.command_line import COMMANDS, options
+from tests.e2e.docs.command_line import COMMANDS, options
 from tests.support.cli import environment, stored_rows
 from tests.support.datasets import episodes
 

@@ -12,7 +12,7 @@ import time
 import rollbeam as rb
 from rollbeam.errors import StorageError
 from rollbeam.io.storage.location import Location
-from tests.recording.witness import Counter, play, until
+from tests.recording.reference import Counter, play, until
 
 
 def route_uploads(path, through):

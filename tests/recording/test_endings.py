@@ -7,7 +7,7 @@ import pytest
 import rollbeam as rb
 from rollbeam.io.storage.location import Location
 from rollbeam.recording.spool import publish_abandoned
-from tests.recording.witness import counted, recorded
+from tests.recording.reference import counted, recorded
 from tests.support.cli import PROJECT
 
 

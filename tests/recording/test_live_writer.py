@@ -15,7 +15,7 @@ from rollbeam.io.storage.location import Location
 from rollbeam.recording import background
 from rollbeam.recording.live_writer import LiveWriter
 from rollbeam.recording.spool import publish_abandoned
-from tests.recording.witness import Counter, counted, play, rows, until
+from tests.recording.reference import Counter, counted, play, rows, until
 from tests.support.datasets import episodes
 
 

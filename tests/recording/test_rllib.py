@@ -1,6 +1,6 @@
 """The RLlib recorder without Ray, driven by a stand-in that calls the hooks in RLlib's order.
 
-tests/peers/test_rllib_callback.py checks it against RLlib itself.
+tests/e2e/peers/test_rllib_callback.py checks it against RLlib itself.
 """
 
 import pickle

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import rollbeam as rb
 from rollbeam.errors import DataError, UsageError
-from tests.recording.witness import Counter, Witness, as_set, counted, play, recorded, rows
+from tests.recording.reference import Counter, Witness, as_set, counted, play, recorded, rows
 from tests.support import envs
 
 

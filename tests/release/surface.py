@@ -21,7 +21,7 @@ from rollbeam.io.sources.contract import Task
 from rollbeam.io.sources.registry import format_names, writable_formats
 from rollbeam.learning.settings import Settings
 from rollbeam.recording.background import RecordingStats
-from tests.docs.manual import PAGES
+from tests.e2e.docs.manual import PAGES
 from tests.support.cli import PROJECT
 
 RECORDER = "stats add_outputs flush close"

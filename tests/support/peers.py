@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-SCRIPTS = REPOSITORY / "tests" / "peers" / "scripts"
+SCRIPTS = REPOSITORY / "tests" / "e2e" / "peers" / "scripts"
 LOOPBACK_ONLY = REPOSITORY.parent / "shared" / "tools" / "loopback-only"
 
 

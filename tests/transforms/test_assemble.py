@@ -23,10 +23,10 @@ from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.steps import unordered
 from rollbeam.io.steps.records import Chunker, merge_places
+from tests.e2e.test_examples import example
 from tests.support.cli import stored_rows
 from tests.support.replay import table_of
 from tests.support.sources import read_source
-from tests.test_examples import example
 
 both_engines = pytest.mark.parametrize("runner", ["FnApiRunner", "BundleBasedDirectRunner"])
 NOON = dt.datetime(2026, 3, 1, 12, tzinfo=dt.UTC)

@@ -1,0 +1,85 @@
+"""The pages on making episodes and reading datasets without Beam."""
+
+import json
+import re
+from pathlib import Path
+
+import duckdb
+import gymnasium as gym
+import numpy as np
+import polars
+import pyarrow.parquet as pq
+
+import rollbeam as rb
+from tests.e2e.docs import inputs
+from tests.e2e.docs.expectations import after, before
+from tests.e2e.docs.outcomes import answer, verified
+from tests.support.cli import data_files, stored_rows
+
+
+@before("docs/api.md")
+def arrays_of_an_episode(scratch):
+    scratch.names.update(rb=rb, observations=np.zeros((4, 2)), actions=np.array([0, 1, 0]))
+    scratch.names.update(rewards=np.ones(3), log_probabilities=np.log([0.5] * 3))
+
+
+@after("docs/api.md", "from_arrays")
+def the_episode_is_whole(scratch):
+    episode = scratch.names["episode"]
+    assert episode.whole.tolist() == episode.terminated.tolist() == [True]
+    assert len(episode.column("action_logp")) == len(episode.new_obs) == episode.num_steps == 3
+
+
+@before("docs/loading.md")
+def a_dataset_to_load(scratch):
+    inputs.recording("data/cartpole", episodes=50)
+    scratch.names.update(rb=rb, duckdb=duckdb, polars=polars)
+
+
+@after("docs/loading.md", "dataset.episodes()")
+def the_printed_returns_are_the_stored_ones(scratch):
+    stored = stored_rows("data/cartpole").to_pandas().groupby("eps_id").rewards.sum().to_dict()
+    scratch.returns = {name: float(sum_) for name, sum_ in re.findall(r"(\S+) (\S+) True", scratch.out)}
+    assert scratch.returns.items() < stored.items() and len(scratch.returns) > 30
+    assert "(256, 4)" in scratch.out
+
+
+@after("docs/loading.md", "duckdb.sql")
+def both_engines_see_the_selection(scratch):
+    query = eval(scratch.text.splitlines()[0], scratch.names)
+    assert dict(query.fetchall()) == scratch.returns
+    assert scratch.value["rewards"].sum() == sum(scratch.returns.values())
+
+
+@before("docs/live-recording.md")
+def live_names(scratch):
+    scratch.names.update(rb=rb, gym=gym)
+
+
+@after("docs/live-recording.md", "add_outputs")
+def the_step_has_its_output(scratch):
+    assert set(stored_rows("data/live")["action_logp"].to_pylist()) == {-0.69}
+
+
+@before("docs/dataset-format.md")
+def a_dataset_of_images(scratch):
+    inputs.recording("data/images", env="tests.support.envs:image", episodes=1)
+    file = pq.ParquetFile(data_files("data/images")[0])
+    space = json.loads(file.metadata.metadata[b"rollbeam"])["spaces"]["obs"]
+    scratch.names.update(numpy=np, cell=file.read()["obs"][0].as_py(), space=space)
+
+
+@after("docs/dataset-format.md", "DATASET/_commits/")
+def those_are_a_datasets_folders(scratch):
+    inputs.step_log("logs/day1.csv")
+    with open("logs/day1.csv", "a") as log:
+        log.write("40,0,[0],damaged\n")
+    answer("convert", "logs", "data/logs", "--on-error=skip")
+    verified("data/logs")
+    assert set(re.findall(r"DATASET/(\w+)/", scratch.text)) == {p.name for p in Path("data/logs").iterdir()}
+
+
+@after("docs/dataset-format.md", "frombuffer")
+def the_cell_is_the_first_frame(scratch):
+    (episode,) = rb.open_dataset("data/images").episodes()
+    assert np.array_equal(scratch.value, episode.obs[0])
