@@ -31,7 +31,7 @@ from packaging.version import Version
 
 from rollbeam.errors import RollbeamError, UsageError, describe, option, require
 from rollbeam.io.storage.secrets import without_secrets
-from rollbeam.pipelines import requirements as needs
+from rollbeam.pipelines.requirements import extras_for, modules_for, refuse_local_paths
 
 # Every worker downloads them at its start. Weights belong in a bucket or an image.
 MOST_BYTES = 100 << 20
@@ -197,7 +197,7 @@ def _digest(data: bytes) -> str:
 
 
 def prepare(job: Any, options: Any) -> None:
-    needs.refuse_local_paths(job)
+    refuse_local_paths(job)
     cloud = options.view_as(GoogleCloudOptions)
     # Beam would answer a missing or bad one by making a bucket, even in a dry run.
     if PipelineOptionsValidator(options, None).validate_gcs_path(cloud, "temp_location"):
@@ -229,7 +229,7 @@ def stage_code(job: Any, options: Any, folder: Path) -> list[str]:
     """
     setup, image = options.view_as(SetupOptions), options.view_as(WorkerOptions).sdk_container_image
     brings_packages = image or setup.requirements_file or setup.extra_packages or setup.setup_file
-    code, staged, warnings = find_user_code(needs.modules(job)), [], []
+    code, staged, warnings = find_user_code(modules_for(job)), [], []
     if code.missing and not brings_packages:
         raise UsageError(
             f"there is no module {min(code.missing)!r} to send to the workers",
@@ -237,7 +237,7 @@ def stage_code(job: Any, options: Any, folder: Path) -> list[str]:
             "`--`.",
         )
     if not image:
-        requires, known = requirements({"gcs", *needs.extras(job)}), requirements({"all"})
+        requires, known = requirements({"gcs", *extras_for(job)}), requirements({"all"})
         imported = {canonicalize_name(name) for name in code.libraries} - {"apache-beam"}
         requires |= {name: known[name] for name in imported if name in known}
         staged.append(rollbeam_wheel(folder, requires.values()))

@@ -109,7 +109,7 @@ def refuse_local_paths(job: Any) -> None:
             )
 
 
-def extras(job: Any) -> set[str]:
+def extras_for(job: Any) -> set[str]:
     """The extras that the job may need. A source's format is known only once it has been listed."""
     names = {address_of(place.url).cloud for place in _found(job, Location) if not place.is_local}
     names |= {_POLICY_EXTRAS[spec.kind] for spec in _found(job, PolicySpec) if spec.kind in _POLICY_EXTRAS}
@@ -122,7 +122,7 @@ def extras(job: Any) -> set[str]:
     return names
 
 
-def modules(job: Any) -> set[str]:
+def modules_for(job: Any) -> set[str]:
     """The top-level modules that the job's policies and environment are imported from."""
     policies = _found(job, PolicySpec)
     references = [each.env for each in _found(job, RolloutOptions)]

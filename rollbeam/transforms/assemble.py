@@ -13,7 +13,7 @@ from apache_beam.typehints.row_type import RowTypeConstraint
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.sources.contract import Notes, ReadOptions
-from rollbeam.io.steps import unordered as elements
+from rollbeam.io.steps import unordered
 from rollbeam.io.steps.names import Roles, find_roles
 from rollbeam.io.steps.records import Chunker, RecordChunk, merge_places
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
@@ -58,27 +58,27 @@ class _ChunkFn(beam.DoFn):
 
 def _roles(places: Any, options: ReadOptions) -> list[Any]:
     with _reported():
-        return [elements.roles_of(places, options)] if places else []
+        return [unordered.roles_of(places, options)] if places else []
 
 
 def _count(chunk: RecordChunk, roles: list[Roles]) -> Any:
     with _reported():
-        return elements.count_steps(chunk, roles[0])
+        return unordered.count_steps(chunk, roles[0])
 
 
 def _plan(counts: Any, roles: list[Roles], options: ReadOptions) -> list[Any]:
     with _reported() as notes:
-        return [elements.make_plan(roles[0], counts, options, notes)] if roles else []
+        return [unordered.make_plan(roles[0], counts, options, notes)] if roles else []
 
 
-def _deal(chunk: RecordChunk, plans: list[elements.Plan]) -> Iterator[_Share]:
+def _deal(chunk: RecordChunk, plans: list[unordered.Plan]) -> Iterator[_Share]:
     with _reported() as notes:
-        yield from elements.deal(chunk, plans[0], notes)
+        yield from unordered.deal(chunk, plans[0], notes)
 
 
-def _assemble(share: tuple[int, Iterable[Any]], plans: list[elements.Plan]) -> Iterator[Episodes]:
+def _assemble(share: tuple[int, Iterable[Any]], plans: list[unordered.Plan]) -> Iterator[Episodes]:
     with _reported() as notes:
-        yield from elements.assemble(share[1], plans[0], notes)
+        yield from unordered.assemble(share[1], plans[0], notes)
 
 
 def _check_bounded(steps: beam.PCollection) -> None:
@@ -182,7 +182,7 @@ class AssembleEpisodes(beam.PTransform):
         plans = beam.pvalue.AsList(
             chunks
             | "CountSteps" >> beam.Map(_count, roles)
-            | "MergeCounts" >> beam.CombineGlobally(elements.merge_counts)
+            | "MergeCounts" >> beam.CombineGlobally(unordered.merge_counts)
             | "Plan" >> beam.FlatMap(_plan, roles, self._options)
         )
         return (

@@ -45,8 +45,8 @@ def assembled(bundles, **options):
         chunks += [chunk for element in bundle for chunk in chunker.add(element)]
         chunks += chunker.flush()
     roles = unordered.roles_of(merge_places(chunk.places for chunk in chunks), options)
-    census = unordered.merge_censuses(unordered.take_census(chunk, roles) for chunk in chunks)
-    plan = pickle.loads(pickle.dumps(unordered.make_plan(roles, census, options, notes)))
+    counts = unordered.merge_counts(unordered.count_steps(chunk, roles) for chunk in chunks)
+    plan = pickle.loads(pickle.dumps(unordered.make_plan(roles, counts, options, notes)))
     for chunk in chunks:
         for share, part in unordered.deal(chunk, plan, notes):
             shares.setdefault(share, []).append(part)

@@ -13,7 +13,7 @@ from rollbeam.episodes.expressions.facts import comparable_columns
 from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io.dataset.log import holds_dataset
 from rollbeam.io.dataset.metadata import ENDED, Json, LogState, later_next_t
-from rollbeam.io.sources import discovery as busy
+from rollbeam.io.sources import discovery
 from rollbeam.io.sources.contract import (
     CutShort,
     Format,
@@ -106,7 +106,9 @@ class SourceReader:
             self._check_selection(parts, state)
             new = [i for i in range(len(parts)) if is_new[i]]
             wanted = sorted({*new, *(self._format(name).context(parts, is_new) if new else ())})
-            waiting = busy.busy_parts([parts[i] for i in new], self.min_age) if self.destination else set()
+            waiting = (
+                discovery.busy_parts([parts[i] for i in new], self.min_age) if self.destination else set()
+            )
             found += [
                 Found(
                     len(found) + n, name, parts[i], parts[i].key in waiting, scheduled=len(new) < len(parts)
@@ -178,8 +180,8 @@ class SourceReader:
         except DataError as error:
             # On a first run, a cut file that nothing is writing is more likely a broken download.
             on_its_way = isinstance(error, CutShort) and found.scheduled
-            on_its_way = on_its_way and busy.age(found.part) < busy.PATIENCE_SECONDS
-            if self.destination and (on_its_way or busy.has_changed(found.part)):
+            on_its_way = on_its_way and discovery.age(found.part) < discovery.PATIENCE_SECONDS
+            if self.destination and (on_its_way or discovery.has_changed(found.part)):
                 return replace(found, busy=True)
             if self.options.on_error == "fail":
                 raise

@@ -22,10 +22,10 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.schema import Spec
 from rollbeam.errors import UsageError
 from rollbeam.io.dataset.options import checked_seconds
-from rollbeam.io.steps.events import wire as dead_letters
+from rollbeam.io.steps.events import dead_letters
 from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
 from rollbeam.io.steps.events.columns import EventReader, StepEvent
-from rollbeam.io.steps.events.wire import DeadLetter
+from rollbeam.io.steps.events.dead_letters import DeadLetter
 from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
 from rollbeam.transforms.streaming.bundling import ASIDE, BundleFn, ShuffleFn, split, timer_time

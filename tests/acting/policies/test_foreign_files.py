@@ -63,7 +63,7 @@ def test_the_form_of_a_spec_gives_its_kind(spec, kind, name):
 
 def test_parsing_and_other_policies_import_no_framework():
     code = (
-        "import sys; from rollbeam.acting.policy_spec import PolicySpec as P\n"
+        "import sys; from rollbeam.acting.policies.spec import PolicySpec as P\n"
         "[P.parse(spec) for spec in ('a.pt', 'a.zip', './a')]\n"
         "P.parse(lambda: lambda obs: obs).fingerprint()\n"
         "print(sorted({'torch', 'ray', 'stable_baselines3'} & set(sys.modules)))"

@@ -15,6 +15,7 @@ UNDER_PEERS = {
 NOT_RUN = {
     ("README.md", "pip install"): "Installs packages.",
     ("docs/architecture.md", "--Rollout--"): "A diagram.",
+    ("docs/architecture.md", "Estimator("): "An excerpt of the registry.",
     ("docs/benchmarks.md", "make bench"): "Installs the peers, and needs an idle machine.",
     ("docs/dataflow.md", "pip install"): "Installs packages.",
     ("docs/dataflow.md", "--runner=DataflowRunner"): "Submits a job to Google's service.",

@@ -11,7 +11,6 @@ from apache_beam.options.pipeline_options import PipelineOptions, SetupOptions
 from rollbeam.cli.templates import parse
 from rollbeam.errors import UsageError
 from rollbeam.pipelines import dataflow, requirements
-from rollbeam.pipelines import dataflow as user_code
 from tests.e2e.templates.corridor_lab import ENV, IMPORTED, POLICY, flags
 
 TEMP = "--temp_location=gs://bkt/tmp"
@@ -124,19 +123,19 @@ def test_with_an_image_only_the_users_modules_are_staged(lab, tmp_path):
 
 
 def test_extras_follow_from_the_options():
-    assert requirements.extras(job_of()) == {"gcs"}
+    assert requirements.extras_for(job_of()) == {"gcs"}
     job = job_of("evaluate", source="s3://b/d", policy="gs://b/p.onnx", report_html="abfs://c/r.html")
-    assert requirements.extras(job) == {"s3", "gcs", "azure", "onnx", "report", "formats"}
+    assert requirements.extras_for(job) == {"s3", "gcs", "azure", "onnx", "report", "formats"}
     for model, needs_torch in (("tabular", False), ("auto", True)):
         job = job_of("evaluate", source="gs://b/d", policy="random", fqe=model)
-        assert ("learn" in requirements.extras(job)) == needs_torch
+        assert ("learn" in requirements.extras_for(job)) == needs_torch
 
 
 @pytest.mark.parametrize(
     ("name", "size", "message"),
     [
         ("fast.so", 1, "compiled"),
-        ("weights", user_code.MOST_BYTES, "100 MiB"),
+        ("weights", dataflow.MOST_BYTES, "100 MiB"),
         ("x.py", 1, "not valid Python"),
     ],
 )

@@ -22,7 +22,7 @@ from rollbeam.episodes.transitions import to_transitions
 from rollbeam.io.steps.events import assembly
 from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
 from rollbeam.io.steps.events.columns import EventReader, StepEvent
-from rollbeam.io.steps.events.wire import DeadLetter
+from rollbeam.io.steps.events.dead_letters import DeadLetter
 from rollbeam.io.storage.location import Location
 from tests.support import datasets
 from tests.support.cli import stored_rows

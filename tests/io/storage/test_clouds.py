@@ -158,7 +158,7 @@ def test_a_store_that_ignores_create_if_absent_is_warned_about(stores, caplog):
 
 EXITING = """
 import atexit, json, os, sys
-from rollbeam.io.storage import Location
+from rollbeam.io.storage.location import Location
 root = Location.of(sys.argv[1])
 atexit.register(lambda: (root / str(os.getpid())).write_bytes(b"tail"))
 root.exists()

@@ -21,9 +21,9 @@ from tests.support.datasets import episodes, write
 ON_S3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
 AT_EXIT_AND_AFTER_A_FORK = """
 import atexit, json, os, sys
-from rollbeam.io.commit import publish
-from rollbeam.io.log import CommitLog
-from rollbeam.io.storage import Location
+from rollbeam.io.dataset.transaction import publish
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.storage.location import Location
 
 def finish(name):
     publish(CommitLog(Location.of(f"{sys.argv[1]}/{name}", json.loads(sys.argv[2]))))

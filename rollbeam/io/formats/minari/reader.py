@@ -15,10 +15,9 @@ from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.hdf5 import Group, open_hdf5
 from rollbeam.io.formats.isolation import isolated, made_progress
-from rollbeam.io.formats.minari import steps
-from rollbeam.io.formats.minari import steps as metadata
-from rollbeam.io.formats.minari import storages as arrow_storage
+from rollbeam.io.formats.minari import steps, storages
 from rollbeam.io.formats.minari import storages as hdf5_storage
+from rollbeam.io.formats.minari.steps import FILE_NAME, Metadata, parse_metadata, read_json
 from rollbeam.io.formats.minari.writer import MinariWriter
 from rollbeam.io.sources.contract import (
     Format,
@@ -67,15 +66,15 @@ class Minari(Format):
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._metadata: dict[Location, metadata.Metadata] = {}
+        self._metadata: dict[Location, Metadata] = {}
 
     def recognises(self, source: Source) -> bool:
         if any(entry.location.name == hdf5_storage.FILE_NAME for entry in source.files):
             return True
-        listed = {entry.location for entry in source.ending_in(metadata.FILE_NAME)}
+        listed = {entry.location for entry in source.ending_in(FILE_NAME)}
         # Other tools also write numbered folders of parts.
         for folder in list(_tables(source))[:3]:
-            for location in listed & {place / metadata.FILE_NAME for place in (folder, folder.parent)}:
+            for location in listed & {place / FILE_NAME for place in (folder, folder.parent)}:
                 with contextlib.suppress(DataError), open_source(location) as opened:
                     if re.search(rb'"(total_steps|observation_space)"', opened.read(1 << 16)):
                         return True
@@ -84,7 +83,7 @@ class Minari(Format):
     def parts(self, source: Source) -> list[Part]:
         tables = _tables(source)
         sizes = collections.Counter(folder.parent for folder in tables)
-        described = {entry.location.parent: entry for entry in source.ending_in(metadata.FILE_NAME)}
+        described = {entry.location.parent: entry for entry in source.ending_in(FILE_NAME)}
         parts = []
         for entry in source.files:
             folder = entry.location.parent
@@ -101,12 +100,10 @@ class Minari(Format):
             return Survey(part, content_hash(part.files[:1]), (shares, notes))
         folder = part.location.parent
         for entry in part.files:
-            arrow_storage.check_complete(entry)
-        declared, own = self._declared(folder.parent), metadata.read_json(folder / metadata.FILE_NAME) or {}
+            storages.check_complete(entry)
+        declared, own = self._declared(folder.parent), read_json(folder / FILE_NAME) or {}
         if declared.observations is None or declared.actions is None:
-            raise DataError(
-                "it has no spaces", "Restore it from a copy.", place=folder.parent / metadata.FILE_NAME
-            )
+            raise DataError("it has no spaces", "Restore it from a copy.", place=folder.parent / FILE_NAME)
         # Short episodes of a small environment often have the same bytes, within a dataset and across them.
         identity = [declared.dataset_id, folder.name, own.get("seed"), content_hash(part.files)]
         warning, length = declared.disagreement(part.detail), own.get("total_steps")
@@ -117,15 +114,15 @@ class Minari(Format):
         )
         return Survey(part, hashlib.sha256(json.dumps(identity).encode()).hexdigest(), detail)
 
-    def _declared(self, folder: Location) -> metadata.Metadata:
+    def _declared(self, folder: Location) -> Metadata:
         if folder not in self._metadata:
-            location = folder / metadata.FILE_NAME
+            location = folder / FILE_NAME
             with located(location):
-                if (document := metadata.read_json(location)) is None:
+                if (document := read_json(location)) is None:
                     raise DataError(
                         "the file is missing, and only it has the shapes", "Restore it from a copy."
                     )
-                self._metadata[folder] = metadata.parse_metadata(document)
+                self._metadata[folder] = parse_metadata(document)
         return self._metadata[folder]
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
@@ -157,7 +154,7 @@ class Minari(Format):
                 yield from self._episode(survey, number, windows(root, number), share.spaces, notes)
 
     def _table(self, survey: Survey, share: steps.EpisodeShare, notes: Notes) -> Iterator[Episodes]:
-        windows = arrow_storage.windows(survey.part.files, share, self._with_infos, notes)
+        windows = storages.windows(survey.part.files, share, self._with_infos, notes)
         return self._episode(survey, share.numbers[0], windows, share.spaces, notes)
 
     def _episode(
@@ -209,7 +206,7 @@ def _table_tasks(surveys: Iterable[Survey], notes: Notes) -> Iterator[Task]:
             yield _task(together, length or None)
             together, size, length = [], 0, 0
         share = steps.EpisodeShare((int(survey.part.location.parent.name),), table.spaces)
-        count = min(1 + cost // flat.TASK_BYTES, _MOST_SHARES) if arrow_storage.can_share(files) else 1
+        count = min(1 + cost // flat.TASK_BYTES, _MOST_SHARES) if storages.can_share(files) else 1
         if count > 1:
             yield from (_task([(survey, replace(share, index=i, count=count))]) for i in range(count))
         else:

@@ -23,7 +23,6 @@ from rollbeam.io.formats.flat import infos_column
 from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
 from rollbeam.io.formats.isolation import made_progress
 from rollbeam.io.formats.minari import steps
-from rollbeam.io.formats.minari import steps as metadata
 from rollbeam.io.formats.minari.steps import EpisodeShare
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_CELL_BYTES, check_nesting, check_size
@@ -264,13 +263,13 @@ class Episode:
 
 def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[EpisodeShare]:
     """The file's episodes, in order, as tasks of about equal size."""
-    beside = location.parent / metadata.FILE_NAME
-    document = metadata.read_json(beside)
+    beside = location.parent / steps.FILE_NAME
+    document = steps.read_json(beside)
     with located(beside):
-        declared = None if document is None else metadata.parse_metadata(document)
+        declared = None if document is None else steps.parse_metadata(document)
     with located(location), open_hdf5(location) as root:
         # Up to Minari 0.4, the metadata is in the file.
-        declared = declared or metadata.parse_metadata({key: root.attribute(key) for key in metadata.KEYS})
+        declared = declared or steps.parse_metadata({key: root.attribute(key) for key in steps.KEYS})
         names = root.names()
         numbers = sorted(int(match[1]) for name in names if (match := _EPISODE.fullmatch(name)))
         if len(numbers) < len(names):
@@ -304,7 +303,7 @@ def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[Episod
 
 
 def _sampled(
-    root: Group, numbers: list[int], declared: metadata.Metadata, notes: Notes
+    root: Group, numbers: list[int], declared: steps.Metadata, notes: Notes
 ) -> tuple[tuple[Space, Space], dict[int, int]]:
     """The spaces that the stored arrays fit, and some episodes' sizes."""
     observations, actions = declared.observations, declared.actions
@@ -355,5 +354,5 @@ def _undeclared(tree: Nest) -> Space:
     if tree.is_text:
         return Text()
     if not tree.is_numbers:
-        raise DataError(f"{tree.path} cannot be read without its space", f"Restore {metadata.FILE_NAME}.")
+        raise DataError(f"{tree.path} cannot be read without its space", f"Restore {steps.FILE_NAME}.")
     return Tensor(tree.dtype.name, tree.shape)

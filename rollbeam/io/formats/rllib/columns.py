@@ -11,8 +11,14 @@ import pyarrow.compute as pc
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.errors import DataError
 from rollbeam.io import limits
-from rollbeam.io.formats.rllib import cells as packed
-from rollbeam.io.formats.rllib.cells import CellError, at_row, check_batch_size, stack_cells
+from rollbeam.io.formats.rllib.cells import (
+    PATTERN,
+    CellError,
+    at_row,
+    check_batch_size,
+    is_packed,
+    stack_cells,
+)
 from rollbeam.io.formats.rllib.pickles import checked_shape, load_arrays
 from rollbeam.io.sources.contract import is_number
 
@@ -130,9 +136,7 @@ def _has_packed_cells(column: pa.Array) -> bool:
         return False
     cells = column.cast(pa.large_binary())
     # Any cell counts, or damage to the first would turn the whole column into text.
-    return packed.is_packed(cells[0].as_py()) or bool(
-        pc.any(pc.match_substring_regex(cells, packed.PATTERN)).as_py()
-    )
+    return is_packed(cells[0].as_py()) or bool(pc.any(pc.match_substring_regex(cells, PATTERN)).as_py())
 
 
 def _decode_cells(column: pa.Array, *, are_packed: bool) -> Nest:

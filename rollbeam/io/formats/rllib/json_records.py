@@ -16,8 +16,7 @@ from rollbeam.episodes.nests import Array, Nest, leaves, map_nest, natural_key
 from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.rllib import cells as packed
-from rollbeam.io.formats.rllib.cells import stack_cells
+from rollbeam.io.formats.rllib.cells import is_packed, stack_cells, unpack
 from rollbeam.io.formats.rllib.columns import python_values, without_nulls
 from rollbeam.io.formats.rllib.files import Extent, FileRange, row_batches
 from rollbeam.io.formats.rllib.steps import FLAGS, Irregular, concat_nests, stack, take
@@ -243,7 +242,7 @@ def is_rllibs(document: Any) -> bool:
     """Whether a line could not be a row of a plain table just as well."""
     if not is_record(document):
         return False
-    if document.get("type") in _BATCH_TYPES or packed.is_packed(document["obs"]):
+    if document.get("type") in _BATCH_TYPES or is_packed(document["obs"]):
         return True
     is_recorders = "weights_seq_no" in document and "t" not in document
     return "eps_id" in document and (is_recorders or bool(_OWN_COLUMNS & document.keys()))
@@ -269,7 +268,7 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> JsonRecord:
     probe = next((batch[name] for name in _ONE_NUMBER_A_STEP if batch.get(name) is not None), None)
     if (
         module is None
-        and not (isinstance(probe, list | np.ndarray) or packed.is_packed(probe))
+        and not (isinstance(probe, list | np.ndarray) or is_packed(probe))
         and (probe is not None or "type" not in batch)
     ):
         batch.pop("type", None)
@@ -282,7 +281,7 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> JsonRecord:
         if cell is not None and name not in ("type", "count") and not name.startswith(dropped)
     }
     probe = batch["actions"] if probe is None else probe
-    first = next(leaves(packed.unpack(probe) if packed.is_packed(probe) else probe), None)
+    first = next(leaves(unpack(probe) if is_packed(probe) else probe), None)
     if not isinstance(first, list | np.ndarray):
         raise DataError("the batch's columns are not lists of steps", "Repair or remove the line.")
     return JsonRecord(line, module, cells, len(first), False)
@@ -308,8 +307,8 @@ def listed(records: Sequence[JsonRecord], name: str) -> list[Any]:
 
 
 def _listed(cell: Any, steps: int) -> list[Any]:
-    if packed.is_packed(cell):
-        cell = packed.unpack(cell)
+    if is_packed(cell):
+        cell = unpack(cell)
     if isinstance(cell, list) and len(cell) == steps:
         return cell
     if isinstance(cell, str | int | float):
@@ -329,10 +328,8 @@ def stacked(records: Sequence[JsonRecord], name: str) -> tuple[Nest | None, Arra
         if type(None) in set(map(type, values)):
             known = np.array([value is not None for value in values])
             values = list(itertools.compress(values, known))
-        return (
-            _unpacked(values) if packed.is_packed(values[0]) else stack(values)
-        ) if values else None, known
-    if len(cells) > 1 and len(set(lengths)) == 1 and all(map(packed.is_packed, cells)):
+        return (_unpacked(values) if is_packed(values[0]) else stack(values)) if values else None, known
+    if len(cells) > 1 and len(set(lengths)) == 1 and all(map(is_packed, cells)):
         whole = _unpacked(cells)
         if all(leaf.shape[1:2] == (lengths[0],) for leaf in leaves(whole)):
             return map_nest(lambda leaf: leaf.reshape(sum(lengths), *leaf.shape[2:]), whole), None
@@ -351,8 +348,8 @@ def _unpacked(cells: list[Any]) -> Nest:
 def _whole(cell: Any, steps: int, depth: int = 0) -> Nest:
     """A batch's column: one list or array, or a dict or tuple of them."""
     limits.check_nesting(depth)
-    if packed.is_packed(cell):
-        cell = packed.unpack(cell)
+    if is_packed(cell):
+        cell = unpack(cell)
     if isinstance(cell, str | int | float):
         return stack([cell] * steps)
     if isinstance(cell, dict):

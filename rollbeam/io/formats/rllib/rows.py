@@ -21,7 +21,7 @@ from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array, Nest, leaves
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
-from rollbeam.io.formats.rllib import cells as packed
+from rollbeam.io.formats.rllib import cells
 from rollbeam.io.formats.rllib.columns import (
     EXPORTED_MARK,
     decode_column,
@@ -144,8 +144,8 @@ def info_text(info: Any) -> str | None:
     """A step's info as our JSON. Text that is JSON already stays as it is."""
     if info is None:
         return None
-    if packed.is_packed(info):
-        info = packed.unpack(info)
+    if cells.is_packed(info):
+        info = cells.unpack(info)
     elif isinstance(info, str):
         with contextlib.suppress(ValueError, RecursionError):
             json.loads(info, parse_constant=int)  # `int` refuses NaN, which strict JSON lacks.

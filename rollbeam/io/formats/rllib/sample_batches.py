@@ -45,7 +45,7 @@ from rollbeam.io.formats.rllib.json_survey import (
     typed_columns,
 )
 from rollbeam.io.formats.rllib.steps import Columns, Numbered, malformed, sound_spans, to_episodes
-from rollbeam.io.sources import discovery as busy
+from rollbeam.io.sources import discovery
 from rollbeam.io.sources.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
 from rollbeam.io.sources.discovery import partition
 from rollbeam.io.steps.numbering import EpisodeRuns
@@ -112,7 +112,7 @@ class RllibJson(Format):
     def survey(self, part: Part) -> Survey:
         file, notes = RecordFile(), Notes()
         # A file that has been cut short for this long will stay so, and its whole lines can be kept.
-        salvage_cut = self.options.on_error == "skip" and busy.age(part) >= busy.PATIENCE_SECONDS
+        salvage_cut = self.options.on_error == "skip" and discovery.age(part) >= discovery.PATIENCE_SECONDS
         for start in starts(part.location):
             for block in record_blocks(start, salvage_cut=salvage_cut):
                 file.add(block, functools.partial(self.reject, notes=notes))

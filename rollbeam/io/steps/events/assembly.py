@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rollbeam.episodes.gather import StepSet
-from rollbeam.io.steps.events.wire import DeadLetter
+from rollbeam.io.steps.events.dead_letters import DeadLetter
 
 DAY = 86_400_000_000
 # Steps can be compared for the first time, and are known to have come for the second, which is as long as

@@ -1,20 +1,16 @@
-"""Step events as bytes: encoding them, parsing them, and saving the refused ones as dead letters."""
+"""Encoding and parsing step events. Producers import this, so it loads neither Arrow nor Beam."""
 
-import base64
-import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from rollbeam.episodes.infos import encode_info
 from rollbeam.errors import DataError, describe
-from rollbeam.io.dataset.metadata import compact_time, json_lines
 from rollbeam.io.msgpack_arrays import decode_array, encode_array, is_encoded_array
-from rollbeam.io.storage.location import Location
 
 # What an event without `format_version` has. It is apart from the dataset's, since producers upgrade last.
 _EVENT_VERSION = 1
@@ -168,18 +164,3 @@ def _packable(value: Any) -> Any:
 
 def _restored(found: dict[Any, Any]) -> Any:
     return decode_array(found)[()] if is_encoded_array(found) else found
-
-
-class DeadLetter(NamedTuple):
-    event: bytes
-    reason: str
-
-
-def save(folder: Location, letters: Sequence[tuple[DeadLetter, float]]) -> None:
-    """Write letters, each with its event's time, to a file named by its content, which a retry replaces."""
-    data = json_lines(
-        {"time": time, "reason": reason, "event": base64.b64encode(event).decode()}
-        for (event, reason), time in letters
-    )
-    name = f"{compact_time(letters[0][1])}-{hashlib.sha256(data).hexdigest()[:16]}.jsonl"
-    (folder / name).write_bytes(data)

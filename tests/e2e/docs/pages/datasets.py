@@ -9,11 +9,12 @@ import gymnasium as gym
 import numpy as np
 import polars
 import pyarrow.parquet as pq
+import pytest
 
 import rollbeam as rb
 from tests.e2e.docs import inputs
 from tests.e2e.docs.expectations import after, before
-from tests.e2e.docs.outcomes import answer, verified
+from tests.e2e.docs.outcomes import answer, discounted_return, verified
 from tests.support.cli import data_files, stored_rows
 
 
@@ -21,6 +22,12 @@ from tests.support.cli import data_files, stored_rows
 def arrays_of_an_episode(scratch):
     scratch.names.update(rb=rb, observations=np.zeros((4, 2)), actions=np.array([0, 1, 0]))
     scratch.names.update(rewards=np.ones(3), log_probabilities=np.log([0.5] * 3))
+
+
+@after("docs/api.md", "rb.record")
+def the_estimate_is_near_the_policys_real_return(scratch):
+    rb.record("CartPole-v1", "real", policy=scratch.names["mostly_right"], episodes=4000, seed=1)
+    assert float(scratch.out) == pytest.approx(discounted_return("real", 0.99), rel=0.05)
 
 
 @after("docs/api.md", "from_arrays")

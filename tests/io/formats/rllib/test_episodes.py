@@ -13,8 +13,6 @@ from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.spaces import Discrete, MultiDiscrete, Tensor, TupleOf, make_box
 from rollbeam.errors import DataError
 from rollbeam.io.formats.rllib import episodes
-from rollbeam.io.formats.rllib import episodes as chunks
-from rollbeam.io.formats.rllib import episodes as declared
 from rollbeam.io.sources.contract import CutShort
 from tests.support.rllib_files import assert_recording, box_map, chunk_state, mutated, npy_text, write_chunks
 from tests.support.sources import read_source
@@ -179,8 +177,8 @@ def damaged(kind, canary):
     ],
 )
 def test_a_bad_chunk_is_named_or_costs_only_itself(tmp_path, monkeypatch, kind, cause):
-    monkeypatch.setattr(declared, "MAX_BOUNDS_BYTES", 1 << 16)
-    monkeypatch.setattr(chunks, "MAX_CHUNK_VALUES", 2000)
+    monkeypatch.setattr(episodes, "MAX_BOUNDS_BYTES", 1 << 16)
+    monkeypatch.setattr(episodes, "MAX_CHUNK_VALUES", 2000)
     states = [chunk_state("a", 0, 2), damaged(kind, tmp_path / "ran"), chunk_state("a", 4, 6, True)]
     (path,) = write_chunks(tmp_path, 1, states)
     with pytest.raises(DataError, match=f"{path}, row 1: .*{cause}"):

@@ -13,7 +13,7 @@ import pytest
 from rollbeam.errors import DataError
 from rollbeam.io.formats import text as streams
 from rollbeam.io.sources.contract import CutShort
-from rollbeam.io.steps import cells as engine
+from rollbeam.io.steps import cells
 from tests.support.sources import read_source
 
 RECORDS = [
@@ -96,7 +96,7 @@ def test_duckdb_loads_nothing_and_opens_nothing(tmp_path):
     import duckdb
 
     (tmp_path / "a.csv").write_bytes(CSV)
-    with engine.connect() as database:
+    with cells.connect() as database:
         settings = database.sql("SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%known_extensions'")
         assert settings.fetchall() == [("false",)] * 2
         with pytest.raises(duckdb.PermissionException):

@@ -16,7 +16,6 @@ from rollbeam.errors import DataError
 from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.tables import planning
-from rollbeam.io.formats.tables import planning as surveying
 from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.sources.discovery import source_roots
 from rollbeam.io.sources.planning import SourceReader
@@ -28,7 +27,7 @@ from tests.support.sources import read_source
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 400)
-    monkeypatch.setattr(surveying, "TASK_BYTES", 500)
+    monkeypatch.setattr(planning, "TASK_BYTES", 500)
     monkeypatch.setattr(planning, "SHARE_BYTES", 2000)
     monkeypatch.setattr(sorting, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(sorting, "BATCH_BYTES", 700)
