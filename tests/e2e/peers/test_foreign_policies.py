@@ -84,3 +84,7 @@ def test_an_rllib_checkpoint_starts_no_ray_and_opens_no_socket(answer):
 
 def test_a_module_from_the_users_script_acts_in_a_worker_process(answer):
     assert_same(*answer("torch")["instance"], "action_logp")
+
+
+def test_a_model_given_as_an_object_acts_with_its_own_statistics(answer):
+    assert_same(*answer("sb3")["objects"], "action_logp")

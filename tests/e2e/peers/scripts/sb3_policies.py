@@ -11,6 +11,9 @@ from policy_checks import BOX, THREE, VECTOR, Noise, commands, comparison, recor
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+import rollbeam as rb
+from rollbeam.episodes.batch import concat
+
 IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 MIXED = spaces.Dict(view=IMAGE, at=VECTOR, room=spaces.Discrete(4), action_mask=spaces.MultiBinary(3))
 SMALL = {"buffer_size": 10}
@@ -95,6 +98,19 @@ def through_commands(folder):
     return commands(folder / "data", folder / "cartpole0.zip", folder / "cartpole1.zip", logp)
 
 
+def as_objects(folder):
+    """A live model with its statistics, and a live environment, sent to two workers."""
+    env = VecNormalize(DummyVecEnv([lambda: Noise(VECTOR, THREE)]))
+    for _ in range(30):
+        env.reset()
+    model = PPO("MlpPolicy", env, seed=0)
+    shake(model.policy, 0.7)
+    rb.record(Noise(VECTOR, THREE), folder / "objects", policy=model, episodes=300, seed=0, workers=2)
+    episodes = concat(list(rb.open_dataset(folder / "objects").episodes()))
+    theirs = expected(model, env.normalize_obs(episodes.obs), episodes)["action_logp"]
+    return [episodes.column("action_logp").tolist(), theirs.tolist()]
+
+
 def main(folder):
     cases = {name: check(folder, name, *case) for name, case in CASES.items()}
     refusals = {
@@ -104,7 +120,8 @@ def main(folder):
             f"{folder}/ppo.zip,vecnormalize={folder}/ppo_dict_normalized.pkl", VECTOR, THREE
         ),
     }
-    print(json.dumps({"cases": cases, "refusals": refusals, "commands": through_commands(folder)}))
+    ran = {"commands": through_commands(folder), "objects": as_objects(folder)}
+    print(json.dumps({"cases": cases, "refusals": refusals} | ran))
 
 
 if __name__ == "__main__":
