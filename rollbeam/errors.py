@@ -4,9 +4,9 @@ import contextlib
 import contextvars
 import importlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 
 class RollbeamError(Exception):
@@ -106,6 +106,14 @@ def worded(how: Wording) -> Iterator[None]:
 def option(name: str, value: object = None) -> str:
     """An option for a message: `on_error="skip"` in Python, and `--on-error skip` on the command line."""
     return wording.get()(name, value)
+
+
+def as_dict(value: object, name: str) -> dict[str, Any]:
+    """The value of an option that takes a dict with text for keys, or None for an empty one."""
+    given = {} if value is None else value
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise UsageError(f"{option(name)} is a {type(value).__name__}", "Give a dict with text for keys.")
+    return dict(given)
 
 
 def mapped(ours: str, theirs: str = "COLUMN") -> str:

@@ -286,7 +286,8 @@ class EnvironmentLoop:
             else:
                 cause = f"environment {self._env_name} raised {describe(error)}"
                 remedy = "Correct the environment, or the actions that it gets."
-            kind = DataError if isinstance(error, DataError) else RollbeamError
+            failure = PolicyFailure if self._in_policy else RollbeamError
+            kind = DataError if isinstance(error, DataError) else failure
             raise kind(without_secrets(cause, self._env_kwargs), remedy, place=self._place(slot)) from error
 
     def _place(self, slot: int | None) -> str:

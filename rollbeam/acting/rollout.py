@@ -29,7 +29,7 @@ from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.episodes.step_buffer import StepBuffer
-from rollbeam.errors import RollbeamError, UsageError, describe, option
+from rollbeam.errors import RollbeamError, UsageError, as_dict, describe, option
 
 MAX_SLOTS = 65_536
 # The first seed and the number of seeds each stay below this, so every seed fits an int32.
@@ -94,13 +94,10 @@ class RolloutOptions:
             raise UsageError(
                 f"num_envs must be at most {MAX_SLOTS}, not {self.num_envs}", "Add workers instead."
             )
-        kwargs: Any = {} if self.env_kwargs is None else self.env_kwargs
-        if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-            raise UsageError('env_kwargs must map argument names to values, such as {"g": 9.81}.')
-        object.__setattr__(self, "env_kwargs", dict(kwargs))
+        object.__setattr__(self, "env_kwargs", as_dict(self.env_kwargs, "env_kwargs"))
         for name in ("deterministic", "infos"):
             if not isinstance(getattr(self, name), bool):
-                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+                raise UsageError(f"{option(name)} is {getattr(self, name)!r}", "Give True or False.")
 
     @property
     def amount(self) -> dict[str, int]:

@@ -74,7 +74,7 @@ class Finding:
             )
             scale = _FOR_POWER * stretch / abs(value)
             factors += [min(scale * noise, _MOST_EPISODES) ** 2, scale * room]
-        needed = episodes * max(factors, default=math.inf)
+        needed = math.inf if value == 0 else episodes * max(factors, default=math.inf)
         return entry | {"episodes_needed": int(float(f"{needed:.2g}")) if needed < _MOST_EPISODES else None}
 
 

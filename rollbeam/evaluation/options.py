@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 import numbers
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -69,10 +71,16 @@ def _named_sources(
         sources = [_source(spec, storage_options) for spec in specs]
     else:
         specs = list(policies) if isinstance(policies, list | tuple) else [policies]
+        if isinstance(policies, tuple) and len(specs) == 2 and re.match(r"\w+=[^/]*$", str(specs[1])):
+            specs = [policies]  # One object with its options.
         sources = [_source(spec, storage_options) for spec in specs]
         short = [source.name for source in sources]
         # Checkpoints in different folders often share a file name.
-        names = [name if short.count(name) == 1 else str(s) for name, s in zip(short, specs, strict=True)]
+        long = [
+            os.fspath(spec) if isinstance(spec, str | os.PathLike) else f"{name} {number}"
+            for number, (name, spec) in enumerate(zip(short, specs, strict=True), 1)
+        ]
+        names = [name if short.count(name) == 1 else other for name, other in zip(short, long, strict=True)]
     if not names:
         raise UsageError("there is no policy to evaluate", "Give at least one.")
     for name in names:

@@ -7,6 +7,7 @@ import secrets
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -64,8 +65,12 @@ class TrainOptions:
             "metrics_port": (0, 65_535),
         }
         for name, (low, high) in ranges.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise UsageError(f"{option(name)} is {value}", f"Give a number from {low:,} to {high:,}.")
+            if (value := getattr(self, name)) is None:
+                continue
+            if not (isinstance(value, Real) and low <= float(value) <= float(high)):
+                raise UsageError(f"{option(name)} is {value!r}", f"Give a number from {low:,} to {high:,}.")
+            kind: Any = float if name in ("stop_return", "actor_timeout") else int
+            object.__setattr__(self, name, kind(value))  # Gymnasium and JSON refuse numpy's numbers.
         if self.record is None and self.writing != WriteOptions():
             raise UsageError(
                 "the options for writing rows need a dataset", f"Add {option('record', 'DATASET')}."

@@ -1,6 +1,5 @@
 """`rollbeam.inspect`: describe a whole dataset from its log, and anything else by reading it."""
 
-import os
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from rollbeam.io.dataset.metadata import Json, LogState
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.sources.registry import DATASET
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.local import LocalExecutor
 from rollbeam.pipelines.options import ColumnMapping, FormatOptions, read_options
@@ -61,7 +61,7 @@ def inspect(
     root, options, notes = Location.of(data, storage_options), read_options(locals()), Notes()
     if report is None:
         return log_warnings(inspection(root, describe_data(root, options, by, notes), notes))
-    target, profile = report_location(os.fspath(report), storage_options), Profile()
+    target, profile = report_location(Location.of(report).url, storage_options), Profile()
     from rollbeam.report.pages.inspection import inspection_page
 
     result = inspection(root, describe_data(root, options, by, notes, profile), notes)
@@ -75,7 +75,7 @@ def describe_data(
     """A `profile` is filled in the same reading."""
     is_dataset = holds_dataset(root)
     state = CommitLog(root).state if is_dataset else LogState()
-    log_suffices = is_dataset and by is None and options == ReadOptions(options.format)
+    log_suffices = is_dataset and by is None and options in (ReadOptions(), ReadOptions(DATASET))
     from_log = Description(state, [file.bytes for file in state.files])
     if log_suffices and (profile is None or not state.files):
         return from_log

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.schema import Spec
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, as_dict
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.contract import ReadOptions
@@ -31,7 +31,7 @@ def read_options(keywords: Mapping[str, Any]) -> ReadOptions:
     return ReadOptions(
         format=keywords["format"],
         where=None if where is None else Where.parse(where),
-        mapping=dict(keywords["mapping"] or {}),
+        mapping=as_dict(keywords["mapping"], "mapping"),
         spaces=declared_spaces(spaces),
         format_options=own,
         **{name: keywords[name] for name in ("done_means", "time_limit", "id_scope", "on_error")},
@@ -66,7 +66,7 @@ def _format_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: keywords.get(name, unset) for name, unset in _FORMAT_KEYWORDS.items()}
     given["pack"] = (given["pack"],) if isinstance(given["pack"], str) else tuple(given["pack"] or ())
     named = {name: value for name, value in given.items() if value != _FORMAT_KEYWORDS[name]}
-    return named | dict(keywords["format_options"] or {})
+    return named | as_dict(keywords["format_options"], "format_options")
 
 
 def seconds(age: Age) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollbeam.acting.environments import EnvLike, env_source
+from rollbeam.errors import as_dict
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.learning import training
@@ -67,11 +68,11 @@ def train(
         env=env_source(env, env_kwargs),
         steps=steps,
         folder=Location.of(checkpoints, storage_options),
-        env_kwargs=env_kwargs or {},
+        env_kwargs=as_dict(env_kwargs, "env_kwargs"),
         record=None if record is None else Location.of(record, storage_options),
         writing=write_options(locals()),
         seed=seed,
-        settings={name: str(value) for name, value in (settings or {}).items()},
+        settings={name: str(value) for name, value in as_dict(settings, "settings").items()},
         resume=None if resume is None else Location.of(resume, storage_options),
         checkpoint_every=checkpoint_every,
         stop_return=stop_return,

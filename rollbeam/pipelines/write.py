@@ -151,7 +151,9 @@ def write(
     """
     root = Location.of(destination, storage_options)
     options = export_options(to, root, locals())
-    batches = [episodes] if isinstance(episodes, Episodes) else episodes
+    batches = (
+        episodes if isinstance(episodes, Iterable) and not isinstance(episodes, Episodes) else [episodes]
+    )
     if options is None:
         append = Append(root, write_options(locals()), "write")
         open_destination(root)
@@ -176,7 +178,7 @@ def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
                 if not isinstance(batch, Episodes):
                     raise UsageError(
                         f"the episodes include a {type(batch).__name__}",
-                        "Give Episodes, which Episodes.from_arrays makes from arrays.",
+                        "Give Episodes, such as those of Episodes.from_arrays or of a dataset's episodes().",
                     )
                 for part in batch.split():
                     worker.process(part)

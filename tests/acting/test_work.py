@@ -30,7 +30,7 @@ from tests.support.rollouts import ENVS, plan
         ({"num_envs": 10**9}, "at most 65536"),
         ({"env": envs.Countdown()}, "a function that builds one"),
         ({"env": " "}, "Give a Gymnasium id"),
-        ({"env_kwargs": [1]}, "env_kwargs must map"),
+        ({"env_kwargs": [1]}, "`env_kwargs` is a list"),
         ({"policy": "random"}, "PolicySpec"),
         ({"infos": "no"}, "True or False"),
     ],

@@ -174,3 +174,41 @@ def test_a_write_that_fails_leaves_no_file(tmp_path, to):
         with pytest.raises(error):
             rb.write(given, tmp_path / "out", to=to, max_rows_per_file=10)
         assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda path: rb.write(episodes([2]), path, compress="zstd"),
+        lambda path: rb.write(episodes([2]), path, compress={"obs": 3}),
+        lambda path: rb.write(episodes([2]), path, tags=["a=b"]),
+        lambda path: rb.write(None, path),
+        lambda path: rb.convert(None, path),
+        lambda path: rb.convert("logs", path, mapping="obs=x"),
+        lambda path: rb.convert("logs", path, mapping={"obs": 3}),
+        lambda path: rb.convert("logs", path, format_options="scale=2"),
+        lambda path: rb.inspect([path]),
+        lambda path: rb.inspect(path, report=True),
+        lambda path: rb.train("CartPole-v1", steps=64, checkpoints=path, settings="lr=1"),
+        lambda path: rb.train("CartPole-v1", steps=64, checkpoints=path, stop_return="a"),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_bad_usage(tmp_path, call):
+    with pytest.raises(UsageError):
+        call(tmp_path / "out")
+
+
+def test_train_takes_numpys_numbers(tmp_path):
+    numbers = {"steps": np.int64(64), "seed": np.int64(3), "num_envs": np.int32(2)}
+    assert rb.train("CartPole-v1", checkpoints=tmp_path, settings={"batch_steps": 64}, **numbers)["seed"] == 3
+
+
+def test_objects_of_one_name_are_told_apart_and_take_options(tmp_path):
+    rb.record("CartPole-v1", tmp_path, episodes=20, seed=0)
+    policies = [(lambda obs, p=p: np.tile([p, 1 - p], (len(obs), 1)), "output=probs") for p in (0.5, 0.4)]
+    both, (alone,) = (rb.evaluate(tmp_path, given)["policies"] for given in (policies, policies[0]))
+    assert [each["name"] for each in both] == [f"{alone['name']} {number}" for number in (1, 2)]
+    assert alone["estimates"]["is"]["value"] == pytest.approx(len(stored_rows(tmp_path)) / 20)
+    with pytest.raises(rb.RollbeamError, match=r"such as \(policy, ") as caught:
+        rb.record("CartPole-v1", tmp_path, episodes=1, policy=policies[0][0])
+    assert caught.value.code == "policy_failed"

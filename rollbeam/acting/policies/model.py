@@ -283,7 +283,8 @@ def name_outputs(names: Sequence[str], declared: Sequence[str], action_space: Sp
         else:
             choices = ",output=logits or ,output=probs or ,output=q_values or ,output=actions"
         raise PolicyFailure(
-            f"the policy does not say what its outputs {names} are", f"Append one of these: {choices}"
+            f"the policy does not say what its outputs {names} are",
+            f'Append one of these: {choices}. For an object, give a pair such as (policy, "output=actions").',
         )
     if len(kinds) > 1 and not declared:
         raise PolicyFailure(

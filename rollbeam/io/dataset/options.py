@@ -9,7 +9,7 @@ from numbers import Integral, Real
 import pyarrow as pa
 
 from rollbeam.episodes.schema import RESERVED_COLUMNS
-from rollbeam.errors import UsageError
+from rollbeam.errors import UsageError, as_dict, option
 
 CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
 LAYOUTS = ("full", "compact")
@@ -67,18 +67,21 @@ class WriteOptions:
         """Checked options from what a user typed."""
         rows = max_rows_per_file
         if rows is not None and (not isinstance(rows, Integral) or rows < 1):
-            raise UsageError(f"max rows per file is {rows!r}", "Give a whole number of at least 1.")
+            raise UsageError(
+                f"{option('max_rows_per_file')} is {rows!r}", "Give a whole number of at least 1."
+            )
         if layout not in LAYOUTS:
             raise UsageError(f"layout {layout!r} is unknown", f"Choose {' or '.join(LAYOUTS)}.")
-        for key in tags or {}:
+        tags, compress = as_dict(tags, "tags"), as_dict(compress, "compress")
+        for key in tags:
             if not key or key.lower() in RESERVED_COLUMNS:
                 raise UsageError(f"tag {key!r} would replace a standard column", "Give it another name.")
         return cls(
             None if rows is None else int(rows),
             DEFAULT_FILE_SIZE if max_file_size is None else parse_size(max_file_size),
-            {column: Codec.parse(codec) for column, codec in (compress or {}).items()},
+            {column: Codec.parse(str(codec)) for column, codec in compress.items()},
             layout,
-            {key: str(value) for key, value in (tags or {}).items()},
+            {key: str(value) for key, value in tags.items()},
         )
 
 

@@ -93,6 +93,8 @@ class ExportFiles:
                     "Export to a folder, or correct the writer.",
                 )
             self._open[name] = open(self.new_path(), "wb")  # noqa: SIM115
+        elif self._open[name].closed:  # As after a `with` block.
+            self._open[name] = open(self._open[name].name, "ab")  # noqa: SIM115
         return self._open[name]
 
     def add_opened(self) -> None:

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -95,6 +96,10 @@ class ReadOptions:
             object.__setattr__(
                 self, "columns", WantedColumns(self.where.columns_to_read, self.columns.__contains__)
             )
+        for ours, theirs in self.mapping.items():
+            names = theirs if isinstance(theirs, list | tuple) else [theirs]
+            if not all(isinstance(name, str) for name in names):
+                raise UsageError(f"{option('mapping')} has {theirs!r} for {ours}", "Give a column's name.")
         limit = self.time_limit
         if limit is not None and (not isinstance(limit, Integral) or limit < 1):
             raise UsageError(
@@ -119,17 +124,20 @@ def option_names(declared: type) -> list[str]:
 def typed_options(declared: type[T], given: Mapping[str, Any]) -> T:
     """Make the dataclass `declared` from those of the `given` values that it has fields for.
 
-    Text, as the command line gives it, is read as the field's type: a number, true or false, or a tuple
+    Text, as the command line gives it, is read as the field's type: a number, true or false, or a list
     with commas between its members.
     """
     hints, values = typing.get_type_hints(declared), {}
     for name in given.keys() & option_names(declared):
         hint, value = hints[name], given[name]
+        value = value.item() if isinstance(value, np.generic) else value
         kinds = typing.get_args(hint) if type(None) in typing.get_args(hint) else (hint,)
         kind = typing.get_origin(kinds[0]) or kinds[0]
+        if kind is typing.Literal:
+            check_choice(f"the format's option {name}", value, typing.get_args(kinds[0]))
         try:
-            if kind is tuple:
-                value = tuple(value.split(",") if isinstance(value, str) else value)
+            if kind in (tuple, list):
+                value = kind(value.split(",") if isinstance(value, str) else value)
             elif kind in (bool, int, float) and isinstance(value, str):
                 value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
             if kind in (bool, int, str) and not isinstance(value, kinds):
@@ -140,7 +148,10 @@ def typed_options(declared: type[T], given: Mapping[str, Any]) -> T:
                 f"the format's option {name} is {value!r}", f"Give {wanted.get(kind, 'a list')}."
             ) from None
         values[name] = value
-    return declared(**values)
+    try:
+        return declared(**values)
+    except ValueError as error:
+        raise UsageError(error, place="the format's options") from error
 
 
 class CutShort(DataError):

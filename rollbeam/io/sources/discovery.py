@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -33,7 +33,7 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
-    paths = [source] if isinstance(source, str | os.PathLike) else source
+    paths: Any = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
     if not paths:
         raise UsageError("there is no source to read", "Give at least one path.")
     return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
@@ -103,6 +103,10 @@ def _open_for_writing() -> set[str]:
     return paths
 
 
+def _folder_names(file: Location) -> list[str]:
+    return (unquote(file.url) if file.url.startswith(("http:", "https:")) else file.url).split("/")[:-1]
+
+
 def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
     """The columns that a file's folders give.
 
@@ -110,7 +114,7 @@ def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
 
     Folders count from the source down, and above it for as long as they are of these kinds.
     """
-    names = file.url.split("/")[:-1]
+    names = _folder_names(file)
     depths = [root.url.count("/") + 1 for root in roots if file.is_within(root)]
     start = min([len(names), *depths])
     while start and (_PAIR.fullmatch(names[start - 1]) or _DATE_PARTS.fullmatch(names[start - 1])):
@@ -129,7 +133,7 @@ def folder_values(file: Location, roots: Sequence[Location]) -> dict[str, Any]:
 
 def partition(file: Location) -> list[str]:
     """A key on which the files of one task must agree, unless the format adds the folders' columns itself."""
-    return [name for name in file.url.split("/")[:-1] if _PAIR.fullmatch(name) or _DATE_PARTS.fullmatch(name)]
+    return [name for name in _folder_names(file) if _PAIR.fullmatch(name) or _DATE_PARTS.fullmatch(name)]
 
 
 def with_folder_columns(batch: Episodes, values: Mapping[str, Any]) -> Episodes:

@@ -1,5 +1,6 @@
 """Planning and reading sources: from the paths that a user names to tasks for what is new, and their rows."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.arrays import with_spaces
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.expressions.facts import comparable_columns
-from rollbeam.errors import DataError, UsageError, option
+from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
 from rollbeam.io.dataset.log import holds_dataset
 from rollbeam.io.dataset.metadata import ENDED, Json, LogState, later_next_t
 from rollbeam.io.sources import discovery
@@ -252,14 +253,31 @@ class SourceReader:
     def _batches(self, source_format: Format, task: Task, notes: Notes) -> Iterator[Episodes]:
         steps = 0
         try:
-            for batch in filter(len, source_format.read(task, notes)):
-                steps += batch.num_steps
-                yield from batch.split()
+            with _placed(source_format, some(task.parts)):
+                for batch in filter(len, source_format.read(task, notes)):
+                    steps += batch.num_steps
+                    yield from batch.split()
         except DataError as error:
             if self.options.on_error == "fail":
                 raise
             rest = f"what follows the first {steps} steps of" if steps else "all of"
             notes.skip(f"{error} Left out {rest} this stretch of {', '.join(task.parts)}.")
+
+
+@contextlib.contextmanager
+def _placed(source_format: Format, files: str) -> Iterator[None]:
+    """Name the files in the errors of a plug-in's reader."""
+    try:
+        yield
+    except Exception as error:
+        if (module := type(source_format).__module__).startswith("rollbeam."):
+            raise
+        if not isinstance(error, RollbeamError):
+            cause = f"the plug-in {module} raised {describe(error)}"
+            raise RollbeamError(cause, "Correct the file or the plug-in.", place=files) from error
+        if isinstance(error, DataError) and not error.place:
+            raise DataError(error, place=files) from error
+        raise
 
 
 def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:

@@ -1,5 +1,6 @@
 """One attempt at each storage operation on an fsspec file system, and what a failure of it means."""
 
+import contextlib
 import datetime
 import email.utils
 import enum
@@ -135,7 +136,11 @@ class HttpClient(OtherClient):
     def find(self, url: str, timeout: float | None) -> list[Listed]:
         if itself := self.info(url, timeout):
             return [itself]
-        return [file for name in self.names(url, timeout) for file in self.find(f"{url}/{name}", timeout)]
+        found = []
+        for name in self.names(url, timeout):
+            with contextlib.suppress(FileNotFoundError):  # A dead link must not hide the files beside it.
+                found += self.find(f"{url}/{name}", timeout)
+        return found
 
     def names(self, url: str, timeout: float | None) -> list[str]:
         if self.info(url, timeout):

@@ -44,6 +44,8 @@ class Location:
 
     @classmethod
     def of(cls, path: PathLike, options: StorageOptions = None) -> "Location":
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"a {type(path).__name__} is given for a path", "Give a local path or a URL.")
         text = os.fspath(path).removeprefix("file://")
         if not text:
             raise UsageError("the path is empty", "Give a local path or a gs://, s3:// or abfs:// URL.")

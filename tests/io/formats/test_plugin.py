@@ -51,3 +51,13 @@ def test_a_plugin_writes_has_options_and_yields_pieces(site, tmp_path):
     ):
         refused = convert(tmp_path / "day.walk", tmp_path / "other", "--format-option", wrong)
         assert refused.status == 2 and told in refused.err
+
+
+def test_a_plugins_own_error_names_the_file(site, tmp_path):
+    site = shutil.copytree(site, tmp_path / "site")
+    (site / "walks.py").write_text(
+        (site / "walks.py").read_text().replace("except ValueError", "except OSError")
+    )
+    (tmp_path / "day.walk").write_text("4 x\n")
+    failed = run_process("convert", tmp_path / "day.walk", tmp_path / "data", PYTHONPATH=f"{PROJECT}:{site}")
+    assert failed.err.startswith(f"Error: {tmp_path}/day.walk: the plug-in walks raised ValueError")

@@ -19,10 +19,12 @@ from rollbeam.acting.environments import EnvMaker
 from rollbeam.episodes.gather import StepSet
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.transitions import to_transitions
+from rollbeam.errors import DataError
 from rollbeam.io.steps.events import assembly
 from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
 from rollbeam.io.steps.events.columns import EventReader, StepEvent
 from rollbeam.io.steps.events.dead_letters import DeadLetter
+from rollbeam.io.steps.events.wire import parse
 from rollbeam.io.storage.location import Location
 from tests.support import datasets
 from tests.support.cli import stored_rows
@@ -299,3 +301,10 @@ def test_an_end_removes_later_steps_unless_they_have_gone_out():
         episode.send(1, ends=True)
     assert (held.out, list(held.refused)) == ([0, 1], [5]) and "ended at step 1" in held.refused[5]
     assert (gone.out, list(gone.refused)) == ([0, 5], [1]) and "step 5 has already gone" in gone.refused[1]
+
+
+def test_a_probability_is_stored_as_its_logarithm():
+    step = {"eps_id": "a", "t": 0, "obs": 0.5, "actions": 1}
+    assert parse(json.dumps(step | {"action_prob": 0.25}).encode())[2]["action_logp"] == np.log(0.25)
+    with pytest.raises(DataError, match="action_prob is 0"):
+        parse(json.dumps(step | {"action_prob": 0}).encode())

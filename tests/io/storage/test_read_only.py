@@ -118,3 +118,12 @@ def test_any_other_protocol_is_read_and_never_written(site, tmp_path):
     with pytest.raises(UsageError, match="holds a password") as caught:
         rb.inspect("https://user:planted@127.0.0.1/a.csv")
     assert "planted" not in str(caught.value)
+
+
+def test_a_dead_link_hides_nothing_and_folders_give_columns(site, tmp_path):
+    (site / "logs/day 2").rename(site / "logs/site=north")
+    (site / "logs/latest.csv").symlink_to("gone.csv")
+    with serving(Plain, site) as (url, _):
+        assert rb.convert(f"{url}/logs/", tmp_path / "copy")["steps"] == 18_000
+    groups = rb.inspect(tmp_path / "copy", by="site")["groups"]
+    assert [(group["value"], group["steps"]) for group in groups] == [("north", 9000), (None, 9000)]

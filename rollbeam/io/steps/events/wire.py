@@ -105,6 +105,11 @@ def parse(event: bytes) -> tuple[str, int, dict[str, Any]]:
         )
     eps_id, t = _identified(fields)
     del fields["eps_id"], fields["t"]
+    if fields.get("action_logp") is None and (chance := fields.pop("action_prob", None)) is not None:
+        if not (isinstance(chance, int | float | np.number) and chance > 0):
+            place = f"episode {eps_id}, step {t}"
+            raise DataError(f"action_prob is {shown(chance)}", "Send a number above 0.", place=place)
+        fields["action_logp"] = float(np.log(np.float64(chance)))
     return eps_id, t, fields
 
 
