@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from rollbeam.errors import RollbeamError
     from rollbeam.io.dataset.loading import open_dataset
     from rollbeam.io.steps.events.wire import encode_step
+    from rollbeam.pipelines.compact import compact
     from rollbeam.pipelines.convert import convert
     from rollbeam.pipelines.evaluate import evaluate
     from rollbeam.pipelines.inspect import inspect
     from rollbeam.pipelines.maintenance import clean, verify
     from rollbeam.pipelines.record import record
     from rollbeam.pipelines.train import train
+    from rollbeam.pipelines.versions import delete, history, restore
     from rollbeam.pipelines.write import write
     from rollbeam.recording.rllib import rllib_recorder
     from rollbeam.recording.wrappers import RecordEpisodes, RecordVectorEpisodes
@@ -41,13 +43,17 @@ __all__ = [
     "WriteEpisodes",
     "WriteTransitions",
     "clean",
+    "compact",
     "convert",
     "decode_info",
+    "delete",
     "encode_step",
     "evaluate",
+    "history",
     "inspect",
     "open_dataset",
     "record",
+    "restore",
     "rllib_recorder",
     "to_transitions",
     "train",
@@ -78,6 +84,10 @@ _MODULES = {
     "inspect": "pipelines.inspect",
     "train": "pipelines.train",
     "write": "pipelines.write",
+    "compact": "pipelines.compact",
+    "history": "pipelines.versions",
+    "delete": "pipelines.versions",
+    "restore": "pipelines.versions",
     "verify": "pipelines.maintenance",
     "clean": "pipelines.maintenance",
 }

@@ -23,7 +23,6 @@ _Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: 
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
 _ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, all that need no fitted model."
 _CLUSTER = "Resample by this column. By default, by one with a usual name for a user, such as user_id."
-Dataset = Annotated[str, argument("DATASET", "A local path or a cloud URL.")]
 
 
 @with_group("writing", write_options)
@@ -92,13 +91,27 @@ def convert_keywords(
     min_age: Annotated[
         str, option("--min-age", "AGE", "Leave younger files for the next run, such as 10m.")
     ] = "0",
+    transform: Annotated[
+        str | None,
+        option("--transform", "MODULE:FUNCTION", "A function that changes each batch of episodes."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None, option("--drop", "COLUMN", "Leave out a column, or a member like obs.camera.")
+    ] = None,
     to: _To = "transitions",
     pack: _Pack = None,
     format_options: opt.FormatOptions = None,
     writing: Keywords,
     storage: opt.Storage = None,
 ) -> Keywords:
-    own = {"sources": sources, "destination": destination, "min_age": min_age, "to": to, "pack": pack or ()}
+    own: Keywords = {
+        "sources": sources,
+        "destination": destination,
+        "min_age": min_age,
+        "to": to,
+        "pack": pack or (),
+    }
+    own |= {"transform": transform, "drop": drop or ()}
     return own | reading | writing | opt.common(format_options, storage)
 
 
@@ -213,39 +226,6 @@ def inspect(
             data, by=by, report=report, **reading, **opt.common(format_options, storage)
         )
     show(result, as_json, inspection_text)
-
-
-def verify(dataset: Dataset, storage: opt.Storage = None, as_json: opt.AsJson = False) -> None:
-    """Check every file and episode of a dataset.
-
-    The exit status is 1 if anything is damaged.
-    """
-    from rollbeam.report.summaries import verification_text
-
-    with working():
-        result = rollbeam.verify(dataset, storage_options=opt.json_object(storage, "storage_options"))
-    show(result, as_json, verification_text)
-    if not result["ok"]:
-        raise typer.Exit(1)
-
-
-def clean(
-    dataset: Dataset,
-    older_than: Annotated[
-        str, option("--older-than", "AGE", "Such as 30m, 12h or 7d. Make it longer than your longest job.")
-    ] = "24h",
-    storage: opt.Storage = None,
-    as_json: opt.AsJson = False,
-) -> None:
-    """Remove old files that failed runs left in staging."""
-    from rollbeam.report.summaries import cleaning_text
-
-    storage_options = opt.json_object(storage, "storage_options")
-    show(
-        rollbeam.clean(dataset, older_than=older_than, storage_options=storage_options),
-        as_json,
-        cleaning_text,
-    )
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rollbeam.cli.commands import clean, convert, evaluate, inspect, record, train, verify
+from rollbeam.cli.commands import convert, evaluate, inspect, record, train
+from rollbeam.cli.maintenance import clean, compact, delete, history, restore, verify
 from rollbeam.cli.options import as_flag
 from rollbeam.errors import RollbeamError, UsageError, describe, worded
 from rollbeam.report.console import tell
@@ -38,10 +39,10 @@ def _program(
     """Record, convert and evaluate reinforcement-learning episodes."""
 
 
-for _command in (record, convert, evaluate, train, inspect, verify, clean):
+for _command in (record, convert, evaluate, train, inspect, history, compact, delete, restore, verify, clean):
     app.command()(_command)
 
-_PIPELINE_COMMANDS = ("record", "convert", "evaluate")
+_PIPELINE_COMMANDS = ("record", "convert", "evaluate", "compact")
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -47,6 +47,15 @@ EnvKwargs = Annotated[str | None, option("--env-kwargs", "JSON", "Arguments for 
 FormatOptions = Annotated[
     list[str] | None, option("--format-option", "KEY=VALUE", "An option of a format that a plug-in adds.")
 ]
+MaxRows = Annotated[int | None, option("--max-rows-per-file", "N", "Start a new file at this many rows.")]
+MaxSize = Annotated[
+    str | None, option("--max-file-size", "SIZE", "Start a new file at this size; 256MiB by default.")
+]
+Compress = Annotated[
+    list[str] | None,
+    option("--compress", "COLUMN=CODEC[:LEVEL]", "zstd (the default), snappy, gzip, lz4, brotli or none."),
+]
+Version = Annotated[str | None, option("--version", "N|TIME", "Read a dataset as it was then.")]
 Storage = Annotated[str | None, option("--storage-options", "JSON", "Settings for the cloud store's client.")]
 Workers = Annotated[int, option("--workers", "N", "Processes to use. Options after -- go to Beam.")]
 
@@ -108,18 +117,9 @@ def with_group(name: str, build: Callable[..., Any]) -> Callable[[Command], Comm
 
 
 def write_options(
-    max_rows: Annotated[
-        int | None, option("--max-rows-per-file", "N", "Start a new file at this many rows.")
-    ] = None,
-    max_size: Annotated[
-        str | None, option("--max-file-size", "SIZE", "Start a new file at this size; 256MiB by default.")
-    ] = None,
-    compress: Annotated[
-        list[str] | None,
-        option(
-            "--compress", "COLUMN=CODEC[:LEVEL]", "zstd (the default), snappy, gzip, lz4, brotli or none."
-        ),
-    ] = None,
+    max_rows: MaxRows = None,
+    max_size: MaxSize = None,
+    compress: Compress = None,
     layout: Annotated[
         str, option("--layout", "full|compact", "compact leaves out each new_obs that the next row repeats.")
     ] = "full",
@@ -139,6 +139,7 @@ def read_options(
         str | None,
         option("--where", "PREDICATE", "Select whole episodes, such as: return > 100 AND hash < 0.8"),
     ] = None,
+    version: Version = None,
     source_format: Annotated[
         str | None, option("--from", "FORMAT", "The source's format, if detection fails.")
     ] = None,
@@ -173,6 +174,7 @@ def read_options(
     return {
         "format": source_format,
         "where": where,
+        "version": version,
         "mapping": pairs(mapping, "mapping", "OURS=THEIRS"),
         "done_means": done_means,
         "time_limit": time_limit,

@@ -22,8 +22,9 @@ from rollbeam.errors import RollbeamError, UsageError, worded
 from rollbeam.io.storage.secrets import without_secrets
 from rollbeam.report.console import tell
 
-# The first three would abbreviate options of Beam's.
+# The first four would abbreviate options of Beam's.
 _RENAMED = {
+    "transform": "transform_function",
     "env": "gym_env",
     "data": "source",
     "output": "output_json",

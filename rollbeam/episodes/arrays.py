@@ -1,5 +1,6 @@
 """Making `Episodes` of a user's own arrays, and declaring the spaces of rows."""
 
+import functools
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -61,8 +62,8 @@ def from_arrays(
     spaces: Mapping[str, Any],
 ) -> Episodes:
     """Copy a user's arrays into checked `Episodes`. `Episodes.from_arrays` describes the arguments."""
-    given = {name: _copied(name, values) for name, values in columns.items() if values is not None}
-    outputs = {name: _copied(name, values) for name, values in extras.items()}
+    given = {name: copied(name, values) for name, values in columns.items() if values is not None}
+    outputs = {name: copied(name, values) for name, values in extras.items()}
     steps = _rows("actions", given.get("actions"))
     counts = _lengths(lengths, steps, flags)
     for name, values in (given | outputs).items():
@@ -82,6 +83,11 @@ def from_arrays(
         new_obs=new_obs,
         extras=outputs,
     )
+    return with_gymnasium_spaces(batch, spaces)
+
+
+def with_gymnasium_spaces(batch: Episodes, spaces: Mapping[str, Any]) -> Episodes:
+    """`spaces` has a Gymnasium space, or None, for `obs` and for `actions`."""
     if all(space is None for space in spaces.values()):
         return batch
     from rollbeam.episodes.gym_spaces import from_gymnasium
@@ -94,12 +100,10 @@ def from_arrays(
     return with_spaces(batch, Spec({**batch.spec.spaces, **declared}))
 
 
-def _copied(name: str, values: Nest) -> Nest:
+def copied(name: str, values: Nest) -> Nest:
     def leaf(value: Any) -> Array:
-        if np.ma.is_masked(value):
-            raise DataError(f"{name} has masked values", "Fill them in, or leave those episodes out.")
         try:
-            return np.asarray(value).copy()
+            return (value if np.ma.is_masked(value) else np.asarray(value)).copy()
         except (ValueError, TypeError, RuntimeError) as error:
             raise DataError(f"{name} does not form an array", "Give every step the same shape.") from error
 
@@ -131,16 +135,23 @@ def _lengths(lengths: Sequence[int] | Array | None, steps: int, flags: tuple[Any
 
 def _aligned(obs: Nest, new_obs: Nest, lengths: Array) -> tuple[Nest, Nest]:
     steps, rows = int(lengths.sum()), _rows("obs", obs)
-    if rows == steps and new_obs is not None:
-        return obs, new_obs
+    if rows == steps:
+        return obs, map_nest(functools.partial(_following, lengths), obs) if new_obs is None else new_obs
     if rows != steps + len(lengths) or new_obs is not None:
         raise DataError(
             f"{steps} actions in {len(lengths)} episode(s) need {steps + len(lengths)} observations, or "
-            f"{steps} with new_obs; found {rows}",
-            "End each episode with its final observation.",
+            f"{steps} without the final ones; found {rows}",
+            "Give one for each step and, unless you give new_obs, each episode's final one too.",
         )
     before = np.arange(steps) + np.repeat(np.arange(len(lengths)), lengths)
     return map_nest(lambda leaf: leaf[before], obs), map_nest(lambda leaf: leaf[before + 1], obs)
+
+
+def _following(lengths: Array, leaf: Array) -> Array:
+    """Each row's successor, masked at the end of each episode."""
+    rows = np.ma.array(np.ma.asarray(leaf)[np.minimum(np.arange(1, len(leaf) + 1), len(leaf) - 1)])
+    rows[offsets_of(lengths)[1:] - 1] = np.ma.masked
+    return rows
 
 
 def _endings(flags: tuple[Any, Any], lengths: Array) -> Array:

@@ -1,9 +1,10 @@
 """The element that every transform passes on."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgpack
@@ -81,7 +82,8 @@ class Episodes:
         """A checked copy of one episode, or of several end to end. Dicts and tuples of arrays are nests.
 
         Args:
-            obs: T + 1 observations for each episode of T steps, or T if `new_obs` is given too.
+            obs: T + 1 observations for each episode of T steps. With only T, the final one is in `new_obs`
+                or else unknown. In any array, a masked row is an unknown value.
             actions: One per step, as are `rewards` (None if unknown), `new_obs` and each of `outputs`.
             terminated: One flag for all, one per episode or one per step; `truncated` likewise. With both
                 false an episode is open. None means that it ended for an unknown reason.
@@ -186,16 +188,40 @@ class Episodes:
     def conformed(self, schema: RowSchema) -> "Episodes":
         if self.spec == schema.spec and self.steps.schema == schema.fields:
             return self
-        return replace(self, spec=schema.spec, steps=schema.conform(self.steps))
+        return dataclasses.replace(self, spec=schema.spec, steps=schema.conform(self.steps))
 
     def with_column(self, name: str, column: pa.Array, space: Space | None = None) -> "Episodes":
         """Add or replace a step column. `space` is needed unless the column is a plain scalar."""
-        spec = self.spec if space is None else replace(self.spec, spaces={**self.spec.spaces, name: space})
+        spec = (
+            self.spec
+            if space is None
+            else dataclasses.replace(self.spec, spaces={**self.spec.spaces, name: space})
+        )
         if name in self.columns:
-            return replace(
+            return dataclasses.replace(
                 self, spec=spec, steps=self.steps.set_column(self.columns.index(name), name, column)
             )
-        return replace(self, spec=spec, steps=self.steps.append_column(name, column))
+        return dataclasses.replace(self, spec=spec, steps=self.steps.append_column(name, column))
+
+    def replace(
+        self, *, observation_space: Any = None, action_space: Any = None, **columns: Any
+    ) -> "Episodes":
+        """A copy with some columns changed, added or dropped. The spaces follow the new values.
+
+        Each keyword names a column, or a member such as `**{"obs.camera": None}`. Give it one of these:
+
+        - A function, which gets the known rows and returns as many. One for `obs` changes `new_obs` too.
+        - Values with one row per step. With such an `obs`, also give `new_obs`, which may be None.
+        - None, to drop it.
+
+        `observation_space` and `action_space` declare Gymnasium spaces for the result.
+
+        Raises:
+            RollbeamError: The values do not fit the steps, or the column cannot be changed in that way.
+        """
+        from rollbeam.episodes.editing import replaced
+
+        return replaced(self, columns, {"obs": observation_space, "actions": action_space})
 
     def slice(self, start: int, stop: int) -> "Episodes":
         """Pieces `start:stop`, sharing memory."""
@@ -240,6 +266,19 @@ class Episodes:
     def filter(self, keep: Array) -> "Episodes":
         return self if keep.all() else self.take(np.flatnonzero(keep))
 
+    def filter_rows(self, keep: Array) -> "Episodes":
+        """The rows that `keep` marks. A piece is cut where it loses rows, and is open without its last."""
+        if keep.all():
+            return self
+        rows = np.flatnonzero(keep)
+        pieces = np.searchsorted(self.offsets, rows, "right") - 1
+        firsts = np.flatnonzero((np.diff(rows, prepend=-2) > 1) | (np.diff(pieces, prepend=-1) > 0))
+        offsets, own = np.append(firsts, len(rows)), pieces[firsts]
+        has_last = rows[offsets[1:] - 1] + 1 == self.offsets[own + 1]
+        first_t = self.first_t[own] + rows[firsts] - self.offsets[own]
+        endings = np.where(has_last, self.endings[own], Ending.OPEN).astype(np.uint8)
+        return Episodes(self.spec, self.id_column.take(own), first_t, offsets, endings, self.steps.take(rows))
+
     def split(self, max_bytes: int = BATCH_BYTES) -> Iterator["Episodes"]:
         """Batches of about `max_bytes`. Only a piece larger than that is cut."""
         if self.nbytes <= max_bytes:
@@ -281,7 +320,9 @@ class Episodes:
         encoded, *parts = msgpack.unpackb(data)
         spec, (pieces, steps) = decode_spec(encoded), map(from_stream, parts[:2])
         if parts[2:]:
-            spec = replace(spec, outcome_filter=parts[2] and OutcomeFilter(*parts[2]), ends_assumed=parts[3])
+            spec = dataclasses.replace(
+                spec, outcome_filter=parts[2] and OutcomeFilter(*parts[2]), ends_assumed=parts[3]
+            )
         first_t, lengths, endings = (pieces[name].to_numpy() for name in ("first_t", "length", "ending"))
         return Episodes(spec, pieces["id"], first_t, offsets_of(lengths), endings, steps)
 
@@ -362,14 +403,14 @@ def build_episodes(
             raise DataError(f"expected {rows} values, found {len(columns[name])}.", place=name)
         if missing and name in missing:
             columns[name] = with_nulls(columns[name], missing[name])
-        if space is not None and (name in ("obs", "actions") or (name != "new_obs" and not _is_plain(space))):
+        if space is not None and (name in ("obs", "actions") or (name != "new_obs" and not is_plain(space))):
             kept[name] = space
     id_column = ids.cast(pa.string()) if isinstance(ids, pa.Array) else pa.array(ids, pa.string())
     spec = Spec(kept, actions_as_logged)
     return Episodes(spec, id_column, starts, offsets, np.asarray(endings, np.uint8), pa.record_batch(columns))
 
 
-def _is_plain(space: Space) -> bool:
+def is_plain(space: Space) -> bool:
     """Whether the Arrow type alone says all that the space does."""
     return space == Text() or (
         type(space) is Tensor and not space.shape and np.dtype(space.dtype).itemsize <= 8

@@ -36,7 +36,9 @@ def arrow_type(space: Space) -> pa.DataType:
 
 
 def encode(values: Nest, space: Space, rows: int, name: str) -> pa.Array:
-    """The column for `rows` values of `space`. It may share memory with `values`."""
+    """The column for `rows` values of `space`, null in masked rows. It may share memory with `values`."""
+    if np.ma.isMaskedArray(values):
+        return _encode_masked(values, space, rows, name)
     if isinstance(space, DictOf | TupleOf):
         members = named_members(space)
         if not members:
@@ -45,7 +47,10 @@ def encode(values: Nest, space: Space, rows: int, name: str) -> pa.Array:
             encode(part, member, rows, f"{name}.{key}")
             for part, (key, member) in zip(_parts(values, space, name), members, strict=True)
         ]
-        return pa.StructArray.from_arrays(children, fields=list(arrow_type(space)))
+        mask = None
+        if all(child.null_count for child in children):
+            mask = functools.reduce(pc.and_, (child.is_null() for child in children))
+        return pa.StructArray.from_arrays(children, fields=list(arrow_type(space)), mask=mask)
     if isinstance(space, Text):
         return _encode_text(values, rows, name)
     flat = _checked(values, space, rows, name).reshape(-1)
@@ -57,6 +62,14 @@ def encode(values: Nest, space: Space, rows: int, name: str) -> pa.Array:
         return pa.array(flat)
     starts = pa.array(np.arange(rows + 1, dtype=np.int64) * space.size, pa.int32())
     return pa.ListArray.from_arrays(starts, pa.array(flat), type=arrow_type(space))
+
+
+def _encode_masked(values: Array, space: Space, rows: int, name: str) -> pa.Array:
+    masks = np.ma.getmaskarray(values).reshape(len(values), -1)
+    if (masks.any(axis=1) != (missing := np.asarray(masks.all(axis=1) & bool(masks.size)))).any():
+        raise DataError("a row is masked only in part", "Mask whole rows, or fill the values in.", place=name)
+    filled = np.ma.filled(values, "" if values.dtype.kind in "OUT" else 0)
+    return with_nulls(encode(filled, space, rows, name), missing)
 
 
 def _parts(values: Nest, space: DictOf | TupleOf, name: str) -> list[Nest]:
@@ -174,6 +187,30 @@ def _check_cells(sizes: Array, expected: int, space: Tensor) -> None:
             f"a cell of {space} has length {sizes[sizes != expected][0]}, not {expected}",
             "The rows were changed without changing their space.",
         )
+
+
+def misfit(column: pa.Array, space: Space) -> tuple[int, str] | None:
+    """The first row whose cell cannot be a value of `space`, and the reason. It looks at no value."""
+    if column.null_count == len(column):
+        return None
+    if isinstance(space, DictOf | TupleOf) and (members := named_members(space)):
+        if pa.types.is_struct(column.type) and set(column.type.names) == dict(members).keys():
+            children = dict(zip(column.type.names, column.flatten(), strict=True))
+            return next(filter(None, (misfit(children[key], member) for key, member in members)), None)
+    elif isinstance(space, Tensor) and space.shape and column.type == arrow_type(space):
+        is_raw = _is_raw(space)
+        kind = np.dtype(np.int64 if is_raw else np.int32)
+        sizes = np.diff(
+            np.frombuffer(column.buffers()[1], kind, len(column) + 1, column.offset * kind.itemsize)
+        )
+        expected = space.size * (np.dtype(space.dtype).itemsize if is_raw else 1)
+        if (wrong := (sizes != expected) & is_known(column)).any():
+            row = int(wrong.argmax())
+            return row, f"a cell of {space} has length {sizes[row]}, not {expected}"
+        if not is_raw and column.values.null_count and (values := column.flatten()).null_count:
+            row = np.flatnonzero(is_known(column))[int(is_known(values).argmin()) // space.size]
+            return int(row), f"a cell of {space} has a null in it"
+    return None if column.type == arrow_type(space) else (0, f"cells of {space} cannot be {column.type}")
 
 
 def same_bytes(left: pa.Array, right: pa.Array, space: Space) -> Array:

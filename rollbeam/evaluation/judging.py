@@ -74,7 +74,8 @@ class Finding:
             )
             scale = _FOR_POWER * stretch / abs(value)
             factors += [min(scale * noise, _MOST_EPISODES) ** 2, scale * room]
-        needed = math.inf if value == 0 else episodes * max(factors, default=math.inf)
+        is_none = entry["low"] == entry["high"] == 0  # As for a policy that is the logging policy.
+        needed = math.inf if is_none else episodes * max(factors, default=math.inf)
         return entry | {"episodes_needed": int(float(f"{needed:.2g}")) if needed < _MOST_EPISODES else None}
 
 

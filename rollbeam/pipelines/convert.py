@@ -1,5 +1,6 @@
 """`rollbeam.convert`: append the source files that the dataset does not hold yet."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,9 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.dataset.log import CommitLog, holds_dataset
+from rollbeam.io.dataset.appending import without_held
+from rollbeam.io.dataset.index import EpisodeIndex
+from rollbeam.io.dataset.log import CommitLog, Version, holds_dataset, open_log
 from rollbeam.io.dataset.metadata import Json, LogState, later_next_t
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.transaction import SKIPPED, Committer, Outcome, SkippedList, resume_destination
@@ -19,6 +22,7 @@ from rollbeam.io.sources.discovery import source_roots
 from rollbeam.io.sources.planning import SourceReader, Work
 from rollbeam.io.sources.registry import DATASET
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
+from rollbeam.pipelines.edits import Edits, Transform
 from rollbeam.pipelines.export import ExportJob
 from rollbeam.pipelines.job import Job, Monitor, Phase, Worker
 from rollbeam.pipelines.options import (
@@ -45,6 +49,7 @@ def convert(
     destination: PathLike,
     *,
     where: str | None = None,
+    version: Version = None,
     format: str | None = None,
     mapping: ColumnMapping = None,
     done_means: str | None = None,
@@ -57,6 +62,8 @@ def convert(
     decimal: str | None = None,
     encoding: str | None = None,
     min_age: Age = 0,
+    transform: Transform = None,
+    drop: Sequence[str] = (),
     to: str = "transitions",
     pack: Sequence[str] = (),
     format_options: FormatOptions = None,
@@ -78,6 +85,7 @@ def convert(
         sources: A file or folder of logged episodes, or a list of them.
         destination: A new or existing dataset, local or in a cloud store.
         where: Selects whole episodes, as in `return > 100 AND hash < 0.8` (docs/selecting.md).
+        version: For a source that is a dataset: a commit's number, or a time.
         format: The sources' format. By default it is detected.
         mapping: By our column name, where a table keeps it: a name, a list or a glob.
         done_means: "terminated" or "truncated", for an end whose reason the source does not give.
@@ -89,22 +97,28 @@ def convert(
         delimiter: What separates a table's cells, if it is not detected. `decimal` is its decimal mark, and
             `encoding` that of its text.
         min_age: Leave younger files for the next run. Give seconds, a timedelta, or text such as "10m".
+        transform: A function, or `package.module:function`, that takes `Episodes` and returns them changed
+            by `replace`. An episode comes whole, unless it is very large or spans files.
+        drop: Columns, or members such as "obs.camera", to leave out after that.
         workers: How many processes to use.
         beam_args: Beam's own options, such as `["--runner=DataflowRunner"]`, to run it elsewhere.
 
     Returns:
         What was written, as `rollbeam convert --json` prints it.
     """
+    edits = Edits(transform, drop)
     root, reading = Location.of(destination, storage_options), read_options(locals())
-    reader = SourceReader(source_roots(sources, storage_options), reading, root, seconds(min_age))
+    reader = SourceReader(
+        source_roots(sources, storage_options), reading, root, seconds(min_age), edits.label
+    )
     if (export := export_options(to, root, locals())) is None:
-        return Run(ConvertJob(reader, root, write_options(locals())), workers, beam_args)
+        return Run(ConvertJob(reader, root, write_options(locals()), edits=edits), workers, beam_args)
     (first, *others), is_plain = reader.roots, reading in (ReadOptions(), ReadOptions(DATASET))
     job = ExportJob.of(
         export,
-        [reader.roots, reading],
-        lambda staged: ConvertJob(reader, staged, export.staging_options, export),
-        source=first if is_plain and not others and not tags else None,
+        [reader.roots, reading, edits.label],
+        lambda staged: ConvertJob(reader, staged, export.staging_options, export, edits),
+        source=first if is_plain and not (others or tags or edits.label) else None,
     )
     return Run(job, workers, beam_args)
 
@@ -122,10 +136,15 @@ class ConvertState(ReadState):
     outcome: Outcome = field(default_factory=Outcome)
     read: Notes = field(default_factory=Notes)
 
+    @property
+    def index(self) -> EpisodeIndex:
+        return self.committer.index
+
     def begin_planning(self) -> None:
         super().begin_planning()
         # Planning needs no list of files, which would be the bulk of a graph's state.
-        self.held = replace(self.committer.plan_now(), files=[])
+        self.held = replace(self.committer.plan_now(), files=[], retired=set(), retiring={}, version1=None)
+        self.index.try_renewing()
 
 
 @dataclass(frozen=True)
@@ -139,6 +158,7 @@ class ConvertJob(Job[ConvertState]):
     destination: Location
     writing: WriteOptions
     export: ExportOptions | None = None
+    edits: Edits = field(default_factory=Edits)
 
     def __post_init__(self) -> None:
         for root in self.reader.roots:
@@ -153,6 +173,7 @@ class ConvertJob(Job[ConvertState]):
         return [*reading_phases(self.reader), Convert(self)]
 
     def start(self, run: str | None) -> ConvertState:
+        self.edits.load()
         committer = Committer(resume_destination(self.destination), self._origin())
         return ConvertState(committer=committer, skipped=SkippedList(self.destination), run=run)
 
@@ -160,8 +181,13 @@ class ConvertJob(Job[ConvertState]):
         origin: Json = {"command": "convert", "sources": [root.url for root in self.reader.roots]}
         if where := self.reader.options.where:
             origin |= {"where": where.text}
-        datasets = filter(holds_dataset, self.reader.roots)
-        if earlier := [json.loads(text) for root in datasets for text in CommitLog(root).state.origins]:
+        if self.edits.label:
+            origin |= {"edits": self.edits.label}
+        datasets = [
+            root for root in self.reader.roots if holds_dataset(root) and CommitLog(root).state.version
+        ]
+        logs = (open_log(root, self.reader.options.version) for root in datasets)
+        if earlier := [json.loads(text) for log in logs for text in log.state.origins]:
             origin |= {"from": earlier[:_MOST_ORIGINS]}
         return origin | self.writing.origin
 
@@ -211,8 +237,15 @@ class Convert(Phase[ConvertState]):
         return item.may_commit
 
     def worker(self, monitor: Monitor) -> Worker:
+        @functools.cache
+        def destination() -> EpisodeIndex:
+            return EpisodeIndex(CommitLog(job.destination))
+
         def read(work: Work, receipt: Receipt) -> Iterator[Episodes]:
-            yield from read_work(self.job.reader, work, receipt.notes, monitor)
+            batches = job.edits.apply(read_work(job.reader, work, receipt.notes, monitor), receipt.notes)
+            if work.task is not None and work.task.may_repeat:
+                batches = (without_held(destination(), batch) for batch in batches)
+            yield from filter(len, batches)
             receipt.sources.update(work.sources)
             later_next_t(receipt.passed_over, work.passed_over)
             receipt.work += work.fingerprints
@@ -230,6 +263,9 @@ class Convert(Phase[ConvertState]):
         receipt = Receipt.merged(receipts)  # Step numbers run on from task to task, so all land or none.
         try:
             if not self.has_committed(state):
+                earlier = {each.get("edits") for each in state.committer.log.state.sources.values()}
+                if receipt.schema is not None and self.job.edits.label not in earlier:
+                    self.job.edits.check_found(receipt.notes, receipt.schema.fields.names)
                 if changed := self.job.reader.changed_since_read(receipt.sources):
                     state.growing.update(changed)
                     state.outdated = True
@@ -237,7 +273,7 @@ class Convert(Phase[ConvertState]):
                 # Before the commit, so that a crash between the two loses no entry.
                 state.skipped.save(state.read.skipped + state.notes.skipped + receipt.notes.skipped)
             outcome = state.committer.commit([receipt], state.run)
-        except DataError:
+        except (DataError, UsageError):
             state.committer.discard(receipt)
             raise
         state.outdated = bool(outcome.dropped)

@@ -16,6 +16,7 @@ from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.inputs import is_usual
 from rollbeam.evaluation.options import EvaluationOptions, ModelColumn, Policies
 from rollbeam.evaluation.tally import Tally
+from rollbeam.io.dataset.log import Version
 from rollbeam.io.dataset.metadata import Json, compact_time
 from rollbeam.io.sources.contract import Notes, WantedColumns
 from rollbeam.io.sources.discovery import source_roots
@@ -56,6 +57,7 @@ def evaluate(
     output: PathLike | None = None,
     report: PathLike | None = None,
     where: str | None = None,
+    version: Version = None,
     format: str | None = None,
     mapping: ColumnMapping = None,
     done_means: str | None = None,

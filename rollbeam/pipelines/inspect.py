@@ -10,7 +10,7 @@ from rollbeam.episodes.expressions.facts import TIME_COLUMNS, comparable_columns
 from rollbeam.episodes.expressions.parsing import DERIVED
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import UsageError, option
-from rollbeam.io.dataset.log import DATA, CommitLog, holds_dataset, open_committed
+from rollbeam.io.dataset.log import DATA, CommitLog, Version, holds_dataset, open_committed, open_log
 from rollbeam.io.dataset.metadata import Json, LogState
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.sources.contract import Notes, ReadOptions
@@ -32,6 +32,7 @@ def inspect(
     by: str | None = None,
     report: PathLike | None = None,
     where: str | None = None,
+    version: Version = None,
     format: str | None = None,
     mapping: ColumnMapping = None,
     done_means: str | None = None,
@@ -74,14 +75,24 @@ def describe_data(
 ) -> Description:
     """A `profile` is filled in the same reading."""
     is_dataset = holds_dataset(root)
-    state = CommitLog(root).state if is_dataset else LogState()
-    log_suffices = is_dataset and by is None and options in (ReadOptions(), ReadOptions(DATASET))
+    state = (
+        (CommitLog(root) if options.version is None else open_log(root, options.version)).state
+        if is_dataset
+        else LogState()
+    )
+    log_suffices = (
+        is_dataset and by is None and replace(options, version=None) in (ReadOptions(), ReadOptions(DATASET))
+    )
     from_log = Description(state, [file.bytes for file in state.files])
     if log_suffices and (profile is None or not state.files):
         return from_log
     if is_dataset:
         _check_by(by, state.schema)
-        options = replace(options, columns=_columns_to_read(state.schema, by, profile is not None))
+        options = replace(
+            options,
+            version=state.version or None,
+            columns=_columns_to_read(state.schema, by, profile is not None),
+        )
     reader, stats, breakdown = SourceReader((root,), options), EpisodeStats(), Breakdown(by or "")
     planned = ReadState()
     for batch in _batches(reader, planned, notes):
@@ -97,7 +108,8 @@ def describe_data(
     if log_suffices:
         return from_log
     _check_by(by, state.schema)
-    state.totals, state.partial = stats.totals + Totals(episodes=len(stats.pieces)), stats.pieces
+    state.totals = stats.totals + Totals(episodes=len(stats.pieces))
+    state.open = sum(not pieces[-1].ended for pieces in stats.pieces.values())
     if options.where is not None:
         state.origins = {}  # The log counts all episodes, not the selected ones.
         if not state.totals.steps:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.schema import Spec
 from rollbeam.errors import UsageError, as_dict
+from rollbeam.io.dataset.log import parse_version
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.contract import ReadOptions
@@ -31,6 +32,7 @@ def read_options(keywords: Mapping[str, Any]) -> ReadOptions:
     return ReadOptions(
         format=keywords["format"],
         where=None if where is None else Where.parse(where),
+        version=parse_version(keywords.get("version")),
         mapping=as_dict(keywords["mapping"], "mapping"),
         spaces=declared_spaces(spaces),
         format_options=own,

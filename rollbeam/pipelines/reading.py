@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.metadata import LogState
-from rollbeam.io.sources.contract import Notes
+from rollbeam.io.sources.contract import History, Notes
 from rollbeam.io.sources.planning import (
     Found,
     PartialEpisodes,
@@ -36,6 +37,11 @@ class ReadState(State):
     notes: Notes = field(default_factory=Notes)
     work: list[Work] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def index(self) -> EpisodeIndex | None:
+        """The destination's index, if there is one."""
+        return None
 
     def begin_planning(self) -> None:
         self.notes = Notes()
@@ -69,7 +75,7 @@ class SurveyPhase(Phase[ReadState]):
 
     def finish(self, state: ReadState, receipts: list[Found]) -> None:
         state.sizes = {entry.location.url: entry.size for found in receipts for entry in found.part.files}
-        state.work = self.reader.plan(receipts, state.held, state.notes)
+        state.work = self.reader.plan(receipts, state.held, state.notes, state.index)
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,9 @@ class Select(Phase[ReadState]):
 
     def finish(self, state: ReadState, receipts: list[PartialEpisodes]) -> None:
         if receipts:
-            state.work = choose(receipts, self.reader, state.held, state.notes)
+            state.work = choose(
+                receipts, self.reader, History(state.held.schema, index=state.index), state.notes
+            )
 
 
 def work_digest(work: Sequence[Work]) -> str:

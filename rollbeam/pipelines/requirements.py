@@ -19,6 +19,7 @@ from rollbeam.io.sources.planning import SourceReader
 from rollbeam.io.storage.location import Location
 from rollbeam.io.storage.secrets import remember_secrets, without_secrets
 from rollbeam.io.storage.urls import VARIABLE, address_of
+from rollbeam.pipelines.edits import Edits
 
 T = TypeVar("T")
 
@@ -123,10 +124,11 @@ def extras_for(job: Any) -> set[str]:
 
 
 def modules_for(job: Any) -> set[str]:
-    """The top-level modules that the job's policies and environment are imported from."""
+    """The top-level modules that the job's policies, environment and transform are imported from."""
     policies = _found(job, PolicySpec)
     references = [each.env for each in _found(job, RolloutOptions)]
     references += [each.env for each in _found(job, SpacesOf)]
+    references += [each.transform for each in _found(job, Edits) if each.transform]
     references += [
         spec.source for spec in policies if spec.kind == "factory" and isinstance(spec.source, str)
     ]

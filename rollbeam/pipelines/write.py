@@ -9,7 +9,8 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.appending import check_distinct
+from rollbeam.io.dataset.log import STAGING, CommitLog
 from rollbeam.io.dataset.metadata import Json, LogState
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.transaction import Committer, open_destination
@@ -109,7 +110,7 @@ class Export:
 
     def build(self, receipts: Sequence[Receipt]) -> Built:
         merged = Receipt.merged(Receipt.distinct(receipts))
-        state = LogState(files=merged.files, schema=merged.schema, partial=merged.stats.pieces)
+        state = LogState(files=merged.files, schema=merged.schema, unfinished=len(merged.stats.pieces))
         return build(
             ExportSource(self._root, state), self.options, functools.partial(export_summary, self.options)
         )
@@ -170,7 +171,7 @@ def write(
 
 
 def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
-    steps = 0
+    steps, receipts = 0, []
     with Progress() as progress:
         progress.begin("steps", None, lambda: steps)
         try:
@@ -183,7 +184,11 @@ def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
                 for part in batch.split():
                     worker.process(part)
                 steps += batch.num_steps
-            return worker.finish()
+            receipts = worker.finish()
+            check_distinct(worker.root, Receipt.merged(receipts), "Give each episode its own id.")
+            return receipts
         except BaseException:
             worker.discard()
+            for file in Receipt.merged(receipts).files:
+                (worker.root / STAGING / file.staged).delete()
             raise

@@ -18,9 +18,10 @@ import pyarrow as pa
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
 from rollbeam.io.dataset.data_file import check_version
 from rollbeam.io.dataset.log import STAGING, CommitLog
-from rollbeam.io.dataset.metadata import Commit, FileRecord, Json
+from rollbeam.io.dataset.metadata import Commit, FileRecord, Json, new_commit
+from rollbeam.io.dataset.publishing import publish
 from rollbeam.io.dataset.stats import EpisodeStats, PieceStats
-from rollbeam.io.dataset.transaction import Committer, new_commit, publish
+from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.storage.location import Location, PathLike
 
@@ -174,7 +175,7 @@ def _key(root: Location) -> str:
 def _load(saved: Location) -> Segment:
     try:
         document = json.loads(saved.read_bytes())
-        check_version(document["format_version"], saved)
+        check_version(document, saved)
         fragments = {
             eps_id: [PieceStats(*piece) for piece in pieces]
             for eps_id, pieces in document.pop("fragments").items()

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from rollbeam.errors import RollbeamError, UsageError, option
+
 # The command line prints a result's warnings itself, and turns this logger off.
 result_logger = logging.getLogger("rollbeam.results")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
@@ -20,6 +22,25 @@ def printable(text: str) -> str:
 
 def tell(label: str, message: str) -> None:
     print(f"{label}: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+def _is_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def confirm(plan: str, *, yes: bool, changes: bool) -> None:
+    """Unless `yes`, show the plan and ask whether to go ahead with its `changes`, if it has any."""
+    if yes:
+        return
+    if not (_is_notebook() or (sys.stdin is not None and sys.stdin.isatty())):
+        raise UsageError(f"{plan} Nothing was changed, as nobody can be asked", f"Add {option('yes', True)}.")
+    if changes:
+        print(f"{printable(plan)} Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(EOFError):
+            if input().strip().lower() in ("y", "yes"):
+                return
+        raise RollbeamError("nothing was changed.")
 
 
 def log_warnings(result: dict[str, Any]) -> dict[str, Any]:
@@ -46,8 +67,7 @@ class Progress:
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        ipython = sys.modules.get("IPython")
-        if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
+        if _is_notebook():
             self._draw = self._notebook_line()
         elif sys.stderr is not None and sys.stderr.isatty():
             self._draw = self._terminal_bar()

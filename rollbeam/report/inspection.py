@@ -38,7 +38,7 @@ def inspection(root: Location, found: Description, notes: Notes) -> Json:
     return {
         "path": root.url,
         **totals_json(state.totals),
-        "open": len(state.open),
+        "open": state.open,
         "files": len(found.sizes),
         "bytes": sum(found.sizes),
         "commits": state.version,
@@ -94,11 +94,19 @@ def _aligned(rows: Mapping[str, str]) -> list[str]:
     return [f"  {name:<{width}}  {value}" for name, value in rows.items()]
 
 
-def _origin_lines(origin: Mapping[str, Any], label: str, indent: str) -> Iterator[str]:
+def origin_text(origin: Mapping[str, Any]) -> str:
     words = [origin.get("command", "unknown"), *origin.get("sources", ())]
-    words += [f"{key}={origin[key]}" for key in ("env", "policy", "seed", "where") if key in origin]
+    words += [
+        f"{key}={origin[key]}"
+        for key in ("env", "policy", "seed", "where", "edits", "version")
+        if key in origin
+    ]
     words += [f"tag {key}={value}" for key, value in origin.get("tags", {}).items()]
-    yield f"{indent}{label}{' '.join(map(str, words))}"
+    return " ".join(map(str, words))
+
+
+def _origin_lines(origin: Mapping[str, Any], label: str, indent: str) -> Iterator[str]:
+    yield f"{indent}{label}{origin_text(origin)}"
     for earlier in origin.get("from", ()):
         yield from _origin_lines(earlier, "from ", indent + "  ")
 

@@ -7,7 +7,6 @@ from typing import Any
 from rich.filesize import decimal
 
 from rollbeam.errors import option
-from rollbeam.io.dataset.maintenance import Verification
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.dataset.transaction import Outcome
@@ -15,7 +14,7 @@ from rollbeam.io.export.build import Written
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.contract import Notes
 from rollbeam.io.sources.registry import writer_class
-from rollbeam.io.storage.location import Entry, Location
+from rollbeam.io.storage.location import Location
 
 
 def totals_json(totals: Totals) -> Json:
@@ -124,40 +123,3 @@ def export_summary(
 def export_summary_text(summary: Mapping[str, Any]) -> str:
     advice = writer_class(summary["format"]).advice(dict(summary)) if "format" in summary else []
     return "\n".join([write_summary_text(summary), *advice])
-
-
-def verification(root: Location, verdict: Verification) -> Json:
-    more = [f"{counted(verdict.unlisted_problems, 'more episode')} with gaps or repeats."]
-    return {
-        "path": root.url,
-        "ok": not verdict.problems,
-        "files": len(verdict.state.files),
-        "episodes": verdict.state.totals.episodes,
-        "steps": verdict.state.totals.steps,
-        "problems": verdict.problems + (more if verdict.unlisted_problems else []),
-        "warnings": verdict.warnings,
-    }
-
-
-def verification_text(found: Mapping[str, Any]) -> str:
-    if not found["ok"]:
-        return "\n".join([f"{found['path']} is damaged:", *(f"  {problem}" for problem in found["problems"])])
-    amounts = ", ".join(counted(found[f"{noun}s"], noun) for noun in ("file", "episode", "step"))
-    return f"{found['path']} is sound: {amounts}."
-
-
-def cleaning(root: Location, removed: Sequence[Entry], kept: Sequence[Entry], recovered: int) -> Json:
-    return {
-        "path": root.url,
-        "removed": len(removed),
-        "bytes": sum(entry.size for entry in removed),
-        "kept": len(kept),
-        "recovered_steps": recovered,
-    }
-
-
-def cleaning_text(done: Mapping[str, Any]) -> str:
-    text = (
-        f"Removed {counted(done['removed'], 'staging file')} ({decimal(done['bytes'])}) from {done['path']}."
-    )
-    return text + (f" Kept {done['kept']:,} that a running writer may need." if done["kept"] else "")

@@ -117,6 +117,7 @@ class ReadEpisodes(beam.PTransform):
         source: PathLike | Sequence[PathLike],
         *,
         where: str | None = None,
+        version: int | str | None = None,
         format: str | None = None,
         mapping: Mapping[str, str | Sequence[str]] | None = None,
         done_means: str | None = None,

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
+import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError
-from rollbeam.io.dataset import ids, maintenance
+from rollbeam.io.dataset import appending, verification
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.transaction import Committer
@@ -53,11 +54,30 @@ def test_a_damaged_file_is_named(cli, tmp_path, damage, message):
     assert problem.startswith(str(path)) and message in problem
 
 
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 100), flip])
+@pytest.mark.parametrize("remedy", ["copy", "convert"])
+def test_the_remedies_for_a_damaged_file_work(cli, tmp_path, damage, remedy):
+    write(data := tmp_path / "data", [episodes([3, 3, 3])], max_rows_per_file=3)
+    content = (path := data_files(data)[1]).read_bytes()
+    damage(path)
+    assert problems(cli, data)[0].endswith(
+        "Restore it from a copy, or convert the dataset into a new one with --on-error skip."
+    )
+    if remedy == "copy":
+        path.write_bytes(content)
+    else:
+        assert cli("convert", data, tmp_path / "new", "--on-error", "skip", "--json").json["skipped"] == 1
+        data = tmp_path / "new"
+    assert problems(cli, data) == [] and len(stored_rows(data)) == (9 if remedy == "copy" else 6)
+
+
 def test_a_lost_commit_is_named(cli, tmp_path):
     for prefix in "abc":
         write(tmp_path, [episodes([1], prefix)])
     (tmp_path / "_commits" / f"{2:020d}.json").unlink()
-    assert f"{2:020d}.json" in problems(cli, tmp_path)[0]
+    (problem,) = problems(cli, tmp_path)
+    assert f"{2:020d}.json" in problem and "convert the dataset's data/ folder into a new dataset" in problem
+    assert cli("convert", tmp_path / "data", tmp_path / "new", "--json").json["steps"] == 3
 
 
 @pytest.mark.parametrize(
@@ -70,12 +90,13 @@ def test_a_lost_commit_is_named(cli, tmp_path):
     ],
 )
 def test_gaps_and_repeats_are_named(cli, tmp_path, monkeypatch, cuts, message):
-    monkeypatch.setattr(maintenance, "_PIECES_IN_MEMORY", 4)
+    monkeypatch.setattr(verification, "_PIECES_IN_MEMORY", 4)
     write(tmp_path, [episodes([2] * 20, "sound")])
     for cut in cuts:
         write(tmp_path, [episodes([9]).slice_rows(*cut)])
-    (problem,) = problems(cli, tmp_path)
-    assert message in problem
+    gaps, damage = rb.verify(tmp_path)["gaps"], problems(cli, tmp_path)
+    (named,), others = (gaps, damage) if "lacks" in message else (damage, gaps)
+    assert message in named and others == []
 
 
 def test_steps_after_an_end_are_named(cli, tmp_path):
@@ -124,18 +145,18 @@ def test_clean_removes_the_file_that_a_killed_writer_had_open(cli, tmp_path):
 def test_files_may_be_published_or_cleaned_while_their_ids_are_checked(
     cli, tmp_path, monkeypatch, rival, steps
 ):
-    receipt, check = stage(tmp_path, [episodes([3])]), ids.check_new_ids
+    receipt, check = stage(tmp_path, [episodes([3])]), appending.episode_change
     receipt.named_ids = True
 
     def overtaken(*arguments):
-        monkeypatch.setattr("rollbeam.io.dataset.transaction.check_new_ids", check)
+        monkeypatch.setattr("rollbeam.io.dataset.transaction.episode_change", check)
         if rival == "twin":
             commit(tmp_path, receipt)
         else:
             cli("clean", tmp_path, "--older-than", "0s")
-        check(*arguments)
+        return check(*arguments)
 
-    monkeypatch.setattr("rollbeam.io.dataset.transaction.check_new_ids", overtaken)
+    monkeypatch.setattr("rollbeam.io.dataset.transaction.episode_change", overtaken)
     outcome = commit(tmp_path, receipt)
     assert len(outcome.dropped) == (rival == "clean")
     assert cli("verify", tmp_path, "--json").json["steps"] == steps

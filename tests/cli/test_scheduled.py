@@ -98,7 +98,7 @@ def test_an_id_that_ended_in_an_earlier_run_cannot_come_again(convert, logs, tmp
         (logs / f"{name}.csv").write_text(HEADER + lines(name, 0, 3, True))
         convert()
     if cache == "damaged":
-        os.truncate(tmp_path / "data" / "_commits" / "ids.cache", 48)
+        os.truncate(next((tmp_path / "data" / "_index").glob("pieces-*")), 48)
     (logs / "d.csv").write_text(HEADER + lines("d", 0, 2, True) + lines("b", 0, 2, True))
     result = convert()
     assert result.status == 1 and "episode b" in result.err and "--id-scope file" in result.err
@@ -190,9 +190,10 @@ def test_a_skipped_row_is_made_good_by_a_new_file(cli, convert, logs, tmp_path):
     rows = [json.dumps({"episode": "a", "t": t, "obs": t, "action": 0, "done": t == 3}) for t in range(4)]
     (logs / "1.jsonl").write_text(f"{rows[0]}\n{rows[1]}\n{{garbled\n{rows[3]}\n")
     assert convert("--on-error", "skip").json["skipped"] == 1
-    assert "episode a lacks step 2. Convert a new file" in cli("verify", tmp_path / "data").out
+    checked = cli("verify", tmp_path / "data")
+    assert checked.status == 0 and "episode a lacks step 2." in checked.err
     (logs / "mended.jsonl").write_text(f"{rows[2]}\n")
-    assert convert().json["steps"] == 1 and cli("verify", tmp_path / "data").status == 0
+    assert convert().json["steps"] == 1 and cli("verify", tmp_path / "data", "--json").json["gaps"] == []
     assert stored_rows(tmp_path / "data")["obs"].to_pylist() == [0, 1, 2, 3]
 
 

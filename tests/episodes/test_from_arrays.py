@@ -56,7 +56,7 @@ def test_ids_are_unique_by_default():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"obs": [0, 1]}, "need 3 observations"),
+        ({"obs": [0]}, "need 3 observations"),
         ({"new_obs": [1, 2]}, "found 3"),
         ({"new_obs": [[1], [2]], "obs": [0, 1]}, "new_obs: expected 2 values"),
         ({"obs": {"a": [0, 1, 2], "b": [0, 1]}}, "2 and 3 rows"),

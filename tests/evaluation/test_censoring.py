@@ -88,7 +88,7 @@ def log(tmp_path):
 def test_a_condition_on_outcomes_counts_by_what_it_leaves_out(cli, log):
     conditions = {
         "return > 0": "rough",
-        "rewards < 2": "rough",
+        "first(rewards) < 2": "rough",
         "return >= 0": "usable",
         "shop = 1": "usable",
     }

@@ -28,8 +28,8 @@ RECORDER = "stats add_outputs flush close"
 # The members that the docs promise. The others are internal.
 MEMBERS = {
     rb.Episodes: "from_arrays ids first_t lengths offsets terminated truncated whole obs actions rewards "
-    "new_obs t column columns num_steps __len__ __iter__",
-    Dataset: "num_episodes num_steps episodes transitions to_arrow __arrow_c_stream__",
+    "new_obs t column replace columns num_steps __len__ __iter__",
+    Dataset: "version num_episodes num_steps episode episodes transitions to_arrow __arrow_c_stream__",
     rb.RecordEpisodes: RECORDER,
     rb.RecordVectorEpisodes: RECORDER,
     RecordingStats: "buffered_rows rows_written files_written retries write_seconds",
@@ -42,7 +42,7 @@ NOT_CALLED = (rb.Episodes, rb.RollbeamError, formats.DataError, formats.Format, 
 INTERNAL = ("self", "detail")
 NOT_FOR_USERS = ("docs/architecture.md", "docs/benchmarks.md", "docs/evaluation-checks.md", "docs/scale.md")
 # Their keys are the user's own names.
-OPEN_OBJECTS = ("columns", "env_kwargs", "tags")
+OPEN_OBJECTS = ("columns", "env_kwargs", "tags", "origin")
 
 
 def parameters(name, function):
@@ -61,7 +61,7 @@ def python_lines():
     for owner, members in MEMBERS.items():
         for name in members.split():
             label = f"{owner.__name__}.{name}"
-            if name in getattr(owner, "__dataclass_fields__", ()) or not callable(getattr(owner, name)):
+            if name in getattr(owner, "__annotations__", ()) or not callable(getattr(owner, name)):
                 yield label
             else:
                 yield from parameters(label, getattr(owner, name))
@@ -114,6 +114,10 @@ def json_lines():
         ["train", "CartPole-v1", "--steps", "64", "--checkpoints", "run", *small],
         ["inspect", "recorded", "--by", "length"],
         ["verify", "recorded"],
+        ["compact", "recorded", "--layout", "compact"],
+        ["delete", "recorded", "--where", "hash < 0.5", "--yes"],
+        ["restore", "recorded", "--version", "1", "--yes"],
+        ["history", "recorded"],
         ["clean", "recorded"],
     ]
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

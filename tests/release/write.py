@@ -57,6 +57,9 @@ def main(folder, scratch):
             assert run(["convert", f"{store.url}/logs", str(folder / "converted"), *store.arguments]) == 0
         store.location("counted.csv").write_bytes(contents.counted_log(10, 20).encode())
         assert run(["convert", f"{store.url}/counted.csv", str(folder / "counted"), *store.arguments]) == 0
+    maintained = shutil.copytree(folder / "converted", folder / "maintained")
+    rb.compact(maintained), rb.clean(maintained, keep_versions=0)
+    rb.delete(maintained, "eps_id = 'e21'", yes=True)
     env, *amount = contents.RECORDING
     assert run(["record", env, str(folder / "recorded"), *amount]) == 0
 

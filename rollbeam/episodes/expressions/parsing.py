@@ -5,6 +5,7 @@ sqlglot only parses. Whatever is not listed here is refused, so a predicate cann
 
 import datetime
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,18 @@ _BINARY = {
     "Mul": "multiply",
     "Div": "divide",
 }
+# Functions of an expression over an episode's steps.
+AGGREGATES = ("any", "all", "first", "last", "min", "max", "sum")
 _UNITS = ("second", "minute", "hour", "day", "week")
 _EXAMPLE = "Write it like: return > 100 AND policy = 'expert' AND start_time > now() - INTERVAL 7 DAY"
 
 
 @dataclass(frozen=True)
 class Node:
-    """An operation on other nodes, or a `constant`, `derived` field or `column` with its value or name."""
+    """An operation on other nodes, or a `constant`, `derived` field or `column` with its value or name.
+
+    An `aggregate` has its function's name and a node.
+    """
 
     operation: str
     arguments: tuple[Any, ...]
@@ -70,8 +76,8 @@ def parse(text: str, now: datetime.datetime) -> Node:
 
 
 def _constant(value: Any) -> Node:
-    """Whole numbers stay exact as far as an int64 column can hold them."""
-    too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
+    """Whole numbers stay exact well beyond what a 64-bit column can hold."""
+    too_large = isinstance(value, int) and abs(value) >= 10**25
     return Node("constant", (float(value) if too_large else value,))
 
 
@@ -115,6 +121,10 @@ class _Translator:
                 return Node("and", (known, Node("equal", (part("this"), part("expression")))))
             case "Like" if tree.expression.is_string:
                 return Node("like", (part("this"), part("expression")))
+            case "Any" | "First" | "Last" | "Min" | "Max" | "Sum" if len(list(tree.iter_expressions())) == 1:
+                return _aggregate(tree.key, part("this"))
+            case "Anonymous" if tree.name.lower() == "all" and len(tree.expressions) == 1:
+                return _aggregate("all", self.node(tree.expressions[0], depth))
         return None
 
     def _leaf(self, tree: Any) -> Node | None:
@@ -126,7 +136,7 @@ class _Translator:
             case "Literal" if tree.is_string:
                 return _constant(tree.name)
             case "Literal" if re.fullmatch(r"[\d.]+([eE][-+]?\d+)?", tree.name) and tree.name.count(".") < 2:
-                return _constant(int(tree.name) if re.fullmatch(r"\d{1,19}", tree.name) else float(tree.name))
+                return _constant(int(tree.name) if re.fullmatch(r"\d{1,25}", tree.name) else float(tree.name))
             case "Boolean":
                 return _constant(bool(tree.this))
             case "Cast" if tree.this.is_string and tree.to.sql().startswith(("DATE", "TIMESTAMP")):
@@ -145,6 +155,33 @@ class _Translator:
                     )
                 return _constant(datetime.timedelta(**{f"{unit}s": float(tree.name)}))
         return None
+
+
+def _aggregate(function: str, inner: Node) -> Node:
+    inside = {node.operation for node in walk(inner)}
+    if inside & {"aggregate", "derived"} or "column" not in inside:
+        raise UsageError(
+            f"{function}(...) takes an expression of the steps' own columns",
+            'Write it like any(success) or max(speed) > 2, with a column such as "return" in double quotes.',
+            place=option("where"),
+        )
+    return Node("aggregate", (function, inner))
+
+
+def walk(node: Node, *, into_aggregates: bool = True) -> Iterator[Node]:
+    yield node
+    for argument in node.arguments if into_aggregates or node.operation != "aggregate" else ():
+        if isinstance(argument, Node):
+            yield from walk(argument, into_aggregates=into_aggregates)
+
+
+def without_values(text: str) -> str:
+    """A condition with a question mark in the place of each number and text."""
+    import sqlglot
+
+    tree = sqlglot.parse_one(text, dialect="duckdb", into=sqlglot.exp.Condition)
+    blank = tree.transform(lambda node: sqlglot.exp.Placeholder() if node.key == "literal" else node)
+    return str(blank.sql(comments=False))
 
 
 def _folded(node: Node) -> Node:

@@ -1,8 +1,9 @@
 """Evaluating a predicate on episodes' facts, and on a file's statistics."""
 
 import datetime
+import decimal
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +13,22 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.expressions.facts import (
+    EXACT,
     TIME,
     TIME_COLUMNS,
     WHOLE_EPISODE_FACTS,
     Statistics,
+    aggregated,
     column_key,
     derived,
     ends_of,
+    in_order,
     joined_facts,
     piece_facts,
+    step_values,
+    varies,
 )
-from rollbeam.episodes.expressions.parsing import DERIVED, Node, parse, parse_time
+from rollbeam.episodes.expressions.parsing import DERIVED, Node, parse, parse_time, walk
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import OutcomeFilter
 from rollbeam.errors import UsageError, option
@@ -34,22 +40,29 @@ _ORDERINGS = {
     "greater_equal": "less_equal",
 }
 _MIRRORED = _ORDERINGS | {"equal": "equal", "not_equal": "not_equal"}
-_NUMBERS = (pa.int64(), pa.float32(), pa.float64())
+_INTEGERS = (pa.int64(), pa.uint64(), EXACT)
+_NUMBERS = (*_INTEGERS, pa.float32(), pa.float64())
+# A shorter number would be found in paths and conditions that have nothing to do with it.
+_LEAST_NAMING = 10**4
 _ENDINGS = ("terminated", "truncated", "unknown", "open")
 
 
 @dataclass(frozen=True)
 class Where:
-    """A condition on whole episodes. As in SQL, a comparison with an unknown value selects nothing."""
+    """A condition on whole episodes. As in SQL, a comparison with an unknown value selects nothing.
+
+    An episode whose step 0 is absent is selected only with `takes_headless`.
+    """
 
     text: str
     root: Node
+    takes_headless: bool = False
 
     @classmethod
     def parse(cls, text: str, now: datetime.datetime | None = None) -> "Where":
         """`now()` is fixed here, so that all workers agree on it."""
         where = cls(text, parse(text, now or datetime.datetime.now(datetime.UTC)))
-        for node in _walk(where.root):
+        for node in walk(where.root):
             if node.operation in ("equal", "not_equal") and Node("derived", ("ending",)) in node.arguments:
                 for value in (side.arguments[0] for side in node.arguments if side.operation == "constant"):
                     if value not in _ENDINGS:
@@ -61,11 +74,42 @@ class Where:
         return where
 
     def _names(self, operation: str) -> set[str]:
-        return {node.arguments[0] for node in _walk(self.root) if node.operation == operation}
+        return {node.arguments[0] for node in walk(self.root) if node.operation == operation}
 
     @functools.cached_property
     def columns(self) -> set[str]:
         return self._names("column")
+
+    @functools.cached_property
+    def bare_columns(self) -> set[str]:
+        """Those named outside any aggregate, which must have one value in each episode."""
+        return {
+            node.arguments[0] for node in walk(self.root, into_aggregates=False) if node.operation == "column"
+        }
+
+    @functools.cached_property
+    def _aggregates(self) -> dict[str, Node]:
+        return {_aggregate_key(node): node for node in walk(self.root) if node.operation == "aggregate"}
+
+    @property
+    def named_values(self) -> set[str]:
+        """The texts and long numbers that it looks for in a column or an id."""
+        values = [
+            (node.operation, side.arguments[0])
+            for node in walk(self.root)
+            if node.operation in ("equal", "not_equal", "like")
+            and Node("derived", ("ending",)) not in node.arguments
+            for side in node.arguments
+            if side.operation == "constant"
+        ]
+        texts = [
+            part
+            for how, text in values
+            if isinstance(text, str)
+            for part in (text.split("%") if how == "like" else [text])
+        ]
+        numbers = [str(value) for _, value in values if type(value) is int and abs(value) >= _LEAST_NAMING]
+        return {*filter(None, texts), *numbers}
 
     @property
     def none_selected(self) -> str:
@@ -80,7 +124,8 @@ class Where:
 
     @property
     def needs_the_end(self) -> bool:
-        return not self._names("derived").isdisjoint(WHOLE_EPISODE_FACTS)
+        later = self._names("aggregate") - {"first"}
+        return bool(later) or not self._names("derived").isdisjoint(WHOLE_EPISODE_FACTS)
 
     def outcome_filter(self, source_steps: int | None) -> OutcomeFilter | None:
         """None if it asks only about what was known before an episode's first action."""
@@ -111,7 +156,32 @@ class Where:
             )
         own = {"eps_id": pa.string(), "length": pa.int64(), "return": pa.float64(), "ended_as": pa.uint8()}
         named = {column_key(name): columns[name] for name in self.columns}
-        self.matches(pa.schema(own | {"start_time": TIME} | named).empty_table())
+        facts = pa.schema(own | {"start_time": TIME} | named).empty_table()
+        self.matches(self._with_aggregates(facts, facts, np.zeros(1, np.int64)))
+
+    def _with_aggregates(self, facts: pa.Table, steps: pa.Table, offsets: Array) -> pa.Table:
+        for key, node in self._aggregates.items():
+            function, inner = node.arguments
+            values = (_truth if function in ("any", "all") else _value)(inner, steps)
+            if function == "sum" and values.type not in (*_NUMBERS, pa.bool_(), pa.null()):
+                raise UsageError(
+                    f"{_shown(inner)} is not a number", "Sum another column.", place=option("where")
+                )
+            facts = facts.append_column(key, aggregated(function, values, offsets))
+        return facts
+
+    def _facts(self, batch: Episodes) -> pa.Table:
+        """A row per piece. Raises UsageError if a bare column varies within one."""
+        facts, values = piece_facts(batch, ()), step_values(batch, self.columns)
+        for name in self.bare_columns & values.keys():
+            _check_constant(name, values[name], batch.offsets, facts)
+            # A later piece may lack the value in its first row.
+            function = "max" if values[name].null_count else "first"
+            facts = facts.append_column(column_key(name), aggregated(function, values[name], batch.offsets))
+        steps = {column_key(name): column for name, column in values.items()}
+        return self._with_aggregates(
+            facts, pa.table(steps | {"rows": pa.nulls(batch.num_steps)}), batch.offsets
+        )
 
     def matches(self, facts: pa.Table) -> Array:
         answer = _truth(self.root, facts)
@@ -120,32 +190,46 @@ class Where:
         return np.asarray(answer.fill_null(False).to_numpy(zero_copy_only=False))
 
     def may_match(self, statistics: Statistics) -> bool:
-        """False only if no episode that begins in the file can be selected."""
-        return bool(statistics) and _possible(self.root, statistics)[0]
+        """False only if no episode that begins in the file can be selected, or show a column to vary."""
+        return ("length" in statistics or bool(self.bare_columns)) and _possible(self.root, statistics)[0]
 
     def partial_facts(self, batch: Episodes) -> pa.Table:
         """The facts of the pieces that cannot be judged alone."""
-        return piece_facts(batch, self.columns).filter(~batch.whole)
+        return self._facts(batch).filter(~batch.whole)
 
     def choose(self, partial_facts: Sequence[pa.Table]) -> list[str]:
-        """The selected ones among episodes in pieces. One whose beginning is absent never is."""
+        """The selected ones among episodes in pieces."""
         if (facts := joined_facts(partial_facts)) is None:
             return []
-        return list(
-            facts["eps_id"].filter(self.matches(facts) & (facts["first_t"].to_numpy() == 0)).to_pylist()
-        )
+        pieces, offsets = in_order(partial_facts) if self.bare_columns else (facts, None)
+        for name in self.bare_columns:
+            if offsets is not None and (key := column_key(name)) in pieces.column_names:
+                _check_constant(name, values := pieces[key].combine_chunks(), offsets, facts)
+                facts = facts.set_column(
+                    facts.column_names.index(key), key, aggregated("max", values, offsets)
+                )
+        has_head = (facts["first_t"].to_numpy() == 0) | self.takes_headless
+        return list(facts["eps_id"].filter(self.matches(facts) & has_head).to_pylist())
 
     def keeps(self, batch: Episodes, chosen: Sequence[str]) -> Array:
         """Per piece, whether its episode is selected. `chosen` answers for those that are not whole."""
         among = pc.is_in(batch.id_column, pa.array(chosen, pa.string())).to_numpy(zero_copy_only=False)
-        return np.where(batch.whole, self.matches(piece_facts(batch, self.columns)), among)
+        return np.where(batch.whole, self.matches(self._facts(batch)), among)
 
 
-def _walk(node: Node) -> Iterator[Node]:
-    yield node
-    for argument in node.arguments:
-        if isinstance(argument, Node):
-            yield from _walk(argument)
+def _aggregate_key(node: Node) -> str:
+    return "{}({})".format(*node.arguments)
+
+
+def _check_constant(name: str, values: pa.Array, offsets: Array, facts: pa.Table) -> None:
+    if (varying := varies(values, offsets, facts["first_t"].to_numpy() == 0)).any():
+        raise UsageError(
+            f"column {name!r} varies within episode {facts['eps_id'][int(varying.argmax())]}, so the "
+            "condition must say which steps count",
+            f"Use first({name}), last({name}), min({name}), max({name}) or sum({name}), or put a condition "
+            "in any(...) or all(...).",
+            place=option("where"),
+        )
 
 
 def _truth(node: Node, facts: pa.Table) -> Any:
@@ -166,6 +250,8 @@ def _value(node: Node, facts: pa.Table) -> Any:
         case "column", (name,):
             key = column_key(name)
             return facts[key].combine_chunks() if key in facts.column_names else pa.nulls(len(facts))
+        case "aggregate", _:
+            return facts[_aggregate_key(node)].combine_chunks()
         case "and" | "or", parts:
             combine = pc.and_kleene if node.operation == "and" else pc.or_kleene
             return functools.reduce(combine, (_truth(part, facts) for part in parts))
@@ -178,6 +264,8 @@ def _value(node: Node, facts: pa.Table) -> Any:
 
 
 def _scalar(value: Any) -> pa.Scalar:
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return pa.scalar(decimal.Decimal(value), EXACT)
     return pa.scalar(value, TIME if isinstance(value, datetime.datetime) else None)
 
 
@@ -188,7 +276,8 @@ def _binary(operation: str, left: Any, right: Any, node: Node) -> Any:
     try:
         if operation == "like":
             return pc.match_like(left, right.as_py())
-        return pc.call_function(operation, sides)
+        result = pc.call_function(operation, sides)
+        return result.cast(EXACT) if pa.types.is_decimal(result.type) else result
     except pa.ArrowException:
         first, second = (
             f"{_shown(side)} ({value.type})"
@@ -206,6 +295,8 @@ def _suited(value: Any, other: Any, operation: str) -> Any:
         return value
     if operation in _MIRRORED and value.type == other.type:
         return value
+    if value.type in _INTEGERS and other.type in _INTEGERS and operation in (*_MIRRORED, "add", "subtract"):
+        return value.cast(EXACT)
     if operation in _MIRRORED and other.type == pa.float32() and isinstance(value, pa.Scalar):
         value = value.cast(pa.float32(), safe=False)  # Or a stored 0.1 would be greater than 0.1.
     return value.cast(pa.float64(), safe=False)
@@ -217,7 +308,7 @@ def _shown(node: Node) -> str:
 
 def _possible(node: Node, statistics: Statistics) -> tuple[bool, bool]:
     """Whether the condition may be true, and whether it may be false, for some episode."""
-    match node.operation, node.arguments:
+    match node.operation, tuple(map(_first_as_bare, node.arguments)):
         case "and" | "or", parts:
             trues, falses = zip(*(_possible(part, statistics) for part in parts), strict=True)
             return (all(trues), any(falses)) if node.operation == "and" else (any(trues), all(falses))
@@ -229,9 +320,19 @@ def _possible(node: Node, statistics: Statistics) -> tuple[bool, bool]:
             operation in _MIRRORED
         ):
             return _possible(Node(_MIRRORED[operation], (fact, constant)), statistics)
-        case operation, (Node("derived" | "column"), Node("constant")) if operation in _MIRRORED:
-            return _possible_comparison(node, statistics)
+        case operation, (Node("derived" | "column") as fact, Node("constant") as constant) if (
+            operation in _MIRRORED
+        ):
+            return _possible_comparison(Node(operation, (fact, constant)), statistics)
     return True, True
+
+
+def _first_as_bare(argument: Any) -> Any:
+    """A column's range holds its value in each first row too."""
+    is_first = (
+        isinstance(argument, Node) and argument.operation == "aggregate" and argument.arguments[0] == "first"
+    )
+    return argument.arguments[1] if is_first else argument
 
 
 def _possible_comparison(node: Node, statistics: Statistics) -> tuple[bool, bool]:

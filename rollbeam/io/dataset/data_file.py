@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 import json
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -21,17 +21,29 @@ from rollbeam.errors import DataError, RollbeamError, UsageError, describe
 from rollbeam.io.dataset.options import Codec, WriteOptions
 from rollbeam.io.dataset.rolling import FOOTER_BYTES_PER_CHUNK
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A commit or a file lists what its reader must know beyond the version, so additions need no new one.
+KNOWN_FEATURES: frozenset[str] = frozenset()
 FOOTER_KEY = b"rollbeam"
+_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
 
 
-def check_version(version: object, place: object) -> None:
-    if version != FORMAT_VERSION:
-        raise DataError(
-            f"has format version {version}, and this Rollbeam reads version {FORMAT_VERSION}",
-            "Upgrade Rollbeam.",
-            place=place,
-        )
+class OtherVersion(DataError):
+    """Stored data that is not damaged, but in a format that this release does not know."""
+
+    code = "other_version"
+
+
+def check_version(document: Mapping[str, Any], place: object) -> None:
+    """Refuse a stored document that needs a later release."""
+    if type(version := document["format_version"]) is not int or version < 1:
+        raise ValueError(f"format_version is {version!r:.40}")
+    if version > FORMAT_VERSION:
+        cause = f"has format version {version}, and this Rollbeam reads up to version {FORMAT_VERSION}"
+        raise OtherVersion(cause, "Upgrade Rollbeam.", place=place)
+    if unknown := sorted(set(document.get("features", ())) - KNOWN_FEATURES):
+        cause = f"needs the feature {unknown[0]!r:.60}, which this Rollbeam lacks"
+        raise OtherVersion(cause, "Upgrade Rollbeam.", place=place)
 
 
 class DataFileWriter:
@@ -39,7 +51,9 @@ class DataFileWriter:
 
     def __init__(self, sample: Episodes, options: WriteOptions) -> None:
         self._compact = options.layout == "compact"
-        footer = {"format_version": FORMAT_VERSION, "layout": options.layout, **sample.spec.to_json()}
+        self.encoding = options.encoding
+        footer = {"format_version": FORMAT_VERSION, "features": [], "layout": options.layout}
+        footer |= sample.spec.to_json()
         fields = to_transitions(sample.slice_rows(0, 1)).schema
         stored = fields.with_metadata({FOOTER_KEY: json.dumps(footer)})
         # The ids go in dictionary-encoded, but readers are to find plain strings, so we store the schema.
@@ -102,7 +116,8 @@ def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) ->
         if leaf.path == "t":
             encodings["t"] = "DELTA_BINARY_PACKED"
         elif leaf.physical_type in ("FLOAT", "DOUBLE"):
-            encodings[leaf.path] = "BYTE_STREAM_SPLIT"
+            # Splitting saves about a tenth, but Spark cannot read it before 4.3.
+            encodings[leaf.path] = "BYTE_STREAM_SPLIT" if options.layout == "compact" else "PLAIN"
         else:
             dictionary.append(leaf.path)
         if not pa.types.is_nested(field.type) and field.name != "infos":
@@ -147,29 +162,25 @@ def with_next_observations(batch: Episodes) -> Episodes:
 
 
 @contextlib.contextmanager
-def reading(place: object) -> Iterator[None]:
+def reading(place: object, remedy: str = "Restore it from a copy, or remove it.") -> Iterator[None]:
     """Turn whatever a damaged Parquet file raises into an error that names it."""
     try:
         yield
     except RollbeamError:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(
-            f"not a readable Parquet file ({describe(error)})",
-            "Restore it from a copy, or remove it.",
-            place=place,
-        ) from error
+        raise DataError(f"not a readable Parquet file ({describe(error)})", remedy, place=place) from error
 
 
 class DataFile:
     """Reads a file that `DataFileWriter` wrote, a row group at a time, from its own footer alone."""
 
-    def __init__(self, opened: IO[bytes], place: object) -> None:
-        self._place = place
-        with reading(place):
+    def __init__(self, opened: IO[bytes], place: object, *remedy: str) -> None:
+        self._reading = functools.partial(reading, place, *remedy)
+        with self._reading():
             self._file = pq.ParquetFile(opened, page_checksum_verification=True, read_dictionary=["eps_id"])
             footer = json.loads(self._file.metadata.metadata[FOOTER_KEY])
-            check_version(footer["format_version"], place)
+            check_version(footer, place)
             self._compact = footer["layout"] == "compact"
             steps = [field for field in self._file.schema_arrow if field.name not in PIECE_COLUMNS]
             self.schema = RowSchema(pa.schema(steps), Spec.from_json(footer))
@@ -180,12 +191,23 @@ class DataFile:
     def group_offsets(self) -> Array:
         return offsets_of([self.metadata.row_group(group).num_rows for group in range(self.groups)])
 
+    @property
+    def encoding(self) -> dict[str, Any]:
+        """As `WriteOptions.encoding`, without the codecs' levels, which Parquet does not keep."""
+        group = self.metadata.row_group(0)
+        chunks = [group.column(number) for number in range(group.num_columns)]
+        codecs = {
+            each.path_in_schema: _CODECS.get(each.compression, each.compression.lower()) for each in chunks
+        }
+        others = {path: codec for path, codec in codecs.items() if codec != "zstd"}
+        return WriteOptions.create(layout="compact" if self._compact else "full", compress=others).encoding
+
     def read(self, group: int, columns: Container[str] | None = None) -> Episodes:
         """One row group. Of the standard step columns, those not in `columns` come back null."""
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
         restore = self._compact and "new_obs" in names
         needed = dict.fromkeys([*PIECE_COLUMNS, *names, *(["obs"] if restore else [])])
-        with reading(self._place):
+        with self._reading():
             table = self._file.read_row_group(group, columns=list(needed), use_threads=False)
             table = table.select(list(needed))  # A name with a dot also selects the struct before the dot.
             rows = pa.record_batch([_one_array(column) for column in table.columns], names=list(needed))

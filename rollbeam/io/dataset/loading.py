@@ -9,17 +9,20 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.batch import Episodes, concat, offsets_of
 from rollbeam.episodes.columns import decode
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.gather import gathered
+from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.transitions import to_coded_transitions, to_transitions, transitions_schema
 from rollbeam.errors import UsageError
 from rollbeam.io.dataset.data_file import with_next_observations
-from rollbeam.io.dataset.log import CommitLog, open_log
-from rollbeam.io.dataset.scan import Scan, select_files
+from rollbeam.io.dataset.index import EpisodeIndex
+from rollbeam.io.dataset.log import CommitLog, Version, open_log, parse_version
+from rollbeam.io.dataset.scan import Scan
+from rollbeam.io.dataset.selection import select_files
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 
@@ -145,8 +148,12 @@ def _empty(rows: int, like: Array) -> Array:
     return np.frombuffer(pa.allocate_buffer(nbytes), like.dtype).reshape(shape)
 
 
+class NoSuchEpisode(UsageError, KeyError):
+    __str__ = Exception.__str__  # A KeyError would put its message in quotes.
+
+
 class Dataset:
-    """A dataset's selected episodes as of one commit. Later appends do not show until it is opened again.
+    """A dataset's selected episodes as of one `version`. Later changes do not show until it is opened again.
 
     It holds no open file, so it can be pickled or used after a fork. The methods share these arguments:
 
@@ -156,9 +163,12 @@ class Dataset:
         shard: `(i, n)` gives the `i`th of `n` parts, which hold everything once, whatever their seeds.
     """
 
+    version: int
+
     def __init__(self, log: CommitLog, where: Where | None = None) -> None:
         self._root, self._schema = log.root, log.state.schema
-        self._files = select_files(log.root, log.state, where)
+        self._files = select_files(log, where)
+        self._index, self.version = EpisodeIndex(log), log.state.version
         self._where = where
         if where is None:
             self._totals = log.state.totals
@@ -200,6 +210,25 @@ class Dataset:
         pieces = self._batches(read, _checked_shard(shard), rng, by_episode=True)
         batches = map(with_next_observations, gathered(pieces, cut=False))
         return shuffled_episodes(batches, rng) if rng else (episode for batch in batches for episode in batch)
+
+    def episode(self, eps_id: str | int, *, columns: Sequence[str] | None = None) -> Episodes:
+        """The episode with this id, for which only its own row groups are read.
+
+        It is an `Episodes` of length one, unless it lacks steps between its pieces.
+
+        Raises:
+            KeyError: The dataset, or its selection, has no such episode. It is a `RollbeamError` too.
+        """
+        names, wanted, where = self._checked(columns), pa.array([str(eps_id)]), self._where
+        read = None if names is None else {*names, *["obs"] * ("new_obs" in names)}
+        judged = read if read is None or where is None else read | where.columns_to_read
+        batches = self._index.read(self._index.pieces(hash_ids(wanted)), judged)
+        own = (batch.filter(np.array(batch.ids, object) == str(eps_id)) for batch in batches)
+        if parts := list(gathered(filter(len, own), cut=False)):
+            episode = with_next_observations(concat(parts))
+            if where is None or where.keeps(episode, where.choose([where.partial_facts(episode)])).all():
+                return episode
+        raise NoSuchEpisode(f"there is no episode {str(eps_id)!r}", "Check its id.", place=self._root)
 
     def transitions(
         self,
@@ -292,11 +321,16 @@ def _generator(shuffle: bool, seed: int | None, shard: Shard) -> np.random.Gener
 
 
 def open_dataset(
-    path: PathLike, *, where: str | None = None, storage_options: StorageOptions = None
+    path: PathLike,
+    *,
+    where: str | None = None,
+    version: Version = None,
+    storage_options: StorageOptions = None,
 ) -> Dataset:
-    """Open the dataset at a local path or cloud URL, as of its latest commit.
+    """Open the dataset at a local path or cloud URL.
 
+    `version` is a commit's number or a time, and by default the latest.
     `where` selects whole episodes, as in `return > 100 AND hash < 0.8` (docs/selecting.md).
     """
     predicate = None if where is None else Where.parse(where)
-    return Dataset(open_log(Location.of(path, storage_options)), predicate)
+    return Dataset(open_log(Location.of(path, storage_options), parse_version(version)), predicate)

@@ -2,37 +2,26 @@
 
 import base64
 import datetime
+import hashlib
 import json
+import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from rollbeam.episodes.expressions.facts import Statistics
 from rollbeam.episodes.schema import RowSchema, Spec
-from rollbeam.errors import DataError
-from rollbeam.io.dataset.data_file import FORMAT_VERSION, check_version
-from rollbeam.io.dataset.stats import LastRow, PieceStats, Totals
+from rollbeam.io.dataset import version1
+from rollbeam.io.dataset.data_file import FORMAT_VERSION
+from rollbeam.io.dataset.stats import Totals
 
 Json = dict[str, Any]
 ENDED = -1  # In the place of a next `t`.
+_SETS = ("work", "condemned", "retired")
+_LINES_VERSION = 1
 _LAST_SECOND = 253_402_300_799  # Of the year 9999.
-
-
-class OtherVersion(DataError):
-    """Stored data that is not damaged, but in a format that this release does not know."""
-
-    code = "other_version"
-
-
-def check_stored_version(document: Json, place: object) -> None:
-    if type(version := document["format_version"]) is not int or version < 1:
-        raise ValueError(f"format_version is {version!r:.40}")
-    try:
-        check_version(version, place)
-    except DataError as error:
-        raise OtherVersion(error) from None
 
 
 def compact_time(seconds: float) -> str:
@@ -47,7 +36,7 @@ def json_lines(documents: Iterable[Json]) -> bytes:
     Each line carries the format version, since such files get joined and cut up.
     """
     return "".join(
-        json.dumps({"format_version": FORMAT_VERSION} | each) + "\n" for each in documents
+        json.dumps({"format_version": _LINES_VERSION} | each) + "\n" for each in documents
     ).encode()
 
 
@@ -62,8 +51,8 @@ def later_next_t(held: dict[str, int], more: Mapping[str, int]) -> dict[str, int
 class FileRecord:
     """A finished file: `staged` under `_staging/`, and `name` under `data/` once it is committed.
 
-    `first_id` is the smallest id that starts in the file, which reveals rows appended twice.
-    `partial_pieces` counts the runs of rows, by row group, that are not a whole episode.
+    `staged` identifies it for good. docs/dataset-format.md describes the other fields, of which the last
+    two are None for a file of format version 1.
     """
 
     staged: str
@@ -75,21 +64,37 @@ class FileRecord:
     partial_pieces: int
     statistics: Statistics
     name: str = ""
+    encoding: Json | None = None
+    has_received_actions: bool | None = None
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether its rows were in other files of the dataset before."""
+        return "--" in self.name
 
     def to_json(self) -> Json:
         return vars(self) | {"totals": self.totals.to_json()}
 
     @classmethod
     def from_json(cls, document: Json) -> "FileRecord":
-        for name in (document["name"], document["staged"]):
-            if "/" in name or "\\" in name or name.startswith("."):
-                raise ValueError(f"the file name {name!r} leads outside the dataset")
+        _check_names([document["name"], document["staged"]])
         return cls(**_known_keys(cls, document) | _totals_from_json(document))
+
+
+class Rewrite(NamedTuple):
+    """A commit that removed files. Its command is `compact`, `delete` or `restore`."""
+
+    version: int
+    time: str
+    command: str
 
 
 @dataclass(frozen=True)
 class Commit:
-    """One step of the log. docs/dataset-format.md describes the fields."""
+    """One step of the log. docs/dataset-format.md describes the fields.
+
+    A commit that removes files holds the whole `state` after it, so the log can begin there.
+    """
 
     id: str
     writer: str
@@ -97,78 +102,119 @@ class Commit:
     origin: Json = field(default_factory=dict)
     files: list[FileRecord] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
+    open: int = 0
+    unfinished: int = 0
     schema: RowSchema | None = None
     work: list[str] = field(default_factory=list)
     sources: dict[str, Json] = field(default_factory=dict)
-    partial: dict[str, list[PieceStats]] = field(default_factory=dict)
-    completed: list[str] = field(default_factory=list)
-    passed_over: dict[str, int] = field(default_factory=dict)
+    notes: str | None = None
+    dropped: list[str] = field(default_factory=list)
     condemned: list[str] = field(default_factory=list)
-    last_rows: dict[str, LastRow] = field(default_factory=dict)
+    state: "LogState | None" = None
+    version1: Json | None = None
 
     def to_json(self) -> Json:
-        return {"format_version": FORMAT_VERSION} | vars(self) | _shared_to_json(self)
+        document = _to_json(self) | {"state": self.state and self.state.to_json()}
+        del document["version1"]
+        return document
 
     @classmethod
     def from_json(cls, document: Json) -> "Commit":
-        return cls(**_shared_from_json(_known_keys(cls, document)))
+        document = version1.upgraded(document) if document["format_version"] == 1 else document
+        _check_names([document["notes"] or ""])
+        state: Json = {"state": document["state"] and LogState.from_json(document["state"])}
+        return cls(**_from_json(cls, {"version1": None} | document) | state)
 
 
 @dataclass
 class LogState:
-    """The dataset after its first `version` commits. A checkpoint is this, saved."""
+    """The dataset after its first `version` commits. A checkpoint is this, saved.
+
+    Attributes:
+        open: How many episodes have no end, and `unfinished` how many are not whole.
+        origins: For each origin as JSON, the episodes and steps that it added. A deletion's are negative.
+        notes: The files of notes on episodes, oldest first.
+        first_file: The `staged` name of the first file that the dataset ever had.
+        retired: The `staged` names of the files that were committed and are no longer live.
+        retiring: Those that the latest rewrite removed, each with its name in `data/`.
+        version1: What commits of format version 1 say of episodes, until a later commit takes it over.
+    """
 
     version: int = 0
     last_commit: str = ""
+    time: str = ""
     files: list[FileRecord] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
+    open: int = 0
+    unfinished: int = 0
     schema: RowSchema | None = None
     work: set[str] = field(default_factory=set)
     sources: dict[str, Json] = field(default_factory=dict)
-    partial: dict[str, list[PieceStats]] = field(default_factory=dict)  # The episodes that are not whole.
-    passed_over: dict[str, int] = field(default_factory=dict)  # Open episodes that --where did not select.
+    origins: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    first_file: str = ""
     condemned: set[str] = field(default_factory=set)
-    origins: dict[str, list[int]] = field(default_factory=dict)  # origin as JSON: [episodes, steps]
-    last_rows: dict[str, LastRow] = field(default_factory=dict)
+    retired: set[str] = field(default_factory=set)
+    retiring: dict[str, str] = field(default_factory=dict)
+    rewrites: list[Rewrite] = field(default_factory=list)
+    version1: Json | None = None
 
     @property
-    def open(self) -> dict[str, int]:
-        """The next `t` of each episode that has not ended."""
-        return {eps_id: pieces[-1].next_t for eps_id, pieces in self.partial.items() if not pieces[-1].ended}
+    def deletions(self) -> list[tuple[Json, int]]:
+        """The origin of each deletion that is in force, with the steps that it removed."""
+        return [(json.loads(origin), -steps) for origin, (_, steps) in self.origins.items() if steps < 0]
 
     def apply(self, commit: Commit) -> None:
+        if commit.state is not None:
+            vars(self).update(vars(commit.state))
+            return
         self.version += 1
-        self.last_commit = commit.id
+        self.last_commit, self.time = commit.id, commit.time
         self.files += commit.files
         self.totals += commit.totals
         self.schema = commit.schema or self.schema
         self.work.update(commit.work)
         self.sources.update(commit.sources)
-        self.partial.update(commit.partial)
-        for eps_id in commit.completed:
-            self.partial.pop(eps_id, None)
-        for eps_id, next_t in commit.passed_over.items():
-            self.passed_over[eps_id] = next_t
-            if next_t == ENDED:
-                del self.passed_over[eps_id]
-        self.last_rows.update(commit.last_rows)
-        ended = (eps_id for eps_id, pieces in commit.partial.items() if pieces[-1].ended)
-        for eps_id in (*ended, *commit.completed, *commit.passed_over) if self.last_rows else ():
-            self.last_rows.pop(eps_id, None)
         self.condemned.update(commit.condemned)
+        self.retired.update(commit.dropped)
+        self.notes += [commit.notes] if commit.notes else []
         if commit.files:
-            key = json.dumps(commit.origin, sort_keys=True)
-            episodes, steps = self.origins.get(key, (0, 0))
-            self.origins[key] = [episodes + commit.totals.episodes, steps + commit.totals.steps]
+            self.first_file = self.first_file or commit.files[0].staged
+            add_origin(self.origins, commit.origin, commit.totals)
+        if commit.version1 is None:
+            self.open, self.unfinished = self.open + commit.open, self.unfinished + commit.unfinished
+            self.version1 = None
+        else:
+            self.version1 = self.version1 or version1.no_episodes()
+            self.open += version1.apply(self.version1, commit.version1)
+            self.unfinished = len(self.version1["is_open"])
 
     def to_json(self) -> Json:
-        sets = {"work": sorted(self.work), "condemned": sorted(self.condemned)}
-        return {"format_version": FORMAT_VERSION} | vars(self) | _shared_to_json(self) | sets
+        return _to_json(self) | {name: sorted(getattr(self, name)) for name in _SETS}
 
     @classmethod
     def from_json(cls, document: Json) -> "LogState":
-        sets: Json = {"work": set(document["work"]), "condemned": set(document["condemned"])}
-        return cls(**_shared_from_json(_known_keys(cls, document)) | sets)
+        _check_names([*document["notes"], *document["retiring"], *document["retiring"].values()])
+        others: Json = {name: set(document[name]) for name in _SETS}
+        others["rewrites"] = [Rewrite(*each) for each in document["rewrites"]]
+        return cls(**_from_json(cls, document) | others)
+
+
+def text_digest(text: str) -> str:
+    """What the log keeps of a path or a condition that named deleted episodes."""
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def add_origin(origins: dict[str, list[int]], origin: Json, totals: Totals) -> None:
+    key = json.dumps(origin, sort_keys=True)
+    episodes, steps = origins.get(key, (0, 0))
+    origins[key] = [episodes + totals.episodes, steps + totals.steps]
+
+
+def new_commit(writer: str, after: str = "", **fields: Any) -> Commit:
+    """A commit made now. Its time is never before `after`, so that versions can be found by time."""
+    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
+    return Commit(uuid.uuid4().hex, writer, max(now, after), **fields)
 
 
 def schema_to_json(schema: RowSchema) -> Json:
@@ -189,21 +235,27 @@ def _totals_from_json(document: Json) -> Json:
     return {"totals": Totals.from_json(_known_keys(Totals, document["totals"]))}
 
 
-def _shared_to_json(record: Commit | LogState) -> Json:
+def _check_names(names: Iterable[str]) -> None:
+    for name in names:
+        if "/" in name or "\\" in name or name.startswith("."):
+            raise ValueError(f"the file name {name!r} leads outside the dataset")
+
+
+def _to_json(record: Commit | LogState) -> Json:
     return {
+        "format_version": FORMAT_VERSION,
+        "features": [],
+        **vars(record),
         "files": [file.to_json() for file in record.files],
         "totals": record.totals.to_json(),
         "schema": None if record.schema is None else schema_to_json(record.schema),
     }
 
 
-def _shared_from_json(document: Json) -> Json:
-    partial = document["partial"].items()
+def _from_json(record: Any, document: Json) -> Json:
     return {
-        **document,
+        **_known_keys(record, document),
         **_totals_from_json(document),
         "schema": schema_from_json(document["schema"]) if document["schema"] else None,
         "files": [FileRecord.from_json(file) for file in document["files"]],
-        "partial": {eps_id: [PieceStats(*piece) for piece in pieces] for eps_id, pieces in partial},
-        "last_rows": {eps_id: LastRow(*row) for eps_id, row in document["last_rows"].items()},
     }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 import pyarrow as pa
 
@@ -21,6 +22,9 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 class Codec:
     name: str
     level: int | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.level is None else f"{self.name}:{self.level}"
 
     @classmethod
     def parse(cls, text: str) -> "Codec":
@@ -53,6 +57,12 @@ class WriteOptions:
     def origin(self) -> dict[str, dict[str, str]]:
         """What a commit's origin says of these options."""
         return {"tags": dict(self.tags)} if self.tags else {}
+
+    @property
+    def encoding(self) -> dict[str, Any]:
+        """The layout and codecs, as keywords for `create`. The log keeps them with each file."""
+        codecs = {"*": "zstd:1"} | {name: str(codec) for name, codec in sorted(self.compress.items())}
+        return {"layout": self.layout, "compress": codecs}
 
     @classmethod
     def create(

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ _EXAMPLES = 3
 class Totals:
     """Counts of episodes, steps and endings, and the sum of rewards.
 
-    `episodes` counts whole episodes for a file, and episodes first seen for a commit or dataset.
+    `episodes` counts only whole episodes for a file, and all episodes for a dataset.
     """
 
     episodes: int = 0
@@ -37,6 +38,9 @@ class Totals:
         return Totals(
             *(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
         )
+
+    def __sub__(self, other: "Totals") -> "Totals":
+        return self + Totals(*(-value for value in vars(other).values()))
 
     @classmethod
     def of(cls, batch: Episodes) -> "Totals":
@@ -54,7 +58,7 @@ class Totals:
 
     def to_json(self) -> dict[str, Any]:
         finite = math.isfinite(self.reward_sum)
-        return asdict(self) | {"reward_sum": self.reward_sum if finite else str(self.reward_sum)}
+        return vars(self) | {"reward_sum": self.reward_sum if finite else str(self.reward_sum)}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Totals":
@@ -75,10 +79,25 @@ class PieceStats(NamedTuple):
     tail: str | None = None
 
 
+def joined(pieces: Iterable[PieceStats]) -> list[PieceStats]:
+    """One episode's pieces in order, with each that continues the one before it merged into that."""
+    runs: list[PieceStats] = []
+    for piece in sorted(pieces, key=lambda piece: piece.first_t):
+        if runs and runs[-1].next_t == piece.first_t and not runs[-1].ended:
+            piece = piece._replace(first_t=runs[-1].first_t, head=runs.pop().head)
+        runs.append(piece)
+    return runs
+
+
+def is_whole(runs: Sequence[PieceStats]) -> bool:
+    """Whether an episode's `joined` pieces run from step 0 to its end."""
+    return len(runs) == 1 and runs[0].first_t == 0 and runs[0].ended
+
+
 class LastRow(NamedTuple):
     """Where an open episode stopped in a source whose rows are counted, and its sequence number there.
 
-    `next_t` is given if that row was skipped, as the episode's fragments then stop short of it.
+    `next_t` is given if that row was skipped, as the episode's pieces then stop short of it.
     """
 
     source: str
@@ -121,11 +140,11 @@ class EpisodeStats:
         self.totals += other.totals
         self.breaks += other.breaks
         self.break_examples = (self.break_examples + other.break_examples)[:_EXAMPLES]
-        for eps_id, fragments in other.pieces.items():
-            for fragment in fragments:
-                self._attach(eps_id, fragment)
+        for eps_id, pieces in other.pieces.items():
+            for piece in pieces:
+                self._attach(eps_id, piece)
 
-    def _check_join(self, eps_id: str, t: int, tail: str | None, head: str | None) -> None:
+    def check_join(self, eps_id: str, t: int, tail: str | None, head: str | None) -> None:
         """Count a break if step `t`'s `obs` is known to differ from the `new_obs` before it."""
         if tail is not None and head is not None and tail != head:
             self._note_break(eps_id, t)
@@ -135,12 +154,12 @@ class EpisodeStats:
         if len(self.break_examples) < _EXAMPLES:
             self.break_examples.append(f"episode {eps_id} before step {t}")
 
-    def _attach(self, eps_id: str, fragment: PieceStats) -> None:
+    def _attach(self, eps_id: str, piece: PieceStats) -> None:
         held = self.pieces.setdefault(eps_id, [])
         place = len(held)
-        while place and held[place - 1].first_t > fragment.first_t:
+        while place and held[place - 1].first_t > piece.first_t:
             place -= 1
-        held.insert(place, fragment)
+        held.insert(place, piece)
         for left in (place, place - 1):
             if (
                 0 <= left < len(held) - 1
@@ -148,9 +167,9 @@ class EpisodeStats:
                 and not held[left].ended
             ):
                 before, after = held[left : left + 2]
-                self._check_join(eps_id, after.first_t, before.tail, after.head)
+                self.check_join(eps_id, after.first_t, before.tail, after.head)
                 held[left : left + 2] = [after._replace(first_t=before.first_t, head=before.head)]
-        if len(held) == 1 and held[0].first_t == 0 and held[0].ended:
+        if is_whole(held):
             del self.pieces[eps_id]
             self.totals.episodes += 1
 

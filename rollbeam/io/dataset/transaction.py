@@ -1,20 +1,30 @@
 """Changing a dataset: checking that it can be written, committing receipts and publishing their files."""
 
 import contextlib
-import datetime
 import functools
 import logging
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError
-from rollbeam.io.dataset.ids import check_new_ids
-from rollbeam.io.dataset.log import COMMITS, DATA, STAGING, CommitLog
-from rollbeam.io.dataset.metadata import ENDED, Commit, FileRecord, Json, LogState, compact_time, json_lines
+from rollbeam.io.dataset.appending import EpisodeChange, episode_change, hashes_of, without_deleted
+from rollbeam.io.dataset.index import EpisodeIndex, writers_index
+from rollbeam.io.dataset.log import COMMITS, STAGING, CommitLog
+from rollbeam.io.dataset.metadata import (
+    Commit,
+    Json,
+    LogState,
+    compact_time,
+    json_lines,
+    new_commit,
+)
+from rollbeam.io.dataset.notes import NOTES, append_with_notes
+from rollbeam.io.dataset.publishing import discard, publish
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.storage.contract import Outage
@@ -61,11 +71,6 @@ class Outcome:
         self.warnings += [warning for warning in other.warnings if warning not in self.warnings]
 
 
-def new_commit(writer: str, **fields: Any) -> Commit:
-    now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return Commit(uuid.uuid4().hex, writer, now, **fields)
-
-
 class Committer:
     """Commits for one run. Safe beside other writers, and safe to call again with the same receipts.
 
@@ -78,7 +83,8 @@ class Committer:
         self.log, self._root, self._origin = log, log.root, origin
         self._writer = uuid.uuid4().hex
         self._seen = planned_at
-        self._touched: set[str] = set()
+        self._by_others: set[str] = set()  # The files and notes that others have committed since then.
+        self._is_restored = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "log"}
@@ -88,9 +94,13 @@ class Committer:
         """The dataset's log. A pickled copy opens it again."""
         return CommitLog(self._root)
 
+    @property
+    def index(self) -> EpisodeIndex:
+        return writers_index(self.log)
+
     def plan_now(self) -> LogState:
         """Set `planned_at` to the version that the log was last seen at, and return its state."""
-        self._seen, self._touched = self.log.state.version, set()
+        self._seen, self._by_others, self._is_restored = self.log.state.version, set(), False
         return self.log.state
 
     def commit(self, receipts: Sequence[Receipt], run: str | None = None) -> Outcome:
@@ -100,39 +110,39 @@ class Committer:
         is committed as a piece of work, so only one attempt lands, and each returns what that one added.
         """
         self.log.refresh()
-        while True:
+        outcome = None
+        while outcome is None:
             if run in self.log.state.work:
                 return self._landed(receipts, run)
+            before = self.log.state.version
             try:
-                outcome, commit = self._prepare(receipts)
+                attempt = self._prepare(receipts, run)
             except RollbeamError:
-                # Checking ids reads the staged files, which another commit may have made move or go.
-                before = self.log.state.version
+                # Checking ids reads files, which another commit may have made move or go.
                 self.log.refresh()
                 if self.log.state.version == before:
                     raise
-                continue
-            if commit is None or self.log.append(replace(commit, work=[*commit.work, *filter(None, [run])])):
-                break
+            else:
+                outcome = attempt()
         publish(self.log)
+        self.index.try_renewing()
         for receipt in outcome.dropped:
             self.discard(receipt)
         return outcome
 
     def _landed(self, receipts: Sequence[Receipt], run: str | None) -> Outcome:
         commits = map(self.log.read, range(self.log.state.version, 0, -1))
-        landed = next(commit for commit in commits if commit is not None and run in commit.work)
+        landed = next((each for each in commits if isinstance(each, Commit) and run in each.work), None)
         publish(self.log)
         self.discard(merged := Receipt.merged(receipts))  # It may mix committed files with ones made again.
+        if landed is None:
+            return _outcome_of(merged, len(merged.stats.pieces))
         size = sum(file.bytes for file in landed.files)
         return Outcome(landed.totals, len(landed.files), size, merged.stats, work=len(landed.work) - 1)
 
     def discard(self, receipt: Receipt) -> None:
         """Delete the files of a receipt that no attempt can commit any more."""
-        self.log.refresh()
-        root, committed = self.log.root, self.log.index.by_staged
-        unwanted = [root / STAGING / file.staged for file in receipt.files if file.staged not in committed]
-        root.for_each(Location.delete, unwanted)
+        discard(self.log, receipt.files)
 
     def commit_all(self, receipts: Sequence[Receipt], run: str | None = None) -> Outcome:
         """Like `commit`, for rows that cannot be made again: all of them land, or none and it raises."""
@@ -140,7 +150,7 @@ class Committer:
         # Apart, or those that an earlier call committed would make the others pass for committed too.
         fresh, landed = Receipt(), Receipt()
         for receipt in Receipt.distinct(receipts):
-            known = any(file.staged in self.log.index.by_staged for file in receipt.files)
+            known = any(self.log.has_committed(file.staged) for file in receipt.files)
             (landed if known else fresh).merge(receipt)
         outcome = self.commit([landed, fresh] if landed.files else [fresh], run)
         if outcome.dropped:
@@ -151,10 +161,49 @@ class Committer:
             )
         return outcome
 
-    def _prepare(self, receipts: Sequence[Receipt]) -> tuple[Outcome, Commit | None]:
+    def _prepare(self, receipts: Sequence[Receipt], run: str | None) -> Callable[[], Outcome | None]:
+        """Check the receipts, and return the attempt to commit them. That gives None if it loses a race."""
+        log, state = self.log, self.log.state
+        outcome, offered = self._sort_out(receipts)
+        if not (offered.files or offered.work or offered.sources):
+            return lambda: outcome
+        schema = self._schema_with(offered)
+        self.index.try_renewing()
+        receipt = without_deleted(self.index, offered) if state.deletions else offered
+        change = episode_change(self.index, receipt)
+        added = _outcome_of(receipt, change.begun)
+        added.stats, added.warnings = change.breaks, _warnings(offered, receipt, change, state)
+        given, kept = ({file.staged for file in each.files} for each in (offered, receipt))
+        commit = new_commit(
+            self._writer,
+            state.time,
+            origin=self._origin,
+            files=[
+                replace(file, name=f"part-{state.version + 1:06d}-{index:05d}-{file.staged[:8]}.parquet")
+                for index, file in enumerate(receipt.files)
+            ],
+            totals=added.totals,
+            open=change.open,
+            unfinished=change.unfinished,
+            schema=schema if receipt.files and schema != state.schema else None,
+            work=[*receipt.work, *filter(None, [run])],
+            sources=receipt.sources,
+            dropped=sorted(given - kept),
+        )
+
+        def attempt() -> Outcome | None:
+            landed = append_with_notes(log, change.notes, lambda name: replace(commit, notes=name))
+            unused = given - kept if landed else kept - given
+            log.root.for_each(Location.delete, [log.root / STAGING / name for name in unused])
+            outcome.merge(added)
+            return outcome if landed else None
+
+        return attempt
+
+    def _sort_out(self, receipts: Sequence[Receipt]) -> tuple[Outcome, Receipt]:
+        """The outcome of the receipts that have landed or never can, and the others as one."""
         state, outcome, accepted = self.log.state, Outcome(), Receipt()
         self._follow_others()
-        committed = self.log.index.by_staged
         offered: set[str] = set()
         work: set[str] = set()
         for receipt in receipts:
@@ -162,89 +211,56 @@ class Committer:
             if names & offered:
                 continue
             offered |= names
-            if any(name in committed for name in names):  # An earlier attempt at this very commit landed.
-                outcome.merge(_outcome_of(receipt, LogState(), receipt.stats))
+            if any(map(self.log.has_committed, names)):  # An earlier attempt at this very commit landed.
+                outcome.merge(_outcome_of(receipt, len(receipt.stats.pieces)))
             elif (
                 names & state.condemned
                 or not state.work.isdisjoint(receipt.work)
                 or not work.isdisjoint(receipt.work)
-                or not self._touched.isdisjoint([*receipt.stats.pieces, *receipt.passed_over])
+                or self._is_overtaken(receipt)
             ):
                 outcome.dropped.append(receipt)
             else:
                 work.update(receipt.work)
                 accepted.merge(receipt)
-        if not (accepted.files or accepted.work or accepted.sources):
-            return outcome, None
-        joined = _joined(accepted, state)
-        if accepted.named_ids:
-            check_new_ids(self.log, accepted, joined)
-        added = _outcome_of(accepted, state, joined)
-        added.warnings += _warnings(accepted, self.log)
-        outcome.merge(added)
-        return outcome, self._commit_of(accepted, added.totals, joined)
+        return outcome, accepted
 
     def _follow_others(self) -> None:
-        while self._seen is not None and self._seen < self.log.state.version:
-            self._seen += 1
-            commit = self.log.read(self._seen)
-            if commit is not None and commit.writer != self._writer:
-                self._touched.update(commit.partial, commit.completed, commit.passed_over, commit.last_rows)
+        if self._seen is None:
+            return
+        for number, commit in self.log.commits(self._seen + 1, self.log.state.version):
+            # What a commit did is not known once it has expired.
+            self._is_restored |= number > self._seen + 1 or commit.origin.get("command") == "restore"
+            self._seen = number
+            if commit.writer != self._writer and commit.state is None:
+                self._by_others.update(filter(None, [*(file.staged for file in commit.files), commit.notes]))
 
-    def _commit_of(self, receipt: Receipt, totals: Totals, joined: EpisodeStats) -> Commit:
-        state = self.log.state
-        schema = receipt.schema
-        if schema is not None and state.schema is not None:
-            try:
-                schema = state.schema.widened(schema, exact=True)
-            except DataError as error:
-                raise DataError(error, place=self.log.root) from error
-        return new_commit(
-            self._writer,
-            origin=self._origin,
-            files=[
-                replace(file, name=f"part-{state.version + 1:06d}-{index:05d}-{file.staged[:8]}.parquet")
-                for index, file in enumerate(receipt.files)
-            ],
-            totals=totals,
-            schema=None if schema == state.schema else schema,
-            work=receipt.work,
-            sources=receipt.sources,
-            passed_over={
-                eps_id: next_t
-                for eps_id, next_t in receipt.passed_over.items()
-                if next_t != ENDED or eps_id in state.passed_over
-            },
-            last_rows={
-                eps_id: row
-                for eps_id, row in receipt.notes.last_rows.items()
-                if eps_id in joined.pieces or row.next_t is not None
-            },
-            partial=joined.pieces,
-            completed=sorted(
-                eps_id
-                for eps_id in receipt.stats.pieces
-                if eps_id in state.partial and eps_id not in joined.pieces
-            ),
-        )
+    def _is_overtaken(self, receipt: Receipt) -> bool:
+        """Whether what the run planned from no longer holds for this receipt."""
+        ids = [*receipt.stats.pieces, *receipt.passed_over]
+        if self._is_restored or not (ids and self._by_others):
+            return self._is_restored
+        if self._by_others - self.log.live.keys() - set(self.log.state.notes):
+            return True  # They have been rewritten, so nobody can tell what they held.
+        return self.index.is_in(hashes_of(ids), self._by_others)
+
+    def _schema_with(self, receipt: Receipt) -> RowSchema | None:
+        if receipt.schema is None or (held := self.log.state.schema) is None:
+            return receipt.schema
+        try:
+            return held.widened(receipt.schema, exact=True)
+        except DataError as error:
+            raise DataError(error, place=self.log.root) from error
 
 
-def _joined(receipt: Receipt, state: LogState) -> EpisodeStats:
-    """The receipt's unfinished episodes, each with what the dataset already holds of it."""
-    held = {eps_id: list(state.partial[eps_id]) for eps_id in receipt.stats.pieces if eps_id in state.partial}
-    joined = EpisodeStats(pieces=held)
-    joined.merge(receipt.stats)
-    return joined
+def _outcome_of(receipt: Receipt, begun: int) -> Outcome:
+    """`begun` counts the receipt's unfinished episodes that the dataset did not have."""
+    totals, size = receipt.stats.totals + Totals(episodes=begun), sum(file.bytes for file in receipt.files)
+    return Outcome(totals, len(receipt.files), size, receipt.stats, work=len(receipt.work))
 
 
-def _outcome_of(receipt: Receipt, state: LogState, joined: EpisodeStats) -> Outcome:
-    begun = Totals(episodes=sum(eps_id not in state.partial for eps_id in receipt.stats.pieces))
-    size = sum(file.bytes for file in receipt.files)
-    return Outcome(receipt.stats.totals + begun, len(receipt.files), size, joined, work=len(receipt.work))
-
-
-def _warnings(receipt: Receipt, log: CommitLog) -> list[str]:
-    state, warnings = log.state, []
+def _warnings(offered: Receipt, receipt: Receipt, change: EpisodeChange, state: LogState) -> list[str]:
+    warnings = []
     if receipt.schema is not None and state.schema is not None:
         added = [name for name in receipt.schema.fields.names if name not in state.schema.fields.names]
         if added:
@@ -252,37 +268,17 @@ def _warnings(receipt: Receipt, log: CommitLog) -> list[str]:
                 f"These rows add the column{'s' * (len(added) > 1)} {', '.join(added)}. Rollbeam reads older "
                 "files as null there; other Parquet readers need their union-by-name option."
             )
-    repeated = {file.first_id for file in receipt.files} & log.index.first_ids
-    if repeated:
+    if change.repeated:
         warnings.append(
-            f"Episode {min(map(str, repeated))} was already in the dataset, so these rows repeat earlier "
+            f"Episode {change.repeated} was already in the dataset, so these rows repeat earlier "
             "ones or reuse their ids. `rollbeam verify` lists them."
         )
+    if left_out := offered.stats.totals.steps - receipt.stats.totals.steps:
+        warnings.append(
+            f"Left out {left_out:,} step{'s' * (left_out > 1)} of episodes that were deleted from this "
+            "dataset. To write such episodes anew, give them other ids."
+        )
     return warnings
-
-
-def publish(log: CommitLog) -> None:
-    """Move every committed file that is still staged into `data/`, whoever committed it.
-
-    Each move stands alone, so any of them may be left for the next writer, in any order.
-    """
-    committed = log.index.by_staged
-    names = {entry.location.name for entry in (log.root / STAGING).files()}
-    files = sorted((committed[name] for name in names if name in committed), key=lambda file: file.name)
-    log.root.for_each(functools.partial(_publish_file, log.root), files)
-
-
-def _publish_file(root: Location, file: FileRecord) -> None:
-    staged, target = root / STAGING / file.staged, root / DATA / file.name
-    try:
-        staged.move_to(target)
-    except FileNotFoundError as error:
-        if target.size() != file.bytes:  # Otherwise another writer has just moved it.
-            raise StorageError(
-                f"the file is committed but has vanished from {staged}",
-                "Restore it from a copy.",
-                place=target,
-            ) from error
 
 
 def open_destination(root: Location) -> CommitLog:
@@ -298,7 +294,7 @@ def open_destination(root: Location) -> CommitLog:
             raise UsageError(f"{root} is a file, but a dataset is a folder", "Choose another destination.")
         log = CommitLog(root)
         if not log.state.version:
-            ours = (COMMITS, STAGING, SKIPPED)
+            ours = (COMMITS, STAGING, SKIPPED, NOTES)
             others = [name for name in root.children() if name not in ours and name[0] != "."]
             log.refresh()  # Another writer may have made the dataset just now.
             if others and not log.state.version:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
+from rollbeam.episodes.columns import misfit
 from rollbeam.episodes.expressions.facts import Statistics, merged, statistics_of
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
@@ -33,6 +34,8 @@ _FOLLOW_BYTES = 4 << 20
 _OVERLAP_BYTES = 1 << 20
 # Readers take a row group at a time, so this bounds their memory as well as ours.
 ROW_GROUP_BYTES = BATCH_BYTES
+# Fetching or continuing one episode decodes all the ids of its row group.
+_GROUP_EPISODES = 1 << 16
 # Tiny batches cost far more memory than their rows, so this many are merged into one.
 _MOST_PENDING = 256
 
@@ -82,6 +85,7 @@ class OpenFile:
         self.first_id: str | None = None
         self.groups = self.partial_pieces = 0
         self.statistics: Statistics = {}
+        self._has_received_actions = False
         self._follower = _Follower(self.path, sync=target.is_local)
         with self._writing():
             os.makedirs(folder, exist_ok=True)
@@ -132,6 +136,7 @@ class OpenFile:
         self.partial_pieces += len(batch) - totals.episodes
         self.statistics = merged(self.statistics, statistics_of(batch))
         self.totals += totals
+        self._has_received_actions = not batch.spec.actions_as_logged
         if (begins := batch.first_t == 0).any():
             smallest = pc.min(batch.id_column if begins.all() else batch.id_column.filter(begins)).as_py()
             self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
@@ -152,6 +157,8 @@ class OpenFile:
             self.groups,
             self.partial_pieces,
             self.statistics,
+            encoding=self.encoder.encoding,
+            has_received_actions=self._has_received_actions,
         )
 
     def discard(self) -> None:
@@ -200,6 +207,19 @@ class Receipt:
         self.named_ids |= other.named_ids
 
 
+def check_cells(batch: Episodes) -> None:
+    """Refuse rows whose cells do not fit their column's space, which nobody could read back."""
+    for name in batch.columns:
+        if (space := batch.spec.space(name)) is not None and (fault := misfit(batch.steps[name], space)):
+            row, cause = fault
+            step = batch.slice_rows(row, row + 1)
+            raise DataError(
+                cause,
+                "Change such a column with Episodes.replace, which changes its space too.",
+                place=f"episode {step.ids[0]}, step {step.first_t[0]}, column {name!r}",
+            )
+
+
 def check_tags(batch: Episodes, tags: Mapping[str, str]) -> None:
     for key in tags:
         if key in batch.columns and not pa.types.is_string(batch.steps[key].type):
@@ -219,6 +239,7 @@ class StagingWriter:
     Pieces may come in any order: an episode is held back until it is whole or `finish` is called, so that
     its rows are contiguous in each file. With `overlap`, rows are encoded on a thread while the caller
     makes the next ones. With `on_file`, each file is handed over with a receipt of its own once it is full.
+    Without `gather`, pieces are written as they come.
     """
 
     def __init__(
@@ -229,12 +250,13 @@ class StagingWriter:
         *,
         find_breaks: bool = False,
         overlap: bool = False,
+        gather: bool = True,
         on_file: Callable[[Receipt], None] | None = None,
     ) -> None:
         self._root, self._options, self._schema, self._overlap = root, options, schema, overlap
         self._policy, self._on_file = RollingPolicy.of(options), on_file
         self.receipt = Receipt(stats=EpisodeStats(find_breaks))
-        self._gatherer = Gatherer(cut=True)
+        self._gatherer, self._gather = Gatherer(cut=True), gather
         self._pending: list[Episodes] = []
         self._pending_rows = self._pending_bytes = 0
         self._encoder: DataFileWriter | None = None
@@ -263,8 +285,10 @@ class StagingWriter:
         if not len(batch):
             return
         batch = tagged(batch, self._options.tags)
+        if self._gather:  # Stored rows are written again as they are, so that bad ones can be deleted.
+            check_cells(batch)
         self._admit(batch.schema)
-        for ready in self._gatherer.add(batch):
+        for ready in self._gatherer.add(batch) if self._gather else [batch]:
             self._queue(ready)
 
     def finish(self) -> Receipt:
@@ -326,7 +350,8 @@ class StagingWriter:
         """Write as many rows from `start` as suit the current file, or rotate. Returns how many."""
         left = rows.num_steps - start
         group_rows = max(1, 2 * ROW_GROUP_BYTES * rows.num_steps // rows.nbytes)
-        wanted = min(left, group_rows)
+        last = min(int(np.searchsorted(rows.offsets, start)) + _GROUP_EPISODES, len(rows))
+        wanted = min(int(rows.offsets[last]) - start, group_rows)
         count = self._rows_that_fit(rows, start, wanted, encoder)
         full = count < wanted
         # The episode that the group would end in: it goes to a new file if that keeps it in one piece.

@@ -1,11 +1,12 @@
 """Building an export: scanning a dataset into a format's writer, whose files go to staging."""
 
 import contextlib
+import functools
 import json
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -16,10 +17,10 @@ from rollbeam.episodes.gather import gathered
 from rollbeam.episodes.schema import STEP_COLUMNS, RowSchema
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.dataset.data_file import with_next_observations
-from rollbeam.io.dataset.log import open_committed
 from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.dataset.rewriting import described
 from rollbeam.io.dataset.scan import Scan
-from rollbeam.io.dataset.stats import Totals
+from rollbeam.io.dataset.stats import EpisodeStats, PieceStats, Totals
 from rollbeam.io.export.publish import METADATA, Built, ExportTarget
 from rollbeam.io.export.writer import (
     ExportContents,
@@ -40,8 +41,16 @@ class ExportSource:
     root: Location
     state: LogState
 
+    @functools.cached_property
+    def unfinished(self) -> dict[str, list[PieceStats]]:
+        """The pieces of each episode that is not whole."""
+        stats, files = EpisodeStats(), [file for file in self.state.files if file.partial_pieces]
+        for batch in Scan.of(self.root, files if self.state.unfinished else (), columns=()):
+            stats.add(batch)
+        return stats.pieces
+
     def batches(self, columns: Collection[str] | None, *, whole_only: bool) -> Iterator[Episodes]:
-        unfinished = pa.array(list(self.state.partial) if whole_only else [], pa.string())
+        unfinished = pa.array(list(self.unfinished) if whole_only else [], pa.string())
         for batch in Scan.of(self.root, self.state.files, self.state.schema, columns):
             if len(unfinished) and not batch.whole.all():
                 listed = pc.is_in(batch.id_column, unfinished).to_numpy(zero_copy_only=False)
@@ -60,16 +69,9 @@ class ExportSource:
             not schema.spec.actions_as_logged
             or _has_recording(origins)
             or _has_other_format(self.state.sources.values())
-            or self._has_unmarked_file()
+            or any(described(self.root, file).has_received_actions for file in self.state.files)
         )
         return ExportContents(schema, gaps, origins, received)
-
-    def _has_unmarked_file(self) -> bool:
-        for file in self.state.files:
-            with open_committed(self.root, file) as data:
-                if not data.schema.spec.actions_as_logged:
-                    return True
-        return False
 
 
 def _has_recording(origins: Iterable[Json]) -> bool:
@@ -156,7 +158,7 @@ def _write(
             writer.add(batch)
             ended += int((batch.endings != Ending.OPEN).sum())
             advance(batch.num_steps)
-        episodes = ended - writer.left_out + _account_for_unfinished(writer, state)
+        episodes = ended - writer.left_out + _account_for_unfinished(writer, rows.unfinished)
         details = writer.finish() or {}
         output.add_opened()
     if not episodes:
@@ -168,16 +170,16 @@ def _write(
     return Written(totals, writer.left_out, len(files), size, details, writer.warnings)
 
 
-def _account_for_unfinished(writer: Writer, state: LogState) -> int:
+def _account_for_unfinished(writer: Writer, unfinished: Mapping[str, list[PieceStats]]) -> int:
     """Returns how many episodes were written that have no end."""
     if writer.holds_open_episodes:
-        return len(state.open)
-    if state.partial:
-        steps = sum(piece.next_t - piece.first_t for pieces in state.partial.values() for piece in pieces)
-        writer.left_out += len(state.partial)
+        return sum(not pieces[-1].ended for pieces in unfinished.values())
+    if unfinished:
+        steps = sum(piece.next_t - piece.first_t for pieces in unfinished.values() for piece in pieces)
+        writer.left_out += len(unfinished)
         writer.warn_left_out(
-            f"Left out {len(state.partial):,} of the episodes ({steps:,} steps) that are still open or lack "
-            f"steps, such as {min(state.partial)}: {writer.name} holds whole episodes only."
+            f"Left out {len(unfinished):,} of the episodes ({steps:,} steps) that are still open or lack "
+            f"steps, such as {min(unfinished)}: {writer.name} holds whole episodes only."
         )
     return 0
 

@@ -1,6 +1,7 @@
 """Our own datasets as a source: through the commit log, or as loose files."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.schema import OutcomeFilter, RowSchema
 from rollbeam.io.dataset.data_file import FOOTER_KEY, DataFile
 from rollbeam.io.dataset.ids import clashing, id_prefix
-from rollbeam.io.dataset.log import DATA, CommitLog, holds_dataset, open_log
-from rollbeam.io.dataset.metadata import LogState
-from rollbeam.io.dataset.scan import Scan, SelectedFile, select_files
+from rollbeam.io.dataset.log import DATA, holds_dataset, open_log
+from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.dataset.scan import Scan, SelectedFile
+from rollbeam.io.dataset.selection import select_files
 from rollbeam.io.formats.parquet_files import first_schema, open_parquet, parquet_files
 from rollbeam.io.sources.contract import (
     Format,
@@ -64,26 +66,38 @@ class Transitions(Format):
         if root not in self._datasets:  # One commit serves the whole run.
             if not holds_dataset(root):
                 return [Part((entry,)) for entry in parquet_files(source)]
-            state = open_log(root).state
+            state = (log := open_log(root, self.options.version)).state
             outcome_filter = self._outcome_filter(state)
             self._datasets[root] = [
                 Part(
                     (Entry(root / DATA / each.file.name, each.file.bytes, each.file.sha256, 0.0),),
                     _Committed(root, each, state.schema, state.version, outcome_filter),
                 )
-                for each in select_files(root, state, self.options.where)
+                for each in select_files(log, self.options.where)
                 if state.schema is not None
             ]
         return self._datasets[root]
 
     def _outcome_filter(self, state: LogState) -> OutcomeFilter | None:
-        """The condition that the dataset was converted with, or else that of this reading."""
-        earlier = sorted({each["where"] for each in state.sources.values() if each.get("where")})
-        found = [Where.parse(text).outcome_filter(None) for text in earlier]
+        """The condition that the dataset was converted with or had episodes deleted by, or else this one."""
+        found, steps = list[OutcomeFilter | None](), sum(file.totals.steps for file in state.files)
+        for text, by_reward in dict.fromkeys(
+            (each.get("where"), each.get("by_reward", "")) for each in state.sources.values()
+        ):
+            if text and by_reward == "":
+                found.append(Where.parse(text).outcome_filter(None))
+            elif text and by_reward is not None:  # `delete` has hidden its values.
+                found.append(OutcomeFilter(text, by_reward, None))
+        deleted = [(origin, count) for origin, count in state.deletions if origin["by_reward"] is not None]
+        # Another source may be passed over whole, and would then go uncounted.
+        alone, before = len(self.roots) == 1, steps + sum(count for _, count in deleted)
+        for origin in _deletions(map(json.loads, state.origins)):
+            is_own = alone and any(origin == own for own, _ in deleted)
+            found.append(
+                OutcomeFilter(f"NOT ({origin['where']})", origin["by_reward"], before if is_own else None)
+            )
         if self.options.where is not None:
-            # Another source may be passed over whole, and would then go uncounted.
-            steps = sum(file.totals.steps for file in state.files) if len(self.roots) == 1 else None
-            found.append(self.options.where.outcome_filter(steps))
+            found.append(self.options.where.outcome_filter(steps if alone else None))
         return next(filter(None, found), None)
 
     def survey(self, part: Part) -> Survey:
@@ -106,7 +120,11 @@ class Transitions(Format):
                 steps = None if self.options.where else (survey.detail + share) // shares
                 detail = part, share, shares, prefix
                 task = Task((part.key,), steps, detail, selected=part.detail is not None, memo=prefix)
-                yield replace(task, outcome_filter=part.detail and part.detail.outcome_filter)
+                if (held := part.detail) is not None:
+                    # Its rows may have been converted from the files that it replaced.
+                    may_repeat = held.selected.file.is_rewritten or self.options.version is not None
+                    task = replace(task, outcome_filter=held.outcome_filter, may_repeat=may_repeat)
+                yield task
 
     def _prefixes(self, roots: list[Location], history: History, notes: Notes) -> dict[Location, str]:
         """What goes before each dataset's ids. A dataset that was converted before keeps what it had."""
@@ -115,9 +133,9 @@ class Transitions(Format):
         fresh = [root for root in prefixes if root.url not in earlier]
         prefixes |= {root: earlier[root.url] for root in prefixes if root.url in earlier}
         forced = self.options.id_scope == "file"
-        if fresh and (forced or len(fresh) > 1 or history.schema is not None):
-            logs = [open_log(root) for root in fresh]
-            destination = CommitLog(history.destination) if history.destination else None
+        if fresh and (forced or len(fresh) > 1 or history.index is not None):
+            logs = [open_log(root, self.options.version) for root in fresh]
+            destination = history.index.log if history.index else None
             for log, clash in zip(
                 logs, [True] * len(logs) if forced else clashing(logs, destination), strict=True
             ):
@@ -144,3 +162,11 @@ class Transitions(Format):
         with open_source(part.location) as opened:  # A loose file, which no log describes.
             data = DataFile(opened, part.location)
             yield from (data.read(group, self.options.columns) for group in groups(data.groups))
+
+
+def _deletions(origins: Iterable[Json]) -> Iterator[Json]:
+    """Those that chose episodes by how they turned out, also in the datasets that this one was made from."""
+    for origin in origins:
+        yield from _deletions(origin.get("from", ()))
+        if origin.get("command") == "delete" and origin["by_reward"] is not None:
+            yield origin

@@ -12,6 +12,7 @@ import abc
 import collections
 import contextlib
 import dataclasses
+import datetime
 import functools
 import hashlib
 import typing
@@ -26,10 +27,12 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.expressions.predicate import Where
+from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RESERVED_COLUMNS, OutcomeFilter, RowSchema, Spec
 from rollbeam.errors import DataError, UsageError, option
-from rollbeam.io.dataset.stats import LastRow, PieceStats
+from rollbeam.io.dataset.index import Earlier, EpisodeIndex
+from rollbeam.io.dataset.stats import LastRow
 from rollbeam.io.storage.location import Entry, Location
 
 if TYPE_CHECKING:
@@ -86,6 +89,7 @@ class ReadOptions:
     on_error: str = "fail"
     format_options: Mapping[str, Any] = field(default_factory=dict)
     where: Where | None = None
+    version: int | datetime.datetime | None = None
     columns: Container[str] | None = None
 
     def __post_init__(self) -> None:
@@ -229,18 +233,41 @@ class Survey:
 
 @dataclass(frozen=True)
 class History:
-    """The destination's state as a reader needs it: each open episode's next `t`, and the columns' types.
+    """The destination's state as a reader needs it: the columns' types, and the episodes that may go on.
 
-    `memos` has, by the key of each part converted in this format, its task's `memo`. `partial` has the
-    steps held of each episode that is not whole, and `last_rows` what earlier runs put in their `Notes`.
+    `memos` has, by the key of each part converted in this format, its task's `memo`.
     """
 
-    open_episodes: Mapping[str, int] = field(default_factory=dict)
     schema: RowSchema | None = None
     memos: Mapping[str, str] = field(default_factory=dict)
-    destination: Location | None = None
-    partial: Mapping[str, Sequence[PieceStats]] = field(default_factory=dict)
-    last_rows: Mapping[str, LastRow] = field(default_factory=dict)
+    index: EpisodeIndex | None = None
+
+    @property
+    def destination(self) -> Location | None:
+        return None if self.index is None else self.index.log.root
+
+    @property
+    def has_unfinished(self) -> bool:
+        return self.index is not None and self.index.has_earlier
+
+    def earlier(self, hashes: Array | None) -> dict[int, Earlier]:
+        """As `EpisodeIndex.earlier`."""
+        return {} if self.index is None else self.index.earlier(hashes)
+
+    def named(self, ids: pa.Array) -> dict[str, Earlier]:
+        """The same by id."""
+        if not self.has_unfinished:
+            return {}
+        found = self.earlier(hashes := hash_ids(ids))
+        known = np.isin(hashes, np.fromiter(found, np.uint64))
+        return {
+            eps_id: found[key]
+            for eps_id, key in zip(ids.filter(known).to_pylist(), hashes[known].tolist(), strict=True)
+        }
+
+    def open_episodes(self, ids: pa.Array) -> dict[str, int]:
+        """The next `t` of each of these episodes that has begun and not ended."""
+        return {eps_id: each.next_t for eps_id, each in self.named(ids).items() if not each.has_ended}
 
 
 @dataclass(frozen=True)
@@ -250,6 +277,7 @@ class Task:
     `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
     `selected` says that `read` applies `where` itself. `memo` is kept in the log for later runs.
     `outcome_filter` is set by a format that knows better than the options how its episodes were chosen.
+    `may_repeat` has the steps dropped that the destination holds already.
     """
 
     parts: tuple[str, ...]
@@ -259,6 +287,7 @@ class Task:
     selected: bool = False
     memo: str = ""
     outcome_filter: OutcomeFilter | None = None
+    may_repeat: bool = False
 
     @property
     def part(self) -> Part:
@@ -277,7 +306,7 @@ class Notes:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     warnings: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    commits: dict[str, int] = field(default_factory=dict)  # By dataset, the last one that was read.
+    commits: dict[str, int] = field(default_factory=dict)  # By dataset, the version that was read.
     last_rows: dict[str, LastRow] = field(default_factory=dict)  # By episode, for the log.
 
     def warn(self, message: str) -> None:

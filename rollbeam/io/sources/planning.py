@@ -12,8 +12,9 @@ from rollbeam.episodes.arrays import with_spaces
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.expressions.facts import comparable_columns
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.log import holds_dataset
-from rollbeam.io.dataset.metadata import ENDED, Json, LogState, later_next_t
+from rollbeam.io.dataset.metadata import ENDED, Json, LogState, later_next_t, text_digest
 from rollbeam.io.sources import discovery
 from rollbeam.io.sources.contract import (
     CutShort,
@@ -76,18 +77,20 @@ class SourceReader:
     """The steps of reading, for any mix of formats. It can be pickled to workers.
 
     With a `destination`, files that are still being written, or younger than `min_age`, are left out.
+    `edits` names what is done to the rows afterwards, which then need not have the destination's types.
     """
 
     roots: tuple[Location, ...]
     options: ReadOptions
     destination: Location | None = None
     min_age: float = 0.0
+    edits: str | None = None
 
     def __post_init__(self) -> None:
         check_format_name(self.options.format)
 
     def __reduce__(self) -> tuple[type["SourceReader"], tuple[object, ...]]:
-        return SourceReader, (self.roots, self.options, self.destination, self.min_age)
+        return SourceReader, (self.roots, self.options, self.destination, self.min_age, self.edits)
 
     @functools.cached_property
     def _formats(self) -> dict[str, Format]:
@@ -103,6 +106,7 @@ class SourceReader:
         """List the parts that are new or changed since `state`, and the old ones that planning needs."""
         found: list[Found] = []
         for name, parts in self._parts(state.sources).items():
+            _reveal(parts, state)
             is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]
             self._check_selection(parts, state)
             new = [i for i in range(len(parts)) if is_new[i]]
@@ -119,18 +123,31 @@ class SourceReader:
         return found
 
     @property
-    def _selection(self) -> str | None:
-        return None if self.options.where is None else " ".join(self.options.where.text.split())
+    def _treatment(self) -> Json:
+        """What the log keeps with each part of how its rows were chosen and edited."""
+        where = None if self.options.where is None else " ".join(self.options.where.text.split())
+        return {"where": where} | ({"edits": self.edits} if self.edits else {})
 
     def _check_selection(self, parts: Sequence[Part], state: LogState) -> None:
+        where = self._treatment["where"]
         for part in parts:
-            if (earlier := state.sources.get(part.key, {}).get("where", self._selection)) != self._selection:
-                how = f"with {option('where', earlier)}" if earlier else f"without {option('where')}"
-                raise UsageError(
-                    f"{part.key} is already converted into {self.destination} {how}, and a file is "
-                    "converted only once",
-                    "Keep to that, or convert into a new dataset.",
+            if "where" not in (known := state.sources.get(part.key, {})):
+                continue
+            if known["where"] != where and known.get("where_digest") != text_digest(where or ""):
+                how = (
+                    f"with {option('where', known['where'])}"
+                    if known["where"]
+                    else f"without {option('where')}"
                 )
+            elif (edits := known.get("edits")) != self.edits:
+                how = f"with {edits}" if edits else f"without {option('transform')} or {option('drop')}"
+            else:
+                continue
+            raise UsageError(
+                f"{part.key} is already converted into {self.destination} {how}, and a file is "
+                "converted only once",
+                "Keep to that, or convert into a new dataset.",
+            )
 
     def changed_since_read(self, records: Mapping[str, Json]) -> list[str]:
         """The keys of the parts that are no longer in the version that was read."""
@@ -164,6 +181,8 @@ class SourceReader:
             if earlier is None:
                 raise
             name = earlier  # The converted logs were cleared away, and what is left tells no format.
+        if self.options.version is not None and not is_dataset:
+            raise UsageError("only a dataset has versions", f"Leave out {option('version')}.", place=root)
         parts = self._format(name).parts(source)
         if not (parts or earlier or (is_dataset and name == DATASET)):
             raise DataError(
@@ -188,14 +207,16 @@ class SourceReader:
                 raise
             return replace(found, problem=str(error))
 
-    def plan(self, surveyed: Sequence[Found], state: LogState, notes: Notes) -> list[Work]:
+    def plan(
+        self, surveyed: Sequence[Found], state: LogState, notes: Notes, index: EpisodeIndex | None = None
+    ) -> list[Work]:
         by_format: dict[str, list[Found]] = {}
         for found in sorted(surveyed, key=lambda found: found.position):
             by_format.setdefault(found.format, []).append(found)
         work = []
         for name, parts in by_format.items():
-            usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._selection, notes)
-            tasks = list(self._format(name).plan(usable, self._history(name, state), notes))
+            usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._treatment, notes)
+            tasks = list(self._format(name).plan(usable, self._history(name, state, index), notes))
             if where := self.options.where:
                 counts = [task.steps for task in tasks if not task.selected]
                 found_by = where.outcome_filter(None if None in counts else sum(filter(None, counts)))
@@ -205,10 +226,9 @@ class SourceReader:
             )
         return work
 
-    def _history(self, name: str, state: LogState) -> History:
+    def _history(self, name: str, state: LogState, index: EpisodeIndex | None) -> History:
         memos = {key: each.get("memo", "") for key, each in state.sources.items() if each["format"] == name}
-        next_t = state.passed_over | state.open
-        return History(next_t, state.schema, memos, self.destination, state.partial, state.last_rows)
+        return History(None if self.edits else state.schema, memos, index)
 
     def _ready(self, name: str, parts: list[Found], state: LogState, notes: Notes) -> list[Found]:
         ready, left = [], list[Part]()
@@ -280,6 +300,13 @@ def _placed(source_format: Format, files: str) -> Iterator[None]:
         raise
 
 
+def _reveal(parts: Sequence[Part], state: LogState) -> None:
+    """Enter under their names the parts that the log knows only by a digest, since `delete` hid the name."""
+    if hidden := {each["key_digest"]: each for each in state.sources.values() if "key_digest" in each}:
+        known = {part.key: hidden[digest] for part in parts if (digest := text_digest(part.key)) in hidden}
+        state.sources = known | state.sources
+
+
 def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
     """The format that an earlier run found, so that a run with nothing new opens no file."""
     records = (known.get(entry.location.url) for entry in source.files)
@@ -287,7 +314,7 @@ def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
 
 
 def _sort_out(
-    parts: list[Found], state: LogState, selection: str | None, notes: Notes
+    parts: list[Found], state: LogState, treatment: Json, notes: Notes
 ) -> tuple[list[Survey], dict[str, Json]]:
     """The surveys that the format should see, and by key what the log is to learn of each part.
 
@@ -303,7 +330,7 @@ def _sort_out(
             changed.append(key)
             continue
         if found.survey is not None and not known.get("fingerprint"):
-            record["where"] = selection
+            record |= treatment
         if (record := known | record) != known:
             records[key] = record
             if found.problem:
@@ -367,17 +394,20 @@ def outline(item: tuple[int, Work], reader: SourceReader) -> PartialEpisodes:
 
 
 def choose(
-    outlines: Sequence[PartialEpisodes], reader: SourceReader, state: LogState, notes: Notes
+    outlines: Sequence[PartialEpisodes], reader: SourceReader, history: History, notes: Notes
 ) -> list[Work]:
     """The work in order, each item knowing which of its partial pieces to keep."""
     where, ordered = reader.options.where, sorted(outlines, key=lambda each: each.position)
     assert where is not None
     if columns := {name: kind for each in ordered for name, kind in each.columns.items()}:
         # A column that this hour's files lack may be in the dataset.
-        where.check((comparable_columns(state.schema.fields) if state.schema else {}) | columns)
+        where.check((comparable_columns(history.schema.fields) if history.schema else {}) | columns)
     selected = where.choose([facts for each in ordered for facts in each.pieces])
     # An earlier run's verdict on an episode stands, whatever its other steps are like.
-    chosen = (set(selected) - state.passed_over.keys()) | state.partial.keys()
+    ids = [chunk for each in ordered for facts in each.pieces for chunk in facts["eps_id"].chunks]
+    earlier = history.named(pa.concat_arrays([pa.array([], pa.string()), *ids]))
+    rejected = {eps_id for eps_id, each in earlier.items() if each.is_passed_over}
+    chosen = (set(selected) - rejected) | {eps_id for eps_id, each in earlier.items() if each.pieces}
     work, reached = [], dict[str, int]()
     for each in ordered:
         seen = _next_steps(each.pieces)
@@ -389,7 +419,7 @@ def choose(
             f"Some episodes are still open, so {option('where')} judged them by their steps so far, once "
             "and for all."
         )
-    if reader.destination and reached.keys() - chosen - state.passed_over.keys() - _begun(ordered):
+    if reader.destination and reached.keys() - chosen - rejected - _begun(ordered):
         notes.warn(
             f"Some episodes lack their beginning, so {option('where')} left them out. If it comes in a "
             "later file, convert all files into a new dataset."

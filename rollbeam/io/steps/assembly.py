@@ -1,5 +1,6 @@
 """Assembling ordered steps into episodes: where each begins and ends, and how it continues earlier runs."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -10,10 +11,12 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import is_known, same_bytes
+from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, mapped, option
-from rollbeam.io.dataset.stats import LastRow, PieceStats
+from rollbeam.io.dataset.index import Earlier
+from rollbeam.io.dataset.stats import LastRow
 from rollbeam.io.sources.contract import History, Notes, ReadOptions
 from rollbeam.io.sources.discovery import path_order, with_folder_columns
 from rollbeam.io.steps.inference import TableLayout
@@ -44,36 +47,24 @@ def explain_endings(batch: Episodes, options: ReadOptions) -> Episodes:
     return replace(batch, endings=endings)
 
 
-class Earlier(NamedTuple):
-    """An episode that is not whole yet. Files in `folder` are ordered by name against that of `last_row`."""
-
-    next_t: int = 0
-    pieces: Sequence[PieceStats] = ()
-    last_row: LastRow | None = None
-    folder: str = ""
-
-
 class ContinuationError(NamedTuple):
     row: int
     fault: str
     remedy: str | None = None
 
 
-def earlier_episodes(history: History, roots: Sequence[Location]) -> dict[str, Earlier]:
-    folders: dict[str, str] = {}
-    for key in {row.source for row in history.last_rows.values()}:
-        file = Location(key)
-        folders[key] = next((root for root in roots if file.parent.is_within(root)), file.parent).url
-    found = {}
-    for eps_id in history.open_episodes.keys() | history.partial.keys() | history.last_rows.keys():
-        pieces, last_row = history.partial.get(eps_id, ()), history.last_rows.get(eps_id)
-        next_t = pieces[-1].next_t if pieces else history.open_episodes.get(eps_id, 0)
-        if last_row is None:
-            found[eps_id] = Earlier(next_t, pieces)
-        else:
-            next_t = max(next_t, last_row.next_t or 0)
-            found[eps_id] = Earlier(next_t, pieces, last_row, folders[last_row.source])
-    return found
+def earlier_episodes(history: History, hashes: Array | None, roots: Sequence[Location]) -> dict[int, Earlier]:
+    """As `History.earlier`, with the `folder` of each episode that has a last row."""
+
+    @functools.cache
+    def folder_of(key: str) -> str:
+        parent = Location(key).parent
+        return next((root for root in roots if parent.is_within(root)), parent).url
+
+    return {
+        key: each._replace(folder=folder_of(each.last_row.source)) if each.last_row else each
+        for key, each in history.earlier(hashes).items()
+    }
 
 
 class Continuation:
@@ -82,11 +73,11 @@ class Continuation:
     Each array has an item for each earlier episode, and a last one that stands for any new episode.
     """
 
-    def __init__(self, earlier: Mapping[str, Earlier], files: Sequence[str]) -> None:
-        self._ids, self._episodes = pa.array(list(earlier), pa.string()), [*earlier.values(), Earlier()]
+    def __init__(self, earlier: Mapping[int, Earlier], files: Sequence[str]) -> None:
+        self._ids, self._episodes = pa.array(list(earlier), pa.uint64()), [*earlier.values(), Earlier()]
         self._files = files
         self._next_t = np.array([each.next_t for each in self._episodes], np.int64)
-        self._ended = np.array([bool(each.pieces) and each.pieces[-1].ended for each in self._episodes])
+        self._ended = np.array([each.has_ended for each in self._episodes])
         last_rows = [each.last_row for each in self._episodes]
         numbers = pa.array([row and row.number for row in last_rows], pa.int64())
         self._numbers, self._has_number = np.asarray(numbers.fill_null(0)), np.asarray(numbers.is_valid())
@@ -97,7 +88,7 @@ class Continuation:
     def _find(self, ids: pa.Array) -> Array:
         if not len(self._ids):
             return np.full(len(ids), -1)
-        return np.asarray(pc.index_in(ids, self._ids).fill_null(-1))
+        return np.asarray(pc.index_in(hash_ids(ids), self._ids).fill_null(-1))
 
     def next_t(self, ids: pa.Array) -> Array:
         return np.asarray(self._next_t[self._find(ids)])
@@ -180,7 +171,7 @@ class Rules:
         closes: Whether an episode's last row ends it even without a flag.
         derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
         qualifies_ids: Whether the table's ids hold within their file only.
-        earlier: The episodes that earlier runs began.
+        earlier: The episodes that earlier runs began, by the hash of their id.
         resumes: Whether later runs may go on with the open episodes.
     """
 
@@ -190,7 +181,7 @@ class Rules:
     closes: bool = False
     derives_new_obs: bool = False
     qualifies_ids: bool = False
-    earlier: Mapping[str, Earlier] = field(default_factory=dict)
+    earlier: Mapping[int, Earlier] = field(default_factory=dict)
     resumes: bool = False
 
 

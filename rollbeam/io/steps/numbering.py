@@ -136,7 +136,7 @@ def meaning_of(numbers: StepNumbers, history: History, held: Mapping[str, object
             return meaning
     # Rows from other formats or datasets leave no memo, only their columns and unfinished episodes.
     is_dense = numbers.greatest - numbers.least + 1 == numbers.rows
-    is_fresh = not (history.open_episodes or history.partial)
+    is_fresh = not history.has_unfinished
     runs_on = numbers.has_several_episodes and is_dense
     if runs_on and ("sequence_number" in held or is_fresh) and STEP_FROM_1 not in held:
         return _RUNNING + numbers.column

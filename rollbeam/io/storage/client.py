@@ -75,7 +75,10 @@ class Client:
         """Every file at or below `url`, by its URL."""
         found = self.call("find", path := self.path(url), detail=True, timeout=timeout)
         inside = {name: info for name, info in found.items() if f"{name}/".startswith(f"{path}/")}
-        return [listed(url + name.removeprefix(path), info) for name, info in inside.items()]
+        files = {
+            name: info for name, info in inside.items() if info["type"] == "file"
+        }  # SeaweedFS has folders.
+        return [listed(url + name.removeprefix(path), info) for name, info in files.items()]
 
     def names(self, url: str, timeout: float | None) -> list[str]:
         """The names directly in a folder."""

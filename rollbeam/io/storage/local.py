@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +24,7 @@ class LocalStore:
         with _doing("read", url), open(url, "rb") as file:
             return file.read()
 
-    def open(self, url: str, moves_to: str | None) -> IO[bytes]:
+    def open(self, url: str, moves_to: Sequence[str]) -> IO[bytes]:
         with _doing("read", url):
             return io.BufferedReader(_File(url))
 
@@ -83,6 +83,13 @@ class LocalStore:
         with _doing("write", target):
             os.makedirs(os.path.dirname(target), exist_ok=True)
             os.replace(url, target)
+
+    def copy(self, url: str, target: str) -> None:
+        with _doing("write", target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.link(url, target)
+            os.utime(target)  # `clean` goes by a staged file's age.
+            _sync(os.path.dirname(target))
 
     def delete(self, url: str) -> None:
         with _doing("delete", url), contextlib.suppress(*_ABSENT):

@@ -119,9 +119,9 @@ class Location:
     def read_bytes(self) -> bytes:
         return self._store.read_bytes(self.url)
 
-    def open(self, moves_to: "Location | None" = None) -> IO[bytes]:
-        """The file, for reading with seeks. Reading goes on at `moves_to` if it is moved there meanwhile."""
-        return self._store.open(self.url, moves_to.url if moves_to else None)
+    def open(self, moves_to: Sequence["Location"] = ()) -> IO[bytes]:
+        """The file, for reading with seeks. Reading goes on if it is moved along `moves_to` meanwhile."""
+        return self._store.open(self.url, [place.url for place in moves_to])
 
     def size(self) -> int | None:
         """The file's size, or None if there is no such file."""
@@ -166,6 +166,10 @@ class Location:
         if here != there:
             raise UsageError(f"cannot move to {target}", "Choose a target in the same bucket.", place=self)
         self._writable.move(self.url, target.url)
+
+    def copy_to(self, target: "Location") -> None:
+        """Give a file that never changes a second, new name within its disk or bucket."""
+        self._writable.copy(self.url, target.url)
 
     def delete(self) -> None:
         """Remove the file, if it is there."""

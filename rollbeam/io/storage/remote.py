@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, TypeVar
 
 from rollbeam.errors import StorageError
@@ -83,9 +83,9 @@ class CloudStore:
     def read_bytes(self, url: str) -> bytes:
         return self._on_file("read", url, self._client.read, None, size=None)
 
-    def open(self, url: str, moves_to: str | None) -> IO[bytes]:
+    def open(self, url: str, moves_to: Sequence[str]) -> IO[bytes]:
         size = self._file("read", url).size
-        places = [url] if moves_to is None else [url, moves_to]
+        places = list(dict.fromkeys([url, *moves_to]))
 
         def fetch(span: range) -> bytes:
             while places:
@@ -150,13 +150,17 @@ class CloudStore:
         os.unlink(finished)
 
     def move(self, url: str, target: str) -> None:
+        self.copy(url, target)
+        if address_of(url) != address_of(target):
+            self.delete(url)
+
+    def copy(self, url: str, target: str) -> None:
         source = self._file("read", url)
         if address_of(url) == address_of(target):
             return
         try:
             with _translated_errors("write", target), _unless(Kind.MISSING):
                 self._request(target, self._client.copy, source, size=source.size)
-                self.delete(url)
                 return
         except StorageError as error:
             # SeaweedFS calls a source that another writer has just moved an invalid argument.

@@ -103,7 +103,7 @@ def test_selects_the_whole_episodes_that_duckdb_does(datasets, predicate):
     for path in datasets:
         found = [
             (episode.ids[0], episode.num_steps)
-            for episode in rb.open_dataset(path, where=predicate).episodes()
+            for episode in rb.open_dataset(path, where=predicate.replace("level", "first(level)")).episodes()
         ]
         assert sorted(found) == sorted(expected)
 
@@ -175,7 +175,9 @@ def test_7_days_of_365_open_only_those_days_files(cli, tmp_path, monkeypatch):
     assert cli("inspect", tmp_path, "--where", last_week, "--json").json["steps"] == 7 * 6 - 2
     result = cli("evaluate", tmp_path, "--where", last_week, "--policy", "column:action_logp", "--json").json
     assert (result["episodes"], result["left_out"]) == (13, {"open": 1, "broken": 0})
-    assert sorted(int(name.split("-")[1]) for name in opened) == list(range(359, 366))
+    assert sorted(int(name.split("-")[1]) for name in opened if name.endswith(".parquet")) == list(
+        range(359, 366)
+    )
 
 
 @pytest.mark.parametrize("value", [1_767_225_600, 1_767_225_600_000.0, 1_767_225_600_000_000_000])

@@ -73,7 +73,7 @@ def test_an_interrupted_move_is_read_whole_and_finished_by_the_next_writer(tmp_p
 def test_an_episode_is_joined_across_commits_and_counted_once(tmp_path):
     batch = episodes([6])
     write(tmp_path, [batch.slice_rows(0, 4)])
-    assert CommitLog(Location.of(tmp_path)).state.open == {"e0": 4}
+    assert CommitLog(Location.of(tmp_path)).state.open == 1
     write(tmp_path, [batch.slice_rows(4, 6)])
     dataset = rb.open_dataset(tmp_path)
     (episode,) = dataset.episodes()
@@ -105,7 +105,7 @@ def test_the_checkpoint_is_only_a_cache(tmp_path):
     [
         (lambda path: path.unlink(), "missing, but later ones exist"),
         (lambda path: path.write_text("{"), "damaged"),
-        (lambda path: path.write_text(json.dumps({"format_version": 2})), "Upgrade Rollbeam"),
+        (lambda path: path.write_text(json.dumps({"format_version": 3})), "Upgrade Rollbeam"),
         (lambda path: path.write_text(path.read_text().replace("part-", "../part-")), "outside the dataset"),
     ],
 )

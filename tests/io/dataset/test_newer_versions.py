@@ -13,7 +13,7 @@ from rollbeam.io.steps.events.wire import parse
 from rollbeam.io.storage.location import Location
 from tests.support.datasets import episodes, stage, write
 
-REFUSAL = r"00000000000000000002.json: has format version 2.*Upgrade Rollbeam"
+REFUSAL = r"00000000000000000002.json: has format version 3.*Upgrade Rollbeam"
 
 
 def edit_commit(dataset, number, change):
@@ -37,7 +37,7 @@ def newer(tmp_path, monkeypatch):
     stage("newer", [episodes([2], "c")])
     first = CommitLog(Location.of("newer")).state.files[0]
     (tmp_path / "newer/data" / first.name).rename(tmp_path / "newer/_staging" / first.staged)
-    edit_commit(tmp_path / "newer", 2, lambda commit: commit.update(format_version=2))
+    edit_commit(tmp_path / "newer", 2, lambda commit: commit.update(format_version=3))
     before = contents(tmp_path)
     yield tmp_path / "newer"
     assert contents(tmp_path) == before
@@ -56,12 +56,16 @@ def newer(tmp_path, monkeypatch):
         "inspect newer",
         "verify newer",
         "clean newer --older-than 0",
+        "history newer",
+        "compact newer",
+        "delete newer --where TRUE --yes",
+        "restore newer --version 1 --yes",
     ],
 )
 def test_every_command_refuses_and_changes_nothing(cli, newer, line):
     result = cli(*line.split())
     assert (result.status, result.out) == (1, "")
-    assert f"Error: {newer}/_commits/{2:020d}.json: has format version 2" in result.err
+    assert f"Error: {newer}/_commits/{2:020d}.json: has format version 3" in result.err
 
 
 def test_python_readers_and_writers_refuse(newer):
@@ -75,10 +79,10 @@ def test_a_newer_checkpoint_is_not_trusted(tmp_path):
     for number in range(CHECKPOINT_EVERY):
         write(tmp_path, [episodes([1], f"{number}-")])
     path = tmp_path / "_commits" / "checkpoint.json.gz"
-    document = json.loads(gzip.decompress(path.read_bytes())) | {"format_version": 2, "files": []}
+    document = json.loads(gzip.decompress(path.read_bytes())) | {"format_version": 3, "files": []}
     path.write_bytes(gzip.compress(json.dumps(document).encode()))
     assert len(CommitLog(Location.of(tmp_path)).state.files) == CHECKPOINT_EVERY
-    edit_commit(tmp_path, 2, lambda commit: commit.update(format_version=2))
+    edit_commit(tmp_path, 2, lambda commit: commit.update(format_version=3))
     with pytest.raises(DataError, match=REFUSAL):
         rb.open_dataset(tmp_path)
 

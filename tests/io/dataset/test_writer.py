@@ -64,7 +64,7 @@ def test_compression_is_per_column(tmp_path):
     chunks = {group.column(i).path_in_schema.split(".")[0]: group.column(i) for i in range(group.num_columns)}
     codecs = {name: chunks[name].compression for name in ("obs", "rewards", "t", "new_obs")}
     assert codecs == {"obs": "GZIP", "rewards": "UNCOMPRESSED", "t": "SNAPPY", "new_obs": "ZSTD"}
-    assert "BYTE_STREAM_SPLIT" in chunks["obs"].encodings
+    assert "BYTE_STREAM_SPLIT" not in chunks["obs"].encodings  # Spark 4.1 cannot read it.
 
 
 def test_a_flipped_byte_is_caught_by_the_page_checksum(tmp_path):
@@ -81,7 +81,7 @@ def test_a_flipped_byte_is_caught_by_the_page_checksum(tmp_path):
 def test_the_footer_alone_describes_the_file(tmp_path):
     write(tmp_path, [episodes([2], spaces={"actions": Discrete("int64", (), 2)})])
     footer = json.loads(pq.read_metadata(data_files(tmp_path)[0]).metadata[b"rollbeam"])
-    assert (footer["format_version"], footer["layout"]) == (1, "full")
+    assert (footer["format_version"], footer["layout"]) == (2, "full")
     assert footer["spaces"] == {
         "obs": {"kind": "tensor", "dtype": "float32", "shape": [2]},
         "actions": {"kind": "discrete", "dtype": "int64", "shape": [], "n": 2, "start": 0},

@@ -150,7 +150,7 @@ def test_a_move_replaces_its_target_and_never_loses_the_file(store):
 def test_reading_follows_a_file_that_is_published_meanwhile(store):
     staged, published = store.location("staged"), store.location("published")
     staged.write_bytes(b"rows")
-    with staged.open(moves_to=published) as opened:
+    with staged.open(moves_to=[published]) as opened:
         staged.move_to(published)
         assert opened.read() == b"rows"
 

@@ -8,13 +8,13 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
-from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.dataset.metadata import LogState, new_commit
 from rollbeam.io.dataset.stats import Totals
-from rollbeam.io.dataset.transaction import new_commit, open_destination
+from rollbeam.io.dataset.transaction import open_destination
 from tests.support.datasets import episodes, write
 
 MOST_TO_OPEN = CHECKPOINT_EVERY + 3
-MOST_TO_APPEND = 2 * MOST_TO_OPEN + 25
+MOST_TO_APPEND = 2 * MOST_TO_OPEN + 28  # Three of them list and write the episode index.
 
 
 def build_log(store, commits, checkpoint_at, stored_from=1):

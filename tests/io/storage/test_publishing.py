@@ -12,7 +12,7 @@ import rollbeam as rb
 from rollbeam.errors import StorageError
 from rollbeam.io.concurrency import map_at_once
 from rollbeam.io.dataset.log import CommitLog
-from rollbeam.io.dataset.transaction import publish
+from rollbeam.io.dataset.publishing import publish
 from rollbeam.io.storage import retry
 from rollbeam.io.storage.location import Location
 from tests.support.cli import environment
@@ -21,7 +21,7 @@ from tests.support.datasets import episodes, write
 ON_S3 = pytest.mark.parametrize("store", ["s3"], indirect=True)
 AT_EXIT_AND_AFTER_A_FORK = """
 import atexit, json, os, sys
-from rollbeam.io.dataset.transaction import publish
+from rollbeam.io.dataset.publishing import publish
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.storage.location import Location
 

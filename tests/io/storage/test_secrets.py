@@ -39,7 +39,7 @@ def test_a_run_with_faults_and_debug_logs_leaks_nothing(cli, cloud_store, caplog
     assert any(record.name.startswith(("botocore", "gcsfs", "azure")) for record in caplog.records)
     assert_clean(result.out + result.err + caplog.text)
     files = cloud_store.location(direct=True).files()
-    assert len(files) == 2
+    assert [entry.location.parent.name for entry in files] == ["_commits", "_index", "data"]
     for entry in files:
         assert_clean(entry.location.read_bytes().decode("latin-1"))
         assert_clean(repr(cloud_store.filesystem().info(entry.location.url)))

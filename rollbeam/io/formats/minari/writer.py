@@ -101,7 +101,7 @@ class MinariWriter(SequenceWriter):
     def _environment(self) -> Json:
         """What `recover_environment` needs, if all rows came from one registered id without arguments."""
         # A live recorder knows the id, but not the arguments and wrappers.
-        origins = self.contents.origins
+        origins = [origin for origin in self.contents.origins if origin.get("command") != "delete"]
         names = {None if origin.get("env_kwargs", True) else origin.get("env") for origin in origins}
         if len(names) == 1 and (registered := gym.registry.get(str(names.pop()))) is not None:
             with contextlib.suppress(TypeError, ValueError):  # Its entry point or arguments are not JSON.

@@ -484,7 +484,7 @@ class RllibEpisodes(RecordedFormat):
         order = order[leads]
         ends = first_t[order] + steps[order]
         goes_on = np.diff(codes[order], prepend=-1) == 0
-        expected = next_steps(chunks.ids.take(order), history.open_episodes)
+        expected = next_steps(chunks.ids.take(order), history)
         expected[goes_on] = np.maximum(expected, np.roll(ends, 1))[goes_on]
         new = np.flatnonzero(is_new[order])
         report_gaps(chunks.ids.take(order[new]), first_t[order[new]], expected[new], notes)

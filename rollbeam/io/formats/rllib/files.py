@@ -8,7 +8,7 @@ import collections
 import hashlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ from rollbeam.episodes.batch import BATCH_BYTES, Ending, offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.parquet_files import parquet_files
-from rollbeam.io.sources.contract import Format, Notes, Part, Source, Survey, content_hash
+from rollbeam.io.sources.contract import Format, History, Notes, Part, Source, Survey, content_hash
 from rollbeam.io.sources.discovery import partition
 from rollbeam.io.steps.numbering import EpisodeRuns
 from rollbeam.io.storage.location import Location
@@ -258,8 +258,9 @@ def _abandoned(recording: list[Flushed]) -> Iterator[tuple[str, Flushed]]:
             yield eps_id, recording[index]
 
 
-def next_steps(ids: pa.Array, open_episodes: Mapping[str, int]) -> Array:
+def next_steps(ids: pa.Array, history: History) -> Array:
     """For each id, the step at which the destination expects it to go on."""
+    open_episodes = history.open_episodes(ids)
     found = pc.index_in(ids, pa.array(list(open_episodes), pa.string())).fill_null(len(open_episodes))
     return np.asarray(np.array([*open_episodes.values(), 0], np.int64)[found.to_numpy()])
 

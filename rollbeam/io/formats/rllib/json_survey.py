@@ -173,7 +173,7 @@ class RunNumbers(NamedTuple):
 def episode_ids(ids: pa.Array, agents: pa.Array, history: History) -> pa.StringArray:
     """One id for each agent's part. One that began while the first agent seemed alone keeps its id."""
     began_alone = pc.and_(
-        pc.equal(agents, "0"), pc.is_in(ids, pa.array(list(history.open_episodes), pa.string()))
+        pc.equal(agents, "0"), pc.is_in(ids, pa.array(list(history.open_episodes(ids)), pa.string()))
     )
     return pc.if_else(began_alone, ids, pc.binary_join_element_wise(ids, agents, "/"))
 
@@ -227,7 +227,7 @@ class Numbering:
         chosen = np.flatnonzero(self._kept)
         if chosen.size:
             base = np.zeros(len(first_t), np.int64)
-            base[chosen] = next_steps(self._ids.take(chosen), history.open_episodes)
+            base[chosen] = next_steps(self._ids.take(chosen), history)
             order = chosen[np.argsort(self._codes[chosen], kind="stable")]
             firsts = np.flatnonzero(np.diff(self._codes[order], prepend=-1))
             sizes = np.diff(firsts, append=len(order))

@@ -437,7 +437,8 @@ class RllibRows(RecordedFormat):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         report_missing_blocks(surveys, notes)
-        counter = StepCounter(history.open_episodes, "Remove the rows that repeat it.")
+        ids = pa.concat_arrays([pa.array([], pa.string()), *(survey.detail.runs.ids for survey in surveys)])
+        counter = StepCounter(history.open_episodes(ids), "Remove the rows that repeat it.")
 
         def numbered() -> Iterator[tuple[Location, int, tuple[FileRange, Numbered]]]:
             for survey, skipped in _new_rows(surveys, notes):

@@ -12,10 +12,10 @@ from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts, held_kinds
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.dataset.index import Earlier
 from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile
 from rollbeam.io.sources.contract import History, Notes, ReadOptions, Survey
 from rollbeam.io.steps.assembly import (
-    Earlier,
     Rules,
     broken_starts,
     earlier_episodes,
@@ -59,7 +59,8 @@ class Edge(NamedTuple):
 class TableSurvey:
     """The survey of one table: its columns' roles and types, and where its episodes lie.
 
-    `episodes` has the hash of each episode's id, or is None if the rows need sorting.
+    `episodes` has the hash of each episode's id, or is None if the rows need sorting. `ids` then has
+    them in any order, or is None if there are too many.
     """
 
     file: TableFile
@@ -70,6 +71,7 @@ class TableSurvey:
     cuts: list[Cut] = field(default_factory=list)
     entrance: Cut | None = None  # The last place where reading can start, unless a cut has it.
     episodes: list[Array] | None = field(default_factory=list)
+    ids: list[Array] | None = field(default_factory=list)
     episode_count: int = 0
     first: Edge | None = None
     last: Edge | None = None
@@ -216,8 +218,12 @@ def _follow_ids(scan: TableSurvey, keys: Keys, placed: Array, size: int) -> None
     is_small = scan.episode_count <= _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE
     if scan.episodes is not None and is_small and rises[goes_on].all():
         scan.episodes.append(hash_ids(ids.filter(~goes_on)))
-    else:
-        scan.episodes = None
+        return
+    if scan.ids is not None:
+        scan.ids += [*(scan.episodes or ()), hash_ids(ids.unique())]
+        if sum(map(len, scan.ids)) > _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE:
+            scan.ids = None
+    scan.episodes = None
 
 
 class TableRange(NamedTuple):
@@ -268,7 +274,7 @@ def plan_readings(
         rules = _rules([survey.detail for survey in group], numbering, options)
         memo = meaning if "t" in group[0].detail.roles else ""
         if group is shared:
-            earlier = earlier_episodes(history, roots)
+            earlier = earlier_episodes(history, _id_hashes(group), roots)
             rules = replace(rules, earlier=earlier, resumes=history.destination is not None)
         if rules.split != "ids" or _is_in_order([survey.detail for survey in group], rules):
             yield from ((reading, memo) for reading in _in_file_order(group, layout, rules))
@@ -276,6 +282,18 @@ def plan_readings(
             whole = [_stretch(survey, Cut(None, 0, 0), survey.detail.rows) for survey in group]
             shares = min(_MOST_SHARES, 1 + sum(survey.detail.size for survey in group) // SHARE_BYTES)
             yield from ((Reading(whole, layout, rules, share, shares), memo) for share in range(shares))
+
+
+def _id_hashes(surveys: Sequence[Survey]) -> Array | None:
+    """The hashes of these tables' ids, or None if one has too many to keep."""
+    if any(survey.detail.ids is None for survey in surveys):
+        return None
+    return np.concatenate(
+        [
+            np.zeros(0, np.uint64),
+            *(part for each in surveys for part in each.detail.episodes or each.detail.ids),
+        ]
+    )
 
 
 def _remark(scans: Sequence[TableSurvey], options: ReadOptions, notes: Notes) -> None:
@@ -343,10 +361,9 @@ def _stretch(survey: Survey, cut: Cut, stop: int) -> TableRange:
 
 
 def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterator[Reading]:
-    open_ids = pa.array(list(rules.earlier), pa.string())
-    open_hashes = hash_ids(open_ids)
+    open_hashes = np.fromiter(rules.earlier, np.uint64)
     stretches: list[TableRange] = []
-    size, continued = 0, dict[str, Earlier]()
+    size, continued = 0, dict[int, Earlier]()
 
     def reading(is_last: bool) -> Reading:
         closes = rules.closes or (rules.split != "ids" and not is_last)
@@ -355,8 +372,8 @@ def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules)
     for before, survey in itertools.pairwise([None, *surveys]):
         assert survey is not None
         scan: TableSurvey = survey.detail
-        is_here = np.isin(open_hashes, scan.episodes[0]) if scan.episodes else np.zeros(len(open_ids), bool)
-        here = {eps_id: rules.earlier[eps_id] for eps_id in open_ids.filter(is_here).to_pylist()}
+        continued_here = np.intersect1d(open_hashes, scan.episodes[0]) if scan.episodes else open_hashes[:0]
+        here = {key: rules.earlier[key] for key in continued_here.tolist()}
         for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):
             may_cut = cut.row or before is None or not _goes_on(before.detail, scan)
             if may_cut and (size >= TASK_BYTES or len(stretches) >= _TASK_FILES):

@@ -42,8 +42,9 @@ from rollbeam.episodes.spaces import (
 )
 from rollbeam.errors import DataError, UsageError, describe
 from rollbeam.io import limits
+from rollbeam.io.dataset.data_file import check_version
 from rollbeam.io.dataset.log import CommitLog
-from rollbeam.io.dataset.metadata import check_stored_version, json_lines, schema_from_json, schema_to_json
+from rollbeam.io.dataset.metadata import json_lines, schema_from_json, schema_to_json
 from rollbeam.io.steps.events.wire import parse, shown
 from rollbeam.io.steps.records import json_text
 from rollbeam.io.storage.location import Location
@@ -417,7 +418,7 @@ class EventReader:
                 return None
             self.record.create(_encoded(schema))
         saved = json.loads(self.record.read_bytes())
-        check_stored_version(saved, self.record)
+        check_version(saved, self.record)
         return EventColumns(schema_from_json(saved), self.tags)
 
     def _of_dataset(self) -> RowSchema | None:

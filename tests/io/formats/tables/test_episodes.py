@@ -20,6 +20,7 @@ from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.sources.discovery import source_roots
 from rollbeam.io.sources.planning import SourceReader
 from rollbeam.io.steps import sorting
+from rollbeam.io.storage.location import Location
 from tests.support.cli import stored_rows
 from tests.support.sources import read_source
 
@@ -205,10 +206,10 @@ def test_later_runs(tmp_path, cli, monkeypatch):
     write(logs / "2.csv", [{"episode": "a", "step": 1, "obs": [0.5, 0], "action": 0, "load": 1.5}])
     assert "They are in 'load_float64'" in cli("convert", logs, out).err
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "rollbeam.io.storage.location.Location.open", lambda self, *_: pytest.fail(f"opened {self}")
-        )
+        opened, real = [], Location.open
+        patch.setattr(Location, "open", lambda self, **how: opened.append(self.name) or real(self, **how))
         assert cli("convert", logs, out, "--json").json["already_done"]
+        assert [name for name in opened if not name.endswith(".index")] == []
     write(logs / "3.csv", [{"episode": "a", "step": 1, "obs": [0, 0], "action": 0}])
     assert "3.csv, line 2: episode a repeats step 1" in cli("convert", logs, out).err
     assert stored_rows(out)["obs"].to_pylist() == [[0, 0], [0.5, 0]]

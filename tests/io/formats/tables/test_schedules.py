@@ -8,8 +8,8 @@ import time
 import pytest
 
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.log import CommitLog
-from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import text as streams
 from rollbeam.io.storage.location import Location
 from tests.support.cli import stored_rows
@@ -213,16 +213,18 @@ def test_a_skipped_last_row_keeps_its_place_for_the_next_run(hourly):
     hourly.write(0, [0, 1, None], column=None, end=3)
     hourly.write(1, [None], "b", column=None, end=1)
     assert hourly.convert("--on-error", "skip").json["skipped"] == 2
-    log = CommitLog(Location.of(hourly.data))
-    assert LogState.from_json(json.loads(json.dumps(log.state.to_json()))).last_rows == {
-        "a": (str(hourly.logs / "0.jsonl"), None, 3),
-        "b": (str(hourly.logs / "1.jsonl"), None, 1),
-    }
+
+    def last_rows():
+        return {
+            each.last_row for each in EpisodeIndex(CommitLog(Location.of(hourly.data))).earlier(None).values()
+        }
+
+    assert last_rows() == {(str(hourly.logs / "0.jsonl"), None, 3), (str(hourly.logs / "1.jsonl"), None, 1)}
     hourly.write(2, [3], column=None, end=3)
     hourly.write(3, [1], "b", column=None, end=1)
     assert hourly.convert().status == 0
     assert stored_rows(hourly.data)["t"].to_pylist() == [0, 1, 3, 1]
-    assert not CommitLog(log.root).state.last_rows
+    assert last_rows() == {None}
 
 
 def test_several_writers_do_not_hold_each_other_up(hourly):
