@@ -7,12 +7,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 AZURITE := azurite@3.35.0
 ICU_SEPSIS := icu-sepsis==2.0.1
+PYSPARK := pyspark==4.1.4
 SEAWEEDFS := seaweedfs=4.18
 TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale
+.PHONY: demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -31,11 +32,11 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .tools/seaweedfs/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-spark/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
-	$(BIN)/python -m pytest -m 'faults or campaign' -s
+	$(BIN)/python -m pytest -q -n 2 -m 'faults or campaign'
 
 test-floors: .venv-floors/.installed $(SERVERS)
 	.venv-floors/bin/python -m pytest -q -n 2 -m 'floors or not (peers or faults or scale or templates)' \
@@ -64,6 +65,9 @@ bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.installed .tools/icu-sepsis/.installe
 bench-scale: $(VENV)/.simulators .tools/emulators/.installed
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.scale
 
+bench-maintenance: $(VENV)/.dev
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.maintenance
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
@@ -83,6 +87,12 @@ $(VENV)/.simulators: $(VENV)/.dev
 .venv-peers/.installed: tests/e2e/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(call INSTALL,.venv-peers) -r tests/e2e/peers/requirements.txt
+	touch $@
+
+.venv-spark/.installed:
+	@command -v java >/dev/null || { echo "make test-peers needs Java 17 or later, for Spark." >&2; exit 1; }
+	$(PYTHON) -m venv .venv-spark
+	$(call INSTALL,.venv-spark) $(PYSPARK)
 	touch $@
 
 .venv-floors/.installed: tests/floors.txt pyproject.toml

@@ -22,8 +22,9 @@ from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.acting.rollout import RolloutOptions, plan_rollout
 from rollbeam.cli.main import run
 from rollbeam.io.dataset.log import DATA, STAGING, CommitLog
-from rollbeam.io.dataset.metadata import LogState
-from rollbeam.io.dataset.transaction import Committer, new_commit, publish
+from rollbeam.io.dataset.metadata import LogState, new_commit
+from rollbeam.io.dataset.publishing import publish
+from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.sources.planning import SourceReader

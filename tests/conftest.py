@@ -1,3 +1,4 @@
+import collections
 import os
 from pathlib import Path
 
@@ -45,6 +46,16 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"CI allows no skip but for the samples: {report.longrepr}"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The table of fault schedules. Under xdist, the main process loads no other conftest."""
+    struck = collections.defaultdict(list)
+    for report in terminalreporter.getreports("passed"):
+        for kind, in_cloud, bit in (value for name, value in report.user_properties if name == "schedule"):
+            struck[kind, "cloud" if in_cloud else "disk"].append(bit)
+    for (kind, place), each in sorted(struck.items()):
+        terminalreporter.line(f"{kind:<32}{place:<6}{len(each):>5} passed, the fault struck in {sum(each)}")
 
 
 @pytest.fixture

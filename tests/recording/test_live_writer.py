@@ -10,7 +10,7 @@ import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError, StorageError
 from rollbeam.io.dataset.log import CommitLog
-from rollbeam.io.dataset.transaction import new_commit
+from rollbeam.io.dataset.metadata import new_commit
 from rollbeam.io.storage.location import Location
 from rollbeam.recording import background
 from rollbeam.recording.live_writer import LiveWriter

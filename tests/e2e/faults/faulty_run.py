@@ -21,6 +21,7 @@ import time
 
 import rollbeam as rb
 from rollbeam.cli.main import run
+from rollbeam.io.dataset import compaction
 from rollbeam.io.formats.rllib import rows
 from rollbeam.io.sources import discovery
 from rollbeam.io.storage import retry
@@ -49,7 +50,7 @@ def main(command, store, plan, started, report):
     # Settings, so that a small job has many rounds and tasks, and waits for nothing.
     retry.FIRST_DELAY_SECONDS, retry.LONGEST_DELAY_SECONDS = 0.001, 0.01
     retry.TIMEOUT_SECONDS, discovery.SETTLE_SECONDS = plan.timeout, 0
-    local.ROUND_SECONDS, rows.TASK_BYTES = 0, 4000
+    local.ROUND_SECONDS, rows.TASK_BYTES, compaction.LEAST_GROUP_BYTES = 0, 4000, 1
     operations, errors = _plant(plan, store.url), io.StringIO()
     started.set()
     with open(os.devnull, "w") as sys.stdout, contextlib.redirect_stderr(errors):

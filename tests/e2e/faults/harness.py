@@ -1,5 +1,6 @@
 """One schedule: a job, a store, some faults, then a clean rerun, with a plain reader watching throughout."""
 
+import concurrent.futures
 import contextlib
 import io
 import json
@@ -12,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.io.dataset.maintenance import clean, verify
+from rollbeam.io.dataset.cleaning import clean
+from rollbeam.io.dataset.verification import verify
 from rollbeam.io.storage.location import Location
 from tests.e2e.faults import faulty_run
 from tests.support.rllib_files import pack, write_rows
@@ -44,7 +46,8 @@ class Command(NamedTuple):
 
     def line(self, store, plan):
         flags = [
-            f"--{name.replace('_', '-')}={json.dumps(value) if isinstance(value, dict) else value}"
+            f"--{name.replace('_', '-')}"
+            + f"={json.dumps(value) if isinstance(value, dict) else value}" * (value is not True)
             for name, value in (self.options | {"storage_options": store.options or {}}).items()
         ]
         return [self.name, *self.arguments, store.url, *flags, *["--", *faulty_run.ON_A_GRAPH] * plan.graph]
@@ -113,14 +116,42 @@ class Run:
         return Result(*self._results.recv())
 
 
+def start(job, store, **plan):
+    return Run(job, store, faulty_run.Plan(**plan))
+
+
+def failed_clearly(result):
+    assert result.status == 0 or (result.errors.startswith("Error: ") and result.errors.count("\n") == 1), (
+        result
+    )
+    return result.status != 0
+
+
+@contextlib.contextmanager
+def watching(store, look):
+    """Calls `look` again and again while the block runs, and once after it."""
+    stop = threading.Event()
+
+    def watch():
+        while not stop.wait(0.1 if store.proxy else 0.005):
+            look()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            yield
+        finally:
+            stop.set()
+        watcher.result()
+    look()
+
+
 class PlainReader:
     """Reads `data/` again and again with pyarrow alone, as a training job might while we write."""
 
     def __init__(self, store):
         self._filesystem, self._folder = store.filesystem(), f"{store.url}/data"
-        self._interval = 0.1 if store.proxy else 0.005
         self._seen, self._steps = {}, set()
-        self.looks = 0
 
     def look(self):
         found = self._filesystem.find(self._folder + "/", detail=True)
@@ -133,45 +164,22 @@ class PlainReader:
             assert steps and len(set(steps) - self._steps) == len(steps), f"{path} is empty or repeats a row"
             self._steps.update(steps)
             self._seen[path] = sizes[path], table.replace_schema_metadata(None)
-        self.looks += 1
 
     def rows(self):
         self.look()
         return pa.concat_tables(table for _, table in self._seen.values()).sort_by(ORDER)
 
-    @contextlib.contextmanager
-    def watching(self):
-        stop, failures = threading.Event(), []
-
-        def watch():
-            try:
-                while not stop.wait(self._interval):
-                    self.look()
-            except Exception as error:
-                failures.append(error)
-
-        thread = threading.Thread(target=watch)
-        thread.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            thread.join()
-        if failures:
-            raise failures[0]
-        self.look()
-
 
 def play(store, jobs, faults, graph=False):
     """Inflict `faults`, run each job again in peace, and check every promise. Returns their result."""
     reader = PlainReader(store)
-    with reader.watching():
+    with watching(store, reader.look):
         try:
             outcome = faults()
         finally:
             if store.proxy:
                 store.proxy.fault = None
-    with reader.watching():
+    with watching(store, reader.look):
         for job in jobs:
             result = Run(job, store, faulty_run.Plan(graph=graph)).result()
             assert result.status == 0, result.errors
@@ -179,7 +187,7 @@ def play(store, jobs, faults, graph=False):
     assert reader.rows().select(expected.schema.names).to_pylist() == expected.to_pylist()
 
     root = Location.of(store.url, store.direct_options)
-    clean(root, older_than=-60)
+    clean(root, older_than=-60, keep_versions=3600)
     verdict = verify(root)
     left = [*verdict.problems, *verdict.warnings, *(root / "_staging").files()]
     assert not left, left

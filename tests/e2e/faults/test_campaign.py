@@ -1,6 +1,5 @@
 """Seeded fault schedules. CI runs a slice of each kind; `make test-faults` runs them all."""
 
-import collections
 import itertools
 import random
 import time
@@ -11,12 +10,9 @@ import rollbeam as rb
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.storage.location import Location
 from tests.e2e.faults.faulty_run import Plan
-from tests.e2e.faults.harness import Command, Run, convert_job, play, record_command
+from tests.e2e.faults.harness import Command, Run, convert_job, failed_clearly, play, record_command, start
 from tests.support.cli import stored_rows
 from tests.support.replay import assert_replays
-
-BITTEN = collections.Counter()
-PLAYED = collections.Counter()
 
 
 @pytest.fixture(scope="module")
@@ -27,21 +23,7 @@ def jobs(tmp_path_factory):
         rb.record(*command.arguments, folder, **command.options)
         assert_replays(stored_rows(folder), CommitLog(Location.of(folder)).read(1).origin)
         found[f"record{seed or ''}"] = command._replace(expected=stored_rows(folder))
-    yield found
-    print(f"\n{sum(PLAYED.values())} schedules passed. By kind and store (in how many the fault struck):")
-    for (kind, store), count in sorted(PLAYED.items()):
-        print(f"  {kind:<24}{store:<14}{count:>5} ({BITTEN[kind, store]})")
-
-
-def start(job, store, **plan):
-    return Run(job, store, Plan(**plan))
-
-
-def failed_clearly(result):
-    assert result.status == 0 or (result.errors.startswith("Error: ") and result.errors.count("\n") == 1), (
-        result
-    )
-    return result.status != 0
+    return found
 
 
 def sigkill(job, store, rng, graph):
@@ -168,28 +150,22 @@ def schedules():
                 yield pytest.param(store, kind, seed, marks=marks)
 
 
-def count(kind, store, graph, bitten):
-    key = kind, f"{store.kind}{', graph' * graph}"
-    PLAYED[key] += 1
-    BITTEN[key] += bitten
-
-
 @pytest.mark.parametrize(("store", "kind", "seed"), list(schedules()), indirect=["store"])
-def test_schedule(jobs, store, kind, seed):
+def test_schedule(jobs, store, count, kind, seed):
     rng = random.Random(f"{kind} {seed}")
     chosen = [jobs["convert" if seed % 2 else "record"]]
     if "writers" in kind and seed % 4 == 0:
         chosen += [jobs[f"record{n}"] for n in range(1, 4 if "eight" in kind else 2)]
     subject = chosen if "writers" in kind else chosen[0]
     graph = seed % 3 == 1
-    count(kind, store, graph, play(store, chosen, lambda: KINDS[kind][0](subject, store, rng, graph), graph))
+    count(kind, play(store, chosen, lambda: KINDS[kind][0](subject, store, rng, graph), graph))
 
 
 @pytest.mark.parametrize("store", ["local"], indirect=True)
 @pytest.mark.parametrize("name", ["record", "convert"])
 @pytest.mark.parametrize("graph", [False, True])
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=[pytest.mark.faults, pytest.mark.campaign])])
-def test_a_crash_at_each_file_operation(jobs, store, name, graph, stride):
+def test_a_crash_at_each_file_operation(jobs, store, count, name, graph, stride):
     moments = start(jobs[name], store, graph=graph).result().moments
     assert moments > 30
     for moment in range(0, moments, stride):
@@ -198,4 +174,4 @@ def test_a_crash_at_each_file_operation(jobs, store, name, graph, stride):
             fresh, [jobs[name]], start(jobs[name], fresh, graph=graph, crash_at=moment).result, graph
         )
         assert result.status is None
-        count("crash at file operation", fresh, graph, True)
+        count("crash at file operation")

@@ -14,7 +14,7 @@ import rollbeam as rb
 from rollbeam.episodes.infos import decode_info
 from rollbeam.episodes.nests import map_nest
 from rollbeam.errors import StorageError
-from rollbeam.io.dataset.maintenance import verify
+from rollbeam.io.dataset.verification import verify
 from rollbeam.io.steps.events import assembly
 from rollbeam.io.storage.location import Location
 from tests.support import datasets, rollouts
