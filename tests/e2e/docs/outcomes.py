@@ -90,6 +90,10 @@ def _cleaned(given, shown):
     return True
 
 
+def _compacted(given, shown):
+    return verified(given["DATASET"])["files"] == 1
+
+
 _CHECKS = {
     "record": _recorded,
     "convert": _converted,
@@ -98,6 +102,8 @@ _CHECKS = {
     "inspect": _inspected,
     "verify": _cleaned,
     "clean": _cleaned,
+    "compact": _compacted,
+    **dict.fromkeys(("history", "delete", "restore"), lambda *_: False),
 }
 
 

@@ -121,7 +121,6 @@ def clicks_get_the_inverse_propensity_estimate(scratch):
 def selecting_inputs(scratch):
     inputs.step_log("logs/all.csv")
     answer("convert", "logs", "data/logs")
-    inputs.recording("data/live", "--max-rows-per-file=100", episodes=20)
     inputs.cartpole_policies(new=0.1, medium=1, expert=30)
     scratch.rewrites.append(("--episodes 500", "--episodes 20"))  # An expert's episodes are long.
 
@@ -146,12 +145,6 @@ def the_mixture_has_both_recordings(scratch):
 @after("docs/selecting.md", "--by kind")
 def the_mixture_shows_both_kinds(scratch):
     assert figures("medium", scratch.out) == figures("expert", scratch.out) == [20]
-
-
-@after("docs/selecting.md", "data/merged")
-def small_files_are_merged(scratch):
-    assert verified("data/merged")["files"] == 1 < verified("data/live")["files"]
-    assert column("data/merged", "obs") == column("data/live", "obs")
 
 
 @before("docs/exporting.md")

@@ -16,6 +16,7 @@ from tests.e2e.docs import inputs
 from tests.e2e.docs.expectations import after, before
 from tests.e2e.docs.outcomes import answer, discounted_return, verified
 from tests.support.cli import data_files, stored_rows
+from tests.support.upkeep import as_steps, episode, our_steps, write_log
 
 
 @before("docs/api.md")
@@ -58,6 +59,49 @@ def both_engines_see_the_selection(scratch):
     assert scratch.value["rewards"].sum() == sum(scratch.returns.values())
 
 
+HOURS = [episode("a", 2, "alice"), episode("b", 3, "bob"), episode("c", 4, "alice")]
+
+
+@before("docs/maintenance.md")
+def three_hours_of_logs(scratch):
+    scratch.names.update(rb=rb)
+    for hour, steps in enumerate(HOURS):
+        write_log(Path(f"logs/{hour}.csv"), steps)
+        answer("convert", "logs", "data/logs")
+
+
+@after("docs/maintenance.md", "rollbeam delete")
+def only_bob_is_left(scratch):
+    assert our_steps("data/logs") == HOURS[1]
+
+
+@after("docs/maintenance.md", "rollbeam history")
+def five_versions_are_listed(scratch):
+    assert [line.split()[4] for line in scratch.out.splitlines()[1:]] == ["2", "5", "9", "9", "3"]
+
+
+@after("docs/maintenance.md", "version=2")
+@after("docs/maintenance.md", "rollbeam restore")
+def it_has_the_first_two_hours(scratch):
+    dataset = rb.open_dataset("data/logs") if "restore" in scratch.text else scratch.names["earlier"]
+    assert as_steps(dataset.to_arrow().read_all()) == HOURS[0] + HOURS[1]
+
+
+@before("docs/editing.md")
+def a_robots_episode(scratch):
+    images = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
+    steps = {"actions": [0, 1], "rewards": [10, 20], "terminated": True}
+    rb.write(rb.Episodes.from_arrays(obs={"top": images, "wrist": images}, **steps), "data/robot")
+    scratch.names.update(rb=rb, images=images)
+
+
+@after("docs/editing.md", "transform=edit")
+def the_copy_is_edited(scratch):
+    (edited,) = rb.open_dataset("data/small").episodes()
+    assert edited.rewards.tolist() == [1, 2] and list(edited.obs) == ["top"]
+    assert np.array_equal(edited.new_obs["top"], scratch.names["images"][1:, ::2, ::2])
+
+
 @before("docs/live-recording.md")
 def live_names(scratch):
     scratch.names.update(rb=rb, gym=gym)
@@ -82,11 +126,12 @@ def those_are_a_datasets_folders(scratch):
     with open("logs/day1.csv", "a") as log:
         log.write("40,0,[0],damaged\n")
     answer("convert", "logs", "data/logs", "--on-error=skip")
+    answer("delete", "data/logs", "--where=eps_id = '3'", "--yes")
     verified("data/logs")
     assert set(re.findall(r"DATASET/(\w+)/", scratch.text)) == {p.name for p in Path("data/logs").iterdir()}
 
 
 @after("docs/dataset-format.md", "frombuffer")
 def the_cell_is_the_first_frame(scratch):
-    (episode,) = rb.open_dataset("data/images").episodes()
-    assert np.array_equal(scratch.value, episode.obs[0])
+    (first,) = rb.open_dataset("data/images").episodes()
+    assert np.array_equal(scratch.value, first.obs[0])
