@@ -42,7 +42,7 @@ NOT_CALLED = (rb.Episodes, rb.RollbeamError, formats.DataError, formats.Format, 
 INTERNAL = ("self", "detail")
 NOT_FOR_USERS = ("docs/architecture.md", "docs/benchmarks.md", "docs/evaluation-checks.md", "docs/scale.md")
 # Their keys are the user's own names.
-OPEN_OBJECTS = ("columns", "env_kwargs", "tags", "origin")
+OPEN_OBJECTS = ("columns", "env_kwargs", "tags")
 
 
 def parameters(name, function):
