@@ -1,5 +1,6 @@
 """The phases that turn sources into work items, which every job that reads episodes begins with."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.io.dataset.index import EpisodeIndex
+from rollbeam.io.dataset.log import VersionRemoved
 from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.sources.contract import History, Notes
 from rollbeam.io.sources.planning import (
@@ -46,6 +48,17 @@ class ReadState(State):
     def begin_planning(self) -> None:
         self.notes = Notes()
 
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """A writer plans again if `clean` removes the version that it was planning from."""
+        try:
+            yield
+        except VersionRemoved:
+            if self.index is None:
+                raise
+            self.index.log.refresh()
+            self.outdated, self.work = True, []
+
 
 def reading_phases(reader: SourceReader) -> list[Phase[Any]]:
     """After these phases, `ReadState.work` has what there is to read."""
@@ -75,7 +88,8 @@ class SurveyPhase(Phase[ReadState]):
 
     def finish(self, state: ReadState, receipts: list[Found]) -> None:
         state.sizes = {entry.location.url: entry.size for found in receipts for entry in found.part.files}
-        state.work = self.reader.plan(receipts, state.held, state.notes, state.index)
+        with state.planning():
+            state.work = self.reader.plan(receipts, state.held, state.notes, state.index)
 
 
 @dataclass(frozen=True)
@@ -103,9 +117,9 @@ class Select(Phase[ReadState]):
 
     def finish(self, state: ReadState, receipts: list[PartialEpisodes]) -> None:
         if receipts:
-            state.work = choose(
-                receipts, self.reader, History(state.held.schema, index=state.index), state.notes
-            )
+            with state.planning():
+                history = History(state.held.schema, index=state.index)
+                state.work = choose(receipts, self.reader, history, state.notes)
 
 
 def work_digest(work: Sequence[Work]) -> str:

@@ -35,6 +35,10 @@ _logger = logging.getLogger(__name__)
 Version: TypeAlias = int | str | datetime.datetime | None
 
 
+class VersionRemoved(StorageError):
+    """A file that was read through an old view of the log has been cleaned away."""
+
+
 class Expired(NamedTuple):
     """What `clean` leaves in the place of an old commit: the number of a later one with the whole state.
 
@@ -270,7 +274,7 @@ def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Locatio
         with contextlib.suppress(FileNotFoundError):
             return place.open(moves_to=(published, retired)), place
     if file.staged in CommitLog(root).state.retired:
-        raise StorageError(
+        raise VersionRemoved(
             "this file belongs to a version that `rollbeam clean` has removed",
             f"Open the dataset again, and give clean a longer {option('keep_versions')}.",
             place=published,

@@ -13,6 +13,7 @@ import rollbeam as rb
 from rollbeam.errors import StorageError, UsageError
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.transaction import Committer
+from rollbeam.io.sources.planning import SourceReader
 from rollbeam.io.storage.location import Location
 from tests.support.cli import data_files, environment, stored_rows
 from tests.support.datasets import episodes, stage
@@ -132,6 +133,20 @@ def test_a_writer_that_slept_through_it_all_commits_after_it_and_only_once(tmp_p
     Committer(asleep, {}).commit_all([receipt, late])
     assert stored_rows(tmp_path)["eps_id"].to_pylist() == ["a0"] * 2 + ["b0"] * 3 + ["z0"] * 2
     assert rb.history(tmp_path)["version"] == 4
+
+
+def test_a_conversion_plans_again_if_its_version_is_removed_meanwhile(data, tmp_path, monkeypatch):
+    steps, plan = episode("d", 4, "dee"), SourceReader.plan
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(SourceReader, "plan", plan)
+        rb.compact(data), rb.clean(data, keep_versions=0)
+        return plan(*arguments)
+
+    write_log(tmp_path / "logs/3.csv", steps[:2]), rb.convert(tmp_path / "logs", data)
+    write_log(tmp_path / "logs/4.csv", steps[2:])
+    monkeypatch.setattr(SourceReader, "plan", overtaken)
+    assert rb.convert(tmp_path / "logs", data)["steps"] == 2 and our_steps(data)[-4:] == steps
 
 
 def test_a_retired_file_that_was_copied_back_is_named_and_cleaned_away(data):
