@@ -39,6 +39,8 @@ class Stager:
         export: The export that the rows are for. What it cannot hold is refused at once, not at the end.
         find_breaks: Count the steps whose `new_obs` differs from the following `obs`.
         overlap: Encode on a thread, which pays only if `produce` has real work to do meanwhile.
+        open_log: By default it only reads. A job checks its destination before any worker starts, and a
+            worker that is killed while checking would leave its probe beside the dataset.
     """
 
     root: Location
@@ -48,11 +50,12 @@ class Stager:
     export: ExportOptions | None = None
     find_breaks: bool = False
     overlap: bool = False
+    open_log: Callable[[Location], CommitLog] = CommitLog
     _writer: StagingWriter | None = field(default=None, init=False)
 
     def process(self, item: Any) -> None:
         if self._writer is None:
-            schema = open_destination(self.root).state.schema
+            schema = self.open_log(self.root).state.schema
             self._writer = StagingWriter(
                 self.root, self.options, schema, find_breaks=self.find_breaks, overlap=self.overlap
             )
@@ -84,7 +87,7 @@ class Append:
     command: str
 
     def worker(self, monitor: Monitor) -> Stager:
-        return Stager(self.root, self.options, monitor)
+        return Stager(self.root, self.options, monitor, open_log=open_destination)
 
     def commit(
         self, receipts: Sequence[Receipt], run: str | None = None, log: CommitLog | None = None
