@@ -36,9 +36,9 @@ _KEYS = {
     "{": "json_keys(cell)",
     "[": "CASE WHEN json_array_length(cell) <= 64 THEN range(json_array_length(cell)::INT)::VARCHAR[] END",
 }
-_NOT_FINITE = pa.array(['"NaN"', '"Infinity"', '"-Infinity"', '"nan"', '"inf"', '"-inf"'])
-_YES = pa.array(["true", "t", "yes", "y", "wahr", "vrai", "verdadero"])
-_NO = pa.array(["false", "f", "no", "n", "falsch", "faux", "falso"])
+_NOT_FINITE = ['"NaN"', '"Infinity"', '"-Infinity"', '"nan"', '"inf"', '"-inf"']
+_YES = ["true", "t", "yes", "y", "wahr", "vrai", "verdadero"]
+_NO = ["false", "f", "no", "n", "falsch", "faux", "falso"]
 
 
 def connect(**settings: str) -> Any:
@@ -120,7 +120,8 @@ def _unquoted(values: pa.Array) -> tuple[pa.Array, bool]:
         content = query("SELECT CASE WHEN cell LIKE '\"%' THEN cell ->> '$' END FROM cells", values)
     else:
         content = pc.ascii_trim(values, '"')
-    return pc.if_else(quoted, content, values), quoted.true_count > pc.is_in(values, _NOT_FINITE).true_count
+    not_finite = pc.is_in(values, pa.array(_NOT_FINITE))
+    return pc.if_else(quoted, content, values), quoted.true_count > not_finite.true_count
 
 
 def as_json(column: pa.Array) -> pa.Array:
@@ -221,7 +222,9 @@ def read_scalars(column: pa.Array, dtype: str, decimal: str | None) -> tuple[Arr
 def read_flags(column: pa.Array, decimal: str | None) -> tuple[Array, Array, Array]:
     if column.type == pa.string():
         words = pc.utf8_lower(pc.utf8_trim_whitespace(column))
-        column = pc.if_else(pc.is_in(words, _YES), "1", pc.if_else(pc.is_in(words, _NO), "0", words))
+        column = pc.if_else(
+            pc.is_in(words, pa.array(_YES)), "1", pc.if_else(pc.is_in(words, pa.array(_NO)), "0", words)
+        )
     values, known, misfits = read_scalars(column, "float64", decimal)
     known &= ~np.isnan(values)
     return values == 1, known, misfits | (known & (values != 0) & (values != 1))

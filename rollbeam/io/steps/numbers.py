@@ -14,10 +14,10 @@ from rollbeam.episodes.nests import Array
 from rollbeam.io import limits
 from rollbeam.io.sources.contract import is_number
 
-NO_TEXT = pa.scalar(None, pa.string())
+NO_TEXT = pa.nulls(1, pa.string())[0]  # Making it from None would import pandas in every command.
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 EMPTY, OTHER = -1, -2
-_ABSENT = pa.array(["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"])
+_ABSENT = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)"
 _GROUPED = r"^[-+]?[1-9]\d{{0,2}}(?:[{0} '\x{{a0}}\x{{202f}}]\d{{3}})+(?:[{1}]\d*)?$"
 _CALL = r"(?:np\.|numpy\.|torch\.)?(?:array|tensor|float\d*|u?int\d*|bool_?)\("
@@ -70,7 +70,7 @@ def only(text: pa.Array, rows: Array) -> pa.Array:
 
 
 def is_absent(text: pa.Array) -> Array:
-    return mask_of(pc.or_(text.is_null(), pc.is_in(pc.ascii_lower(text), _ABSENT)))
+    return mask_of(pc.or_(text.is_null(), pc.is_in(pc.ascii_lower(text), pa.array(_ABSENT))))
 
 
 def try_cast(column: pa.Array, kind: pa.DataType) -> pa.Array | None:
