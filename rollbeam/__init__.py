@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rollbeam.pipelines.versions import delete, history, restore
     from rollbeam.pipelines.write import write
     from rollbeam.recording.rllib import rllib_recorder
+    from rollbeam.recording.sb3 import sb3_recorder
     from rollbeam.recording.wrappers import RecordEpisodes, RecordVectorEpisodes
     from rollbeam.transforms.assemble import AssembleEpisodes
     from rollbeam.transforms.evaluate import Evaluate
@@ -55,6 +56,7 @@ __all__ = [
     "record",
     "restore",
     "rllib_recorder",
+    "sb3_recorder",
     "to_transitions",
     "train",
     "verify",
@@ -77,6 +79,7 @@ _MODULES = {
     "encode_step": "io.steps.events.wire",
     "open_dataset": "io.dataset.loading",
     "rllib_recorder": "recording.rllib",
+    "sb3_recorder": "recording.sb3",
     "to_transitions": "episodes.transitions",
     "record": "pipelines.record",
     "convert": "pipelines.convert",

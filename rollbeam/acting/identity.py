@@ -17,11 +17,8 @@ from typing import Any
 
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import UsageError, describe
+from rollbeam.io.storage.secrets import HIDDEN, names_a_secret
 
-MASK = "***"
-_SECRET = re.compile(
-    r"secret|passw|passphrase|credential|(token|apikey|accesskey|(^|[_.-])(key|auth))$", re.I
-)
 
 
 def is_reference(text: str) -> bool:
@@ -179,23 +176,16 @@ def _fingerprint(value: Any) -> str:
     return (value.fingerprint if isinstance(value, Identified) else object_digest(value)).hex()
 
 
-def masked(value: Any) -> Any:
-    """`value` with whatever lies under a key that looks like a secret replaced, at any depth."""
-    if isinstance(value, Mapping):
-        return {key: MASK if _SECRET.search(str(key)) else masked(member) for key, member in value.items()}
-    return type(value)(map(masked, value)) if type(value) in (list, tuple) else value
-
-
 def without_secrets(text: str, kwargs: Mapping[str, Any]) -> str:
     for secret in _secrets(kwargs, False):
-        text = text.replace(secret, MASK)
+        text = text.replace(secret, HIDDEN)
     return text
 
 
 def _secrets(value: Any, secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for key, member in value.items():
-            yield from _secrets(member, secret or bool(_SECRET.search(str(key))))
+            yield from _secrets(member, secret or names_a_secret(key))
     elif isinstance(value, list | tuple):
         for member in value:
             yield from _secrets(member, secret)

@@ -22,7 +22,7 @@ from rollbeam.acting.env_loop import (
     share,
 )
 from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource, env_source
-from rollbeam.acting.identity import digest, masked, name_of, without_secrets
+from rollbeam.acting.identity import digest, name_of, without_secrets
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes
 from rollbeam.episodes.infos import to_json_value
@@ -30,6 +30,7 @@ from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.episodes.step_buffer import StepBuffer
 from rollbeam.errors import RollbeamError, UsageError, as_dict, describe, option
+from rollbeam.io.dataset.origins import kept_kwargs
 
 MAX_SLOTS = 65_536
 # The first seed and the number of seeds each stay below this, so every seed fits an int32.
@@ -141,7 +142,7 @@ class RolloutPlan:
         return {
             "key": self.key,
             "env": name_of(self.env.source),
-            "env_kwargs": to_json_value(masked(self.options.env_kwargs)),
+            "env_kwargs": kept_kwargs(name_of(self.env.source), to_json_value(self.options.env_kwargs)),
             "policy": self.options.policy.name,
             "policy_hash": self.policy_hash,
             "deterministic": self.options.deterministic,

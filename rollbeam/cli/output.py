@@ -16,7 +16,16 @@ def show(result: Mapping[str, Any], as_json: bool, text: Callable[[Any], str]) -
         text = operator.itemgetter("message")
     for warning in result.get("warnings", ()):
         tell("Warning", warning)
-    print(json.dumps(result, allow_nan=False) if as_json else printable(text(result)))
+    print(json.dumps(result, allow_nan=False) if as_json else text(_escaped(result)))
+
+
+def _escaped(value: Any) -> Any:
+    """JSON whose text cannot forge lines."""
+    if isinstance(value, Mapping):
+        return {_escaped(key): _escaped(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_escaped, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource
-from rollbeam.acting.identity import digest, masked, name_of
+from rollbeam.acting.identity import digest, name_of
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.errors import UsageError, option, require
@@ -25,6 +25,7 @@ from rollbeam.learning.checkpoints import Checkpoint, RunState
 from rollbeam.learning.features import Features
 from rollbeam.learning.metrics import METRICS_FILE
 from rollbeam.learning.settings import Settings
+from rollbeam.io.dataset.origins import kept_kwargs
 
 MAX_ACTORS, MAX_SLOTS = 256, 4096
 _SLOTS, _IMAGE_SLOTS = 16, 8
@@ -121,7 +122,7 @@ def plan_training(options: TrainOptions) -> TrainPlan:
     has_images = bool(Features(env.spec.observation).images)
     run = RunState(
         env=name_of(env.source),
-        env_kwargs=_as_json(to_json_value(masked(options.env_kwargs))),
+        env_kwargs=kept_kwargs(name_of(env.source), _as_json(to_json_value(options.env_kwargs))),
         spec=_as_json(env.spec.to_json()),
         seed=secrets.randbelow(2**31) if options.seed is None else options.seed,
         settings=_IMAGE_SETTINGS if has_images else {},
@@ -174,9 +175,9 @@ def _starting_point(options: TrainOptions, run: RunState) -> Checkpoint | None:
                 f"Give a new {option('checkpoints')} folder.",
                 place=options.folder,
             )
-    if own and (own.run.env, own.run.env_kwargs) != (run.env, run.env_kwargs):
+    if own and (own.run.env, kwargs := kept_kwargs(own.run.env, own.run.env_kwargs)) != (run.env, run.env_kwargs):
         raise UsageError(
-            f"it holds a run on {own.run.env} with the arguments {own.run.env_kwargs}",
+            f"it holds a run on {own.run.env} with the arguments {kwargs}",
             f"Give a new {option('checkpoints')} folder, and {option('resume')} to start from those weights.",
             place=options.folder,
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from rollbeam.acting.environments import EnvMaker
-from rollbeam.acting.identity import masked
+from rollbeam.io.storage.secrets import masked
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.acting.rollout import RolloutOptions
 from rollbeam.episodes.schema import Spec
@@ -93,7 +93,7 @@ def refuse_secrets(job: Any) -> None:
     for rollout in _found(job, RolloutOptions):
         for name, given in rollout.env_kwargs.items():
             text = json.dumps(given, default=repr)
-            if '"' in text and masked({name: given}) != {name: given}:
+            if '"' in text and (masked({name: given}) != {name: given} or without_secrets(text) != text):
                 raise UsageError(
                     f"the environment's argument {name!r} looks like a secret, which would be stored with "
                     "the job",

@@ -20,7 +20,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.schema import RowSchema
@@ -36,6 +36,8 @@ from rollbeam.recording.spool import NO_FORK, Segment, Spool, deliver
 
 # A terminated process must die even if the store hangs. What is then in its spool is published later.
 _TERMINATION_SECONDS = 30.0
+# A handler of the user's may have its own work to do before the process is killed.
+_SECONDS_BEFORE_THEIR_HANDLER = 5.0
 _hooked = False
 # Rows that wait in memory: enough to ride out the compression of one long episode of images.
 BUFFER_BYTES = 32 << 20
@@ -46,7 +48,7 @@ _POLL_SECONDS = 0.001
 
 
 class Closable(Protocol):
-    def flush(self) -> None: ...
+    def flush(self, deadline: float | None = None) -> None: ...
     def begin_closing(self) -> None: ...
     def close(self, deadline: float | None = None) -> None: ...
     def disown(self) -> None: ...
@@ -64,16 +66,24 @@ def watch(writer: Closable) -> None:
         with contextlib.suppress(RuntimeError):  # Already shutting down, so atexit is what is left.
             threading._register_atexit(_on_main_thread_end)  # type: ignore[attr-defined]
         _hooked = True
-    if (
-        multiprocessing.parent_process() is not None
-        and threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-    ):
-        signal.signal(signal.SIGTERM, _on_termination)
+    before = signal.getsignal(signal.SIGTERM)
+    if _on_main_thread() and before not in (None, signal.SIG_IGN) and not isinstance(before, _Termination):
+        signal.signal(signal.SIGTERM, _Termination(before))
 
 
 def forget(writer: Closable) -> None:
     _open.discard(writer)
+    _restore_handler()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _restore_handler() -> None:
+    """A handler in Python cannot end a process that is stuck in C code, so ours stays only while needed."""
+    if not _open and _on_main_thread() and isinstance(ours := signal.getsignal(signal.SIGTERM), _Termination):
+        signal.signal(signal.SIGTERM, ours.before)
 
 
 def _each(action: Callable[[Closable], None]) -> None:
@@ -113,13 +123,26 @@ def _close_after_others() -> None:
     _close_all()
 
 
-def _on_termination(number: int, _frame: object) -> None:
-    try:
-        _close_all(time.monotonic() + _TERMINATION_SECONDS)
-    finally:
-        if signal.getsignal(number) is _on_termination:  # Otherwise a later handler called us, and decides.
+@dataclass(frozen=True, eq=False)
+class _Termination:
+    """The handler of SIGTERM. It commits the tails, and then does what the handler `before` it would."""
+
+    before: Any
+
+    def __call__(self, number: int, frame: object) -> None:
+        # A later handler that calls us decides for itself whether the process ends.
+        if callable(self.before) or signal.getsignal(number) is not self:
+            deadline = time.monotonic() + _SECONDS_BEFORE_THEIR_HANDLER
+            _each(lambda writer: writer.flush(deadline))
+            if callable(self.before):
+                self.before(number, frame)
+            return
+        try:
+            _close_all(time.monotonic() + _TERMINATION_SECONDS)
+        finally:
             signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
+            signal.raise_signal(number)
+            os._exit(128 + number)  # A container's first process is not ended by the default action.
 
 
 def _disown_inherited() -> None:
@@ -128,6 +151,7 @@ def _disown_inherited() -> None:
         writer.disown()
         # Never freed: pyarrow's destructor would write a footer into the file that the parent is writing.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(writer))
+    _restore_handler()
 
 
 atexit.register(_close_all)  # Early, so that the handlers of those who import us can still write.
@@ -184,7 +208,7 @@ class Background:
         self.schema = schema
         """The dataset's columns, and those admitted since."""
         self._settings = settings
-        self._spool = Spool(settings.spool_home, settings.root, self.id)
+        self._spool = Spool.new(settings.spool_home, settings.root, self.id)
         self._writer: StagingWriter | None = None
         self._batches: collections.deque[Episodes] = collections.deque()
         self._requests: queue.SimpleQueue[_Flush | None] = queue.SimpleQueue()
@@ -224,11 +248,11 @@ class Background:
             self.alert = True
             self._refuse()
 
-    def flush(self) -> None:
+    def flush(self, deadline: float | None = None) -> None:
         if self._started and not self._closed:
             request = _Flush()
             self._requests.put(request)
-            self._wait(lambda: self._failed or self._finished or self._delivered >= request.segments)
+            self._wait(lambda: self._failed or self._finished or self._delivered >= request.segments, deadline)
         if self._failed:
             self._refuse()
 
@@ -278,15 +302,15 @@ class Background:
     def _stop(self, deadline: float | None = None) -> None:
         self.begin_closing()
         if self._started:
-            self._wait(lambda: self._finished or (deadline is not None and time.monotonic() > deadline))
+            self._wait(lambda: self._finished, deadline)
             if not self._finished:
                 raise StorageError("the store did not answer in time", self._kept, place=self._settings.root)
         forget(self)
 
     @staticmethod
-    def _wait(ready: Callable[[], bool]) -> None:
+    def _wait(ready: Callable[[], bool], deadline: float | None = None) -> None:
         pause = _POLL_SECONDS
-        while not ready():
+        while not ready() and (deadline is None or time.monotonic() < deadline):
             time.sleep(pause)
             pause = min(1.2 * pause, 20 * _POLL_SECONDS)
 

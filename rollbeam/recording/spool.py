@@ -5,13 +5,17 @@ import fcntl
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
+import socket
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -27,11 +31,13 @@ from rollbeam.io.storage.location import Location, PathLike
 
 _REMEDY = "Free space there, or choose another folder with spool= or ROLLBEAM_SPOOL."
 NO_FORK = threading.RLock()
+"""Held during work that a fork must not copy half done."""
 _held_locks: set[int] = set()
 # Each further upload means that `clean` took the last one within moments, which more tries will not cure.
 _UPLOADS = 3
+# A lock may not reach other hosts. So their spools are published once quiet, and removed only much later.
+_QUIET_SECONDS, _ABANDONED_SECONDS = 600, 7 * 86_400
 _logger = logging.getLogger(__name__)
-"""Held during work that a fork must not copy half done."""
 
 
 def _drop_inherited_locks() -> None:
@@ -92,10 +98,24 @@ class Spool:
     """One writer's segments for one destination. Whoever holds its lock owns it; a kill frees the lock."""
 
     def __init__(self, home: str, root: Location, writer: str) -> None:
+        """`writer` is an id, with the names of its host after dots."""
         self.folder = Location(os.path.join(home, f"{_key(root)}-{writer}"))
+        writer, *self._host = writer.split(".")
         self._writer, self._lock_path = writer, f"{self.folder}.lock"
         self._lock: int | None = None
         self._saved = 0
+
+    @classmethod
+    def new(cls, home: str, root: Location, writer: str) -> "Spool":
+        return cls(home, root, ".".join([writer, *_this_host()]))
+
+    @property
+    def quiet_seconds(self) -> float:
+        """How long ago it last changed, if it is another host's. One of ours counts as old."""
+        if not self._host or set(self._host) & set(_this_host()):
+            return math.inf
+        entries = [*self.folder.files(), *Location(self._lock_path).files()]
+        return time.time() - max((entry.modified for entry in entries), default=time.time())
 
     @classmethod
     def all_for(cls, home: str, root: Location) -> list["Spool"]:
@@ -165,6 +185,13 @@ class Spool:
             raise StorageError(f"cannot {action} ({describe(error)})", _REMEDY, place=self.folder) from error
 
 
+def _this_host() -> tuple[str, ...]:
+    """Digests of its name, which outlasts a restart, and of its running kernel, which containers share."""
+    names, boot = [socket.gethostname()], Path("/proc/sys/kernel/random/boot_id")
+    names += [boot.read_text()] if boot.exists() else []
+    return tuple(hashlib.sha256(name.encode()).hexdigest()[:12] for name in names)
+
+
 def _key(root: Location) -> str:
     scheme, _, rest = root.url.partition("://")
     aliases = {"gcs": "gs", "s3a": "s3", "az": "abfs"}
@@ -191,6 +218,13 @@ def _load(saved: Location) -> Segment:
 
 def deliver(log: CommitLog, segments: Sequence[Segment]) -> int:
     """Commit those of one writer's segments that the log lacks, and remove all. Returns the rows added."""
+    rows = _commit(log, segments)
+    for segment in segments:
+        segment.remove()
+    return rows
+
+
+def _commit(log: CommitLog, segments: Sequence[Segment]) -> int:
     log.refresh()
     rows = sum(segment.rows for segment in _uncommitted(log, segments))
     if not rows:
@@ -210,8 +244,6 @@ def deliver(log: CommitLog, segments: Sequence[Segment]) -> int:
             merged.merge(replace(segment.receipt, files=files))
         for warning in Committer(log, waiting[0].origin).commit([merged]).warnings:
             _logger.warning("%s: %s", log.root, warning)
-    for segment in segments:
-        segment.remove()
     return rows
 
 
@@ -244,7 +276,7 @@ def _upload(segment: Segment, file: FileRecord, root: Location) -> FileRecord:
 
 
 def publish_abandoned(root: Location, spool: PathLike | None = None) -> int:
-    """Commit what dead or failed recorders on this machine left for `root`. Returns the rows added.
+    """Commit what dead or failed recorders left in the spool folder for `root`. Returns the rows added.
 
     A spool that cannot be published is kept, with a warning.
     """
@@ -252,10 +284,13 @@ def publish_abandoned(root: Location, spool: PathLike | None = None) -> int:
     for abandoned in Spool.all_for(spool_home(spool), root):
         try:
             try:
-                if abandoned.claim() and (segments := list(abandoned.segments())):
+                quiet = abandoned.quiet_seconds
+                takes_over = quiet > _ABANDONED_SECONDS
+                may_publish = abandoned.claim() if takes_over else quiet > _QUIET_SECONDS
+                if may_publish and (segments := list(abandoned.segments())):
                     for segment in segments:
                         _check_intact(segment)
-                    rows += deliver(CommitLog(root), segments)
+                    rows += (deliver if takes_over else _commit)(CommitLog(root), segments)
             finally:
                 abandoned.release()
         except (RollbeamError, OSError) as error:

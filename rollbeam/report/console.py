@@ -12,11 +12,12 @@ from rollbeam.errors import RollbeamError, UsageError, option
 
 # The command line prints a result's warnings itself, and turns this logger off.
 result_logger = logging.getLogger("rollbeam.results")
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+# With those that end a line or turn the direction of writing.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Text with its control characters escaped, since names from data must not drive the terminal."""
+    """Text as one line with its control characters escaped, since data must not drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

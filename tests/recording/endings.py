@@ -137,5 +137,32 @@ def keep_the_users_handler(path):
     assert process.exitcode == 7
 
 
+def terminate(path):
+    play(rb.RecordEpisodes(Counter(), path), 30)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(60)
+
+
+def terminate_with_a_handler_that_ends_at_once(path):
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    terminate(path)
+
+
+def terminate_with_handlers_that_go_on(path):
+    called = []
+    signal.signal(signal.SIGTERM, lambda *_: called.append("earlier"))
+    play(env := rb.RecordEpisodes(Counter(), path), 10)
+    ours = signal.signal(signal.SIGTERM, lambda *given: (ours(*given), called.append("later")))
+    signal.raise_signal(signal.SIGTERM)
+    assert called == ["earlier", "later"] and env.stats.rows_written == 10
+    play(env, 20, reset=False)
+
+
+def restore_the_handler(path):
+    with rb.RecordEpisodes(Counter(), path) as env:
+        play(env, 30)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](sys.argv[2])

@@ -2,11 +2,14 @@
 
 import io
 import json
+import math
+import operator
 import pickle
 import zipfile
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from rollbeam.acting.identity import object_digest
@@ -19,7 +22,7 @@ from rollbeam.acting.policies.torch_modules import (
     weights_digest,
 )
 from rollbeam.acting.policies.trained import Trained, check_actions, check_observations, require_library
-from rollbeam.episodes.nests import Nest, map_nest
+from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import describe
 
@@ -64,7 +67,7 @@ def load_sb3(data: bytes, statistics: bytes | None, observations: Space, actions
     check_observations(policy.observation_space, observations, transposes_images=True)
     check_actions(policy.action_space, actions)
     normalizer = None if statistics is None else _normalizer(statistics, policy)
-    outputs, route = _reader(policy)
+    outputs, route = output_reader(policy)
 
     def function(obs: Nest) -> Any:
         with inference():
@@ -114,7 +117,7 @@ def _unsupported(kind: type) -> PolicyFailure:
     )
 
 
-def _reader(policy: Any) -> tuple[Any, Route | None]:
+def output_reader(policy: Any) -> tuple[Any, Route | None]:
     """A function from observation tensors to named outputs, and the route of continuous actions."""
     from stable_baselines3.common.policies import ActorCriticPolicy
     from stable_baselines3.dqn.policies import DQNPolicy
@@ -160,7 +163,7 @@ def _normalizer(statistics: bytes, policy: Any) -> Any:
         raise PolicyFailure(f"its statistics file holds a {type(normalizer).__name__}", remedy)
     theirs, ours = (_shapes(each.observation_space) for each in (normalizer, policy))
     # Images are transposed either before or after they are normalised.
-    if map_nest(sorted, theirs) != map_nest(sorted, ours):
+    if map_nest(sorted, theirs) != map_nest(sorted, ours) and not _frames(ours, theirs):
         raise PolicyFailure(f"its statistics are for observations of shape {theirs}, not {ours}", remedy)
     return normalizer
 
@@ -172,9 +175,31 @@ def _shapes(space: Any) -> Nest:
 
 
 def _tensors(obs: Nest, policy: Any, normalizer: Any) -> Any:
-    if normalizer is not None:
-        obs = normalizer.normalize_obs(map_nest(_oriented, obs, _shapes(normalizer.observation_space)))
-    return policy.obs_to_tensor(obs)[0]
+    return policy.obs_to_tensor(obs if normalizer is None else _normalized(obs, normalizer))[0]
+
+
+def _frames(stacked: Nest, single: Nest) -> int:
+    """How many frames of the shapes `single` make those of `stacked`, or 0 if that is no stack of them."""
+    if isinstance(stacked, dict) != isinstance(single, dict) or (
+        isinstance(stacked, dict) and stacked.keys() != single.keys()
+    ):
+        return 0
+    counts = set(leaves(map_nest(lambda many, one: math.prod(many) / math.prod(one), stacked, single)))
+    return int(count) if (count := counts.pop()) > 1 and count.is_integer() and not counts else 0
+
+
+def _normalized(obs: Nest, normalizer: Any) -> Nest:
+    shapes = _shapes(normalizer.observation_space)
+    if not (count := _frames(map_nest(lambda values: list(values.shape[1:]), obs), shapes)):
+        return normalizer.normalize_obs(map_nest(_oriented, obs, shapes))
+
+    def axis_of(values: Array, shape: list[int]) -> int:
+        return 1 if values.shape[1] != shape[0] else -1
+
+    axes = map_nest(axis_of, obs, shapes)
+    split = map_nest(lambda values, axis: np.split(values, count, axis), obs, axes)
+    frames = [normalizer.normalize_obs(map_nest(operator.itemgetter(n), split)) for n in range(count)]
+    return map_nest(lambda axis, *parts: np.concatenate(parts, axis), axes, *frames)
 
 
 def _oriented(values: Any, shape: list[int]) -> Any:

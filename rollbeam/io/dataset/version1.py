@@ -6,6 +6,8 @@ tell into a file of notes.
 
 from typing import Any
 
+from rollbeam.io.dataset.origins import without_secrets
+
 Json = dict[str, Any]
 _ENDED = -1
 
@@ -19,6 +21,7 @@ def upgraded(commit: Json) -> Json:
         "last_rows": dict(commit.get("last_rows", {})),
     }
     added: Json = {
+        "origin": without_secrets(commit["origin"]),
         "open": 0,
         "unfinished": 0,
         "notes": None,

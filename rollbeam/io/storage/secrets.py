@@ -1,4 +1,4 @@
-"""Keeping credentials out of the text that the clouds' clients produce."""
+"""Recognising credentials, and keeping them out of stored arguments and of the clients' messages."""
 
 import functools
 import logging
@@ -13,6 +13,10 @@ HIDDEN = "***"
 # Anything shorter is no credential, and hiding it would garble ordinary words.
 _SHORTEST = 4
 _SECRET_NAME = re.compile(r"key|secret|token|password|credential|authorization|username", re.IGNORECASE)
+# Narrower, for a user's own arguments: `max_tokens` is no secret.
+_SECRET_ARGUMENT = re.compile(
+    r"secret|passw|passphrase|credential|(token|apikey|accesskey|(^|[_.-])(key|auth))$", re.IGNORECASE
+)
 _VARIABLES = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_SAS_TOKEN"),
@@ -53,6 +57,17 @@ def without_secrets(text: str) -> str:
     for shape in _SHAPES:
         text = shape.sub(lambda match: match[0].removesuffix(match[1]) + HIDDEN, text)
     return text
+
+
+def names_a_secret(argument: object) -> bool:
+    return _SECRET_ARGUMENT.search(str(argument)) is not None
+
+
+def masked(value: Any) -> Any:
+    """`value` with whatever lies under a key that names a secret replaced, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: HIDDEN if names_a_secret(key) else masked(member) for key, member in value.items()}
+    return type(value)(map(masked, value)) if type(value) in (list, tuple) else value
 
 
 def _secrets_in(value: Any, is_secret: bool) -> Iterator[str]:

@@ -6,6 +6,7 @@ from tests.e2e.docs.manual import examples
 UNDER_PEERS = {
     "marwil_buffer": ("docs/exporting.md", "class WholeEpisodes"),
     "subprocesses": ("docs/live-recording.md", "SubprocVecEnv"),
+    "sb3_callback": ("docs/live-recording.md", "sb3_recorder"),
     "sac": ("docs/policies.md", "sac.zip"),
     "checkpoint": ("docs/rllib.md", "./checkpoint_"),
     "callback": ("docs/rllib.md", "rllib_recorder"),
