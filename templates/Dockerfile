@@ -8,9 +8,11 @@ WORKDIR /template
 
 # Add learn for torch, and s3 or azure for those stores.
 ARG EXTRAS=formats,onnx,report
+# An index with torch's CPU build, which pip prefers to the plain one and its CUDA libraries.
+ARG TORCH_INDEX=
 COPY pyproject.toml constraints.txt README.md LICENSE source/
 COPY rollbeam source/rollbeam
-RUN pip install --no-cache-dir --constraint source/constraints.txt "./source[gcs,${EXTRAS}]"
+RUN PIP_EXTRA_INDEX_URL="${TORCH_INDEX}" pip install --no-cache-dir --constraint source/constraints.txt "./source[gcs,${EXTRAS}]"
 
 COPY templates/own own
 RUN pip install --no-cache-dir --constraint source/constraints.txt --requirement own/requirements.txt && pip check

@@ -34,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         r"[a-z0-9][a-z0-9._-]*(/[a-z0-9._-]+)+", "HOST/PROJECT/REPOSITORY/rollbeam, with no tag"
     )
     extras = _matching(r"[a-z0-9]+(,[a-z0-9]+)*", "formats,onnx,report")
+    account = _matching(r"[\w.-]+@[\w.-]+", "NAME@PROJECT.iam.gserviceaccount.com")
+    index = _matching(r"https://[\w./-]+", "https://HOST/PATH")
     job_name = _matching(r"[a-z]([-a-z0-9]{0,1022}[a-z0-9])?", "nightly-convert")
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("action", choices=("build", "launch"))
@@ -47,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument("--extras", type=extras, help="Rollbeam's extras besides gcs")
     group.add_argument("--module", type=Path, action="append", default=[], help="your own file or package")
     group.add_argument("--requirements", type=Path, help="a file of further packages")
+    group.add_argument("--build-account", type=account, help="the service account that builds the image")
+    group.add_argument("--torch-index", type=index, help="PyTorch's index of CPU builds, for the learn extra")
     group = parser.add_argument_group("launch")
     group.add_argument("--job-name", type=job_name, help="rollbeam-TEMPLATE by default")
     group.add_argument("--service-account-email")
@@ -75,10 +79,23 @@ def _copy(source: Path, target: Path) -> None:
 def build(given: argparse.Namespace) -> None:
     # A fresh tag, so that a running job's new workers never get other code than its first ones.
     image = f"{given.image}:{given.template}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
-    values = {"TEMPLATE": given.template, "IMAGE": image, "EXTRAS": given.extras}
+    values = {
+        "TEMPLATE": given.template,
+        "IMAGE": image,
+        "EXTRAS": given.extras,
+        "TORCH_INDEX": given.torch_index,
+    }
     arguments = [f"--build-arg={name}={value}" for name, value in values.items() if value]
     step = ["build", "--file=templates/Dockerfile", f"--tag={image}", *arguments, "."]
-    plan = {"steps": [{"name": "gcr.io/cloud-builders/docker", "args": step}], "images": [image]}
+    plan: dict[str, object] = {
+        "steps": [{"name": "gcr.io/cloud-builders/docker", "args": step}],
+        "images": [image],
+    }
+    if given.build_account:  # Cloud Build keeps such a build's log only where it is told to.
+        plan["serviceAccount"] = f"projects/{given.project}/serviceAccounts/{given.build_account}"
+        plan["options"] = {"logging": "CLOUD_LOGGING_ONLY"}
+    if "learn" in (given.extras or "") and not given.torch_index:
+        print("Warning: without --torch-index, the image gets several GB of CUDA libraries.", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="rollbeam-") as folder:
         # Only what the Dockerfile copies is uploaded, and no data or key that lies beside it.
         context, config = Path(folder, "context"), Path(folder, "build.json")
@@ -132,12 +149,18 @@ def _problem(given: argparse.Namespace) -> str | None:
         if given.parameters:
             return "parameters are given at launch. Leave them out here."
         return None if given.image else "build needs --image."
-    if given.image or given.extras or given.module or given.requirements:
-        return "--image, --extras, --module and --requirements belong to build. Leave them out here."
+    for name in ("image", "extras", "module", "requirements", "build_account", "torch_index"):
+        if getattr(given, name):
+            return f"--{name.replace('_', '-')} is among the options that belong to build. Leave it out here."
     listed = json.loads((HERE / given.template / "metadata.json").read_text())["parameters"]
     known, names = [each["name"] for each in listed], [text.partition("=")[0] for text in given.parameters]
     for name, text in zip(names, given.parameters, strict=True):
-        if name == text or name not in (*known, "sdk_container_image", "disk_size_gb"):
+        if name == text or name not in (
+            *known,
+            "sdk_container_image",
+            "disk_size_gb",
+            "ft_launch_timeout_secs",
+        ):
             return (
                 f"{name!r} is not a parameter with a value. Write NAME=VALUE with one of {', '.join(known)}."
             )

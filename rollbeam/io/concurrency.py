@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from rollbeam.io.storage import retry
 
+IS_POSIX = hasattr(os, "register_at_fork")
 T = TypeVar("T")
 Item = TypeVar("Item")
 # At 50 ms a request, this stays below the 1,000 writes a second that a new GCS bucket takes.
@@ -111,7 +112,13 @@ def _renew_gate() -> None:
     _gate, _running = threading.Condition(), 0
 
 
-os.register_at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_renew_gate)
+def at_fork(**handlers: Callable[[], object]) -> None:
+    """As `os.register_at_fork`, which Windows lacks."""
+    if IS_POSIX:
+        os.register_at_fork(**handlers)
+
+
+at_fork(before=_close_gate, after_in_parent=_open_gate, after_in_child=_renew_gate)
 
 
 class _Process(multiprocessing.context.SpawnProcess):

@@ -25,6 +25,7 @@ from typing import Any, Protocol
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
+from rollbeam.io.concurrency import at_fork
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.options import WriteOptions
@@ -155,7 +156,7 @@ def _disown_inherited() -> None:
 
 
 atexit.register(_close_all)  # Early, so that the handlers of those who import us can still write.
-os.register_at_fork(after_in_child=_disown_inherited)
+at_fork(after_in_child=_disown_inherited)
 
 
 @dataclass(frozen=True)
@@ -252,7 +253,9 @@ class Background:
         if self._started and not self._closed:
             request = _Flush()
             self._requests.put(request)
-            self._wait(lambda: self._failed or self._finished or self._delivered >= request.segments, deadline)
+            self._wait(
+                lambda: self._failed or self._finished or self._delivered >= request.segments, deadline
+            )
         if self._failed:
             self._refuse()
 

@@ -9,8 +9,8 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
 from rollbeam.io.dataset.data_file import DataFileWriter
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.options import WriteOptions, checked_seconds
-from rollbeam.io.dataset.transaction import open_destination
 from rollbeam.io.dataset.writer import check_tags, tagged
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.recording.background import Background, LiveSettings, RecordingStats

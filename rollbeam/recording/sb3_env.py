@@ -39,9 +39,12 @@ class ObservedVecEnv(VectorEnv[Any, Any, Any]):
         while normalizer is not None and env is not normalizer:
             if isinstance(env, VecFrameStack) and count == 1:
                 count, self._axes = env.stacked_obs.n_stack, _stack_axes(env.stacked_obs)
-            elif not isinstance(env, VecTransposeImage) and env.observation_space != env.venv.observation_space:
+            elif (
+                not isinstance(env, VecTransposeImage) and env.observation_space != env.venv.observation_space
+            ):
                 raise UsageError(
-                    f"{type(env).__name__} changes observations after VecNormalize, so their own values are lost",
+                    f"{type(env).__name__} changes observations after VecNormalize, so their own values are "
+                    "lost",
                     "Put it inside VecNormalize.",
                 )
             env = env.venv
@@ -83,7 +86,10 @@ class ObservedVecEnv(VectorEnv[Any, Any, Any]):
                 told[slot] = {"final_obs": map_nest(operator.itemgetter(0), final), "final_info": told[slot]}
         if earlier and ended.any():
             padding = self._padding(obs)
-            earlier = [map_nest(lambda old, blank: np.where(ended, blank.T, old.T).T, each, padding) for each in earlier]
+            earlier = [
+                map_nest(lambda old, blank: np.where(ended, blank.T, old.T).T, each, padding)
+                for each in earlier
+            ]
         self._frames = [*earlier, obs]
         self._result = self._joined(self._frames), np.array(rewards), ended & ~cut, cut, told
 

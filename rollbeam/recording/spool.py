@@ -1,7 +1,6 @@
 """A live writer's spool: finished files that wait on local disk, and delivering them exactly once."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -20,6 +19,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from rollbeam.errors import DataError, RollbeamError, StorageError, UsageError, describe
+from rollbeam.io.concurrency import IS_POSIX, at_fork
 from rollbeam.io.dataset.data_file import check_version
 from rollbeam.io.dataset.log import STAGING, CommitLog
 from rollbeam.io.dataset.metadata import Commit, FileRecord, Json, new_commit
@@ -28,6 +28,9 @@ from rollbeam.io.dataset.stats import EpisodeStats, PieceStats
 from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.storage.location import Location, PathLike
+
+if IS_POSIX:
+    import fcntl
 
 _REMEDY = "Free space there, or choose another folder with spool= or ROLLBEAM_SPOOL."
 NO_FORK = threading.RLock()
@@ -47,9 +50,7 @@ def _drop_inherited_locks() -> None:
     NO_FORK.release()
 
 
-os.register_at_fork(
-    before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=_drop_inherited_locks
-)
+at_fork(before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=_drop_inherited_locks)
 
 
 def spool_home(chosen: PathLike | None) -> str:

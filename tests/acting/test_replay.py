@@ -20,7 +20,7 @@ CASES = [
 @pytest.mark.parametrize(("env", "kwargs"), CASES, ids=str)
 def test_recorded_actions_reproduce_every_row(env, kwargs, amount):
     planned = plan(env, env_kwargs=kwargs, **amount)
-    assert_replays(play(planned, batch_bytes=4000), planned.origin())
+    assert_replays(play(planned, batch_bytes=4000), planned.origin(), env_kwargs=kwargs)
 
 
 @pytest.mark.parametrize(

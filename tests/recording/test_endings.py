@@ -9,7 +9,7 @@ import pytest
 import rollbeam as rb
 from rollbeam.io.storage.location import Location
 from rollbeam.recording.spool import publish_abandoned
-from tests.recording.reference import counted, recorded
+from tests.recording.reference import Counter, counted, play, recorded
 from tests.support.cli import PROJECT
 
 
@@ -37,7 +37,9 @@ def start(name, path):
 def test_the_tail_is_written_once_without_close(path, spool, name):
     process = start(name, path)
     _, errors = process.communicate(timeout=120)
-    assert process.returncode == {"interrupt": -signal.SIGINT, "terminate": -signal.SIGTERM}.get(name, 0), errors
+    assert process.returncode == {"interrupt": -signal.SIGINT, "terminate": -signal.SIGTERM}.get(name, 0), (
+        errors
+    )
     assert counted(path) == list(range(30)), errors
     assert sum(map(len, recorded(path))) == 30 and not list(spool.iterdir())
 

@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import os
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from rollbeam.errors import DataError, RollbeamError, wording
+from rollbeam.io.concurrency import IS_POSIX, at_fork
 from rollbeam.io.sources.contract import Notes
 
 # Processor time without progress. Waiting for a slow store or a busy machine does not count.
@@ -25,7 +25,7 @@ MAX_MEMORY_BYTES = 2 << 30
 _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 # Arrow's own allocator and BLAS's threads reserve memory that they never use, which would count.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
 _REMEDY = "The file is probably damaged: restore it from a copy, or remove it."
 
 T = TypeVar("T")
@@ -38,6 +38,9 @@ def isolated(place: object, notes: Notes, function: Callable[..., Iterator[T]], 
 
     A crash or stall is a DataError at `place`.
     """
+    if not IS_POSIX:  # It has neither the limits nor the timer.
+        yield from function(*args, notes)
+        return
     child, finished = _take_child(), False
     assert child.stdin is not None and child.stdout is not None
     try:
@@ -95,13 +98,13 @@ def _stop_idle() -> None:
         _stop(_idle.pop())
 
 
-os.register_at_fork(after_in_child=_idle.clear)
+at_fork(after_in_child=_idle.clear)
 
 
 def _cause_of_death(place: object, status: int) -> RollbeamError:
     if status == -signal.SIGPROF:
         return DataError(f"reading made no progress in {STALL_SECONDS:g} seconds", _REMEDY, place=place)
-    if -status in _CRASHES:
+    if -status in [signal.Signals[name] for name in _CRASHES]:
         return DataError(f"reading it crashed ({signal.Signals(-status).name})", _REMEDY, place=place)
     # Not the file's fault, so `--on-error skip` must not leave it out.
     return RollbeamError(f"the process that read it ended with status {status}", "Run again.", place=place)
@@ -114,6 +117,8 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 def serve() -> None:
     """The child's life: answer requests until the parent closes the pipe."""
+    import resource
+
     global _stall_seconds
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not write into the replies.

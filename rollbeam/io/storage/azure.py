@@ -36,12 +36,12 @@ _KINDS = {
 
 
 class AzureClient(Client):
-    def __init__(self, options: dict[str, Any], account: str | None) -> None:
-        super().__init__(
-            adlfs.AzureBlobFileSystem(**options | ({"account_name": account} if account else {}))
-        )
+    def __init__(self, options: dict[str, Any], host: str | None) -> None:
+        account = host and host.partition(".")[0]
+        named = {"account_host": host} | options | {"account_name": account} if account else options
+        super().__init__(adlfs.AzureBlobFileSystem(**named))
         self._service = self.filesystem.service_client
-        if account and self._service.account_name != account:
+        if account and self._service.account_name not in (account, None):
             raise ValueError(f"the connection string is for the account {self._service.account_name}")
         self._once = {
             "retry_total": 0,
@@ -98,7 +98,10 @@ class AzureClient(Client):
 
     async def _read(self, bucket: str, key: str, span: range | None) -> bytes:
         part = {"offset": span.start, "length": len(span)} if span else {}
-        download = await self._service.get_blob_client(bucket, key).download_blob(**part, **self._once)
+        # A blob with `Content-Encoding: gzip` must come as it is stored, in the size that is listed.
+        download = await self._service.get_blob_client(bucket, key).download_blob(
+            **part, decompress=False, **self._once
+        )
         if not _is_whole(download.properties):
             raise Failure(Kind.MISSING, "not a finished file")
         return bytes(await download.readall())
@@ -144,8 +147,8 @@ class AzureClient(Client):
         except exceptions.ResourceNotFoundError:
             target = None
         is_ours = target is not None and target.metadata.get(_SOURCE_VERSION) == source.version
-        if is_ours and target.copy.status in ("pending", "success"):
-            status = target.copy.status
+        if is_ours and target.copy.status in (None, "pending", "success"):
+            status = target.copy.status or "success"
         else:
             status = await self._start_copy(bucket, source, key, target)
         while status == "pending":
@@ -153,6 +156,9 @@ class AzureClient(Client):
             status = (await self._properties(bucket, key)).copy.status
         if status != "success":
             raise Failure(Kind.TRANSIENT, f"the store's copy ended as {status}")
+        blob = self._service.get_blob_client(bucket, key)
+        if "sig=" in blob.url:  # Until a property is set, the copy shows its source's URL to every reader.
+            await blob.set_http_headers(**self._once)
 
     async def _start_copy(self, bucket: str, source: Listed, key: str, replaced: Any) -> str:
         condition: dict[str, Any] = {"match_condition": MatchConditions.IfMissing}

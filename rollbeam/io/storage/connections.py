@@ -2,14 +2,13 @@
 
 import importlib
 import json
-import os
 import threading
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from rollbeam.errors import StorageError, describe, require
-from rollbeam.io.concurrency import LateExecutor
+from rollbeam.io.concurrency import LateExecutor, at_fork
 from rollbeam.io.storage import retry
 from rollbeam.io.storage.secrets import remember_secrets, without_secrets
 from rollbeam.io.storage.urls import address_of, options_for
@@ -87,7 +86,7 @@ def _forget_clients() -> None:
             finalizer.detach()
 
 
-os.register_at_fork(after_in_child=_forget_clients)
+at_fork(after_in_child=_forget_clients)
 # The first finalizer registers the exit handler that closes the clients. Making it now puts that handler
 # after those of our callers, which may still have rows to write.
 weakref.finalize(_connect, lambda: None)

@@ -12,6 +12,10 @@ class Outage(StorageError):
     code = "store_down"
 
 
+class Denied(StorageError):
+    """The store does not allow this call."""
+
+
 class Listed(NamedTuple):
     path: str
     size: int

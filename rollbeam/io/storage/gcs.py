@@ -25,7 +25,10 @@ class _Interrupted(Exception):
 
 async def _one_attempt(request: Any, send: Any) -> Any:
     """An aiohttp middleware that turns what may pass into errors that gcsfs leaves to our own retries."""
-    cancels = request.method == "DELETE" and "upload_id" in request.url.query
+    resumes = "upload_id" in request.url.query
+    cancels = request.method == "DELETE" and resumes
+    # So an object with `Content-Encoding: gzip` comes as it is stored, in the size that is listed.
+    request.headers["Accept-Encoding"] = "gzip" if request.url.query.get("alt") == "media" else "identity"
     try:
         reply = await send(request)
         await reply.read()
@@ -33,7 +36,10 @@ async def _one_attempt(request: Any, send: Any) -> Any:
         if not cancels:
             raise _Interrupted from error
     else:
-        failure = http_failure(reply.status, reply.reason or "")
+        # An upload that the store has lost must start again, and so must a request with a token just renewed.
+        passes = reply.status == 410 or (reply.status == 404 and resumes)
+        passes |= reply.status == 401 and b"Invalid Credentials" in await reply.read()
+        failure = http_failure(reply.status, reply.reason or "", Kind.TRANSIENT if passes else None)
         if not cancels and failure.kind is Kind.TRANSIENT:  # Of these, gcsfs would take 499 for success.
             raise failure
         if not cancels or reply.status == 499:
@@ -43,9 +49,33 @@ async def _one_attempt(request: Any, send: Any) -> Any:
 
 class GcsClient(Client):
     def __init__(self, options: dict[str, Any]) -> None:
-        session = {"middlewares": [_one_attempt], **(options.get("session_kwargs") or {})}
-        ours = {"version_aware": False, "session_kwargs": session}
+        session = {
+            "middlewares": [_one_attempt],
+            "auto_decompress": False,
+            **(options.get("session_kwargs") or {}),
+        }
+        ours: dict[str, Any] = {"version_aware": False, "session_kwargs": session}
+        self._finds_credentials = options.get("token") is None
+        if self._finds_credentials and (project := options.get("project")):
+            # gcsfs would pass over the credentials of any other project. Ours only says who pays.
+            ours |= {"project": ""} | (
+                {"requester_pays": project} if options.get("requester_pays") is True else {}
+            )
         super().__init__(gcsfs.core.GCSFileSystem(**{"requests_timeout": http_timeout()} | options | ours))
+
+    def explain(self, error: Exception, since: BaseException | None) -> Failure:
+        """Without credentials, gcsfs goes on as an anonymous caller. They may have been found by now."""
+        failure, credentials = super().explain(error, since), self.filesystem.credentials
+        if (
+            failure.kind is not Kind.DENIED
+            or not self._finds_credentials
+            or credentials.credentials is not None
+        ):
+            return failure
+        credentials.connect()
+        if credentials.credentials is not None:
+            return Failure(Kind.TRANSIENT, str(failure))
+        return Failure(Kind.DENIED, f"no credentials were found, so the request was anonymous: {failure}")
 
     def put(self, url: str, data: bytes, if_absent: bool, timeout: float | None) -> None:
         mode = "create" if if_absent else "overwrite"

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import io
 import os
+import posixpath
 import shutil
 import stat
 import uuid
@@ -16,6 +17,7 @@ from rollbeam.errors import StorageError, describe
 from rollbeam.io.storage.contract import Listed
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
+_NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -140,8 +142,8 @@ def _names(folder: str) -> list[str]:
 
 def _walk(root: str) -> Iterator[Listed]:
     """Each folder is entered once, by its own name rather than a link's, and none above `root`."""
-    above = filter(None, (_status(str(folder)) for folder in Path(os.path.realpath(root)).parents))
-    entered = {(status.st_dev, status.st_ino) for status in above}
+    # By their real paths, since some mounts give many folders one inode number.
+    entered = set(map(str, Path(os.path.realpath(root)).parents))
     waiting, links = collections.deque([root]), collections.deque[str]()
     while waiting or links:
         followed = not waiting
@@ -151,12 +153,12 @@ def _walk(root: str) -> Iterator[Listed]:
         if stat.S_ISREG(status.st_mode):
             version = f"{status.st_mtime_ns}-{status.st_size}-{status.st_ino}"
             yield Listed(path, status.st_size, version, status.st_mtime)
-        elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in entered:
+        elif stat.S_ISDIR(status.st_mode) and (real := os.path.realpath(path)) not in entered:
             if not followed and os.path.islink(path):
                 links.append(path)
                 continue
-            entered.add((status.st_dev, status.st_ino))
-            waiting.extend(os.path.join(path, name) for name in _names(path))
+            entered.add(real)
+            waiting.extend(posixpath.join(path, name) for name in _names(path))
 
 
 @contextlib.contextmanager
@@ -169,7 +171,7 @@ def _synced_copy(path: str, content: IO[bytes]) -> Iterator[str]:
         with open(temporary, "wb") as file:
             shutil.copyfileobj(content, file)
             file.flush()
-            os.fsync(file.fileno())
+            _flush(file.fileno())
         yield temporary
         _sync(folder)
     finally:
@@ -180,6 +182,21 @@ def _synced_copy(path: str, content: IO[bytes]) -> Iterator[str]:
 def _sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _flush(descriptor)
+    except OSError as error:
+        if not (error.errno in _NOT_OFFERED and os.path.isdir(path)):  # Some mounts sync only files.
+            raise
     finally:
         os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    import fcntl  # Windows lacks it, and only reads.
+
+    os.fsync(descriptor)
+    if full := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync leaves the data in the drive's cache.
+        try:
+            fcntl.fcntl(descriptor, full)
+        except OSError as error:
+            if error.errno not in _NOT_OFFERED:
+                raise

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any, TypeAlias, TypeVar
 
 from rollbeam.errors import UsageError
-from rollbeam.io.concurrency import CALLS_AT_ONCE, map_at_once
+from rollbeam.io.concurrency import CALLS_AT_ONCE, IS_POSIX, map_at_once
 from rollbeam.io.storage.connections import client_for
 from rollbeam.io.storage.contract import Store
 from rollbeam.io.storage.local import LocalStore
@@ -56,7 +56,7 @@ class Location:
         if (prefix := text.partition(":/")[0]) in CLOUDS and prefix != text:
             raise UsageError("a slash is missing", f"Write {prefix}://BUCKET/FOLDER.", place=f"{prefix}:/")
         # No cloud's credentials need travel with a local path.
-        return cls(os.path.abspath(os.path.expanduser(text)))
+        return cls(os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/"))
 
     def __str__(self) -> str:
         return self.url
@@ -87,6 +87,8 @@ class Location:
         return not self.is_local and self.url.partition("://")[0] not in CLOUDS
 
     def check_writable(self) -> None:
+        if not IS_POSIX:
+            raise UsageError("on Windows, Rollbeam only reads", "To write, run it under WSL.", place=self)
         if self.is_read_only:
             raise UsageError(
                 "such URLs can only be read",

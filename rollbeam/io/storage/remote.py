@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 from rollbeam.errors import StorageError
 from rollbeam.io.storage import retry
 from rollbeam.io.storage.client import Client, Failure, Kind
-from rollbeam.io.storage.contract import Listed, Outage
+from rollbeam.io.storage.contract import Denied, Listed, Outage
 from rollbeam.io.storage.urls import CLOUDS, address_of
 
 # A run of small reads doubles the fetch from the first size to the second. Parquet's jumps start again.
@@ -112,8 +112,9 @@ class CloudStore:
         return False
 
     def children(self, url: str) -> list[str]:
-        if self._client.lists_parent and not self.exists(url):
-            return []
+        with contextlib.suppress(Denied):  # A policy for the keys below a folder leaves out its own.
+            if self._client.lists_parent and not self.exists(url):
+                return []
         with contextlib.suppress(FileNotFoundError):
             names = self._on_file("list", url, self._client.names, size=None)
             return sorted({name.rstrip("/") for name in names if not name.endswith(_FOLDER_MARK)} - {""})
@@ -239,7 +240,7 @@ def _translated_errors(action: str, url: str) -> Iterator[None]:
         cause = "the bucket does not exist" if failure.kind is Kind.MISSING else str(failure).rstrip(".")
         tries = f", after {failure.attempts} attempts" if failure.attempts > 1 else ""
         remedy = _REMEDIES.get(failure.kind, "Check the URL and the storage options.")
-        error = Outage if failure.kind is Kind.TRANSIENT else StorageError
+        error = {Kind.TRANSIENT: Outage, Kind.DENIED: Denied}.get(failure.kind, StorageError)
         raise error(f"cannot {action} ({cause}{tries})", remedy, place=url) from None
 
 

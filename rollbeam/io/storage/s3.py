@@ -14,7 +14,12 @@ from rollbeam.io.storage.client import Client, Failure, Kind, http_failure
 _TRANSIENT_CODES = {
     *("ConditionalRequestConflict", "OperationAborted", "RequestTimeout", "IncompleteBody", "BadDigest"),
     *("InternalError", "SlowDown", "ServiceUnavailable", "NoSuchUpload", "XAmzContentSHA256Mismatch"),
+    *("Throttling", "ThrottlingException", "RequestThrottled", "RequestTimeoutException"),
+    "PriorRequestNotComplete",
 }
+_KINDS = dict.fromkeys(_TRANSIENT_CODES, Kind.TRANSIENT) | dict.fromkeys(
+    ("ExpiredToken", "InvalidToken"), Kind.DENIED
+)
 _NO_CREDENTIALS = (botocore.exceptions.NoCredentialsError, botocore.exceptions.PartialCredentialsError)
 
 
@@ -49,7 +54,7 @@ class S3Client(Client):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             code, message = (error.response.get("Error", {}).get(name) or "" for name in ("Code", "Message"))
             detail = message if code in ("", str(status)) else f"{code}: {message}"
-            return http_failure(status, detail, Kind.TRANSIENT if code in _TRANSIENT_CODES else None)
+            return http_failure(status, detail, _KINDS.get(code))
         if isinstance(error, _NO_CREDENTIALS):
             return Failure(Kind.NO_CREDENTIALS, describe(error))
         if isinstance(

@@ -18,8 +18,12 @@ CLOUDS = {
     "abfss": "azure",
     "az": "azure",
 }
-_AZURE_HOST = re.compile(r"([\w$-]+)@([a-z0-9]+)\.(?:dfs|blob)\.core\.windows\.net")
-_BUCKET = re.compile(r"[\w$][\w.-]*")
+_AZURE_HOST = re.compile(
+    r"([\w$-]+)@([a-z0-9]+)\.(?:dfs|blob)\."
+    r"(core\.(?:windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)|fabric\.microsoft\.com)"
+)
+_ACCESS_POINT = r"arn:aws[a-z-]*:s3:[a-z0-9-]*:\d{12}:accesspoint"
+_BUCKET = re.compile(rf"(?:{_ACCESS_POINT}:)?[\w$][\w.-]*")
 _SIGNED = re.compile(r"[?&](?:sig|signature|x-amz-signature|x-goog-signature|access_token)=", re.IGNORECASE)
 VARIABLE = "ROLLBEAM_STORAGE_OPTIONS"
 _SECTIONS = CLOUDS | {"azure": "azure"}
@@ -28,7 +32,7 @@ _EXAMPLE = """Write it like '{"s3": {"endpoint_url": "https://HOST"}}'."""
 
 class Address(NamedTuple):
     cloud: str
-    account: str | None
+    account: str | None  # The host of an Azure account's blobs.
     bucket: str
     key: str
 
@@ -44,7 +48,7 @@ def address_of(url: str) -> Address:
     scheme, _, rest = url.partition("://")
     bucket, _, key = rest.partition("/")
     if CLOUDS.get(scheme) == "azure" and (named := _AZURE_HOST.fullmatch(bucket)):
-        return Address("azure", named[2], named[1], key)
+        return Address("azure", f"{named[2]}.blob.{named[3]}", named[1], key)
     return Address(CLOUDS.get(scheme, scheme), None, bucket, key)
 
 
@@ -57,6 +61,8 @@ def checked_url(scheme: str, rest: str) -> str:
             "Give a local path, a bucket under gs://, s3://, abfs:// or az://, or another of fsspec's URLs.",
             place=f"{scheme}://",
         )
+    # AWS takes a colon there too, and the bucket is then the URL's first part like any other.
+    rest = re.sub(rf"^({_ACCESS_POINT})/", r"\1:", rest)
     url = f"{scheme}://{rest.strip('/')}"
     if _SIGNED.search(url):
         raise UsageError(

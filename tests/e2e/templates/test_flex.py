@@ -115,3 +115,12 @@ def test_the_image_has_one_version_of_beam_and_of_python():
     (python,) = re.findall(r"^FROM python:([\d.]+)", text, re.MULTILINE)
     assert f"beam_python{python}_sdk:{beam} " in text
     assert f"python{python.replace('.', '')}-template-launcher-base" in text
+
+
+def test_a_build_can_name_its_account_and_take_torch_without_cuda(flex, tmp_path):
+    chosen = ["--build-account=builder@p.iam.gserviceaccount.com", "--torch-index=https://wheels.example/cpu"]
+    assert flex("build", "evaluate", IMAGE, "--extras=learn", *chosen)[0] == 0
+    plan = json.loads((tmp_path / "uploaded/build.json").read_text())
+    assert plan["serviceAccount"] == "projects/p/serviceAccounts/builder@p.iam.gserviceaccount.com"
+    assert plan["options"] == {"logging": "CLOUD_LOGGING_ONLY"}
+    assert "--build-arg=TORCH_INDEX=https://wheels.example/cpu" in plan["steps"][0]["args"]
