@@ -84,9 +84,10 @@ def append(folder):
 def commit_in_parts(source, destination, commits):
     """The source's rows in equal commits, cut in mid-episode."""
     import rollbeam as rb
+    from rollbeam.io.dataset.destination import open_destination
     from rollbeam.io.dataset.options import WriteOptions
     from rollbeam.io.dataset.scan import Scan
-    from rollbeam.io.dataset.transaction import Committer, open_destination
+    from rollbeam.io.dataset.transaction import Committer
     from rollbeam.io.dataset.writer import StagingWriter
     from rollbeam.io.storage.location import Location
 

@@ -13,11 +13,12 @@ import msgpack_numpy
 import numpy as np
 
 import rollbeam as rb
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
 from rollbeam.io.dataset.options import WriteOptions
-from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.writer import StagingWriter
-from rollbeam.io.steps.events.columns import EventReader
+from rollbeam.io.steps.events.reader import EventReader
 from rollbeam.io.storage.location import Location
 
 

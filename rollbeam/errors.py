@@ -51,6 +51,13 @@ class DataError(RollbeamError, ValueError):
     code = "bad_data"
 
 
+class Incomplete(DataError):
+    """A conversion that left some sources unread. `summary` says what it did with the others."""
+
+    code = "incomplete"
+    summary: dict[str, Any]
+
+
 class StorageError(RollbeamError):
     """A read or write that failed for good."""
 

@@ -9,7 +9,6 @@ import io
 import json
 import os
 import pickle
-import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,6 @@ from typing import Any
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import UsageError, describe
 from rollbeam.io.storage.secrets import HIDDEN, names_a_secret
-
 
 
 def is_reference(text: str) -> bool:

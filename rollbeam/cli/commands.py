@@ -12,6 +12,7 @@ import rollbeam
 from rollbeam.cli import options as opt
 from rollbeam.cli.options import Keywords, argument, option, read_options, with_group, write_options
 from rollbeam.cli.output import show, working
+from rollbeam.errors import Incomplete
 from rollbeam.report.console import tell
 
 POLICY_HELP = "random, a .json table, a .onnx, torch or SB3 file, an RLlib checkpoint or module:factory."
@@ -91,6 +92,12 @@ def convert_keywords(
     min_age: Annotated[
         str, option("--min-age", "AGE", "Leave younger files for the next run, such as 10m.")
     ] = "0",
+    idle_timeout: Annotated[
+        str | None, option("--idle-timeout", "AGE", "Close open episodes that have had no step for so long.")
+    ] = None,
+    replace: Annotated[
+        bool, option("--replace", None, "Take a corrected file in the place of its earlier rows.")
+    ] = False,
     transform: Annotated[
         str | None,
         option("--transform", "MODULE:FUNCTION", "A function that changes each batch of episodes."),
@@ -111,7 +118,7 @@ def convert_keywords(
         "to": to,
         "pack": pack or (),
     }
-    own |= {"transform": transform, "drop": drop or ()}
+    own |= {"idle_timeout": idle_timeout, "replace": replace, "transform": transform, "drop": drop or ()}
     return own | reading | writing | opt.common(format_options, storage)
 
 
@@ -121,12 +128,17 @@ def convert(
 ) -> None:
     """Turn logged episodes into a dataset.
 
-    Run again, it converts only the files that are new.
+    Run again, it converts only the steps that are new.
     """
     from rollbeam.report.summaries import export_summary_text
 
-    with working():
-        result = rollbeam.convert(**keywords, workers=workers, beam_args=context.obj or ())
+    try:
+        with working():
+            result = rollbeam.convert(**keywords, workers=workers, beam_args=context.obj or ())
+    except Incomplete as error:
+        if keywords["to"] == "transitions":  # An export is whole, or is not made.
+            show(error.summary, as_json, export_summary_text)
+        raise
     show(result, as_json, export_summary_text)
 
 

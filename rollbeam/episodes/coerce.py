@@ -59,6 +59,7 @@ class TypeCounts:
         has_names: Words among the numbers are meant, and are no damage.
         is_plain: The numbers came as text or Python values, and so without a dtype.
         least: The least number seen, where that decides a type. Likewise `greatest`.
+        has_fractions: Some of those numbers are not whole.
         first_word: An example of a value that is no number, for messages.
     """
 
@@ -68,6 +69,7 @@ class TypeCounts:
     is_plain: bool = False
     least: float = math.inf
     greatest: float = -math.inf
+    has_fractions: bool = False
     first_word: str = ""
 
     @classmethod
@@ -81,11 +83,14 @@ class TypeCounts:
         if numbers.size:
             self.least = float(np.fmin(self.least, np.fmin.reduce(numbers, axis=None)))
             self.greatest = float(np.fmax(self.greatest, np.fmax.reduce(numbers, axis=None)))
+            if numbers.dtype.kind == "f" and not self.has_fractions:
+                self.has_fractions = bool((np.isfinite(numbers) & (np.floor(numbers) != numbers)).any())
 
     def add(self, other: "TypeCounts") -> None:
         self.counts.update(other.counts)
         self.has_names |= other.has_names
         self.is_plain |= other.is_plain
+        self.has_fractions |= other.has_fractions
         self.least, self.greatest = min(self.least, other.least), max(self.greatest, other.greatest)
         self.first_word = self.first_word or other.first_word
         for name, member in other.members.items():
@@ -196,6 +201,21 @@ def adopted(found: Kind | None, held: Kind) -> Kind | None:
         if not ours and all(members[name] == member for name, member in named_members(held)):
             return held
     return found
+
+
+def grown(held: Space, seen: TypeCounts) -> Space:
+    """`held` with floats for the integers that were inferred, wherever the values seen have fractions."""
+    if isinstance(held, DictOf | TupleOf):
+        members = [
+            (key, grown(each, seen.members.get(key, TypeCounts()))) for key, each in named_members(held)
+        ]
+        return (
+            DictOf(tuple(members))
+            if isinstance(held, DictOf)
+            else TupleOf(tuple(each for _, each in members))
+        )
+    is_inferred = type(held) is Tensor and held.dtype == "int64"
+    return with_floats(held) if is_inferred and seen.has_fractions else held
 
 
 def holds(held: Kind, found: Kind | None) -> bool:

@@ -82,10 +82,11 @@ class Gatherer:
     Waiting pieces beyond `held_bytes` go to a temporary file. With `cut`, an episode larger than a batch
     comes out as consecutive pieces; without it, every finished episode is one piece however large.
     `steps_to_come` says how many more steps of the last episode in the latest batch will follow at once.
+    A step that comes twice is an error, unless the caller deals with `repeats`.
     """
 
-    def __init__(self, *, cut: bool, held_bytes: int = HELD_BYTES) -> None:
-        self._cut, self._limit = cut, held_bytes
+    def __init__(self, *, cut: bool, held_bytes: int = HELD_BYTES, repeats: bool = False) -> None:
+        self._cut, self._limit, self._repeats = cut, held_bytes, repeats
         self._episodes: dict[str, _Episode] = {}
         self._in_memory: set[str] = set()
         self._held = 0
@@ -154,7 +155,9 @@ class Gatherer:
         run: list[_Piece] = []
         size = 0
         for eps_id, episode in episodes:
-            _put_in_order(eps_id, episode)
+            episode.pieces.sort(key=lambda piece: piece.first_t)
+            if not self._repeats:
+                _check_order(eps_id, episode)
             too_large = cut and sum(piece.nbytes for piece in episode.pieces) > BATCH_BYTES
             steps_left = episode.steps
             for number, piece in enumerate(episode.pieces):
@@ -233,8 +236,7 @@ class Gatherer:
         return _Piece(int(piece.first_t[0]), piece.num_steps, piece.nbytes, chunk, 0)
 
 
-def _put_in_order(eps_id: str, episode: _Episode) -> None:
-    episode.pieces = sorted(episode.pieces, key=lambda piece: piece.first_t)
+def _check_order(eps_id: str, episode: _Episode) -> None:
     next_t = 0
     for piece in episode.pieces:
         if piece.first_t < next_t:

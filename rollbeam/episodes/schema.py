@@ -16,6 +16,8 @@ from rollbeam.errors import DataError
 PIECE_COLUMNS = ("eps_id", "t", "terminateds", "truncateds")
 STEP_COLUMNS = ("obs", "actions", "rewards", "new_obs")
 RESERVED_COLUMNS = (*PIECE_COLUMNS, *STEP_COLUMNS)
+# Keeps the logged numbers of a source that counts steps from 1.
+STEP_FROM_1 = "step_from_1"
 
 
 class OutcomeFilter(NamedTuple):
@@ -31,14 +33,22 @@ class Spec:
     """Spaces by column name: always `obs` and `actions`, and any other column that is not a plain scalar.
 
     `actions_as_logged` marks imported actions that may not be what the environment received.
+    `names` has, for a vector that was made of a table's columns, the names of those in order.
     The last two tell an evaluation how a reader chose the episodes, and whether it took their ends from
     `--done-means`. They are never stored.
     """
 
     spaces: Mapping[str, Space]
     actions_as_logged: bool = False
+    names: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     outcome_filter: OutcomeFilter | None = dataclasses.field(default=None, compare=False)
     ends_assumed: bool = dataclasses.field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.names:  # An edit may have changed a vector's length.
+            sizes = {name: getattr(space, "size", None) for name, space in self.spaces.items()}
+            kept = {name: each for name, each in self.names.items() if len(each) == sizes.get(name)}
+            object.__setattr__(self, "names", kept)
 
     @property
     def observation(self) -> Space:
@@ -55,12 +65,14 @@ class Spec:
         return {
             "spaces": {name: space_to_json(space) for name, space in self.spaces.items()},
             "actions_as_logged": self.actions_as_logged,
+            **({"names": {name: list(each) for name, each in self.names.items()}} if self.names else {}),
         }
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Spec":
         spaces = {name: space_from_json(space) for name, space in document["spaces"].items()}
-        return cls(spaces, bool(document["actions_as_logged"]))
+        names = {name: tuple(map(str, each)) for name, each in document.get("names", {}).items()}
+        return cls(spaces, bool(document["actions_as_logged"]), names)
 
     @functools.cached_property
     def encoded(self) -> bytes:
@@ -108,7 +120,14 @@ class RowSchema:
                 if field.name in other.spec.spaces:
                     spaces[field.name] = other.spec.spaces[field.name]
         as_logged = self.spec.actions_as_logged or other.spec.actions_as_logged
-        return RowSchema(pa.schema(fields), Spec(spaces, as_logged))
+        for name in self.spec.names.keys() & other.spec.names.keys():
+            if (ours := self.spec.names[name]) != (theirs := other.spec.names[name]):
+                raise DataError(
+                    f"{name} is made of the columns {', '.join(ours)}, but in the new rows of "
+                    f"{', '.join(theirs)}",
+                    "Write these rows to a dataset of their own.",
+                )
+        return RowSchema(pa.schema(fields), Spec(spaces, as_logged, {**other.spec.names, **self.spec.names}))
 
     def _check_column(self, field: pa.Field, spec: Spec, exact: bool) -> None:
         ours, theirs = self.spec.space(field.name), spec.space(field.name)

@@ -18,6 +18,7 @@ from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.spaces import row_bytes
 from rollbeam.errors import UsageError, option, require
 from rollbeam.io.dataset.options import WriteOptions
+from rollbeam.io.dataset.origins import kept_kwargs
 from rollbeam.io.storage.location import Location
 from rollbeam.learning import checkpoints
 from rollbeam.learning.actors import MAX_FRAGMENT_BYTES, ActorPlan
@@ -25,7 +26,6 @@ from rollbeam.learning.checkpoints import Checkpoint, RunState
 from rollbeam.learning.features import Features
 from rollbeam.learning.metrics import METRICS_FILE
 from rollbeam.learning.settings import Settings
-from rollbeam.io.dataset.origins import kept_kwargs
 
 MAX_ACTORS, MAX_SLOTS = 256, 4096
 _SLOTS, _IMAGE_SLOTS = 16, 8
@@ -175,7 +175,10 @@ def _starting_point(options: TrainOptions, run: RunState) -> Checkpoint | None:
                 f"Give a new {option('checkpoints')} folder.",
                 place=options.folder,
             )
-    if own and (own.run.env, kwargs := kept_kwargs(own.run.env, own.run.env_kwargs)) != (run.env, run.env_kwargs):
+    if own and (own.run.env, kwargs := kept_kwargs(own.run.env, own.run.env_kwargs)) != (
+        run.env,
+        run.env_kwargs,
+    ):
         raise UsageError(
             f"it holds a run on {own.run.env} with the arguments {kwargs}",
             f"Give a new {option('checkpoints')} folder, and {option('resume')} to start from those weights.",

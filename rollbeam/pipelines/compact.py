@@ -7,10 +7,10 @@ from typing import Any
 
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.io.dataset.compaction import CompactOptions, Group, commit_groups, plan_groups, rewrite
+from rollbeam.io.dataset.destination import resume_destination
 from rollbeam.io.dataset.log import CommitLog, open_log
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.rewriting import Replacement
-from rollbeam.io.dataset.transaction import resume_destination
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, State, Worker
 from rollbeam.pipelines.running import Run, runs_job

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollbeam.errors import RollbeamError, StorageError
+from rollbeam.io.dataset.destination import SKIPPED
 from rollbeam.io.dataset.log import COMMITS, CommitLog, holds_dataset, open_log
 from rollbeam.io.dataset.metadata import Json
-from rollbeam.io.dataset.transaction import SKIPPED
 from rollbeam.io.export.build import ExportSource, build
 from rollbeam.io.export.publish import Built, ExportTarget
 from rollbeam.io.export.writer import ExportOptions
@@ -21,7 +21,7 @@ from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, State, Worker
 from rollbeam.report.summaries import export_summary
 
 # What an export's summary takes over from the job that made its rows.
-_DETAILS = ("seed", "repeats_dropped", "waiting_sources", "skipped")
+_DETAILS = ("seed", "repeats_dropped", "waiting_sources", "skipped", "passed_over")
 
 
 def _digest(*parts: object) -> str:
@@ -109,7 +109,11 @@ class Build(Phase[State]):
                 "Run the same command again.",
                 place=self.job.options.destination,
             )
-        return [self.job.rows.result(state) if self.job.rows else dict.fromkeys(_DETAILS[1:], 0)]
+        return [
+            self.job.rows.result(state)
+            if self.job.rows
+            else dict.fromkeys(_DETAILS[1:-1], 0) | {"passed_over": []}
+        ]
 
     def amount(self, items: Sequence[Json]) -> tuple[str, int | None]:
         return "steps exported", CommitLog(self.job.dataset).state.totals.steps

@@ -8,19 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.io.dataset.amending import Outgrown
 from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.log import VersionRemoved
 from rollbeam.io.dataset.metadata import LogState
+from rollbeam.io.sources.choosing import PartialEpisodes, choose, needs_outline, outline
 from rollbeam.io.sources.contract import History, Notes
-from rollbeam.io.sources.planning import (
-    Found,
-    PartialEpisodes,
-    SourceReader,
-    Work,
-    choose,
-    needs_outline,
-    outline,
-)
+from rollbeam.io.sources.planning import Observer, SourceReader, Work
+from rollbeam.io.sources.recognition import Found
 from rollbeam.pipelines.job import Mapper, Monitor, Phase, State, Worker
 
 
@@ -31,11 +26,15 @@ class ReadState(State):
     Attributes:
         held: What the destination holds already, if there is one.
         growing: The keys of source parts that were seen to change, and are left for a later run.
+        refused: By key, why this run has set a part aside.
+        correcting: The keys of the parts that this run takes as corrections, since their steps conflict.
         sizes: The bytes of each file to read, by its URL.
     """
 
     held: LogState = field(default_factory=LogState)
     growing: set[str] = field(default_factory=set)
+    refused: dict[str, str] = field(default_factory=dict)
+    correcting: set[str] = field(default_factory=set)
     notes: Notes = field(default_factory=Notes)
     work: list[Work] = field(default_factory=list)
     sizes: dict[str, int] = field(default_factory=dict)
@@ -45,6 +44,15 @@ class ReadState(State):
         """The destination's index, if there is one."""
         return None
 
+    @property
+    def rebuilds(self) -> bool:
+        """Whether every source is read again."""
+        return False
+
+    def amend(self, error: Outgrown) -> None:
+        """Change the destination so that it has room for the new rows."""
+        raise error
+
     def begin_planning(self) -> None:
         self.notes = Notes()
 
@@ -53,6 +61,9 @@ class ReadState(State):
         """A writer plans again if `clean` removes the version that it was planning from."""
         try:
             yield
+        except Outgrown as error:
+            self.amend(error)
+            self.outdated, self.work = True, []
         except VersionRemoved:
             if self.index is None:
                 raise
@@ -73,8 +84,19 @@ class SurveyPhase(Phase[ReadState]):
 
     def plan(self, state: ReadState) -> Sequence[Found]:
         state.begin_planning()
-        found = self.reader.discover(state.held)
-        return [replace(each, busy=True) if each.part.key in state.growing else each for each in found]
+        dataset = (
+            (state.index.log.root, state.held.last_commit) if state.index and state.held.sources else None
+        )
+        return [
+            replace(
+                each,
+                part=replace(each.part, from_start=True) if each.part.key in state.correcting else each.part,
+                busy=each.busy or each.part.key in state.growing,
+                refused=state.refused.get(each.part.key),
+                dataset=dataset,
+            )
+            for each in self.reader.discover(state.held, state.notes, everything=state.rebuilds)
+        ]
 
     def amount(self, items: Sequence[Found]) -> tuple[str, int | None]:
         return "files", len(items)
@@ -119,7 +141,7 @@ class Select(Phase[ReadState]):
         if receipts:
             with state.planning():
                 history = History(state.held.schema, index=state.index)
-                state.work = choose(receipts, self.reader, history, state.notes)
+                state.work = choose(receipts, self.reader, history, state.held.sources, state.notes)
 
 
 def work_digest(work: Sequence[Work]) -> str:
@@ -141,7 +163,9 @@ def steps_in(work: Sequence[Work]) -> tuple[str, int | None]:
     return "steps", None if None in steps else sum(filter(None, steps))
 
 
-def read_work(reader: SourceReader, work: Work, notes: Notes, monitor: Monitor) -> Iterator[Episodes]:
-    for batch in reader.read(work, notes):
+def read_work(
+    reader: SourceReader, work: Work, notes: Notes, monitor: Monitor, observe: Observer | None = None
+) -> Iterator[Episodes]:
+    for batch in reader.read(work, notes, observe):
         yield batch
         monitor.advance(batch.num_steps)

@@ -10,10 +10,11 @@ from rollbeam.acting.rollout import RolloutOptions, RolloutPlan, RolloutWorker, 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.spaces import same_values
 from rollbeam.errors import UsageError, option
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.publishing import publish
-from rollbeam.io.dataset.transaction import Committer, Outcome, open_destination
+from rollbeam.io.dataset.transaction import Committer, Outcome
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.export import ExportJob

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from rollbeam.acting.environments import EnvMaker
-from rollbeam.io.storage.secrets import masked
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.acting.rollout import RolloutOptions
 from rollbeam.episodes.schema import Spec
@@ -17,7 +16,7 @@ from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.planning import SourceReader
 from rollbeam.io.storage.location import Location
-from rollbeam.io.storage.secrets import remember_secrets, without_secrets
+from rollbeam.io.storage.secrets import masked, remember_secrets, without_secrets
 from rollbeam.io.storage.urls import VARIABLE, address_of
 from rollbeam.pipelines.edits import Edits
 

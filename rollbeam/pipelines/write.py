@@ -4,16 +4,18 @@ import contextlib
 import functools
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.errors import StorageError, UsageError
+from rollbeam.errors import StorageError, UsageError, option
 from rollbeam.io.dataset.appending import check_distinct
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.log import STAGING, CommitLog
-from rollbeam.io.dataset.metadata import Json, LogState
+from rollbeam.io.dataset.merging import Conflict, Merge
+from rollbeam.io.dataset.metadata import Json, LogState, text_digest
 from rollbeam.io.dataset.options import WriteOptions
-from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.transaction import Committer, OnConflict, Outcome
 from rollbeam.io.dataset.writer import Receipt, StagingWriter
 from rollbeam.io.export.build import ExportSource, build
 from rollbeam.io.export.publish import Built, ExportTarget
@@ -23,6 +25,8 @@ from rollbeam.pipelines.job import Monitor
 from rollbeam.pipelines.options import FormatOptions, export_options, write_options
 from rollbeam.report.console import Progress, log_warnings
 from rollbeam.report.summaries import export_summary, write_summary
+
+T = TypeVar("T")
 
 
 def _as_given(batch: Episodes, receipt: Receipt) -> Iterable[Episodes]:
@@ -80,20 +84,37 @@ class Stager:
 
 @dataclass(frozen=True)
 class Append:
-    """Adds rows that cannot be made again to a dataset, in one commit. `command` goes into its origin."""
+    """Adds rows that cannot be made again to a dataset, in one commit, but for the steps that it has.
+
+    `command` goes into the commit's origin. Of all the appends with one `key`, only the first adds rows.
+    """
 
     root: Location
     options: WriteOptions
     command: str
+    key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.key is not None and not (isinstance(self.key, str) and self.key):
+            raise UsageError(f"{option('key')} is {self.key!r}", "Give a text, such as the day of the rows.")
 
     def worker(self, monitor: Monitor) -> Stager:
         return Stager(self.root, self.options, monitor, open_log=open_destination)
 
     def commit(
-        self, receipts: Sequence[Receipt], run: str | None = None, log: CommitLog | None = None
+        self,
+        receipts: Sequence[Receipt],
+        run: str | None = None,
+        log: CommitLog | None = None,
+        on_conflict: OnConflict = Merge.refuse,
     ) -> Json:
         committer = Committer(log or CommitLog(self.root), {"command": self.command, **self.options.origin})
-        return write_summary(self.root, committer.commit_all(receipts, run))
+        receipts = [replace(receipt, named_ids=True) for receipt in receipts]
+        if self.key is None:
+            return write_summary(self.root, committer.commit_all(receipts, run, on_conflict))
+        outcome = committer.commit_all(receipts, f"key/{text_digest(self.key)}", on_conflict)
+        is_ours = any(committer.log.has_committed(file.staged) for each in receipts for file in each.files)
+        return write_summary(self.root, outcome if is_ours else Outcome(), already_done=not is_ours)
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,7 @@ class Export:
 
     def build(self, receipts: Sequence[Receipt]) -> Built:
         merged = Receipt.merged(Receipt.distinct(receipts))
+        check_distinct(self._root, merged)
         state = LogState(files=merged.files, schema=merged.schema, unfinished=len(merged.stats.pieces))
         return build(
             ExportSource(self._root, state), self.options, functools.partial(export_summary, self.options)
@@ -123,6 +145,7 @@ def write(
     episodes: Episodes | Iterable[Episodes],
     destination: PathLike,
     *,
+    key: str | None = None,
     to: str = "transitions",
     pack: Sequence[str] = (),
     format_options: FormatOptions = None,
@@ -135,11 +158,13 @@ def write(
 ) -> Json:
     """Append episodes to a dataset, or export them, without Beam.
 
-    All the rows land or, if anything fails, none. Calling it again appends again.
+    All the rows land or, if anything fails, none. Steps that the dataset has already are dropped, and one
+    that it has with other values is an error.
 
     Args:
         episodes: A batch, or any iterable of batches. An episode's pieces may come in any order.
         destination: A new or existing dataset, local or in a cloud store.
+        key: For episodes with random ids: a name for this call, which a later one with the same key skips.
         to: Another format to export to, such as "minari". The destination must then be new.
         pack: For "rllib-rows", the columns to write as RLlib's packed cells.
         format_options: Options of a format that a plug-in adds.
@@ -159,13 +184,15 @@ def write(
         episodes if isinstance(episodes, Iterable) and not isinstance(episodes, Episodes) else [episodes]
     )
     if options is None:
-        append = Append(root, write_options(locals()), "write")
+        append = Append(root, write_options(locals()), "write", key)
         open_destination(root)
-        return log_warnings(append.commit(_stage(append.worker(Monitor()), batches)))
+        return log_warnings(_stage(append.worker(Monitor()), batches, append.commit))
+    if key is not None:
+        raise UsageError(f"{option('key')} is for datasets, and an export is written once", "Leave it out.")
     export, snapshot = Export(options), ExportTarget(options)
     worker = export.worker(Monitor())
     try:
-        built = export.build(_stage(worker, batches))
+        built = _stage(worker, batches, export.build)
     except BaseException:
         with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
             snapshot.clear(export.rows)
@@ -173,7 +200,8 @@ def write(
     return log_warnings(snapshot.publish_and_clear(built))
 
 
-def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
+def _stage(worker: Stager, batches: Iterable[Episodes], finish: Callable[[list[Receipt]], T]) -> T:
+    """Stage the batches and `finish` with their receipts. Rows that are refused leave nothing behind."""
     steps, receipts = 0, []
     with Progress() as progress:
         progress.begin("steps", None, lambda: steps)
@@ -188,10 +216,10 @@ def _stage(worker: Stager, batches: Iterable[Episodes]) -> list[Receipt]:
                     worker.process(part)
                 steps += batch.num_steps
             receipts = worker.finish()
-            check_distinct(worker.root, Receipt.merged(receipts), "Give each episode its own id.")
-            return receipts
-        except BaseException:
+            return finish(receipts)
+        except BaseException as error:
             worker.discard()
-            for file in Receipt.merged(receipts).files:
+            # After any other failure, a commit may have landed.
+            for file in Receipt.merged(receipts).files if isinstance(error, Conflict) else ():
                 (worker.root / STAGING / file.staged).delete()
             raise

@@ -12,7 +12,7 @@ from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.dataset.transaction import Outcome
 from rollbeam.io.export.build import Written
 from rollbeam.io.export.writer import ExportOptions
-from rollbeam.io.sources.contract import Notes
+from rollbeam.io.sources.contract import Notes, some
 from rollbeam.io.sources.registry import writer_class
 from rollbeam.io.storage.location import Location
 
@@ -34,11 +34,14 @@ def totals_json(totals: Totals) -> Json:
     }
 
 
-def note_warnings(notes: Notes) -> list[str]:
+def note_warnings(notes: Notes, repeats: int = 0) -> list[str]:
     warnings = list(notes.warnings)
-    if repeats := notes.counts["repeats_dropped"]:
+    if repeats := repeats + notes.counts["repeats_dropped"]:
+        warnings.append(f"Dropped {counted(repeats, 'step')} that came more than once.")
+    if count := notes.counts["non_finite_rewards"]:
         warnings.append(
-            f"Dropped {counted(repeats, 'row')} that RLlib's recorder had written more than once."
+            f"The reward is NaN or infinite at {counted(count, 'step')}, which are kept. To evaluate the "
+            f"other episodes, add {option('where', 'all(rewards > -1e300 AND rewards < 1e300)')}."
         )
     if notes.skipped:
         warnings.append(
@@ -69,8 +72,9 @@ def write_summary(
     root: Location, outcome: Outcome, notes: Notes | None = None, *, keeps_breaks: bool = True, **details: Any
 ) -> Json:
     """The JSON summary of what one run added to a dataset."""
+    notes = notes or Notes()
     warnings = [
-        *note_warnings(notes or Notes()),
+        *note_warnings(notes, outcome.repeats),
         *_data_warnings(outcome.totals, outcome.stats, keeps_breaks),
         *outcome.warnings,
     ]
@@ -79,6 +83,7 @@ def write_summary(
         **totals_json(outcome.totals),
         "files": outcome.files,
         "bytes": outcome.bytes,
+        "repeats_dropped": outcome.repeats + notes.counts["repeats_dropped"],
         **details,
         "warnings": warnings,
     }
@@ -100,6 +105,14 @@ def write_summary_text(summary: Mapping[str, Any]) -> str:
         text = f"Nothing added: {summary['destination']} already holds all of this."
     else:
         text = f"Nothing added to {summary['destination']}: there were no new rows."
+    for key, noun, told in (
+        ("replaced_steps", "earlier step", "Replaced {}."),
+        ("timed_out", "idle episode", "Closed {} as truncated."),
+        ("open_episodes", "open episode", "The dataset has {}."),
+    ):
+        text += f" {told.format(counted(summary[key], noun))}" if summary.get(key) else ""
+    if passed := summary.get("passed_over"):
+        text += f" Passed over {counted(len(passed), 'file')}: {some(passed)}."
     return text + (f" Seed: {summary['seed']}." if "seed" in summary else "")
 
 

@@ -9,6 +9,7 @@ from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.transitions import from_transitions, to_transitions
+from rollbeam.errors import UsageError
 from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.registry import writer_class
@@ -47,11 +48,13 @@ class WriteTransitions(beam.PTransform):
 
     Each row lands once, however often the runner retries. Bounded input makes one commit, so a job that
     fails adds nothing. Unbounded input makes one for each file; docs/streams.md says on which runners.
-    Running the pipeline again appends again; `rollbeam record` and `convert` are the ones that skip.
+    A step that the dataset has already is dropped, so running the pipeline again adds nothing. One that it
+    has with other values fails a bounded write, and is set aside in a stream.
     The arguments not listed here are those of `rollbeam.write`.
 
     Args:
         path: The dataset, local or in a cloud store.
+        key: For bounded rows whose ids are random: a name for this write, so that it lands only once.
         max_file_seconds: How long a row of an unbounded input waits for its file to fill.
         shards: How many files an unbounded input fills at once, each on one core.
     """
@@ -60,6 +63,7 @@ class WriteTransitions(beam.PTransform):
         self,
         path: PathLike,
         *,
+        key: str | None = None,
         max_rows_per_file: int | None = None,
         max_file_size: int | str | None = None,
         max_file_seconds: float = 300.0,
@@ -70,12 +74,16 @@ class WriteTransitions(beam.PTransform):
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__()
-        self._append = Append(Location.of(path, storage_options), write_options(locals()), "WriteTransitions")
+        self._append = Append(
+            Location.of(path, storage_options), write_options(locals()), "WriteTransitions", key
+        )
         self._streaming = WriteStream(self._append.root, self._append.options, max_file_seconds, shards)
         self.with_input_types(pa.RecordBatch).with_output_types(dict[str, Any])
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
         if not rows.is_bounded:
+            if self._append.key is not None:
+                raise UsageError("a key is for bounded rows", "Give a stream's episodes ids of their own.")
             return rows | self._streaming
         return (
             rows

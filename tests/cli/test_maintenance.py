@@ -61,7 +61,7 @@ def test_the_remedies_for_a_damaged_file_work(cli, tmp_path, damage, remedy):
     content = (path := data_files(data)[1]).read_bytes()
     damage(path)
     assert problems(cli, data)[0].endswith(
-        "Restore it from a copy, or convert the dataset into a new one with --on-error skip."
+        "with --replace, or convert the dataset into a new one with --on-error skip."
     )
     if remedy == "copy":
         path.write_bytes(content)

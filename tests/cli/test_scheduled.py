@@ -78,18 +78,14 @@ def test_an_hour_of_empty_or_whole_values_takes_the_datasets_types(convert, logs
     assert first == second and stored_rows(tmp_path / "data")["speed"].to_pylist() == [2.5, 3.0]
 
 
-def test_a_changed_source_is_reported_and_a_touched_or_copied_one_adds_nothing(convert, logs, tmp_path):
+def test_a_touched_or_copied_source_adds_nothing(convert, logs):
     (logs / "1.csv").write_text(HEADER + lines("a", 0, 3, True))
     convert()
     os.utime(logs / "1.csv", (1e9, 1e9))
     assert convert().json["already_done"]
     shutil.copy(logs / "1.csv", logs / "copy.csv")
-    assert "not read twice" in convert().err
-    (logs / "1.csv").write_text(HEADER + lines("a", 0, 3, True) + lines("b", 0, 2, True))
-    (logs / "2.csv").write_text(HEADER + lines("c", 0, 1, True))
     result = convert()
-    assert (result.json["changed_sources"], result.json["steps"]) == (1, 1) and "1.csv" in result.err
-    assert stored_rows(tmp_path / "data")["eps_id"].to_pylist() == ["a"] * 3 + ["c"]
+    assert "not read twice" in result.err and result.json["steps"] == 0
 
 
 @pytest.mark.parametrize("cache", ["kept", "damaged"])
@@ -106,17 +102,18 @@ def test_an_id_that_ended_in_an_earlier_run_cannot_come_again(convert, logs, tmp
     assert convert("--id-scope", "file").json["episodes"] == 2
 
 
-def test_a_file_that_is_open_for_writing_is_left_for_the_next_run(convert, logs):
-    (logs / "1.csv").write_text(HEADER + lines("a", 0, 2))
-    with open(logs / "2.csv", "w") as log:
-        print(HEADER + lines("a", 2, 4), end="", file=log, flush=True)
+def test_a_log_that_is_open_for_writing_is_read_up_to_its_last_line_break(convert, logs, tmp_path):
+    with open(logs / "1.csv", "w") as log, open(logs / "2.parquet", "wb") as other:
+        text = HEADER + lines("a", 0, 3, True)
+        print(text[:-2], end="", file=log, flush=True)
+        other.write(parquet("b")), other.flush()
         result = convert()
-        assert (result.json["steps"], result.json["waiting_sources"]) == (2, 1) and "2.csv" in result.err
-        log.write(lines("a", 4, 5, True))
-    assert convert().json["steps"] == 3
+        assert (result.json["steps"], result.json["waiting_sources"]) == (2, 2) and "1.csv" in result.err
+        log.write(text[-2:])
+    assert convert().json["steps"] == 2 and stored_rows(tmp_path / "data")["obs"].to_pylist() == [0, 1, 2, 1]
 
 
-def test_a_file_that_keeps_growing_is_left(convert, logs, monkeypatch):
+def test_a_log_that_keeps_growing_is_read_as_it_goes(convert, logs, monkeypatch, tmp_path):
     monkeypatch.setattr(discovery, "SETTLE_SECONDS", 1.0)
     (logs / "1.csv").write_text(HEADER)
     stop = threading.Event()
@@ -131,24 +128,28 @@ def test_a_file_that_keeps_growing_is_left(convert, logs, monkeypatch):
     writer = threading.Thread(target=append)
     writer.start()
     try:
-        assert convert().json["waiting_sources"] == 1
+        assert convert().json["steps"] and convert().json["steps"]
     finally:
         stop.set()
         writer.join()
+    convert()
+    count = (logs / "1.csv").read_text().count("\n") - 1
+    assert stored_rows(tmp_path / "data")["obs"].to_pylist() == list(range(count))
 
 
-def test_a_file_that_grows_while_it_is_read_is_not_committed(convert, logs, monkeypatch):
+@pytest.mark.parametrize(("eps_id", "steps"), [("b", [4, 1, 0]), ("c", [2, 3, 0])])
+def test_a_log_may_grow_while_it_is_read_but_not_change(convert, logs, monkeypatch, eps_id, steps):
     for name in "ab":
         (logs / f"{name}.csv").write_text(HEADER + lines(name, 0, 2))
     changed = SourceReader.changed_since_read
 
-    def grown(self, records):
-        (logs / "b.csv").write_text(HEADER + lines("b", 0, 3, True))
+    def written(*arguments, **keywords):
+        (logs / "b.csv").write_text(HEADER + lines(eps_id, 0, 3, True))
         monkeypatch.setattr(SourceReader, "changed_since_read", changed)
-        return changed(self, records)
+        return changed(*arguments, **keywords)
 
-    monkeypatch.setattr(SourceReader, "changed_since_read", grown)
-    assert [convert().json["steps"] for _ in range(3)] == [2, 3, 0]
+    monkeypatch.setattr(SourceReader, "changed_since_read", written)
+    assert [convert().json["steps"] for _ in range(3)] == steps
 
 
 def test_converted_logs_may_be_cleared_away(convert, logs):

@@ -116,5 +116,5 @@ def test_rows_that_go_back_in_time_within_an_episode_get_a_warning(tmp_path, tim
         (tmp_path / "log.csv").write_text(f"episode,time,action,reward\n{rows}")
         return " ".join(read_source(tmp_path / "log.csv").notes.warnings)
 
-    assert "add --map sequence_number=time" in warnings("aba")
+    assert "Steps follow column 'time'" in warnings("aba")
     assert "back in time" not in warnings("aab")

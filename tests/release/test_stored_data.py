@@ -126,14 +126,10 @@ def test_the_stored_log_knows_where_counted_rows_stopped(stored, cli, tmp_path, 
         assert first == "write" or rb.restore(stored / "counted", 1, yes=True)["changed"]
     for number in (15, 30):
         (tmp_path / f"{number}.csv").write_text(contents.counted_log(number))
-    late = cli("convert", tmp_path / "15.csv", stored / "counted")
-    assert late.status == 1 and "is converted up to 20" in late.err
-    assert cli("convert", tmp_path / "30.csv", stored / "counted").status == 0
-    assert [(row["t"], row["obs"]) for row in read_rows(stored / "counted", where="eps_id = 'a'")] == [
-        (0, 10),
-        (1, 20),
-        (2, 30),
-    ]
+    for number in (30, 15):
+        assert cli("convert", tmp_path / f"{number}.csv", stored / "counted").status == 0
+    rows = read_rows(stored / "counted", where="eps_id = 'a'")
+    assert [(row["t"], row["obs"]) for row in rows] == [(0, 10), (1, 15), (2, 20), (3, 30)]
 
 
 def test_a_stored_dataset_is_compacted_restored_and_deleted_from(stored, cli, tmp_path):

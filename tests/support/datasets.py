@@ -3,8 +3,9 @@
 import numpy as np
 
 from rollbeam.episodes.batch import Ending, build_episodes
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.options import WriteOptions
-from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.writer import StagingWriter
 from rollbeam.io.storage.location import Location
 

@@ -48,7 +48,7 @@ def read_source(path, storage_options=None, **options):
         LogState(),
         Notes(),
     )
-    surveyed = [reader.survey(found) for found in shipped(reader.discover(state))]
+    surveyed = [reader.survey(found) for found in shipped(reader.discover(state, notes))]
     work = shipped(reader.plan(shipped(surveyed), state, notes))
     worker = shipped(reader)
     batches = (batch for item in work for batch in worker.read(item, notes))

@@ -294,13 +294,13 @@ def test_batches_are_a_few_megabytes():
 
 
 def unnumbered(*times):
-    return [{"episode": "a", "action": 0, "time": time} for time in times]
+    return [{"episode": "a", "action": n, "time": time} for n, time in enumerate(times)]
 
 
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        (episode({}, {}, {"step": 1}), "episode a repeats step 1. Remove"),
+        (episode({}, {}, {"step": 1}), "episode a repeats step 1 with other values. Remove"),
         (episode({}, {"done": True}, {}), "episode a goes on after its end, at step 2"),
         (episode({}, {"propensity": 2}), "the step with episode=a, step=1, column 'propensity': '2' is not"),
         (episode({}, {"episode": None}), "step=1, column 'episode': an empty cell is not an episode id"),

@@ -9,23 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.columns import is_known, same_bytes
 from rollbeam.episodes.ids import combined, hash_ids
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError, option
+from rollbeam.errors import DataError
 from rollbeam.io.dataset.index import EpisodeIndex, by_episode, is_first
 from rollbeam.io.dataset.metadata import ENDED, FileRecord
-from rollbeam.io.dataset.notes import IdSet, inherited_notes, note_rows
+from rollbeam.io.dataset.notes import Activity, IdSet, inherited_notes, note_rows
 from rollbeam.io.dataset.rewriting import without_episodes
 from rollbeam.io.dataset.scan import Scan
 from rollbeam.io.dataset.sorted_rows import among
 from rollbeam.io.dataset.stats import EpisodeStats, PieceStats, Totals, is_whole, joined
 from rollbeam.io.dataset.writer import Receipt
 from rollbeam.io.storage.location import Location
-
-COMPARED = ("obs", "actions", "rewards")
 
 
 @dataclass
@@ -71,28 +66,20 @@ def hashes_of(ids: Iterable[str]) -> Array:
 
 
 def episode_change(index: EpisodeIndex, receipt: Receipt) -> EpisodeChange:
-    """Raises DataError if the source chose the ids, and a step would be repeated or follow an end."""
-    root, stats = index.log.root, receipt.stats
+    stats = receipt.stats
     hashes, breaks = hashes_of(stats.pieces), EpisodeStats()
     breaks.merge(EpisodeStats(breaks=stats.breaks, break_examples=stats.break_examples))
     held, change = index.pieces(hashes), EpisodeChange(_notes(index, receipt), breaks)
     before = by_episode(held)
-    for (eps_id, pieces), key in zip(stats.pieces.items(), hashes.tolist(), strict=True):
+    for pieces, key in zip(stats.pieces.values(), hashes.tolist(), strict=True):
         old = before.get(key, [])
         new = joined([*old, *pieces])
-        if receipt.named_ids:
-            _check_order(root, eps_id, new)
         change.begun += not old
         change.open += _is_open(new) - _is_open(old)
         change.unfinished += (not is_whole(new)) - bool(old and not is_whole(old))
     if len(held):
         _find_breaks(index, stats, hashes, held, breaks)
-    if receipt.named_ids:
-        starts = check_distinct(root, receipt)
-        for batch in index.read(index.pieces(starts.hashes[~among(starts.hashes, np.sort(hashes))]), ()):
-            for eps_id in set(starts.named(hash_ids(batch.id_column))).intersection(batch.ids):
-                raise _clash(root, eps_id, "repeats step 0")
-    else:
+    if not receipt.named_ids:
         first_ids = sorted(filter(None, (file.first_id for file in receipt.files)))
         keys = hashes_of(first_ids)
         again = np.isin(keys, index.pieces(keys, is_first)["hash"].to_numpy())
@@ -115,7 +102,13 @@ def _notes(index: EpisodeIndex, receipt: Receipt) -> pa.Table:
         for eps_id, row in receipt.notes.last_rows.items()
         if eps_id in receipt.stats.pieces or row.next_t is not None
     }
-    notes = note_rows(passed_over, last_rows)
+    pieces = receipt.stats.pieces
+    activity = {
+        eps_id: Activity(max(piece.next_t for piece in pieces[eps_id]), seen)
+        for eps_id, seen in receipt.notes.seen.items()
+        if eps_id in pieces
+    }
+    notes = note_rows(passed_over, last_rows, activity)
     if index.log.state.deletions:  # A later note would hide that an episode is deleted.
         keys = notes["hash"].to_numpy()
         notes = notes.filter(~np.isin(keys, _deleted(index, keys).hashes))
@@ -147,35 +140,17 @@ def _find_breaks(
                     found.check_join(eps_id, second.first_t, first.tail, second.head)
 
 
-def _check_order(root: Location, eps_id: str, runs: list[PieceStats]) -> None:
-    for before, after in itertools.pairwise(runs):
-        if after.first_t < before.next_t:
-            raise _clash(root, eps_id, f"repeats step {after.first_t}")
-        if before.ended:
-            raise _clash(root, eps_id, f"goes on after its end at step {before.next_t - 1}")
-
-
-def check_distinct(root: Location, receipt: Receipt, remedy: str = "") -> Starts:
+def check_distinct(root: Location, receipt: Receipt) -> None:
     """Refuse a receipt that has a whole episode, and more steps under the same id."""
-    starts, seen = Starts(root, receipt.files), set[str]()
+    starts, seen, remedy = Starts(root, receipt.files), set[str](), "Give each episode its own id."
     # Confirmed by name, since hashes can collide.
     for eps_id in starts.named(starts.hashes[1:][starts.hashes[1:] == starts.hashes[:-1]]):
         if eps_id in seen:
-            raise _clash(root, eps_id, "repeats step 0", remedy)
+            raise DataError(f"episode {eps_id} repeats step 0", remedy, place=root)
         seen.add(eps_id)
     headless = {eps_id for eps_id, pieces in receipt.stats.pieces.items() if pieces[0].first_t}
     for eps_id in headless.intersection(starts.named(hashes_of(headless))):
-        raise _clash(root, eps_id, "repeats steps or goes on after its end", remedy)
-    return starts
-
-
-def _clash(root: Location, eps_id: str, fault: str, remedy: str = "") -> DataError:
-    usual = (
-        f"If each of a table's files numbers its own episodes, add {option('id_scope', 'file')}; otherwise "
-        "take the repeated rows out of the source. If they are late rows with no step numbers, convert all "
-        "files into a new dataset."
-    )
-    return DataError(f"with the new files, episode {eps_id} {fault}", remedy or usual, place=root)
+        raise DataError(f"episode {eps_id} repeats steps or goes on after its end", remedy, place=root)
 
 
 def _deleted(index: EpisodeIndex, hashes: Array) -> IdSet:
@@ -191,44 +166,17 @@ def without_deleted(index: EpisodeIndex, receipt: Receipt) -> Receipt:
     deleted = _deleted(index, np.concatenate([Starts(root, receipt.files).hashes, hash_ids(ids)]))
     if not len(deleted.hashes):
         return receipt
-    files = [kept for file in receipt.files for kept in without_episodes(root, file, deleted)]
-    left = EpisodeStats()
-    for batch in Scan.of(root, files, columns=()):
-        left.add(batch)
-    totals = replace(sum((file.totals for file in files), Totals()), episodes=left.totals.episodes)
-    pieces = {eps_id: stats.pieces[eps_id] for eps_id in left.pieces}
-    stats = replace(stats, totals=totals, pieces=pieces)
+    return with_files(
+        root, receipt, [kept for file in receipt.files for kept in without_episodes(root, file, deleted)]
+    )
+
+
+def with_files(root: Location, receipt: Receipt, files: list[FileRecord]) -> Receipt:
+    """The receipt for these files, which were made from its own."""
+    if files == receipt.files:
+        return receipt
+    stats = EpisodeStats(find_breaks=receipt.stats.find_breaks)
+    for batch in Scan.of(root, files, columns=("obs", "new_obs") if stats.find_breaks else ()):
+        stats.add(batch)
+    stats.totals = replace(sum((file.totals for file in files), Totals()), episodes=stats.totals.episodes)
     return replace(receipt, files=files, stats=stats, schema=receipt.schema if files else None)
-
-
-def without_held(index: EpisodeIndex, batch: Episodes) -> Episodes:
-    """`batch` without the steps that the dataset has already.
-
-    Raises:
-        DataError: The dataset has such a step with another observation, action or reward.
-    """
-    schema, pieces = index.log.state.schema, index.pieces(hash_ids(batch.id_column))
-    if schema is None or not len(pieces):
-        return batch
-    ours, keys = batch.conformed(schema.widened(batch.schema).select(COMPARED)), _step_keys(batch)
-    order, is_held = np.argsort(keys), np.zeros(batch.num_steps, bool)
-    for stored in index.read(pieces, COMPARED):
-        theirs = _step_keys(stored)
-        rows = order.take(np.searchsorted(keys, theirs, sorter=order), mode="clip")
-        found = keys[rows] == theirs
-        rows = rows[found]
-        for name in COMPARED:
-            left, right = ours.steps[name].take(rows), stored.steps[name].filter(found)
-            same = same_bytes(left, right, schema.spec.space(name) or Tensor("float64", ()))
-            # Values that are wholly or partly unknown never have the same bytes.
-            for place in np.flatnonzero(~same & (is_known(left) | is_known(right))).tolist():
-                if repr(left[place].as_py()) != repr(right[place].as_py()):
-                    step = batch.slice_rows(int(rows[place]), int(rows[place]) + 1)
-                    fault = f"repeats step {step.first_t[0]} with other {name}"
-                    raise _clash(index.log.root, step.ids[0], fault, "Convert into a new dataset.")
-        is_held[rows] = True
-    return batch.filter_rows(~is_held)
-
-
-def _step_keys(batch: Episodes) -> Array:
-    return combined(np.repeat(hash_ids(batch.id_column), batch.lengths), batch.t)

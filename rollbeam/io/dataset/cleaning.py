@@ -6,6 +6,7 @@ import time
 import uuid
 from dataclasses import dataclass, field, replace
 
+from rollbeam.io.dataset.destination import SKIPPED
 from rollbeam.io.dataset.index import INDEX, writers_index
 from rollbeam.io.dataset.log import (
     COMMIT_NAME,
@@ -21,11 +22,11 @@ from rollbeam.io.dataset.log import (
 from rollbeam.io.dataset.metadata import Commit, Rewrite, new_commit
 from rollbeam.io.dataset.notes import NOTES, append_with_notes, inherited_notes, version_of
 from rollbeam.io.dataset.publishing import publish, retire, retired_among
-from rollbeam.io.dataset.transaction import SKIPPED
+from rollbeam.io.dataset.traces import TRACES, trace_names
 from rollbeam.io.storage.location import Entry, Location
 
 _OUR_NAME = re.compile(r"[0-9a-f]{32}\.staged(\.partial)?|\.[0-9a-f]{32}\.(probe|tmp)")
-_NOTES_NAME = re.compile(r"\d+-[0-9a-f]{32}\.notes")
+_NOTES_NAME = re.compile(r"\d+-[0-9a-f]{32}\.(notes|traces)")
 # A temporary file beside the log or the index lives for moments, unless its writer was killed.
 _TEMPORARY_SECONDS = 3600
 # No commit is this short, and every `Expired` is.
@@ -72,6 +73,7 @@ def clean(root: Location, older_than: float, keep_versions: float) -> Cleaning:
         done.lists = [entry for entry in (root / SKIPPED).files() if entry.modified <= erased]
         _delete(root, done.lists)
     _remove_notes(log, oldest := log.oldest())
+    _remove_traces(log, oldest)
     return replace(done, oldest=max(oldest, 1))
 
 
@@ -105,7 +107,7 @@ def _remove_leftovers(log: CommitLog, staged: list[Entry], cutoff: float) -> Cle
 
 
 def _remove_temporary_files(root: Location, cutoff: float) -> None:
-    for folder in (COMMITS, INDEX, NOTES, RETIRED, SKIPPED) if root.is_local else ():
+    for folder in (COMMITS, INDEX, NOTES, RETIRED, SKIPPED, TRACES) if root.is_local else ():
         for name in filter(_OUR_NAME.fullmatch, (root / folder).children()):
             _delete(root, [entry for entry in (root / folder / name).files() if entry.modified <= cutoff])
 
@@ -149,4 +151,17 @@ def _remove_notes(log: CommitLog, oldest: int) -> None:
             (log.root / NOTES / name).delete()
 
     names = set(filter(_NOTES_NAME.fullmatch, (log.root / NOTES).children())) - set(log.state.notes)
+    log.root.for_each(remove, [name for name in names if version_of(name) <= log.state.version])
+
+
+def _remove_traces(log: CommitLog, oldest: int) -> None:
+    """Likewise for the files of traces. A restore may have set aside those that a kept version needs."""
+
+    def remove(name: str) -> None:
+        commit = log.read(max(version_of(name), oldest))
+        work = (commit.state.work if commit.state else commit.work) if isinstance(commit, Commit) else None
+        if work is not None and name not in trace_names(work):
+            (log.root / TRACES / name).delete()
+
+    names = set(filter(_NOTES_NAME.fullmatch, (log.root / TRACES).children())) - trace_names(log.state.work)
     log.root.for_each(remove, [name for name in names if version_of(name) <= log.state.version])

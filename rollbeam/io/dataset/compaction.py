@@ -213,11 +213,13 @@ def commit_groups(log: CommitLog, replacements: Sequence[Replacement], run: str 
 
 
 def _needed_notes(index: EpisodeIndex) -> pa.Table:
-    """All notes but those on episodes that have since ended, and are not deleted."""
+    """All notes but those on episodes that have since ended, and are neither deleted nor timed out."""
     notes = index.notes()
     hashes = notes["hash"].to_numpy()
     ended = index.pieces(hashes, lambda pieces: pieces["ending"].to_numpy() != Ending.OPEN.value)
     is_over = np.isin(hashes, ended["hash"].to_numpy()) | (
         notes["passed_over"].fill_null(0).to_numpy() == ENDED
     )
-    return notes.filter(pc.or_(pc.is_valid(notes["deleted"]), ~is_over))
+    return notes.filter(
+        pc.or_(pc.or_(pc.is_valid(notes["deleted"]), notes["timed_out"].fill_null(False)), ~is_over)
+    )

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.io.dataset.appending import COMPARED, Starts
+from rollbeam.io.dataset.appending import Starts
+from rollbeam.io.dataset.identity import COMPARED, step_digests
 from rollbeam.io.dataset.index import EpisodeIndex, is_first
 from rollbeam.io.dataset.log import CommitLog
 
@@ -17,7 +20,7 @@ def id_prefix(source: CommitLog) -> str:
 def clashing(sources: Sequence[CommitLog], destination: CommitLog | None) -> list[bool]:
     """Per source, whether it uses an id that the destination or an earlier source has for another episode.
 
-    The same episode under the same id is no clash: that is a repeat, which the commit refuses.
+    The same episode under the same id is no clash: that is a repeat, which the commit drops.
     """
     taken = [destination] if destination is not None and destination.state.files else []
     clashes = []
@@ -41,7 +44,5 @@ def _differs(source: CommitLog, other: CommitLog, hashes: Array) -> bool:
 
 def _same_start(left: Episodes, right: Episodes) -> bool:
     steps = min(left.lengths[0], right.lengths[0])
-    return all(
-        repr(left.steps[name][:steps].to_pylist()) == repr(right.steps[name][:steps].to_pylist())
-        for name in COMPARED
-    )
+    ours, theirs = (step_digests(each.steps[:steps], each.spec) for each in (left, right))
+    return np.array_equal(ours, theirs)

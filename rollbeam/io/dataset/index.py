@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.ids import combined, hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError
 from rollbeam.io.dataset.log import CommitLog
@@ -89,7 +89,7 @@ class EpisodeIndex:
         batches = Scan(self._root, [SelectedFile(file, groups=groups)], columns=())
         try:
             return pa.Table.from_batches(
-                itertools.starmap(_piece_rows, zip(batches, groups, strict=True)), _PIECES
+                itertools.starmap(piece_rows, zip(batches, groups, strict=True)), _PIECES
             )
         except DataError as error:
             if not self._lenient:
@@ -140,15 +140,20 @@ class EpisodeIndex:
             return {}
         held, notes = by_episode(self.partial_pieces(hashes)), self.notes(hashes)
         found = {key: Earlier(runs[-1].next_t, runs) for key, runs in held.items() if not is_whole(runs)}
-        columns = notes.filter(pc.is_null(notes["deleted"])).to_pydict().values()
-        for key, passed_over, *row, _ in zip(*columns, strict=True):
+        notes = notes.filter(pc.is_null(notes["deleted"])).select(["hash", "passed_over", *LastRow._fields])
+        for key, passed_over, *row in zip(*notes.to_pydict().values(), strict=True):
             runs = held.get(key, [])
             if passed_over is not None and passed_over != ENDED and not runs:
                 found[key] = Earlier(passed_over)
-            elif passed_over is None and not (runs and runs[-1].ended):
+            elif row[0] is not None and not (runs and runs[-1].ended):
                 last = LastRow(*row)
                 found[key] = Earlier(max(runs[-1].next_t if runs else 0, last.next_t or 0), runs, last)
         return found
+
+    def timed_out(self, hashes: Array) -> Array:
+        """The sorted step keys of the rows at which these episodes were closed for being idle."""
+        notes = self.notes(hashes).filter(pc.field("timed_out"))
+        return np.sort(combined(notes["hash"].to_numpy(), notes["reached"].to_numpy() - 1))
 
     def read(self, pieces: pa.Table, columns: Container[str] | None) -> Iterator[Episodes]:
         """The rows of these pieces' episodes that lie in their row groups. No other group is read."""
@@ -190,7 +195,7 @@ def writers_index(log: CommitLog) -> EpisodeIndex:
     return index
 
 
-def _piece_rows(batch: Episodes, group: int) -> pa.RecordBatch:
+def piece_rows(batch: Episodes, group: int) -> pa.RecordBatch:
     groups = np.full(len(batch), group, np.int32)
     columns = [hash_ids(batch.id_column), groups, batch.first_t, batch.lengths, batch.endings]
     return pa.record_batch(columns, schema=_PIECES)

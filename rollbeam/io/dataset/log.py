@@ -263,7 +263,10 @@ def retired_place(root: Location, staged: str) -> Location:
 
 def file_remedy() -> str:
     """What to do about a data file that is lost or damaged."""
-    return f"Restore it from a copy, or convert the dataset into a new one with {option('on_error', 'skip')}."
+    return (
+        f"Restore it from a copy, convert any sources that it had again with {option('replace', True)}, or "
+        f"convert the dataset into a new one with {option('on_error', 'skip')}."
+    )
 
 
 def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Location]:

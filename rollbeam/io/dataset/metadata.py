@@ -67,11 +67,6 @@ class FileRecord:
     encoding: Json | None = None
     has_received_actions: bool | None = None
 
-    @property
-    def is_rewritten(self) -> bool:
-        """Whether its rows were in other files of the dataset before."""
-        return "--" in self.name
-
     def to_json(self) -> Json:
         return vars(self) | {"totals": self.totals.to_json()}
 
@@ -82,7 +77,7 @@ class FileRecord:
 
 
 class Rewrite(NamedTuple):
-    """A commit that removed files. Its command is `compact`, `delete` or `restore`."""
+    """A commit that removed files. Its command is `compact`, `delete`, `restore` or a writer's."""
 
     version: int
     time: str
@@ -162,7 +157,8 @@ class LogState:
     @property
     def deletions(self) -> list[tuple[Json, int]]:
         """The origin of each deletion that is in force, with the steps that it removed."""
-        return [(json.loads(origin), -steps) for origin, (_, steps) in self.origins.items() if steps < 0]
+        removals = [(json.loads(origin), -steps) for origin, (_, steps) in self.origins.items() if steps < 0]
+        return [(origin, steps) for origin, steps in removals if origin["command"] == "delete"]
 
     def apply(self, commit: Commit) -> None:
         if commit.state is not None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.ids import hash_ids
@@ -17,11 +18,12 @@ from rollbeam.errors import DataError
 from rollbeam.io.dataset.data_file import reading
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.metadata import Commit, LogState
+from rollbeam.io.dataset.stats import LastRow
 from rollbeam.io.storage.location import Location
 
 NOTES = "_notes"
 # `passed_over` is the next `t` of an open episode that a condition did not select. The next three are a
-# `LastRow`. `deleted` is the second hash of a deleted episode's id.
+# `LastRow`. `deleted` is the second hash of a deleted episode's id. The last three are an `Activity`.
 NOTE_FIELDS = pa.schema(
     {
         "hash": pa.uint64(),
@@ -30,8 +32,19 @@ NOTE_FIELDS = pa.schema(
         "number": pa.int64(),
         "next_t": pa.int64(),
         "deleted": pa.uint64(),
+        "reached": pa.int64(),
+        "seen": pa.float64(),
+        "timed_out": pa.bool_(),
     }
 )
+
+
+class Activity(NamedTuple):
+    """An open episode had `reached` this many steps by the time `seen`. It may have `timed_out` there."""
+
+    reached: int
+    seen: float
+    timed_out: bool = False
 
 
 class IdSet(NamedTuple):
@@ -50,19 +63,33 @@ class IdSet(NamedTuple):
         return np.asarray(found)
 
 
-def note_rows(passed_over: Mapping[str, int], last_rows: Mapping[str, Sequence[object]]) -> pa.Table:
+def _notes(columns: Mapping[str, object]) -> pa.Table:
+    """Notes from some of their columns."""
+    return pa.concat_tables([NOTE_FIELDS.empty_table(), pa.table(columns)], promote_options="default")
+
+
+def note_rows(
+    passed_over: Mapping[str, int],
+    last_rows: Mapping[str, Sequence[object]],
+    activity: Mapping[str, Activity] | None = None,
+) -> pa.Table:
     """Notes from what a run found, by episode id."""
-    rows = {eps_id: (None, *row, None) for eps_id, row in last_rows.items()}
-    rows |= {eps_id: (next_t, None, None, None, None) for eps_id, next_t in passed_over.items()}
-    if not rows:
-        return NOTE_FIELDS.empty_table()
-    columns = map(list, zip(*rows.values(), strict=True))
-    return pa.table([hash_ids(pa.array(list(rows), pa.string())), *columns], schema=NOTE_FIELDS)
+    rows = {eps_id: dict(zip(LastRow._fields, row, strict=True)) for eps_id, row in last_rows.items()}
+    rows |= {eps_id: rows.get(eps_id, {}) | each._asdict() for eps_id, each in (activity or {}).items()}
+    rows |= {eps_id: {"passed_over": next_t} for eps_id, next_t in passed_over.items()}
+    notes = pa.Table.from_pylist(list(rows.values()), NOTE_FIELDS)
+    return notes.set_column(0, "hash", pa.array(hash_ids(pa.array(list(rows), pa.string()))))
 
 
 def deletion_notes(ids: IdSet) -> pa.Table:
-    blank = [pa.nulls(len(ids.hashes), each.type) for each in list(NOTE_FIELDS)[1:-1]]
-    return pa.table([ids.hashes, *blank, ids.checks], schema=NOTE_FIELDS)
+    return _notes({"hash": ids.hashes, "deleted": ids.checks})
+
+
+def timeout_notes(earlier: pa.Table, hashes: Array, reached: Array) -> pa.Table:
+    """The notes of episodes that have timed out, with what their `earlier` ones say of their last rows."""
+    own = earlier.take(pc.index_in(pa.array(hashes), earlier["hash"].combine_chunks()))
+    last_rows = {name: own[name] for name in LastRow._fields}
+    return _notes({"hash": hashes, **last_rows, "reached": reached, "timed_out": np.ones(len(hashes), bool)})
 
 
 def inherited_notes(state: LogState) -> pa.Table:
@@ -78,13 +105,18 @@ def latest(notes: pa.Table) -> pa.Table:
 
 
 def read_notes(root: Location, name: str) -> pa.Table:
-    place, remedy = root / NOTES / name, "Restore it from a copy, or convert the dataset into a new one."
+    return read_side_file(root / NOTES / name, NOTE_FIELDS)
+
+
+def read_side_file(place: Location, schema: pa.Schema) -> pa.Table:
+    """A small Parquet file that a commit names."""
+    remedy = "Restore it from a copy, or convert the dataset into a new one."
     try:
         data = pa.BufferReader(place.read_bytes())
     except FileNotFoundError:
         raise DataError("this file is missing", remedy, place=place) from None
     with reading(place, remedy):
-        return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False).cast(NOTE_FIELDS)
+        return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False).cast(schema)
 
 
 def version_of(name: str) -> int:

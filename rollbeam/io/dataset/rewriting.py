@@ -1,14 +1,17 @@
-"""What `compact`, `delete` and `restore` share: writing files again, and the commit that replaces them."""
+"""Changing stored rows: writing files again, and the commit that replaces them."""
 
+import copy
+import itertools
 import re
 import sys
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
+from rollbeam.io.dataset.index import EpisodeIndex, EpisodePieces
 from rollbeam.io.dataset.log import CommitLog, open_committed
 from rollbeam.io.dataset.metadata import Commit, FileRecord, Json, LogState, Rewrite, new_commit
 from rollbeam.io.dataset.notes import IdSet, append_with_notes
@@ -59,9 +62,16 @@ def without_episodes(root: Location, file: FileRecord, ids: IdSet) -> list[FileR
         return [file]
     if all(each.all() for each in found):
         return []
+    return restaged(root, file, lambda group, batch: batch.filter(~found[group]))
+
+
+def restaged(
+    root: Location, file: FileRecord, change: Callable[[int, Episodes], Episodes]
+) -> list[FileRecord]:
+    """Stage the file again in its own encoding, with `change` made to each row group and its number."""
     file = described(root, file)
     options = WriteOptions.create(**file.encoding or {}, max_file_size=sys.maxsize)
-    batches = (batch.filter(~each) for batch, each in zip(Scan.of(root, [file]), found, strict=True))
+    batches = itertools.starmap(change, enumerate(Scan.of(root, [file])))
     return stage(StagingWriter(root, options, None, gather=False, overlap=True), batches, [file])
 
 
@@ -85,7 +95,24 @@ def replaced(state: LogState, replacements: Sequence[Replacement]) -> list[FileR
     return [file for held in state.files for file in new.get(held.staged, [held])]
 
 
-def try_rewrite(log: CommitLog, origin: Json, content: LogState, notes: pa.Table) -> bool:
+def view_of(log: CommitLog, content: LogState) -> CommitLog:
+    """The log as it would be with this content, for reading."""
+    view = copy.copy(log)
+    view.state, view.index = content, None
+    return view
+
+
+def recounted(log: CommitLog, content: LogState) -> LogState:
+    """`content` with its episodes counted from its files, of which some may be only staged."""
+    pieces = EpisodePieces(EpisodeIndex(view_of(log, content), lenient=True).partial_pieces())
+    episodes, still_open, unfinished = pieces.counts()
+    totals = sum((file.totals for file in content.files), Totals(episodes))
+    return replace(content, totals=totals, open=still_open, unfinished=unfinished)
+
+
+def try_rewrite(
+    log: CommitLog, origin: Json, content: LogState, notes: pa.Table, writer: str | None = None
+) -> bool:
     """Try to commit `content` as the whole dataset, with these notes. False if another writer was first.
 
     Its totals are summed from its files, but for the number of episodes. The caller publishes.
@@ -96,7 +123,10 @@ def try_rewrite(log: CommitLog, origin: Json, content: LogState, notes: pa.Table
     totals = replace(sum((file.totals for file in content.files), Totals()), episodes=content.totals.episodes)
     added = [file for file in content.files if file.staged not in live]
     change = totals - state.totals
-    commit = new_commit(uuid.uuid4().hex, state.time, origin=origin, files=added, totals=change)
+    work = sorted(content.work - state.work)
+    commit = new_commit(
+        writer or uuid.uuid4().hex, state.time, origin=origin, files=added, totals=change, work=work
+    )
 
     def make(notes_name: str | None) -> Commit:
         after = replace(
@@ -106,9 +136,9 @@ def try_rewrite(log: CommitLog, origin: Json, content: LogState, notes: pa.Table
             time=commit.time,
             totals=totals,
             notes=[notes_name] if notes_name else [],
-            first_file=state.first_file,
+            first_file=state.first_file or content.first_file,
             condemned=state.condemned,
-            retired=state.retired | removed.keys(),
+            retired=state.retired | content.retired | removed.keys(),
             retiring=removed,
             rewrites=[*state.rewrites, Rewrite(state.version + 1, commit.time, origin["command"])],
             version1=None,

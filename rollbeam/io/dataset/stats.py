@@ -137,6 +137,7 @@ class EpisodeStats:
         return totals
 
     def merge(self, other: "EpisodeStats") -> None:
+        self.find_breaks |= other.find_breaks
         self.totals += other.totals
         self.breaks += other.breaks
         self.break_examples = (self.break_examples + other.break_examples)[:_EXAMPLES]

@@ -6,6 +6,7 @@ import hashlib
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -100,6 +101,20 @@ def _check_bytes(root: Location, file: FileRecord, found: Verification) -> None:
     opened, place = find_committed(root, file)
     if place.parent == root / STAGING:
         found.warnings.append(f"{published} is committed but still in staging. `rollbeam clean` moves it.")
+    _check_checksum(opened, file, published)
+
+
+def is_damaged(root: Location, file: FileRecord) -> bool:
+    """Whether a committed file is missing, or no longer has its bytes."""
+    try:
+        opened, place = find_committed(root, file)
+        _check_checksum(opened, file, place)
+    except DataError:
+        return True
+    return False
+
+
+def _check_checksum(opened: IO[bytes], file: FileRecord, published: Location) -> None:
     with opened:
         checksum = hashlib.sha256()
         while block := opened.read(1 << 20):

@@ -21,11 +21,13 @@ from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.concurrency import BackgroundTask
 from rollbeam.io.dataset.data_file import DataFileWriter, with_next_observations
+from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.log import STAGING
 from rollbeam.io.dataset.metadata import FileRecord, Json, later_next_t
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.rolling import RollingPolicy, parquet_bytes
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
+from rollbeam.io.dataset.traces import Replaced
 from rollbeam.io.sources.contract import Notes
 from rollbeam.io.storage.location import Location
 
@@ -179,7 +181,10 @@ class Receipt:
     sources: dict[str, Json] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes)
     passed_over: dict[str, int] = field(default_factory=dict)
-    named_ids: bool = False  # The source chose the ids, so the commit checks that they are new.
+    named_ids: bool = False  # The ids may be in the dataset, so the commit merges the rows with it.
+    rules: dict[str, StepRule] = field(default_factory=dict)  # By the prefix of ids, or "" for all others.
+    traces: list[bytes] = field(default_factory=list)
+    replaced: Replaced = field(default_factory=Replaced)
 
     @classmethod
     def merged(cls, receipts: Iterable["Receipt"]) -> "Receipt":
@@ -205,6 +210,14 @@ class Receipt:
         later_next_t(self.passed_over, other.passed_over)
         self.notes.merge(other.notes)
         self.named_ids |= other.named_ids
+        for prefix, rule in other.rules.items():
+            self.add_rule(prefix, rule)
+        self.traces += other.traces
+        self.replaced.merge(other.replaced)
+
+    def add_rule(self, prefix: str, rule: StepRule) -> None:
+        """Where sources disagree, the strictest rule holds: steps are what their `t` says."""
+        self.rules[prefix] = rule if self.rules.get(prefix, rule) == rule else StepRule()
 
 
 def check_cells(batch: Episodes) -> None:
@@ -256,7 +269,7 @@ class StagingWriter:
         self._root, self._options, self._schema, self._overlap = root, options, schema, overlap
         self._policy, self._on_file = RollingPolicy.of(options), on_file
         self.receipt = Receipt(stats=EpisodeStats(find_breaks))
-        self._gatherer, self._gather = Gatherer(cut=True), gather
+        self._gatherer, self._gather = Gatherer(cut=True, repeats=True), gather
         self._pending: list[Episodes] = []
         self._pending_rows = self._pending_bytes = 0
         self._encoder: DataFileWriter | None = None

@@ -11,9 +11,9 @@ import os
 from dataclasses import asdict, dataclass
 
 from rollbeam.errors import DataError, StorageError, UsageError, describe
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.log import STAGING
 from rollbeam.io.dataset.metadata import Json
-from rollbeam.io.dataset.transaction import open_destination
 from rollbeam.io.export.writer import ExportOptions, StagedFile
 
 METADATA = "_export.json"

@@ -131,6 +131,9 @@ class FlatFormat(Format):
                     return True
         return False
 
+    def holds_steps(self, entry: Entry) -> bool:
+        return entry.location.name.lower().endswith(self.suffixes) and self.holds_episodes(entry.location)
+
     def files(self, source: Source) -> list[Entry]:
         """Those with the format's endings, or the one that the user named, whatever its name."""
         named = [entry for entry in source.files if entry.location == source.root]

@@ -403,6 +403,7 @@ class Npz(FlatFormat):
     A part is one archive. Its detail is the source's root, and whether there is no other archive.
     """
 
+    has_sidecars = True  # Images may lie beside an archive.
     suffixes = (".npz",)
 
     def __init__(self, options: ReadOptions) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -27,13 +28,14 @@ _MARKS = {
 class TextStream:
     """A file's text as UTF-8 bytes. `offset` counts those skipped so far, which is free if it `can_seek`.
 
-    Past `free_bytes`, a file may unpack to at most `MAX_RATIO` times its size.
+    Past `free_bytes`, a file may unpack to at most `MAX_RATIO` times its size. The text seems to end at
+    `stop`, however the file has grown.
     """
 
     def __init__(
         self, raw: IO[bytes], location: Location, encoding: str | None = None, free_bytes: int = 0
     ) -> None:
-        self.location, self.offset = location, 0
+        self.location, self.offset, self.stop = location, 0, sys.maxsize
         self._free_bytes, self._unpacked = free_bytes or FREE_BYTES, 0
         self._raw = pa.PythonFile(raw, "r")  # It has no name, so xopen goes by the content.
         self._stream: Any = xopen(self._raw, "rb", threads=0)
@@ -51,6 +53,7 @@ class TextStream:
 
     def peek(self, size: int) -> bytes:
         """The next `size` bytes, or fewer at the end."""
+        size = max(0, min(size, self.stop - self.offset))
         if len(self._waiting) < size:
             with self._explained():
                 data = self._stream.read(size - len(self._waiting))
@@ -66,13 +69,13 @@ class TextStream:
         return self._waiting[:size]
 
     def skip(self, size: int) -> None:
-        self.offset += size
         if size > len(self._waiting) and self.can_seek:
+            self.offset += size
             self._stream.seek(self._start + self.offset)
             self._waiting = b""
             return
         while size and (passed := len(self.peek(min(size, max(BLOCK_BYTES, len(self._waiting)))))):
-            self._waiting, size = self._waiting[passed:], size - passed
+            self._waiting, self.offset, size = self._waiting[passed:], self.offset + passed, size - passed
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -108,6 +111,11 @@ class TextStream:
 def open_text(location: Location, encoding: str | None = None, free_bytes: int = 0) -> Iterator[TextStream]:
     with open_source(location) as raw:
         yield TextStream(raw, location, encoding, free_bytes)
+
+
+def last_line_end(data: bytes) -> int:
+    """Just past the last line break. A final carriage return may be the first half of one."""
+    return data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
 
 
 def whole_records(

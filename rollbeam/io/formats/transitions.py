@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.schema import OutcomeFilter, RowSchema
+from rollbeam.io.dataset.amending import OpenEnds
 from rollbeam.io.dataset.data_file import FOOTER_KEY, DataFile
 from rollbeam.io.dataset.ids import clashing, id_prefix
-from rollbeam.io.dataset.log import DATA, holds_dataset, open_log
+from rollbeam.io.dataset.index import EpisodeIndex
+from rollbeam.io.dataset.log import DATA, CommitLog, holds_dataset, open_log
 from rollbeam.io.dataset.metadata import Json, LogState
 from rollbeam.io.dataset.scan import Scan, SelectedFile
 from rollbeam.io.dataset.selection import select_files
@@ -41,6 +43,7 @@ class _Committed(NamedTuple):
     schema: RowSchema
     commit: int
     outcome_filter: OutcomeFilter | None
+    ends: OpenEnds | None  # The file's pieces that `done_means` ends.
 
 
 class Transitions(Format):
@@ -68,15 +71,26 @@ class Transitions(Format):
                 return [Part((entry,)) for entry in parquet_files(source)]
             state = (log := open_log(root, self.options.version)).state
             outcome_filter = self._outcome_filter(state)
+            ends = self._assumed_ends(log)
             self._datasets[root] = [
                 Part(
                     (Entry(root / DATA / each.file.name, each.file.bytes, each.file.sha256, 0.0),),
-                    _Committed(root, each, state.schema, state.version, outcome_filter),
+                    _Committed(
+                        root, each, state.schema, state.version, outcome_filter, ends.get(each.file.staged)
+                    ),
                 )
                 for each in select_files(log, self.options.where)
                 if state.schema is not None
             ]
         return self._datasets[root]
+
+    def _assumed_ends(self, log: CommitLog) -> dict[str, OpenEnds]:
+        """As in a table with no column for it, `done_means` ends the episodes if none has an end."""
+        if self.options.done_means is None or not 0 < log.state.open == log.state.totals.episodes:
+            return {}
+        ends = OpenEnds.of(EpisodeIndex(log))
+        units = ends.pieces["unit"].to_numpy()
+        return {log.state.files[unit].staged: ends.only(units == unit) for unit in set(units.tolist())}
 
     def _outcome_filter(self, state: LogState) -> OutcomeFilter | None:
         """The condition that the dataset was converted with or had episodes deleted by, or else this one."""
@@ -121,9 +135,7 @@ class Transitions(Format):
                 detail = part, share, shares, prefix
                 task = Task((part.key,), steps, detail, selected=part.detail is not None, memo=prefix)
                 if (held := part.detail) is not None:
-                    # Its rows may have been converted from the files that it replaced.
-                    may_repeat = held.selected.file.is_rewritten or self.options.version is not None
-                    task = replace(task, outcome_filter=held.outcome_filter, may_repeat=may_repeat)
+                    task = replace(task, outcome_filter=held.outcome_filter)
                 yield task
 
     def _prefixes(self, roots: list[Location], history: History, notes: Notes) -> dict[Location, str]:
@@ -157,7 +169,8 @@ class Transitions(Format):
 
         if (held := part.detail) is not None:
             selected = replace(held.selected, groups=groups(held.selected.file.row_groups))
-            yield from Scan(held.root, [selected], held.schema, self.options.columns)
+            for batch in Scan(held.root, [selected], held.schema, self.options.columns):
+                yield batch if held.ends is None else held.ends.closed(batch, Ending.UNKNOWN)
             return
         with open_source(part.location) as opened:  # A loose file, which no log describes.
             data = DataFile(opened, part.location)

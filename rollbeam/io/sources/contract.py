@@ -19,7 +19,7 @@ import typing
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar, cast
+from typing import IO, TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -31,12 +31,15 @@ from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RESERVED_COLUMNS, OutcomeFilter, RowSchema, Spec
 from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.index import Earlier, EpisodeIndex
+from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.stats import LastRow
 from rollbeam.io.storage.location import Entry, Location
 
 if TYPE_CHECKING:
     from rollbeam.io.export.writer import Writer
+    from rollbeam.io.sources.logs import KnownLogs, LogSurvey
 
 
 T = TypeVar("T")
@@ -193,10 +196,22 @@ class Source:
 
 @dataclass(frozen=True)
 class Part:
-    """The files that are converted together or not at all. The first one names the part."""
+    """The files that are converted together or not at all. The first one names the part.
+
+    The planner sets the last three.
+
+    Attributes:
+        first_fingerprint: That of an earlier state of the part, from which its episodes have their ids.
+        is_alive: It is being written. Only a log is read then.
+        from_start: A log is read whole, whatever has been converted of it.
+    """
 
     files: tuple[Entry, ...]
     detail: Any = None
+    _: dataclasses.KW_ONLY
+    first_fingerprint: str = ""
+    is_alive: bool = False
+    from_start: bool = False
 
     @property
     def location(self) -> Location:
@@ -218,17 +233,26 @@ class Survey:
     """The result of looking over one part, from which its tasks are planned.
 
     Parts with equal `fingerprint`s are the same data, wherever they lie, and only one is converted.
-    The planner sets `converted` on parts that are already in the destination.
+    The planner sets `converted` on parts that are already in the destination, and `again` on those of
+    which some rows are. A part without a fingerprint holds no steps. Files with one `opening`
+    are states of one file, even under other paths.
     """
 
     part: Part
     fingerprint: str
     detail: Any = None
     converted: bool = False
+    again: bool = False
+    opening: str = ""
+    log: "LogSurvey | None" = None
+
+    @property
+    def identity(self) -> str:
+        return self.part.first_fingerprint or self.fingerprint
 
     def ids(self, numbers: Array | Sequence[int]) -> pa.StringArray:
         """Ids for episodes that the part tells apart by position only."""
-        return pc.binary_join_element_wise(self.fingerprint[:16], pa.array(numbers).cast(pa.string()), "-")
+        return pc.binary_join_element_wise(self.identity[:16], pa.array(numbers).cast(pa.string()), "-")
 
 
 @dataclass(frozen=True)
@@ -236,11 +260,15 @@ class History:
     """The destination's state as a reader needs it: the columns' types, and the episodes that may go on.
 
     `memos` has, by the key of each part converted in this format, its task's `memo`.
+    With `forgets`, no episode goes on: stored rows are being read again, and the commit places them.
+    `absent` has, by hash, the steps so far of the waiting episodes whose files are not there to read again.
     """
 
     schema: RowSchema | None = None
     memos: Mapping[str, str] = field(default_factory=dict)
     index: EpisodeIndex | None = None
+    forgets: bool = False
+    absent: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def destination(self) -> Location | None:
@@ -252,7 +280,8 @@ class History:
 
     def earlier(self, hashes: Array | None) -> dict[int, Earlier]:
         """As `EpisodeIndex.earlier`."""
-        return {} if self.index is None else self.index.earlier(hashes)
+        absent = {key: Earlier(steps) for key, steps in self.absent.items()}
+        return absent | ({} if self.index is None or self.forgets else self.index.earlier(hashes))
 
     def named(self, ids: pa.Array) -> dict[str, Earlier]:
         """The same by id."""
@@ -274,10 +303,10 @@ class History:
 class Task:
     """Some seconds of reading. `parts` are the keys of those it draws on; `steps` is for progress.
 
-    `named_ids` has the ids checked against the destination's. Those from `Survey.ids` need no check.
+    `named_ids` has the rows merged with the destination's. Those with new ids from `Survey.ids` need not be.
     `selected` says that `read` applies `where` itself. `memo` is kept in the log for later runs.
     `outcome_filter` is set by a format that knows better than the options how its episodes were chosen.
-    `may_repeat` has the steps dropped that the destination holds already.
+    `rule` places its steps beside stored ones. With a `prefix`, it holds only for the ids that begin so.
     """
 
     parts: tuple[str, ...]
@@ -287,7 +316,8 @@ class Task:
     selected: bool = False
     memo: str = ""
     outcome_filter: OutcomeFilter | None = None
-    may_repeat: bool = False
+    rule: StepRule = field(default_factory=StepRule)
+    prefix: str = ""
 
     @property
     def part(self) -> Part:
@@ -296,7 +326,16 @@ class Task:
 
     @property
     def fingerprint(self) -> str:
-        return cast(Survey, self.detail).fingerprint
+        return cast(Survey, self.detail).identity
+
+
+class Places(NamedTuple):
+    """Where a batch's rows come from: for each, the position of its part in the task, and its line or row."""
+
+    parts: Array
+    lines: Array | None = None
+    units: Sequence[str] = ()  # For each part, what `lines` count.
+    copies: Array | None = None  # Pairs of a row and another part that has that step too.
 
 
 @dataclass
@@ -306,8 +345,12 @@ class Notes:
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     warnings: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)  # The files that were taken to hold no steps.
     commits: dict[str, int] = field(default_factory=dict)  # By dataset, the version that was read.
     last_rows: dict[str, LastRow] = field(default_factory=dict)  # By episode, for the log.
+    seen: dict[str, float] = field(default_factory=dict)  # By open episode, when its source was written.
+    records: dict[str, Json] = field(default_factory=dict)  # What reading adds to the log's sources.
+    unread: dict[str, str] = field(default_factory=dict)  # By part, why a conversion leaves steps in it.
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -319,8 +362,12 @@ class Notes:
     def merge(self, other: "Notes") -> None:
         self.counts.update(other.counts)
         self.skipped += other.skipped
+        self.passed_over += other.passed_over
         self.commits |= other.commits
         self.last_rows |= other.last_rows
+        self.seen |= {eps_id: max(time, self.seen.get(eps_id, 0)) for eps_id, time in other.seen.items()}
+        self.records |= other.records
+        self.unread = other.unread | self.unread
         for message in other.warnings:
             self.warn(message)
 
@@ -338,13 +385,16 @@ class Format(abc.ABC):
         Options: A dataclass of the reader's own options, whose values are in `format_options`.
         takes_mapping: Whether the user can say where it keeps our columns.
         marks_actions: Whether it tells when its actions may differ from those that the environment got.
+        has_sidecars: Whether it reads files that are in none of its parts.
     """
 
     writer: ClassVar["type[Writer] | None"] = None
     Options: ClassVar[type] = NoOptions
     takes_mapping: ClassVar[bool] = False
     marks_actions: ClassVar[bool] = False
+    has_sidecars: ClassVar[bool] = False
     roots: Sequence[Location] = ()
+    known: "KnownLogs | None" = None  # While a conversion surveys, the logs that its destination knows.
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
@@ -360,6 +410,14 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def parts(self, source: Source) -> list[Part]:
         """The source's parts in order. Where the names alone tell, no file is opened."""
+
+    def holds_steps(self, entry: Entry) -> bool:
+        """Whether a file that lies among another format's has steps in this one."""
+        return self.recognises(Source(entry.location.parent, [entry]))
+
+    def is_log(self, part: Part) -> bool:
+        """Whether `survey` tells this part by its content as it grows, so that it need not be finished."""
+        return False
 
     def context(self, parts: Sequence[Part], is_new: Sequence[bool]) -> Iterable[int]:
         """Positions of converted parts that `plan` must see again to place the new ones."""
@@ -379,6 +437,11 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         """The task's rows, in batches of a few MB."""
+
+    def read_with_places(self, task: Task, notes: Notes) -> Iterator[tuple[Episodes, Places | None]]:
+        """As `read`, with where each row is, if the format can tell."""
+        for batch in self.read(task, notes):
+            yield batch, None if task.parts[1:] else Places(np.zeros(batch.num_steps, np.int64))
 
     def reject(self, error: DataError, notes: Notes) -> None:
         """Fail on a bad record or, under `--on-error skip`, list it and return.

@@ -29,6 +29,9 @@ _DATE = re.compile(
     r"(?:^|/)((?:19|20)\d\d)([-/_]?)(\d\d)\2(\d\d)(?:[-/_T ]([01]\d|2[0-3])(?:[-:_]?\d\d){0,2}Z?)?(?=/|$)"
 )
 _DATE_PARTS = re.compile(r"[\d_T:Z -]+")
+_COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$", re.IGNORECASE)
+# As logrotate and Python's logging name old files: `app.jsonl.1`, `app.jsonl-20270131`, `app.log.2027-01-31`.
+_ROTATED = re.compile(r"(\.[A-Za-z]+)(?:\.(\d{1,5})|[-._](\d{4}[-_]?\d\d[-_.T\d]*))$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -39,9 +42,34 @@ def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions)
     return tuple(dict.fromkeys(Location.of(path, options) for path in paths))
 
 
+def log_name(url: str) -> str:
+    """The name that a file had before it was rotated or compressed."""
+    return _rotation(url)[0]
+
+
+def extension(location: Location) -> str:
+    """The ending of a file's `log_name`, in lower case and without its dot."""
+    _, dot, ending = log_name(location.name).rpartition(".")
+    return ending.lower() if dot else ""
+
+
+def is_compressed(location: Location) -> bool:
+    return _COMPRESSED.search(location.name) is not None
+
+
+def _rotation(url: str) -> tuple[str, list[str | int]]:
+    """A file's log name, and a key that puts dates in order, then falling numbers, then the live file."""
+    name = _COMPRESSED.sub("", url)
+    if rotated := _ROTATED.search(name):
+        rank: list[str | int] = ["1", -int(rotated[2])] if rotated[2] else ["0", 0, *natural_key(rotated[3])]
+        return name[: rotated.end(1)], rank
+    return name, ["2"]
+
+
 def path_order(url: str) -> list[list[str | int]]:
-    """The order in which a source's files are read."""
-    return list(map(natural_key, url.split("/")))
+    """The order in which a source's files are read: by name, and those of a rotated log oldest first."""
+    name, rank = _rotation(url)
+    return [*map(natural_key, name.split("/")), rank]
 
 
 def _is_visible(entry: Entry, root: Location) -> bool:
@@ -70,10 +98,9 @@ def has_changed(part: Part) -> bool:
     return any(entry.location.files() != [entry] for entry in part.files if _is_listed_locally(entry))
 
 
-def busy_parts(parts: Sequence[Part], min_age: float) -> set[str]:
-    """The keys of the parts that are younger than `min_age`, open for writing, or growing."""
-    busy = {part.key for part in parts if min_age and age(part) < min_age}
-    local = [part for part in parts if part.key not in busy and _is_listed_locally(part.files[0])]
+def busy_parts(parts: Sequence[Part]) -> set[str]:
+    """The keys of the parts that are open for writing, or growing."""
+    busy, local = set[str](), [part for part in parts if _is_listed_locally(part.files[0])]
     if fresh := [part for part in local if abs(age(part)) < SETTLE_SECONDS]:
         time.sleep(min(SETTLE_SECONDS, max(0, SETTLE_SECONDS - min(map(age, fresh)))))
         busy.update(part.key for part in fresh if has_changed(part))

@@ -1,20 +1,23 @@
 """Planning and reading sources: from the paths that a user names to tasks for what is new, and their rows."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 
-import pyarrow as pa
-import pyarrow.compute as pc
+import numpy as np
 
 from rollbeam.episodes.arrays import with_spaces
-from rollbeam.episodes.batch import Ending, Episodes
-from rollbeam.episodes.expressions.facts import comparable_columns
+from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.ids import hash_ids
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
+from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.index import EpisodeIndex
-from rollbeam.io.dataset.log import holds_dataset
-from rollbeam.io.dataset.metadata import ENDED, Json, LogState, later_next_t, text_digest
+from rollbeam.io.dataset.log import CommitLog, holds_dataset
+from rollbeam.io.dataset.metadata import Json, LogState, text_digest
+from rollbeam.io.dataset.traces import Replaced
 from rollbeam.io.sources import discovery
 from rollbeam.io.sources.contract import (
     CutShort,
@@ -22,32 +25,25 @@ from rollbeam.io.sources.contract import (
     History,
     Notes,
     Part,
+    Places,
     ReadOptions,
     Source,
-    Survey,
     Task,
+    skippable,
     some,
 )
 from rollbeam.io.sources.discovery import folder_values, list_source, with_folder_columns
-from rollbeam.io.sources.registry import DATASET, check_format_name, detect, load_format
+from rollbeam.io.sources.logs import KnownLogs, family_of, still_has
+from rollbeam.io.sources.recognition import Found, Recognised, Recogniser, Reread, source_key
+from rollbeam.io.sources.registry import DATASET, check_format_name, detect, format_holding, load_format
 from rollbeam.io.steps.assembly import explain_endings
-from rollbeam.io.storage.location import Location
+from rollbeam.io.storage.location import Entry, Location
 
-
-@dataclass(frozen=True)
-class Found:
-    """A discovered part, with its survey once it has one. `position` keeps the order through a shuffle.
-
-    Surveying gives it a `survey` or a `problem`, or finds it `busy`: still being written.
-    """
-
-    position: int
-    format: str
-    part: Part
-    busy: bool = False
-    scheduled: bool = False  # Earlier runs converted other files of its source.
-    survey: Survey | None = None
-    problem: str | None = None
+Observer = Callable[[Episodes, Places | None], None]
+# Files with these endings are looked into when they lie among another format's.
+_DATA_ENDINGS = ("csv", "tsv", "jsonl", "ndjson", "parquet", "pq", "npz", "h5", "hdf5")
+_SIDECAR_ENDINGS = ("json", "md", "yaml", "yml")
+_FILES_TRIED, _NAMES_SHOWN = 3, 20
 
 
 @dataclass
@@ -56,7 +52,8 @@ class Work:
 
     Those parts count as converted once this item and all before it are done.
 
-    `may_commit` says that no part is half read at that point.
+    `may_commit` says that no part is half read at that point. `tokens` and `times` have each of the task's
+    parts' token for the traces, and when it was written.
     """
 
     format: str
@@ -66,6 +63,11 @@ class Work:
     may_commit: bool = True
     chosen: tuple[str, ...] = ()  # For `where`: the selected episodes among those read in pieces.
     passed_over: dict[str, int] = field(default_factory=dict)
+    tokens: tuple[str, ...] = ()
+    times: tuple[float, ...] = ()
+    keys: tuple[str, ...] = ()  # For each of those parts, the source that says how much of it is converted.
+    rereads: dict[int, Reread] = field(default_factory=dict)
+    replaced: Replaced = field(default_factory=Replaced)
 
     @property
     def steps(self) -> int | None:
@@ -78,6 +80,8 @@ class SourceReader:
 
     With a `destination`, files that are still being written, or younger than `min_age`, are left out.
     `edits` names what is done to the rows afterwards, which then need not have the destination's types.
+    With `replaces`, a corrected part takes the place of its earlier rows. A `where` on the outcome
+    waits for an episode's end until it has been idle for `patience` seconds, and without that not at all.
     """
 
     roots: tuple[Location, ...]
@@ -85,12 +89,14 @@ class SourceReader:
     destination: Location | None = None
     min_age: float = 0.0
     edits: str | None = None
+    replaces: bool = False
+    patience: float | None = None
 
     def __post_init__(self) -> None:
         check_format_name(self.options.format)
 
     def __reduce__(self) -> tuple[type["SourceReader"], tuple[object, ...]]:
-        return SourceReader, (self.roots, self.options, self.destination, self.min_age, self.edits)
+        return SourceReader, tuple(getattr(self, each.name) for each in fields(self))
 
     @functools.cached_property
     def _formats(self) -> dict[str, Format]:
@@ -102,25 +108,73 @@ class SourceReader:
             self._formats[name].roots = self.roots
         return self._formats[name]
 
-    def discover(self, state: LogState) -> list[Found]:
+    def discover(self, state: LogState, notes: Notes, *, everything: bool = False) -> list[Found]:
         """List the parts that are new or changed since `state`, and the old ones that planning needs."""
         found: list[Found] = []
-        for name, parts in self._parts(state.sources).items():
+        by_format, others = self._parts(state.sources)
+        for name, parts in by_format.items():
             _reveal(parts, state)
-            is_new = [state.sources.get(part.key, {}).get("version") != part.version for part in parts]
+            source_format, known = self._format(name), [state.sources.get(part.key, {}) for part in parts]
+            is_new = [
+                everything or each.get("version") != part.version or (self.replaces and "is_skipped" in each)
+                for part, each in zip(parts, known, strict=True)
+            ]
+            if any(is_new) or self.patience != math.inf:
+                records = (state.sources.get(each.get("log") or "", each) for each in known)
+                is_new = [new or "waits" in record for new, record in zip(is_new, records, strict=True)]
             self._check_selection(parts, state)
             new = [i for i in range(len(parts)) if is_new[i]]
-            wanted = sorted({*new, *(self._format(name).context(parts, is_new) if new else ())})
-            waiting = (
-                discovery.busy_parts([parts[i] for i in new], self.min_age) if self.destination else set()
+            young = {parts[i].key for i in new if self.min_age and discovery.age(parts[i]) < self.min_age}
+            alive = discovery.busy_parts(
+                [parts[i] for i in new if self.destination and parts[i].key not in young]
             )
-            found += [
-                Found(
-                    len(found) + n, name, parts[i], parts[i].key in waiting, scheduled=len(new) < len(parts)
+            scheduled = any(known) or any(key.startswith("log:") for key in state.sources)
+            for i in sorted({*new, *(source_format.context(parts, is_new) if new else ())}):
+                identity = known[i].get("identity") or known[i].get("fingerprint") or ""
+                part = replace(
+                    parts[i],
+                    first_fingerprint=identity,
+                    is_alive=parts[i].key in alive,
+                    from_start=everything,
                 )
-                for n, i in enumerate(wanted)
-            ]
+                busy = part.key in young or (part.is_alive and not source_format.is_log(part))
+                found.append(Found(len(found), name, part, busy, scheduled))
+        self._report_others(others, notes)
         return found
+
+    def _report_others(self, others: Mapping[Entry, str], notes: Notes) -> None:
+        """Name the files that are in no part. `others` has the format of each one's source."""
+        looks = collections.Counter[str]()
+        for entry, name in others.items():
+            looks[ending := discovery.extension(entry.location)] += 1
+            other = (
+                ending in _DATA_ENDINGS
+                and looks[ending] <= _FILES_TRIED
+                and format_holding(entry, self.options)
+            )
+            if other and other != name:
+                cause = f"it has steps in the {other} format, but its folder is read as {name}"
+                error = DataError(
+                    cause, "Convert it as a source of its own, or move it.", place=entry.location
+                )
+                self.leave(entry.location.url, error, notes)
+        passed = [entry.location for entry, name in others.items() if not self._format(name).has_sidecars]
+        notes.passed_over += map(str, passed)
+        if unusual := [file for file in passed if discovery.extension(file) not in _SIDECAR_ENDINGS]:
+            notes.warn(f"Passed over, because of their names: {some(unusual, _NAMES_SHOWN)}.")
+
+    def leave(self, key: str, error: DataError, notes: Notes) -> bool:
+        """Report steps that stay unread, and say whether the user has asked to skip such.
+
+        Otherwise a conversion goes on without them and fails at its end, and any other job fails now.
+        """
+        if self.options.on_error == "skip":
+            notes.skip(error)
+        elif self.destination is None:
+            raise type(error)(skippable(error))
+        else:
+            notes.unread.setdefault(key, str(skippable(error)))
+        return self.options.on_error == "skip"
 
     @property
     def _treatment(self) -> Json:
@@ -149,23 +203,45 @@ class SourceReader:
                 "Keep to that, or convert into a new dataset.",
             )
 
-    def changed_since_read(self, records: Mapping[str, Json]) -> list[str]:
-        """The keys of the parts that are no longer in the version that was read."""
-        parts = (part for parts in self._parts(records).values() for part in parts) if records else ()
-        return [
-            part.key for part in parts if part.key in records and records[part.key]["version"] != part.version
-        ]
+    def changed_since_read(
+        self, records: Mapping[str, Json], known: Mapping[str, Json], planned: Container[str], *, strict: bool
+    ) -> list[str]:
+        """The keys of the parts that no longer have what was read, or with `strict` have gone.
 
-    def _parts(self, known: Mapping[str, Json]) -> dict[str, list[Part]]:
-        by_format: dict[str, dict[str, Part]] = {}
+        A file that a log was rotated into after the listing counts too, since its rows come first.
+        """
+        parts = (
+            {part.key: part for parts in self._parts(known)[0].values() for part in parts} if records else {}
+        )
+        families = {record["family"] for record in records.values() if "family" in record}
+        changed = [key for key in records if strict and key in planned and key not in parts]
+        for key, part in parts.items():
+            record = records.get(key)
+            if record is None:
+                is_new = key not in planned and known.get(key, {}).get("version") != part.version
+                changed += [key] if is_new and family_of(part.location) in families else []
+            elif record["version"] != part.version:
+                log = records.get(record.get("log") or "")
+                is_read = log is not None and log["digest"] == record["fingerprint"]
+                is_sound = still_has(part.location, log) if log and is_read else "log" in record
+                changed += [] if is_sound else [key]
+        return changed
+
+    def _parts(self, known: Mapping[str, Json]) -> tuple[dict[str, list[Part]], dict[Entry, str]]:
+        """The parts by format, and the other files, each with the format of its source."""
+        by_format, others = dict[str, dict[str, Part]](), dict[Entry, str]()
         for root in self.roots:
-            if found := self._parts_under(root, known):
+            source = list_source(root, self.destination)
+            if found := self._parts_under(source, known):
                 by_format.setdefault(found[0], {}).update((part.key, part) for part in found[1])
-        return {name: list(by_key.values()) for name, by_key in by_format.items()}
+                others |= {entry: found[0] for entry in source.files if entry.size}
+        parts = {name: list(by_key.values()) for name, by_key in by_format.items()}
+        used = {entry.location for each in parts.values() for part in each for entry in part.files}
+        return parts, {entry: name for entry, name in others.items() if entry.location not in used}
 
-    def _parts_under(self, root: Location, known: Mapping[str, Json]) -> tuple[str, list[Part]] | None:
+    def _parts_under(self, source: Source, known: Mapping[str, Json]) -> tuple[str, list[Part]] | None:
         """The format and its parts. None for a scheduled source that is waiting for its next log."""
-        source = list_source(root, self.destination)
+        root = source.root
         below = (each for key, each in known.items() if key != root.url and Location(key).is_within(root))
         earlier = next((each["format"] for each in below), None)
         is_dataset = not source.files and holds_dataset(root)
@@ -193,16 +269,22 @@ class SourceReader:
         return name, parts
 
     def survey(self, found: Found) -> Found:
-        if found.busy:
+        if found.busy or found.refused:
             return found
+        source_format = self._format(found.format)
+        source_format.known = found.dataset and _known_logs(*found.dataset, self.replaces)
         try:
-            return replace(found, survey=self._format(found.format).survey(found.part))
+            return replace(found, survey=source_format.survey(found.part))
         except DataError as error:
             # On a first run, a cut file that nothing is writing is more likely a broken download.
-            on_its_way = isinstance(error, CutShort) and found.scheduled
-            on_its_way = on_its_way and discovery.age(found.part) < discovery.PATIENCE_SECONDS
-            if self.destination and (on_its_way or discovery.has_changed(found.part)):
+            on_its_way = found.scheduled and discovery.age(found.part) < discovery.PATIENCE_SECONDS
+            if isinstance(error, CutShort) and self.destination and (on_its_way or found.part.is_alive):
                 return replace(found, busy=True)
+            # A log that keeps growing must not hide its damage, so it has a second look.
+            if self.destination and found.problem != str(error) and discovery.has_changed(found.part):
+                if found.problem or not source_format.is_log(found.part):
+                    return replace(found, busy=True)
+                return self.survey(replace(found, problem=str(error)))
             if self.options.on_error == "fail":
                 raise
             return replace(found, problem=str(error))
@@ -213,17 +295,27 @@ class SourceReader:
         by_format: dict[str, list[Found]] = {}
         for found in sorted(surveyed, key=lambda found: found.position):
             by_format.setdefault(found.format, []).append(found)
-        work = []
+        work, leave = [], functools.partial(self.leave, notes=notes)
         for name, parts in by_format.items():
-            usable, records = _sort_out(self._ready(name, parts, state, notes), state, self._treatment, notes)
-            tasks = list(self._format(name).plan(usable, self._history(name, state, index), notes))
+            recogniser = Recogniser(state, self._treatment, notes, self.roots, self.replaces, leave)
+            known = recogniser.sort(self._ready(name, parts, state, notes))
+            forgets = bool(known.replaced.tokens) or any(survey.again for survey in known.surveys)
+            unread = state.sources.keys() - map(source_key, known.surveys)
+            absent = {
+                int(code): each[0]
+                for key in unread
+                for code, each in state.sources[key].get("waits", {}).items()
+            }
+            history = replace(self._history(name, state, index), forgets=forgets, absent=absent)
+            tasks = list(self._format(name).plan(known.surveys, history, notes))
             if where := self.options.where:
                 counts = [task.steps for task in tasks if not task.selected]
                 found_by = where.outcome_filter(None if None in counts else sum(filter(None, counts)))
                 tasks = [task if task.selected else replace(task, outcome_filter=found_by) for task in tasks]
-            work += _with_sources(
-                name, tasks, records, {each.part.key for each in usable if not each.converted}
-            )
+            work += _with_sources(name, tasks, known)
+        if any(each.replaced for each in work):  # The old rows go and the new ones come in one commit.
+            for each in work[:-1]:
+                each.may_commit = False
         return work
 
     def _history(self, name: str, state: LogState, index: EpisodeIndex | None) -> History:
@@ -231,57 +323,84 @@ class SourceReader:
         return History(None if self.edits else state.schema, memos, index)
 
     def _ready(self, name: str, parts: list[Found], state: LogState, notes: Notes) -> list[Found]:
-        ready, left = [], list[Part]()
+        ready, waiting, unfinished = [], [], list[Part]()
         for found in parts:
-            is_new = found.part.key not in state.sources
-            if found.busy or (
-                is_new and any(self._format(name).waits_for(found.part, each) for each in left)
+            part, log = found.part, found.survey and found.survey.log
+            is_new = part.key not in state.sources or log is not None
+            if found.refused:
+                notes.unread[part.key] = found.refused
+            elif found.busy or (
+                is_new and any(self._format(name).waits_for(part, each) for each in unfinished)
             ):
-                left.append(found.part)
+                waiting.append(part.key)
             else:
                 ready.append(found)
-        notes.counts["waiting_sources"] += len(left)
-        if left:
-            notes.warn(
-                f"Still being written, and left for the next run: {some([each.key for each in left])}."
-            )
+                if not (part.is_alive and log and log.base is None):  # It may be a copy that is under way.
+                    continue
+            unfinished.append(part)
+        notes.counts["waiting_sources"] += len(waiting)
+        if waiting:
+            notes.warn(f"Still being written, and left for the next run: {some(waiting)}.")
         return ready
 
-    def read(self, work: Work, notes: Notes) -> Iterator[Episodes]:
+    def read(self, work: Work, notes: Notes, observe: Observer | None = None) -> Iterator[Episodes]:
         if work.task is None:
             return
         where = None if work.task.selected else self.options.where
         chosen_by, assumed = work.task.outcome_filter, self.options.done_means is not None
-        for batch in self.read_unselected(work, notes):
+        for batch in self.read_unselected(work, notes, observe):
             if batch := batch if where is None else batch.filter(where.keeps(batch, work.chosen)):
                 marked = replace(batch.spec, outcome_filter=chosen_by, ends_assumed=assumed)
                 yield replace(batch, spec=marked) if chosen_by or assumed else batch
 
-    def read_unselected(self, work: Work, notes: Notes) -> Iterator[Episodes]:
+    def read_unselected(
+        self, work: Work, notes: Notes, observe: Observer | None = None
+    ) -> Iterator[Episodes]:
+        """All the task's rows. `observe` sees each batch first, with where its rows are."""
         if work.task is None:
             return
         folders = [folder_values(Location(key), self.roots) for key in work.task.parts]
         shared = folders[0] if folders and all(values == folders[0] for values in folders) else {}
-        for batch in self._batches(self._format(work.format), work.task, notes):
+        for batch, places in self._batches(self._format(work.format), work.task, notes):
+            if work.rereads and places is not None:
+                batch, places = _without_judged(batch, places, work.rereads)
+                if not len(batch):
+                    continue
             try:
                 batch = with_folder_columns(explain_endings(batch, self.options), shared)
                 batch = batch if self.options.spaces is None else with_spaces(batch, self.options.spaces)
             except DataError as error:
                 raise DataError(error, place=some(work.task.parts)) from error
-            yield batch
+            if observe is not None:
+                observe(batch, places)
+            yield from batch.split()
 
-    def _batches(self, source_format: Format, task: Task, notes: Notes) -> Iterator[Episodes]:
+    def _batches(
+        self, source_format: Format, task: Task, notes: Notes
+    ) -> Iterator[tuple[Episodes, Places | None]]:
         steps = 0
         try:
             with _placed(source_format, some(task.parts)):
-                for batch in filter(len, source_format.read(task, notes)):
+                for batch, places in source_format.read_with_places(task, notes):
                     steps += batch.num_steps
-                    yield from batch.split()
+                    yield from [(batch, places)] if len(batch) else []
         except DataError as error:
             if self.options.on_error == "fail":
                 raise
             rest = f"what follows the first {steps} steps of" if steps else "all of"
             notes.skip(f"{error} Left out {rest} this stretch of {', '.join(task.parts)}.")
+
+
+def _without_judged(
+    batch: Episodes, places: Places, rereads: Mapping[int, Reread]
+) -> tuple[Episodes, Places]:
+    keep, hashes = np.ones(batch.num_steps, bool), np.repeat(hash_ids(batch.id_column), batch.lengths)
+    lines = np.zeros(batch.num_steps) if places.lines is None else places.lines
+    for part in rereads.keys() & set(np.unique(places.parts).tolist()):
+        is_old = (places.parts == part) & (lines <= rereads[part].line)
+        keep &= ~is_old | np.isin(hashes, np.array(rereads[part].hashes, np.uint64))
+    kept = Places(places.parts[keep], None if places.lines is None else lines[keep], places.units)
+    return batch.filter_rows(keep), kept
 
 
 @contextlib.contextmanager
@@ -313,129 +432,43 @@ def _known_format(source: Source, known: Mapping[str, Json]) -> str | None:
     return next((record["format"] for record in records if record), None)
 
 
-def _sort_out(
-    parts: list[Found], state: LogState, treatment: Json, notes: Notes
-) -> tuple[list[Survey], dict[str, Json]]:
-    """The surveys that the format should see, and by key what the log is to learn of each part.
-
-    A skipped part is recorded without a fingerprint, so it is tried again only once it has changed.
-    """
-    usable, records, changed, copies = [], {}, [], []
-    seen: set[str] = set()
-    for found in parts:
-        key, known = found.part.key, state.sources.get(found.part.key, {})
-        fingerprint = found.survey and found.survey.fingerprint
-        record = {"format": found.format, "version": found.part.version, "fingerprint": fingerprint}
-        if known.get("fingerprint") not in (None, fingerprint):
-            changed.append(key)
-            continue
-        if found.survey is not None and not known.get("fingerprint"):
-            record |= treatment
-        if (record := known | record) != known:
-            records[key] = record
-            if found.problem:
-                notes.skip(found.problem)
-        if found.survey is not None:
-            converted, repeated = (found.survey.fingerprint in held for held in (state.work, seen))
-            if not known and (converted or repeated):
-                copies.append(key)
-            if not repeated:
-                usable.append(replace(found.survey, converted=converted))
-            seen.add(found.survey.fingerprint)
-    notes.counts["changed_sources"] += len(changed)
-    if changed:
-        notes.warn(
-            f"Changed after being converted, and not read again: {some(changed)}. "
-            "Put new rows in new files, or convert into a new dataset."
-        )
-    if copies:
-        notes.warn(f"The same data as another source file, and not read twice: {some(copies)}.")
-    return usable, records
+@functools.lru_cache(maxsize=1)
+def _known_logs(dataset: Location, last_commit: str, thorough: bool) -> KnownLogs:
+    """They may be of a later commit than was planned from. The commit then finds that it is overtaken."""
+    return KnownLogs(CommitLog(dataset).state.sources, thorough=thorough)
 
 
-def _with_sources(name: str, tasks: list[Task], records: dict[str, Json], new: set[str]) -> list[Work]:
-    work = [Work(name, task) for task in tasks] or [Work(name, None)] * bool(records)
-    last_use = {key: index for index, task in enumerate(tasks) for key in task.parts}
-    reach = 0
+def _with_sources(name: str, tasks: list[Task], known: Recognised) -> list[Work]:
+    """The tasks as work, each with the records of the parts that it completes."""
+    surveys, work = {survey.part.key: survey for survey in known.surveys}, list[Work]()
+    last_use, reach = {key: index for index, task in enumerate(tasks) for key in task.parts}, 0
     for index, task in enumerate(tasks):
-        reach = max([reach, *(last_use[key] for key in task.parts)])
-        work[index].may_commit = reach <= index
-    index = len(work) - 1
-    for key in reversed(records):  # A part with nothing to read goes with the part after it.
-        index = last_use.get(key, index)
-        memo = tasks[index].memo if key in last_use else ""
-        work[index].sources[key] = records[key] | ({"memo": memo} if memo else {})
-        if key in new:
-            work[index].fingerprints.append(records[key]["fingerprint"])
-    return work
-
-
-@dataclass(frozen=True)
-class PartialEpisodes:
-    """A work item's partial pieces, and the columns that a predicate could name."""
-
-    position: int
-    work: Work
-    pieces: list[pa.Table]
-    columns: dict[str, pa.DataType]
-
-
-def needs_outline(reader: SourceReader, work: Work) -> bool:
-    return reader.options.where is not None and work.task is not None and not work.task.selected
-
-
-def outline(item: tuple[int, Work], reader: SourceReader) -> PartialEpisodes:
-    found, where = PartialEpisodes(*item, [], {}), reader.options.where
-    if where is not None and needs_outline(reader, found.work):
-        for batch in reader.read_unselected(found.work, Notes()):
-            found.columns.update(comparable_columns(batch.steps.schema))
-            found.pieces.append(where.partial_facts(batch))
-    return found
-
-
-def choose(
-    outlines: Sequence[PartialEpisodes], reader: SourceReader, history: History, notes: Notes
-) -> list[Work]:
-    """The work in order, each item knowing which of its partial pieces to keep."""
-    where, ordered = reader.options.where, sorted(outlines, key=lambda each: each.position)
-    assert where is not None
-    if columns := {name: kind for each in ordered for name, kind in each.columns.items()}:
-        # A column that this hour's files lack may be in the dataset.
-        where.check((comparable_columns(history.schema.fields) if history.schema else {}) | columns)
-    selected = where.choose([facts for each in ordered for facts in each.pieces])
-    # An earlier run's verdict on an episode stands, whatever its other steps are like.
-    ids = [chunk for each in ordered for facts in each.pieces for chunk in facts["eps_id"].chunks]
-    earlier = history.named(pa.concat_arrays([pa.array([], pa.string()), *ids]))
-    rejected = {eps_id for eps_id, each in earlier.items() if each.is_passed_over}
-    chosen = (set(selected) - rejected) | {eps_id for eps_id, each in earlier.items() if each.pieces}
-    work, reached = [], dict[str, int]()
-    for each in ordered:
-        seen = _next_steps(each.pieces)
-        reached = later_next_t(reached, seen)
-        passed_over = {eps_id: next_t for eps_id, next_t in seen.items() if eps_id not in chosen}
-        work.append(replace(each.work, chosen=tuple(sorted(chosen & seen.keys())), passed_over=passed_over))
-    if reader.destination and where.needs_the_end and any(next_t != ENDED for next_t in reached.values()):
-        notes.warn(
-            f"Some episodes are still open, so {option('where')} judged them by their steps so far, once "
-            "and for all."
+        reach, own = (
+            max([reach, *(last_use[key] for key in task.parts)]),
+            [surveys[key] for key in task.parts],
         )
-    if reader.destination and reached.keys() - chosen - rejected - _begun(ordered):
-        notes.warn(
-            f"Some episodes lack their beginning, so {option('where')} left them out. If it comes in a "
-            "later file, convert all files into a new dataset."
+        tokens = (
+            tuple(known.tokens.get(key, "") for key in task.parts)
+            if task.named_ids and not task.prefix
+            else ()
         )
+        if own[0].again and not task.named_ids:
+            rule = StepRule(assumes_ends=True)  # Its last episode may have been cut by the file's end.
+            task = replace(task, named_ids=True, rule=rule, prefix=f"{own[0].identity[:16]}-")
+        task = replace(task, named_ids=task.named_ids or any(survey.again for survey in own))
+        times = tuple(max(entry.modified for entry in survey.part.files) for survey in own)
+        work.append(
+            Work(name, task, may_commit=reach <= index, tokens=tokens * (name != DATASET), times=times)
+        )
+        work[-1].keys = tuple(map(source_key, own))
+        work[-1].rereads = {n: known.rereads[key] for n, key in enumerate(task.parts) if key in known.rereads}
+    work = work or [Work(name, None)] * bool(known.records)
+    last_use |= dict.fromkeys(known.copies, index := len(work) - 1)
+    for key in reversed(known.records):  # A part with nothing to read goes with the part after it.
+        index, records = last_use.get(key, index), known.records[key]
+        memo = tasks[index].memo if key in last_use and key not in known.copies else ""
+        work[index].sources |= records | ({key: records[key] | {"memo": memo}} if memo else {})
+        work[index].fingerprints += [known.fingerprints[key]] if key in known.fingerprints else []
+    if work:
+        work[-1].replaced = known.replaced
     return work
-
-
-def _begun(outlines: Sequence[PartialEpisodes]) -> set[str]:
-    firsts = (facts.filter(pc.field("first_t") == 0) for each in outlines for facts in each.pieces)
-    return {eps_id for facts in firsts for eps_id in facts["eps_id"].to_pylist()}
-
-
-def _next_steps(pieces: Sequence[pa.Table]) -> dict[str, int]:
-    found: dict[str, int] = {}
-    for facts in pieces:
-        columns = (facts[name].to_pylist() for name in ("eps_id", "first_t", "length", "ended_as"))
-        for eps_id, first_t, length, ending in zip(*columns, strict=True):
-            later_next_t(found, {eps_id: first_t + length if ending == Ending.OPEN else ENDED})
-    return found

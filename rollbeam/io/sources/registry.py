@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rollbeam.errors import DataError, UsageError, describe, option
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
 from rollbeam.io.sources.contract import Format, ReadOptions, Source, option_names, typed_options
+from rollbeam.io.storage.location import Entry
 
 if TYPE_CHECKING:
     from rollbeam.io.export.writer import Writer
@@ -126,6 +127,15 @@ def split_format_options(
         remedy = f"Choose from {', '.join(known)}." if known else "Leave it out."
         raise UsageError(f"no format here has the option {name!r}", remedy, place=option("format_options"))
     return reading, writing
+
+
+def format_holding(entry: Entry, options: ReadOptions) -> str | None:
+    """The format in which a single file has steps, if there is one."""
+    for name in _formats():
+        with contextlib.suppress(DataError, UsageError):  # A format's extra may not be installed.
+            if _reader(name, options).holds_steps(entry):
+                return name
+    return None
 
 
 def detect(source: Source, options: ReadOptions) -> str:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,19 +11,21 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import is_known, same_bytes
-from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.ids import combined, hash_ids
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import STEP_FROM_1
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.dataset.identity import step_digests
 from rollbeam.io.dataset.index import Earlier
 from rollbeam.io.dataset.stats import LastRow
-from rollbeam.io.sources.contract import History, Notes, ReadOptions
-from rollbeam.io.sources.discovery import path_order, with_folder_columns
+from rollbeam.io.sources.contract import History, Notes, Places, ReadOptions, skippable
+from rollbeam.io.sources.discovery import log_name, path_order, with_folder_columns
 from rollbeam.io.steps.inference import TableLayout
-from rollbeam.io.steps.names import STEP_FROM_1, Roles
+from rollbeam.io.steps.names import Roles
 from rollbeam.io.steps.numbers import mask_of
 from rollbeam.io.steps.rows import UNSAID, Origin, Reject, has_ended
-from rollbeam.io.steps.typed import TypedSteps
+from rollbeam.io.steps.typed import KEY_SCHEMA, TypedSteps
 from rollbeam.io.storage.location import Location
 
 _START_AGAIN = "Converted steps cannot be renumbered, so convert all files into a new dataset"
@@ -45,12 +47,6 @@ def explain_endings(batch: Episodes, options: ReadOptions) -> Episodes:
             )
         endings[(lengths == options.time_limit) & (unknown | (endings == Ending.OPEN))] = Ending.TRUNCATED
     return replace(batch, endings=endings)
-
-
-class ContinuationError(NamedTuple):
-    row: int
-    fault: str
-    remedy: str | None = None
 
 
 def earlier_episodes(history: History, hashes: Array | None, roots: Sequence[Location]) -> dict[int, Earlier]:
@@ -90,73 +86,45 @@ class Continuation:
             return np.full(len(ids), -1)
         return np.asarray(pc.index_in(hash_ids(ids), self._ids).fill_null(-1))
 
-    def next_t(self, ids: pa.Array) -> Array:
-        return np.asarray(self._next_t[self._find(ids)])
+    def next_t(self, ids: pa.Array, numbers: Array, numbering: str | None) -> Array:
+        """Where each episode goes on, given its first new row's number.
+
+        Rows that may belong among the converted ones count from 0, and the commit places them.
+        """
+        episodes = self._find(ids)
+        next_t = self._next_t[episodes]
+        if numbering not in ("order", "time"):
+            return np.asarray(next_t if numbering else np.where(self._ended[episodes], 0, next_t))
+        # A sequence number below the count of earlier steps must be one of theirs.
+        is_low = (numbers >= 0) & (numbers < next_t) & (numbering == "order")
+        is_late = np.where(self._has_number[episodes], numbers <= self._numbers[episodes], is_low)
+        return np.asarray(np.where(is_late | self._ended[episodes], 0, next_t))
+
+    def latest(self, ids: pa.Array, numbers: Array) -> Array:
+        """Each number, or that of its episode's last converted row if that is greater."""
+        episodes = self._find(ids)
+        return np.where(self._has_number[episodes], np.maximum(numbers, self._numbers[episodes]), numbers)
 
     def jumps_to(self, ids: pa.Array, numbers: Array) -> Array:
         """Whether each sequence number leaves some out after its episode's last converted one."""
         episodes = self._find(ids)
         return np.asarray(self._has_number[episodes] & (numbers - 1 > self._numbers[episodes]))
 
-    def misfits(self, steps: TypedSteps, numbering: str | None, first_step: int) -> list[ContinuationError]:
-        """The rows that have no place beside the converted ones. `numbering` is as `Rules.steps`."""
-        if not len(self._ids):
-            return []
-        episodes = self._find(steps.keys["id"])
-        if numbering == "t":
-            return sorted(self._placed_misfits(steps, episodes, steps["step"] - first_step))
-        ended = self._ended[episodes]
-        found = [ContinuationError(row, "goes on after its end") for row in np.flatnonzero(ended).tolist()]
-        check = self._numbered_misfits if numbering else self._unnumbered_misfits
-        return sorted([*found, *check(steps, np.where(ended, -1, episodes))])
-
-    def _placed_misfits(self, steps: TypedSteps, episodes: Array, t: Array) -> Iterator[ContinuationError]:
-        is_late, numbers, ends = t < self._next_t[episodes], steps["step"], has_ended(steps["ending"])
-        for row in np.flatnonzero(~is_late & self._ended[episodes]).tolist():
-            yield ContinuationError(row, "goes on after its end")
-        late = np.flatnonzero(is_late)
-        for rows in np.split(late, np.flatnonzero(np.diff(episodes[late])) + 1) if len(late) else ():
-            if pieces := self._episodes[episodes[rows[0]]].pieces:
-                bounds = [bound for piece in pieces for bound in (piece.first_t, piece.next_t)]
-                repeats = np.searchsorted(bounds, t[rows], "right") % 2 == 1
-                for row in rows[repeats].tolist():
-                    yield ContinuationError(row, f"repeats step {numbers[row]}, which is in the dataset")
-                for row in rows[~repeats & ends[rows]].tolist():
-                    yield ContinuationError(
-                        row, f"ends at step {numbers[row]}, but the dataset has later steps of it"
-                    )
-
-    def _numbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
-        numbers, is_known = steps["step"], self._has_number[episodes]
-        # A sequence number below the count of earlier steps must be one of theirs.
-        repeats = np.where(
-            is_known, numbers == self._numbers[episodes], (numbers >= 0) & (numbers < self._next_t[episodes])
-        )
-        for row in np.flatnonzero(repeats).tolist():
-            yield ContinuationError(row, f"repeats step {numbers[row]}, which an earlier run read")
-        for row in np.flatnonzero(is_known & (numbers < self._numbers[episodes])).tolist():
-            last = self._episodes[episodes[row]].last_row
-            assert last is not None
-            yield ContinuationError(
-                row,
-                f"has number {numbers[row]} here, but is converted up to {last.number} of {last.source}",
-                f"{_START_AGAIN}. If the row is a repeat, remove it; if each file numbers its own episodes, "
-                f"add {option('id_scope', 'file')}.",
-            )
-
-    def _unnumbered_misfits(self, steps: TypedSteps, episodes: Array) -> Iterator[ContinuationError]:
-        pairs = self._place_codes[episodes] * len(self._files) + steps["table"]
-        for pair in np.unique(pairs).tolist():
+    def too_late(self, steps: TypedSteps) -> dict[int, str]:
+        """The rows in files before that of their episode's last converted row, each with that file."""
+        found: dict[int, str] = {}
+        pairs = self._place_codes[self._find(steps.keys["id"])] * len(self._files) + steps["table"]
+        for pair in np.unique(pairs).tolist() if len(self._ids) else ():
             place, file = self._places[pair // len(self._files)], self._files[pair % len(self._files)]
             if place is None:
                 continue
             later, folder = place
-            if Location(file).is_within(Location(folder)) and path_order(file) < path_order(later):
-                fault = f"has no step numbers, and its rows in the later file {later} are already converted"
-                remedy = f"{_START_AGAIN}. If these rows do follow those, give their file a later name."
-                yield from (
-                    ContinuationError(row, fault, remedy) for row in np.flatnonzero(pairs == pair).tolist()
-                )
+            # Rotation renames a log's files, so only other logs are compared.
+            if Location(file).is_within(Location(folder)) and path_order(log_name(file)) < path_order(
+                log_name(later)
+            ):
+                found |= dict.fromkeys(np.flatnonzero(pairs == pair).tolist(), later)
+        return found
 
 
 @dataclass(frozen=True)
@@ -167,12 +135,15 @@ class Rules:
         split: What tells episodes apart: `ids`, `marks` (end flags and step numbers that start again),
             `breaks` (a `new_obs` that is not the next `obs`) or `rows` (each is an episode).
         steps: `t` if the step column gives `t`, counting from `first_step`; `order` if it only orders the
-            rows; None if there is none.
+            rows; `time` if the timestamps do; None if nothing does.
         closes: Whether an episode's last row ends it even without a flag.
         derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
         qualifies_ids: Whether the table's ids hold within their file only.
         earlier: The episodes that earlier runs began, by the hash of their id.
         resumes: Whether later runs may go on with the open episodes.
+        defers: Whether a contradiction only sets its file aside, so that a conversion can do the others.
+        converted: How many of a grown table's rows are converted. Without ids, the last of them is read
+            again to tell whether its episode goes on, which began at `episode_row`.
     """
 
     split: str
@@ -183,6 +154,9 @@ class Rules:
     qualifies_ids: bool = False
     earlier: Mapping[int, Earlier] = field(default_factory=dict)
     resumes: bool = False
+    defers: bool = False
+    converted: int = 0
+    episode_row: int | None = None
 
 
 def split_of(roles: Roles) -> str:
@@ -220,6 +194,10 @@ class Assembler:
     """Assembles ordered steps into episodes.
 
     It holds back one row, since only the next tells whether that is its episode's last.
+
+    Attributes:
+        places: Where the rows of the batch that was yielded last are in their tables.
+        episode_row: The row at which the latest episode began.
     """
 
     def __init__(
@@ -237,7 +215,9 @@ class Assembler:
         self._reject, self._notes = reject, notes
         self._earlier = Continuation(rules.earlier, [origin.name for origin in origins])
         self._held: TypedSteps | None = None
-        self._held_t = self._held_first_row = 0
+        self._held_t = self.episode_row = 0
+        self.places = Places(np.zeros(0, np.int64))
+        self._copies = pa.RecordBatch.from_pylist([], KEY_SCHEMA)  # Dropped, and from another table.
 
     def episodes(self, batches: Iterable[TypedSteps]) -> Iterator[Episodes]:
         # One batch behind, so that a small table gives one batch with no episode cut.
@@ -252,8 +232,11 @@ class Assembler:
     def _add(self, steps: TypedSteps, is_last: bool) -> Iterator[Episodes]:
         rules, carried = self._rules, self._held is not None
         steps = steps if self._held is None else TypedSteps.concat([self._held, steps])
+        if not carried and rules.episode_row is not None and steps["row"][0] < rules.converted:
+            carried, self.episode_row = True, rules.episode_row
+            self._held_t = steps["row"][0] - rules.episode_row
         if rules.split == "ids":
-            steps = self._without_misfits(steps)
+            steps = steps if rules.steps else self._without_late_rows(steps)
             if not len(steps):
                 return
             steps = self._without_contradictions(steps)
@@ -261,23 +244,30 @@ class Assembler:
         firsts, episode = np.flatnonzero(starts), np.cumsum(starts) - 1
         first_rows = steps["row"][firsts]
         if carried:
-            first_rows[0] = self._held_first_row
+            first_rows[0] = self.episode_row
         ids = self._ids(steps, firsts, first_rows)
-        next_t, kept = self._earlier.next_t(ids)[episode], ~steps["lost"]
+        next_t, kept = self._earlier.next_t(ids, steps["step"][firsts], rules.steps)[episode], ~steps["lost"]
         t = self._number(steps, ids, firsts, episode, next_t, carried)
         follows = np.append(~starts[1:] & (t[1:] == t[:-1] + 1), False)
         endings, lasts = steps["ending"].copy(), np.append(starts[1:], True)
-        lasts &= t >= next_t  # A row that fills a gap is not its episode's last.
+        if rules.steps == "t":
+            lasts &= t >= next_t  # A row that fills a gap is not its episode's last.
         endings[endings == UNSAID] = np.where(lasts[endings == UNSAID], Ending.UNKNOWN, Ending.OPEN)
         # Without ids, an episode is over once the next has begun.
         over = lasts if rules.closes else np.append(starts[1:] & (rules.split != "ids"), False)
+        if rules.converted:  # The commit gives the last converted row an end that only now shows.
+            shows = (
+                over & (endings == Ending.OPEN) & (steps["row"] == rules.converted - 1) & (not rules.closes)
+            )
+            kept &= (steps["row"] >= rules.converted) | shows
         endings[over & (endings == Ending.OPEN)] = Ending.UNKNOWN
+        self.episode_row = int(first_rows[-1])
         if rules.resumes and rules.steps != "t":
             lasts[-1] &= is_last
             self._note_last_rows(steps, np.flatnonzero(lasts & (endings == Ending.OPEN)), t)
         if not is_last:
             self._held = steps.take(np.array([len(steps) - 1]))
-            self._held_t, self._held_first_row, kept[-1] = int(t[-1]), int(first_rows[-1]), False
+            self._held_t, kept[-1] = int(t[-1]), False
         rows = np.flatnonzero(kept)
         if len(rows):
             values = self._values(steps, follows)
@@ -288,10 +278,24 @@ class Assembler:
             batch = Episodes(
                 self._layout.spec, ids.take(episode[heads]), t[heads], offsets, endings[tails], values
             )
-            tables = steps["table"][rows]
+            tables, units = steps["table"][rows], [origin.unit for origin in self._origins]
+            self.places = Places(tables, steps["line"][rows], units, self._copies_of(steps.keys, rows))
             yield with_folder_columns(
                 batch, {name: each.take(tables) for name, each in self._folders.items()}
             )
+
+    def _copies_of(self, keys: pa.RecordBatch, rows: Array) -> Array | None:
+        """As `Places.copies`. Those of the row that is held back stay for the next batch."""
+        if not len(self._copies):
+            return None
+        ours, theirs = (
+            combined(hash_ids(each["id"]), each["step"].to_numpy())
+            for each in (keys.take(rows), self._copies)
+        )
+        found = np.asarray(pc.index_in(theirs, pa.array(ours)).fill_null(-1))
+        pairs = np.stack([found, self._copies["table"].to_numpy()], axis=1)[found >= 0]
+        self._copies = self._copies.filter(found < 0)
+        return pairs
 
     def _starts(self, steps: TypedSteps) -> Array:
         split = self._rules.split
@@ -311,8 +315,10 @@ class Assembler:
         return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
 
     def _note_last_rows(self, steps: TypedSteps, rows: Array, t: Array) -> None:
-        keys = steps.keys.take(rows).select(["id", "table", "step", "lost"]).to_pydict().values()
-        for eps_id, table, number, lost, last_t in zip(*keys, t[rows].tolist(), strict=True):
+        keys = steps.keys.take(rows)
+        numbers = self._earlier.latest(keys["id"], steps["step"][rows]).tolist()
+        columns = keys.select(["id", "table", "lost"]).to_pydict().values()
+        for eps_id, table, lost, number, last_t in zip(*columns, numbers, t[rows].tolist(), strict=True):
             self._notes.last_rows[eps_id] = LastRow(
                 self._origins[table].name, number if self._rules.steps else None, last_t + 1 if lost else None
             )
@@ -320,29 +326,58 @@ class Assembler:
     def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
         key = steps.keys.slice(row, 1).to_pylist()[0]
         remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _scope_remedy())
-        if not key["lost"]:
-            place = self._origins[key["table"]].place(key["line"])
-            self._reject(DataError(f"episode {key['id']} {fault}", remedy, place=place))
+        origin = self._origins[key["table"]]
+        error = DataError(f"episode {key['id']} {fault}", remedy, place=origin.place(key["line"]))
+        if self._rules.defers and not key["lost"]:
+            self._notes.unread.setdefault(origin.name, str(skippable(error)))
+        elif not key["lost"]:
+            self._reject(error)
 
-    def _without_misfits(self, steps: TypedSteps) -> TypedSteps:
-        misfits = self._earlier.misfits(steps, self._rules.steps, self._rules.first_step)
-        for misfit in misfits:
-            self._refuse(steps, *misfit)
-        wrong = [misfit.row for misfit in misfits]
-        return steps.take(np.delete(np.arange(len(steps)), wrong)) if wrong else steps
+    def _without_late_rows(self, steps: TypedSteps) -> TypedSteps:
+        late = self._earlier.too_late(steps)
+        for row, later in sorted(late.items()):
+            fault = f"has no step numbers or times, and its rows in the later file {later} are converted"
+            self._refuse(
+                steps,
+                row,
+                fault,
+                f"{_START_AGAIN}. If these rows do follow those, give their file a later name.",
+            )
+        return steps.take(np.delete(np.arange(len(steps)), list(late))) if late else steps
 
     def _without_contradictions(self, steps: TypedSteps) -> TypedSteps:
-        numbers, goes_on = steps["step"], np.append(False, same_ids(steps.keys["id"]))
-        repeats = goes_on & np.append(False, numbers[1:] == numbers[:-1]) & bool(self._rules.steps)
-        ended = has_ended(steps["ending"]) & ~repeats
+        """Drop the steps that come again, and refuse those that differ then, or that follow an end."""
+        goes_on = np.append(False, same_ids(steps.keys["id"]))
+        again = goes_on & np.append(False, np.diff(steps["step"]) == 0) & bool(self._rules.steps)
+        if again.any():
+            steps = self._without_repeats(steps, np.cumsum(~goes_on), again)
+            goes_on = np.append(False, same_ids(steps.keys["id"]))
+        ended = has_ended(steps["ending"])
         ends_before = np.cumsum(ended) - ended
         late = ends_before > ends_before[~goes_on][np.cumsum(~goes_on) - 1]
-        wrong = repeats | late
-        for row in np.flatnonzero(wrong).tolist():
-            self._refuse(
-                steps, row, f"repeats step {numbers[row]}" if repeats[row] else "goes on after its end"
-            )
-        return steps.take(np.flatnonzero(~wrong)) if wrong.any() else steps
+        for row in np.flatnonzero(late).tolist():
+            self._refuse(steps, row, "goes on after its end")
+        return steps.take(np.flatnonzero(~late)) if late.any() else steps
+
+    def _without_repeats(self, steps: TypedSteps, episode: Array, again: Array) -> TypedSteps:
+        """`again` marks the rows with the step of the row before. Of each step, the first sound row stays."""
+        lost, step, endings = steps["lost"], np.cumsum(~again) - 1, steps["ending"].copy()
+        firsts = np.lexsort((lost, step))[~again][step]
+        digests, again = step_digests(steps.values, self._layout.spec), firsts != np.arange(len(steps))
+        ended = has_ended(endings)
+        differs = again & ~lost & (digests != digests[firsts])
+        if self._rules.steps == "time":
+            # Where two steps have one time, times tell no step from another.
+            again &= ~np.isin(episode, episode[differs | (again & (lost | (endings != endings[firsts])))])
+        differs = again & (differs | (ended & ended[firsts] & (endings != endings[firsts])))
+        for row in np.flatnonzero(differs).tolist():
+            self._refuse(steps, row, f"repeats step {steps['step'][row]} with other values")
+        copies = again & ~differs & ~lost
+        endings[firsts[copies & ended]] = endings[copies & ended]
+        others = steps.keys.filter(copies & (steps["table"] != steps["table"][firsts]))
+        self._copies = pa.concat_batches([self._copies, others])
+        self._notes.counts["repeats_dropped"] += int(copies.sum())
+        return steps.with_key("ending", endings).take(np.flatnonzero(~again))
 
     def _number(
         self, steps: TypedSteps, ids: pa.Array, firsts: Array, episode: Array, next_t: Array, carried: bool
@@ -357,7 +392,7 @@ class Assembler:
                 self._notes.warn(_gaps_warning())
             return t
         jumps[firsts[new]] = self._earlier.jumps_to(ids, numbers[firsts])[new]
-        if not _are_times(numbers[jumps]).all():
+        if self._rules.steps == "order" and not _are_times(numbers[jumps]).all():
             self._notes.warn(_jumps_warning())
         bases = next_t[firsts]
         if carried:
@@ -401,10 +436,10 @@ def _jumps_warning() -> str:
     )
 
 
-def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions) -> Rules:
+def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions, by_time: bool = False) -> Rules:
     roles, split = tables[0], split_of(tables[0])
     if "t" not in roles:
-        numbering = Rules("", "order" if roles.has_steps else None)
+        numbering = Rules("", "order" if roles.has_steps else "time" if by_time else None)
     has_ends = any(table.has_ends for table in tables)
     return replace(
         numbering,

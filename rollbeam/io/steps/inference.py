@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.episodes.arrays import with_spaces
 from rollbeam.episodes.coerce import (
     ANY_DICT,
     ANY_TUPLE,
@@ -19,16 +20,19 @@ from rollbeam.episodes.coerce import (
     TypeCounts,
     adopted,
     as_space,
+    grown,
     holds,
     infer,
 )
-from rollbeam.episodes.schema import Spec
+from rollbeam.episodes.schema import RowSchema, Spec
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
 from rollbeam.errors import DataError, mapped
 from rollbeam.io import limits
+from rollbeam.io.dataset.amending import Amendment, Outgrown
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.sources.contract import Notes
 from rollbeam.io.steps.cells import PLAIN, UNTYPED, TooManyKeys, is_marked, split_objects, type_of
-from rollbeam.io.steps.names import KEYS, Roles, shown
+from rollbeam.io.steps.names import KEYS, Roles, shown, vector_names
 from rollbeam.io.steps.numbers import OTHER, as_times, from_arrow, from_text, only
 from rollbeam.io.steps.rows import RawRows
 
@@ -108,10 +112,14 @@ def tally_of_times(source: pa.Field, column: pa.Array, decimal: str | None) -> T
 
 @dataclass(frozen=True)
 class TableLayout:
-    """The kind of each step column. `renamed` has the extras whose name in `Roles` was taken."""
+    """The kind of each step column. `renamed` has the extras whose name in `Roles` was taken.
+
+    `names` is as in `Spec`.
+    """
 
     kinds: Mapping[str, Kind]
     renamed: Mapping[str, str]
+    names: Mapping[str, tuple[str, ...]]
 
     @functools.cached_property
     def schema(self) -> pa.Schema:
@@ -124,7 +132,8 @@ class TableLayout:
                 name: kind
                 for name, kind in self.kinds.items()
                 if name in ("obs", "actions") or (name != "new_obs" and not _is_plain(kind))
-            }
+            },
+            names=self.names,
         )
 
 
@@ -206,10 +215,12 @@ def decide_layout(
     notes: Notes,
     spaces: Spec | None = None,
     wanted: Container[str] | None = None,
+    names: Mapping[str, tuple[str, ...]] | None = None,
 ) -> TableLayout:
     """Decide the step columns and their types, for all these tables together.
 
     `held` has the destination's kinds, which the tables take where they can, as they do `spaces`.
+    `names` are those of the vectors' columns, if not the first table's.
     """
     given = {role for table in tables for role in table.roles.columns}
     for table in tables:
@@ -261,4 +272,31 @@ def decide_layout(
                 "The timestamp column is not all ISO 8601 times or Unix seconds, so it is kept as it is "
                 f"({kind})."
             )
-    return TableLayout(kinds, renamed)
+    return TableLayout(kinds, renamed, vector_names([table.roles for table in tables], names or {}))
+
+
+def check_room(tables: Sequence[TableContents], schema: RowSchema) -> None:
+    """Raises `Outgrown` if a dataset has integers for observations or actions, and these have fractions."""
+    spaces = {}
+    for roles in (("obs", "new_obs"), ("actions",)):
+        held, seen = schema.spec.spaces[roles[0]], TypeCounts()
+        for table, names in (
+            (table, table.roles.columns.get(role, ())) for table in tables for role in roles
+        ):
+            for name in names:
+                tally = table.tallies.get(name, TypeCounts())
+                seen.add(
+                    TypeCounts(members={name: tally}) if names[1:] and isinstance(held, DictOf) else tally
+                )
+        spaces[roles[0]] = grown(held, seen)
+    if any(space != schema.spec.spaces[name] for name, space in spaces.items()):
+
+        def amender(index: EpisodeIndex) -> Amendment | None:
+            change, state = functools.partial(with_spaces, declared=Spec(spaces)), index.log.state
+            return Amendment(state.files, change, retypes=True) if state.schema == schema else None
+
+        raise Outgrown(
+            "it has fractions where the dataset has only whole numbers",
+            "Convert into a new dataset.",
+            place=tables[0].name,
+        ).mended_by(amender)

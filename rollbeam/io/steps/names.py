@@ -3,18 +3,16 @@
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from rollbeam.episodes.nests import natural_key
-from rollbeam.episodes.schema import RESERVED_COLUMNS
+from rollbeam.episodes.schema import RESERVED_COLUMNS, STEP_FROM_1
 from rollbeam.errors import DataError, UsageError, mapped
 
 UserMapping: TypeAlias = Mapping[str, str | Sequence[str]]
 FLAGS = ("terminateds", "truncateds", "dones")
 KEYS = ("eps_id", "t", "sequence_number", *FLAGS)
-# Its presence in a dataset tells later runs that the source counts steps from 1.
-STEP_FROM_1 = "step_from_1"
 # In order of preference, in lower case and without separators.
 _OBS = "obs observation observations state states statefeatures currentstate currentobs context features s"
 _USUAL = {
@@ -46,6 +44,7 @@ _PREFIXES = {
     "obs": re.compile(r"(obs|observation|state|context)[\W_](?!(in|out|values?)$)", re.IGNORECASE),
     "actions": re.compile(r"action[\W_](?!dist|mask|prob|log|value|space)", re.IGNORECASE),
 }
+_STEM = re.compile(r"^(next|new)?(observations?|obs|states?|context|features?|actions?|act|[sa](?=\d))?")
 _NUMBERED = re.compile(r"(\D+)\d+")
 _INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_0__")
 _SHOWN = 30
@@ -211,6 +210,53 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
         if ours != theirs
     ]
     return Roles(tuple(names), roles, extras, tuple(unmatched), tuple(remarks))
+
+
+def vector_names(tables: Sequence[Roles], held: Mapping[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+    """For the roles that several columns play, their names: the dataset's, or else the first table's."""
+    found = {
+        role: each.columns.get(role, ())
+        for each in reversed(tables)
+        for role in ("obs", "actions")
+        if each.columns.get(role, ())[1:]
+    }
+    return {role: held.get(role, names) for role, names in found.items()}
+
+
+def _feature(name: str) -> str:
+    """What a vector's column stands for, so that `obs_speed` is `State Speed` and `next_obs_speed`."""
+    return _STEM.sub("", _plain(name)) or _plain(name)
+
+
+def aligned(roles: Roles, vectors: Mapping[str, tuple[str, ...]]) -> Roles:
+    """`roles` with the columns of each vector in the order of these names.
+
+    Raises:
+        DataError: The table's vector is made of other columns.
+    """
+    columns = dict(roles.columns)
+    for role, names in vectors.items():
+        if not (own := columns.get(role, ()))[1:]:
+            continue
+        if (order := _order_of(own, names)) is None:
+            raise DataError(
+                f"{role} is read from {shown(own)}, but in the other rows from {shown(names)}",
+                f"Choose the same columns with {mapped(role, 'A,B,...')}, rename them, or convert this file "
+                "into a dataset of its own.",
+            )
+        columns[role] = tuple(own[place] for place in order)
+        if role == "obs" and len(following := columns.get("new_obs", ())) == len(own):
+            columns["new_obs"] = tuple(following[place] for place in _order_of(following, names) or order)
+    return replace(roles, columns=columns)
+
+
+def _order_of(own: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Where each of `names` is among `own`, if they are the same columns."""
+    for key in (str, _feature):
+        places = {key(name): place for place, name in enumerate(own)}
+        if len(own) == len(names) == len(places) and places.keys() == set(map(key, names)):
+            return [places[key(name)] for name in names]
+    return None
 
 
 def _extras(names: Sequence[str], roles: Mapping[str, object]) -> dict[str, str]:

@@ -1,23 +1,28 @@
 """Numbering steps: from the order of rows, or from a column that counts from 0, from 1 or on and on."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Ending, offsets_of
+from rollbeam.episodes.batch import Ending, Episodes, offsets_of
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import STEP_FROM_1
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.amending import Amendment, Outgrown
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.sources.contract import History, Notes
 from rollbeam.io.steps.assembly import Rules
-from rollbeam.io.steps.names import STEP_FROM_1
+from rollbeam.io.storage.location import Location
 
 # These are stored in the commit log.
 FROM_0, FROM_1, _RUNNING = "steps from 0", "steps from 1", "running count in "
+# So many episodes do not all lack their step 0 by chance.
+_CONVINCING_EPISODES = 100
 
 
 @dataclass(frozen=True)
@@ -128,9 +133,26 @@ class StepNumbers(NamedTuple):
     least_place: str = ""
 
 
-def meaning_of(numbers: StepNumbers, history: History, held: Mapping[str, object]) -> str:
-    """Decide how these step numbers count. The answer is kept with the dataset as a memo."""
-    settled = set(history.memos.values())
+def meaning_of(
+    numbers: StepNumbers, history: History, held: Mapping[str, object], folders: Sequence[Location]
+) -> str:
+    """Decide how these step numbers count. The answer is kept with the dataset as a memo.
+
+    It holds for later files in the same `folders`, and for any others that do not show otherwise.
+
+    Raises:
+        Outgrown: The folders' first files only seemed to count from 1.
+    """
+    own = {
+        key: memo
+        for key, memo in history.memos.items()
+        if memo and any(map(Location(key).is_within, folders))
+    }
+    settled = set((own or history.memos).values())
+    if numbers.least == 0 and FROM_1 in settled and FROM_0 not in settled:
+        if own:
+            raise _counted_from_0(numbers, history, own)
+        settled = settled - {FROM_1} | {FROM_0}
     for meaning in (_RUNNING + numbers.column, FROM_0, FROM_1):
         if meaning in settled:
             return meaning
@@ -146,6 +168,31 @@ def meaning_of(numbers: StepNumbers, history: History, held: Mapping[str, object
     return FROM_1 if starts_at_1 or (numbers.least >= 1 and STEP_FROM_1 in held) else FROM_0
 
 
+def _counted_from_0(numbers: StepNumbers, history: History, own: Mapping[str, str]) -> DataError:
+    """Skipping the rows of step 0 would shift the rest of their episodes."""
+    error = Outgrown(
+        "this is step 0, but the earlier files here count from 1",
+        "Correct the row or, if this file counts from 0, convert it from another folder.",
+        place=f"{numbers.least_place}, column {numbers.column!r}",
+    )
+
+    def as_logged(batch: Episodes) -> Episodes:
+        if STEP_FROM_1 not in batch.columns:
+            return batch
+        first_t = batch.first_t + batch.known(STEP_FROM_1)[batch.offsets[:-1]]
+        return replace(batch, first_t=first_t, steps=batch.steps.drop_columns(STEP_FROM_1))
+
+    def amender(index: EpisodeIndex) -> Amendment | None:
+        state = index.log.state
+        keys = {key for key, record in state.sources.items() if record.get("memo") == FROM_1}
+        if keys - own.keys() or state.totals.episodes >= _CONVINCING_EPISODES:
+            raise DataError(error)
+        sources = {key: state.sources[key] | {"memo": FROM_0} for key in keys}
+        return Amendment(state.files, as_logged, retypes=True, sources=sources) if keys else None
+
+    return error.mended_by(amender)
+
+
 def numbering_of(numbers: StepNumbers, meaning: str, notes: Notes) -> Rules:
     column = numbers.column
     if meaning == FROM_0:
@@ -156,12 +203,5 @@ def numbering_of(numbers: StepNumbers, meaning: str, notes: Notes) -> Rules:
             "sequence_number. t starts at 0 in each episode."
         )
         return Rules("", "order")
-    if numbers.least == 0:  # Skipping these rows would shift the rest of their episodes.
-        raise DataError(
-            "this is step 0, but the dataset's earlier tables were read as counting from 1",
-            "Correct the row or, if steps count from 0, convert all of this source's files into a new "
-            "dataset.",
-            place=f"{numbers.least_place}, column {column!r}",
-        )
     notes.warn(f"Column {column!r} counts from 1, so t is one less. It is kept as {STEP_FROM_1}.")
     return Rules("", "t", 1)

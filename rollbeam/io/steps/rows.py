@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped
+from rollbeam.io.dataset.identity import order_values
 from rollbeam.io.steps.cells import as_text, read_flags, read_scalars
 from rollbeam.io.steps.names import FLAGS, Roles
 from rollbeam.io.steps.numbers import mask_of, microseconds, only, try_cast
@@ -67,6 +68,13 @@ class RawRows:
     def column(self, name: str) -> pa.Array:
         index = self.batch.schema.get_field_index(name)
         return self.batch.column(index) if index >= 0 else pa.nulls(len(self))
+
+    def after(self, first: int) -> "RawRows":
+        """Those from the table's row `first` on."""
+        if (count := first - self.first) <= 0:
+            return self
+        faults = {row - count: fault for row, fault in self.faults.items() if row >= count}
+        return replace(self, batch=self.batch[count:], lines=self.lines[count:], first=first, faults=faults)
 
     def take(self, rows: Array) -> "RawRows":
         """These rows for reading their cells. `first` and `faults` no longer apply."""
@@ -204,6 +212,16 @@ def _endings(rows: RawRows, roles: Roles, faults: Faults) -> Array:
     if all(roles.columns.get(role) == (role,) for role in FLAGS[:2]):
         endings[~said & ~faults.mask] = UNSAID
     return endings
+
+
+def read_times(rows: RawRows, roles: Roles) -> tuple[Array, Array]:
+    """Integers that rise as the rows' timestamps do, and which rows have one."""
+    column = rows.column(roles.columns["timestamp"][0])
+    values, known = microseconds(column)
+    seconds = values / 1e6
+    if not known.any():
+        seconds, known, _ = read_scalars(column, "float64", rows.origin.decimal)
+    return order_values(pa.array(seconds, mask=~known))
 
 
 def has_ended(endings: Array) -> Array:

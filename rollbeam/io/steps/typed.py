@@ -55,6 +55,11 @@ class TypedSteps:
     def take(self, rows: Array | pa.Array) -> "TypedSteps":
         return TypedSteps(self.keys.take(rows), self.values.take(rows))
 
+    def with_key(self, name: str, values: Array) -> "TypedSteps":
+        return TypedSteps(
+            self.keys.set_column(KEY_SCHEMA.get_field_index(name), name, pa.array(values)), self.values
+        )
+
     @staticmethod
     def concat(parts: "list[TypedSteps]") -> "TypedSteps":
         return TypedSteps(

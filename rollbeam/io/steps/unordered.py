@@ -19,6 +19,7 @@ from rollbeam.episodes.coerce import TypeCounts
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped
+from rollbeam.io.dataset.identity import order_values
 from rollbeam.io.sources.contract import History, Notes, ReadOptions
 from rollbeam.io.steps.assembly import Assembler, Rules, explain_endings, remark_on, rules_of, split_of
 from rollbeam.io.steps.cells import as_text
@@ -140,7 +141,7 @@ def make_plan(roles: Roles, counts: StepCounts, options: ReadOptions, notes: Not
     if "t" in roles:
         least, greatest = counts.numbers
         numbers = StepNumbers(roles.columns["t"][0], least, greatest, counts.rows, len(counts.ids) > 1)
-        numbering = numbering_of(numbers, meaning_of(numbers, History(), {}), notes)
+        numbering = numbering_of(numbers, meaning_of(numbers, History(), {}, ()), notes)
     rules = rules_of([roles], numbering, options)
     plan = Plan(roles, layout, rules, options, min(_MOST_SHARES, 1 + counts.size // SHARE_BYTES))
     return replace(plan, rules=replace(rules, steps="order")) if plan.is_unnumbered else plan
@@ -165,35 +166,27 @@ def _typed(rows: RawRows, plan: Plan, notes: Notes) -> TypedSteps:
     for remark in sorted(keys.faults.remarks):
         notes.warn(remark)
     if plan.is_unnumbered and "timestamp" in plan.layout.kinds and "timestamp" in plan.roles:
-        return _with_key(steps, "step", _time_order(steps.values["timestamp"], rows, plan.roles))
+        return steps.with_key("step", _time_order(steps.values["timestamp"], rows, plan.roles))
     return steps
-
-
-def _with_key(steps: TypedSteps, name: str, values: Array) -> TypedSteps:
-    return replace(
-        steps, keys=steps.keys.set_column(KEY_SCHEMA.get_field_index(name), name, pa.array(values))
-    )
 
 
 def _time_order(times: pa.Array, rows: RawRows, roles: Roles) -> Array:
     """Integers that rise as the times do."""
     name, faults = roles.columns["timestamp"][0], Faults(rows)
-    is_float = pa.types.is_floating(times.type)
-    if not (is_float or pa.types.is_integer(times.type) or pa.types.is_temporal(times.type)):
+    if not (
+        pa.types.is_floating(times.type)
+        or pa.types.is_integer(times.type)
+        or pa.types.is_temporal(times.type)
+    ):
         raise DataError(
             f"column {name!r} is not all times or all numbers, and there is no step number, so the order of "
             "the steps cannot be known",
             _name_the_order(),
         )
-    unknown = times.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-    faults.add(unknown, name, "leaves the order of the steps unknown", f"Fill it in. {_name_the_order()}")
+    order, known = order_values(times)
+    faults.add(~known, name, "leaves the order of the steps unknown", f"Fill it in. {_name_the_order()}")
     faults.report(fail)
-    if not is_float:
-        whole = times.view(f"int{times.type.bit_width}") if pa.types.is_temporal(times.type) else times
-        return np.asarray(whole.cast(pa.int64()))
-    seconds = np.asarray(times, np.float64)
-    bits = np.abs(seconds).view(np.int64)  # The bits of positive floats sort as the floats do.
-    return np.where(seconds < 0, -bits, bits)
+    return order
 
 
 class _ElementAssembler(Assembler):
@@ -204,12 +197,17 @@ class _ElementAssembler(Assembler):
         super().__init__(plan.layout, plan.rules, [Origin(_NAME, fingerprint=uuid.uuid4().hex)], fail, notes)
         self._plan = plan
 
+    def _without_repeats(self, steps: TypedSteps, episode: Array, again: Array) -> TypedSteps:
+        if self._plan.is_unnumbered and "timestamp" not in steps.values.schema.names:
+            self._refuse(steps, int(again.argmax()), "")  # Equal steps may be different ones.
+        return super()._without_repeats(steps, episode, again)
+
     def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
         eps_id, number = steps.keys["id"][row].as_py(), steps["step"][row]
         remedy = (
             f"Remove the step or, if ids are reused, join several columns with {mapped('eps_id', 'A,B')}."
         )
-        is_repeat, place = number == steps["step"][row - 1], f"step {number}"
+        is_repeat, place = row > 0 and number == steps["step"][row - 1], f"step {number}"
         if self._plan.is_unnumbered:
             has_times = "timestamp" in steps.values.schema.names
             place = f"time {steps.values['timestamp'][row]}" if has_times else ""
@@ -228,7 +226,7 @@ def _received(parts: Iterable[tuple[bytes, bytes]], layout: TableLayout) -> Iter
             pa.ipc.read_record_batch(pa.py_buffer(keys), KEY_SCHEMA),
             pa.ipc.read_record_batch(pa.py_buffer(values), layout.schema),
         )
-        yield _with_key(steps, "row", first + np.arange(len(steps)))
+        yield steps.with_key("row", first + np.arange(len(steps)))
         first += len(steps)
 
 

@@ -24,11 +24,12 @@ from rollbeam.errors import UsageError
 from rollbeam.io.dataset.options import checked_seconds
 from rollbeam.io.steps.events import dead_letters
 from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
-from rollbeam.io.steps.events.columns import EventReader, StepEvent
+from rollbeam.io.steps.events.columns import StepEvent
 from rollbeam.io.steps.events.dead_letters import DeadLetter
+from rollbeam.io.steps.events.reader import ENOUGH_EVENTS, EventReader
 from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
-from rollbeam.transforms.streaming.bundling import ASIDE, BundleFn, ShuffleFn, split, timer_time
+from rollbeam.transforms.streaming.bundling import ASIDE, END_OF_TIME, BundleFn, ShuffleFn, split, timer_time
 
 # Few enough that a busy stream's bundles hold many episodes, and enough to keep as many cores busy.
 _BATCHING_KEYS = 32
@@ -42,6 +43,8 @@ class _ReadingFn(BundleFn):
 
 
 class _CheckFn(_ReadingFn):
+    """Sets aside what it refuses, and the sound events that come before the columns are settled."""
+
     def size_of(self, element: Any) -> int:
         if not isinstance(element, bytes | str):
             raise UsageError(
@@ -53,11 +56,56 @@ class _CheckFn(_ReadingFn):
 
     def handle(self, elements: list[tuple[Any, Timestamp]]) -> Iterator[Any]:
         events = [one.encode(errors="surrogatepass") if isinstance(one, str) else one for one, _ in elements]
-        for event, step, (_, time) in zip(events, self._reader.read(events), elements, strict=True):
-            if isinstance(step, StepEvent):
+        steps = self._reader.read(events, lead=ENOUGH_EVENTS)
+        for event, step, (_, time) in zip(events, steps, elements, strict=True):
+            if isinstance(step, StepEvent) and self._reader.columns:
                 yield _at((step.eps_id, Arrival(step.t, bool(step.ending), step.digest, event)), time)
             else:
-                yield TaggedOutput(ASIDE, _at(DeadLetter(event, step), time))
+                yield TaggedOutput(
+                    ASIDE, _at(DeadLetter(event, step) if isinstance(step, str) else event, time)
+                )
+
+
+class _SettleFn(beam.DoFn):
+    """Holds a new stream's first events until so many agree that one odd event cannot settle the columns."""
+
+    _HELD = BagStateSpec("first", beam.coders.PickleCoder())
+    _DUE = TimerSpec("due", TimeDomain.WATERMARK)
+    _DRAINED = TimerSpec("drained", TimeDomain.WATERMARK)
+
+    def __init__(self, reader: EventReader) -> None:
+        super().__init__()
+        self._reader = replace(reader)
+
+    def process(
+        self,
+        element: tuple[int, bytes],
+        time: Any = beam.DoFn.TimestampParam,
+        held: Any = beam.DoFn.StateParam(_HELD),
+        due: Any = beam.DoFn.TimerParam(_DUE),
+        drained: Any = beam.DoFn.TimerParam(_DRAINED),
+    ) -> Iterator[Any]:
+        held.add((element[1], time.micros))
+        drained.set(END_OF_TIME)
+        due.set(timer_time(min(micros for _, micros in held.read())))
+        yield from self._released(held, ENOUGH_EVENTS if len(list(held.read())) < ENOUGH_EVENTS else 2)
+
+    @on_timer(_DUE)  # type: ignore[untyped-decorator]
+    def look(self, held: Any = beam.DoFn.StateParam(_HELD)) -> Iterator[Any]:
+        yield from self._released(held, 2)
+
+    @on_timer(_DRAINED)  # type: ignore[untyped-decorator]
+    def drain(self, held: Any = beam.DoFn.StateParam(_HELD)) -> Iterator[Any]:
+        yield from self._released(held, 0)
+
+    def _released(self, held: Any, lead: int) -> Iterator[Any]:
+        events = list(held.read())
+        # Two forms may stay level for ever.
+        if events and self._reader.settle(
+            [event for event, _ in events], lead=lead * (len(events) < 4 * ENOUGH_EVENTS)
+        ):
+            held.clear()
+            yield from (TimestampedValue(event, Timestamp(micros=micros)) for event, micros in events)
 
 
 class _AssembleFn(beam.DoFn):
@@ -184,12 +232,21 @@ class AssembleEvents(beam.PTransform):
 
     def expand(self, events: beam.PCollection) -> beam.PCollection:
         events |= beam.WindowInto(GlobalWindows())
-        arrivals, malformed = split(events, "Check", _CheckFn(self._reader), KV[str, Any])
+        checked, aside = split(events, "Check", _CheckFn(self._reader), KV[str, Any])
+        first = (
+            aside
+            | "Unsettled"
+            >> beam.FlatMap(lambda one: [(0, one)] * isinstance(one, bytes)).with_output_types(KV[int, bytes])
+            | "Settle" >> beam.ParDo(_SettleFn(self._reader)).with_output_types(bytes)
+        )
+        released, misfits = split(first, "CheckFirst", _CheckFn(self._reader), KV[str, Any])
+        arrivals = (checked, released) | "Arrivals" >> beam.Flatten()
+        malformed = aside | "Malformed" >> beam.Filter(lambda one: isinstance(one, DeadLetter))
         pieces, conflicting = split(arrivals, "Assemble", _AssembleFn(self._timeout), KV[int, Any])
         pieces |= "GatherPieces" >> beam.ParDo(ShuffleFn())
         episodes, outdated = split(pieces, "Batch", _BatchFn(self._reader), Episodes)
         (
-            (malformed, conflicting, outdated)
+            (malformed, misfits, conflicting, outdated)
             | beam.Flatten()
             | "OneKey" >> beam.Map(lambda letter: (0, letter)).with_output_types(KV[int, Any])
             | "GatherDeadLetters" >> beam.ParDo(ShuffleFn())

@@ -4,6 +4,10 @@
 # ruff: noqa: B008
 
 import abc
+import collections
+import pickle
+import struct
+import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +19,8 @@ from apache_beam.utils.timestamp import Timestamp
 from rollbeam.episodes.batch import BATCH_BYTES
 
 ASIDE = "aside"
+STATE_VALUE_BYTES = 8 << 20
+_CHUNK = struct.Struct("16sQQ")  # The value's name, where the chunk begins in it, and its size.
 # Fires when a bounded input is done, or a job is drained.
 END_OF_TIME = GlobalWindow().max_timestamp()
 
@@ -31,6 +37,29 @@ def split(
     outputs = inputs | label >> beam.ParDo(fn).with_output_types(Any).with_outputs(ASIDE, main="main")
     outputs[ASIDE].element_type, outputs.main.element_type = aside, gives
     return outputs.main, outputs[ASIDE]
+
+
+class LargeBag:
+    """Keeps objects of any size in a bag of bytes. Dataflow takes no single value of over 80 MB."""
+
+    def __init__(self, bag: Any) -> None:
+        self._bag = bag
+
+    def add(self, value: Any) -> None:
+        data, name = memoryview(pickle.dumps(value)), uuid.uuid4().bytes
+        for start in range(0, len(data), STATE_VALUE_BYTES):
+            self._bag.add(_CHUNK.pack(name, start, len(data)) + data[start : start + STATE_VALUE_BYTES])
+
+    def read(self) -> Iterator[Any]:
+        chunks = collections.defaultdict[bytes, dict[int, bytes]](dict)  # A bag has no order.
+        for chunk in self._bag.read():
+            name, start, size = _CHUNK.unpack_from(chunk)
+            chunks[name][start] = chunk[_CHUNK.size :]
+            if sum(map(len, chunks[name].values())) == size:
+                yield pickle.loads(b"".join(part for _, part in sorted(chunks.pop(name).items())))
+
+    def clear(self) -> None:
+        self._bag.clear()
 
 
 class ShuffleFn(beam.DoFn):

@@ -30,7 +30,7 @@ from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.windows import Joining, WindowSums
 from rollbeam.io.steps.events.assembly import REMEMBERED_FOR
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE
-from rollbeam.transforms.streaming.bundling import ASIDE, split, timer_time
+from rollbeam.transforms.streaming.bundling import ASIDE, LargeBag, split, timer_time
 
 # A window's shares are turned into sums when they hold this many steps, each share counting for some.
 _MOST_HELD_STEPS, _STEPS_PER_SHARE = 1 << 18, 256
@@ -71,7 +71,7 @@ class _JoinFn(_EvaluatingFn):
     """Holds an episode's scored pieces, and gives it out at the time of the latest once it is whole."""
 
     _JOINING = ReadModifyWriteStateSpec("joining", beam.coders.PickleCoder())
-    _TALLIES = BagStateSpec("tallies", beam.coders.PickleCoder())
+    _TALLIES = BagStateSpec("tallies", beam.coders.BytesCoder())
     _FORGET = TimerSpec("forget", TimeDomain.WATERMARK)
 
     def process(
@@ -82,7 +82,7 @@ class _JoinFn(_EvaluatingFn):
         tallies: Any = beam.DoFn.StateParam(_TALLIES),
         timer: Any = beam.DoFn.TimerParam(_FORGET),
     ) -> Iterator[Any]:
-        (eps_id, pieces), joining = element, state.read() or Joining()
+        (eps_id, pieces), joining, tallies = element, state.read() or Joining(), LargeBag(tallies)
         yield joining.add(eps_id, pieces, time.micros)
         if joining.whole:
             share = windows.joined(self._evaluator, eps_id, [*tallies.read(), pieces.tally])
@@ -115,7 +115,7 @@ def _by_window(
 class _WindowFn(_EvaluatingFn):
     """Keyed by window. A closed one keeps a mark, so that nothing late can give it a second result."""
 
-    _SHARES = BagStateSpec("shares", beam.coders.PickleCoder())
+    _SHARES = BagStateSpec("shares", beam.coders.BytesCoder())
     _HELD_STEPS = ReadModifyWriteStateSpec("held_steps", beam.coders.VarIntCoder())
     _CLOSED = ReadModifyWriteStateSpec("closed", beam.coders.BooleanCoder())
     _CLOSE = TimerSpec("close", TimeDomain.WATERMARK)
@@ -132,7 +132,7 @@ class _WindowFn(_EvaluatingFn):
         closed: Any = beam.DoFn.StateParam(_CLOSED),
         timer: Any = beam.DoFn.TimerParam(_CLOSE),
     ) -> None:
-        (_, end), share = element
+        ((_, end), share), shares = element, LargeBag(shares)
         if closed.read():
             if late := share.tally.episodes:
                 Metrics.counter(METRICS_NAMESPACE, "episodes_too_late").inc(late)
@@ -160,7 +160,7 @@ class _WindowFn(_EvaluatingFn):
         closed: Any = beam.DoFn.StateParam(_CLOSED),
     ) -> Iterator[dict[str, Any]]:
         if not closed.read():
-            yield windows.window_result(self._evaluator, shares.read(), key[0] / 1e6, key[1] / 1e6)
+            yield windows.window_result(self._evaluator, LargeBag(shares).read(), key[0] / 1e6, key[1] / 1e6)
             shares.clear()
             held_steps.clear()
             closed.write(True)

@@ -3,6 +3,7 @@
 # Beam finds state and timers in the defaults of arguments.
 # ruff: noqa: B008
 
+import logging
 import time
 import zlib
 from collections.abc import Iterator
@@ -18,15 +19,17 @@ from apache_beam.transforms.window import GlobalWindows
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.transitions import from_transitions
 from rollbeam.errors import UsageError
+from rollbeam.io.dataset.destination import SkippedList, open_destination
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.options import WriteOptions, checked_seconds
 from rollbeam.io.dataset.rolling import PendingFile
-from rollbeam.io.dataset.transaction import open_destination
 from rollbeam.io.dataset.writer import Receipt, StagingWriter
 from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE, BeamMetrics, measured
 from rollbeam.pipelines.write import Append
-from rollbeam.transforms.streaming.bundling import END_OF_TIME, ShuffleFn
+from rollbeam.transforms.streaming.bundling import END_OF_TIME, LargeBag, ShuffleFn
+
+_logger = logging.getLogger(__name__)
 
 
 def _keyed(rows: pa.RecordBatch, shards: int) -> Iterator[tuple[int, Episodes]]:
@@ -75,7 +78,7 @@ class _StageFn(_DatasetFn):
                     old.set(time.time() + self._seconds)
                     drained.set(END_OF_TIME)
                 part = rest.slice_rows(0, count)
-                held.add(encoded := part.to_bytes("zstd"))
+                LargeBag(held).add(encoded := part.to_bytes("zstd"))
                 pending.add(part, len(encoded))
             if count < rest.num_steps or pending.rows == self._options.max_rows_per_file:
                 receipt = self._stage(pending, held)
@@ -106,7 +109,7 @@ class _StageFn(_DatasetFn):
             schema = self.current_log().state.schema
             writer = StagingWriter(self._root, pending.applicable(self._options), schema)
             try:
-                for encoded in held.read():
+                for encoded in LargeBag(held).read():
                     writer.write(Episodes.from_bytes(encoded))
                 receipt = writer.finish()
             except BaseException:
@@ -121,10 +124,14 @@ class _CommitFn(_DatasetFn):
     """One commit for each receipt, so that it does not matter how a retry groups them."""
 
     def process(self, receipt: Any) -> Iterator[dict[str, Any]]:
+        append, skipped = Append(self._root, self._options, "WriteTransitions"), SkippedList(self._root)
         with measured():
-            summary = Append(self._root, self._options, "WriteTransitions").commit(
-                [receipt], log=self.current_log()
+            summary = append.commit([receipt], log=self.current_log(), on_conflict=skipped.save_conflicts)
+        if skipped.saved:
+            summary["warnings"].append(
+                f"Steps that contradict the dataset are set aside: see {skipped.location}."
             )
+            _logger.warning("%s", summary["warnings"][-1])
         yield summary
 
 

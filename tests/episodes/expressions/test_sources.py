@@ -125,11 +125,11 @@ def test_a_mixture_keeps_every_row_under_distinct_ids(cli, tmp_path):
     assert str(tmp_path / "expert") in text and "12.5" in text
 
 
-def test_the_same_episodes_in_other_files_are_refused_not_doubled(cli, tmp_path):
+def test_the_same_episodes_in_other_files_are_dropped_not_doubled(cli, tmp_path):
     write(tmp_path / "a", [episodes([2, 3])])
     write(tmp_path / "b", [episodes([2, 3])], layout="compact")
     result = cli("convert", tmp_path / "a", tmp_path / "b", tmp_path / "mix")
-    assert result.status == 1 and "repeats step 0" in result.err
+    assert "Dropped 5 steps" in result.err and rb.inspect(tmp_path / "mix")["steps"] == 5
 
 
 def test_inspect_traces_a_mixture_back_to_its_policies(cli, tmp_path):

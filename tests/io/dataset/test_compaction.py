@@ -105,5 +105,5 @@ def test_but_another_episode_under_a_known_id_is_not_dropped(tmp_path):
     rb.write(episodes([2], prefix="a"), data := tmp_path / "data")
     rb.convert(data, copy := tmp_path / "copy")
     rb.write(episodes([2]), copy), rb.write(episodes([2], rewards=np.ones(2)), data), rb.compact(data)
-    with pytest.raises(DataError, match="episode e0 repeats step 0 with other rewards"):
+    with pytest.raises(DataError, match="episode e0 repeats step 0 with other values"):
         rb.convert(data, copy)

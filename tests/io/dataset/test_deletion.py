@@ -8,7 +8,7 @@ from rollbeam.io.dataset import deletion
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.storage.location import Location
 from tests.support.cli import data_files, stored_rows
-from tests.support.datasets import commit, episodes, stage
+from tests.support.datasets import commit, episodes, stage, write
 from tests.support.upkeep import episode, everything_in, our_steps, write_log
 
 ALICE, BOB = episode("visit-of-a", 4, "alice"), episode("b", 4, "bob")
@@ -119,7 +119,7 @@ def test_deleting_by_outcome_makes_an_evaluation_rough_but_deleting_by_id_does_n
 
 def test_repeated_episodes_can_be_deleted_as_verify_says(tmp_path):
     for batch in (episodes([2, 3]), episodes([2])):
-        rb.write(batch, tmp_path)
+        write(tmp_path, [batch])  # As an earlier release could.
     assert "`rollbeam delete`" in rb.verify(tmp_path)["problems"][0]
     rb.delete(tmp_path, "eps_id = 'e0'", yes=True)
     assert rb.verify(tmp_path)["ok"] and rb.inspect(tmp_path)["episodes"] == 1

@@ -87,7 +87,11 @@ def test_an_append_reads_no_stored_episode_but_those_it_continues(tmp_path, grou
 
 def test_one_call_of_write_cannot_give_two_episodes_one_id(tmp_path):
     after_the_end = episodes([2], first_t=np.array([2]), ending=Ending.OPEN)
-    for second, options in ((episodes([2]), {}), (after_the_end, {}), (episodes([2]), {"to": "jsonl"})):
-        with pytest.raises(rb.RollbeamError, match=r"episode e0 repeats step.* its own id"):
+    for second, options in (
+        (episodes([2], rewards=np.ones(2)), {}),
+        (after_the_end, {}),
+        (episodes([2]), {"to": "jsonl"}),
+    ):
+        with pytest.raises(rb.RollbeamError, match=r"episode e0 (repeats step|goes on after).* its own id"):
             rb.write([episodes([2]), second], tmp_path / "data", **options)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -162,10 +162,10 @@ def test_gathering_survives_spilling_and_pickling(held_bytes):
     ]
 
 
-def test_a_step_given_twice_is_refused(tmp_path):
+def test_a_step_given_twice_lands_once(tmp_path):
     batch = episodes([5])
-    with pytest.raises(DataError, match="episode e0: step 2 comes twice"):
-        write(tmp_path, [batch.slice_rows(0, 3), batch.slice_rows(2, 5)])
+    assert rb.write([batch.slice_rows(0, 3), batch.slice_rows(2, 5)], tmp_path)["repeats_dropped"] == 1
+    assert [episode.t.tolist() for episode in rb.open_dataset(tmp_path).episodes()] == [[0, 1, 2, 3, 4]]
 
 
 def test_a_file_that_is_checksummed_as_it_grows_has_the_checksum_of_the_whole(tmp_path):

@@ -246,7 +246,7 @@ def test_the_transform_joins_pieces_and_never_writes_twice(tmp_path, runner):
     assert tree(tmp_path) == before and "out-v0/_staging" not in before
 
 
-@pytest.mark.parametrize(("method", "at"), [("upload", 3), ("move_to", 2), ("delete", 4)])
+@pytest.mark.parametrize(("method", "at"), [("upload", 3), ("move_to", 2), ("delete", 3)])
 def test_the_transform_survives_the_runners_retries(tmp_path, monkeypatch, method, at):
     calls = failing_once(monkeypatch, method, at, after=True)
     summary = run_transform(

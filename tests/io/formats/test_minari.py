@@ -179,26 +179,22 @@ def test_from_a_bucket(tmp_path, stores):
 def convert(folder, state):
     """The rewards that a run adds, and its notes. `state` learns what a commit would teach it."""
     reader, notes = SourceReader(source_roots(folder, None), ReadOptions()), Notes()
-    work = reader.plan([reader.survey(found) for found in reader.discover(state)], state, notes)
+    work = reader.plan([reader.survey(found) for found in reader.discover(state, notes)], state, notes)
     for item in work:
         state.sources.update(item.sources)
         state.work.update(item.fingerprints)
     return [reward for item in work for batch in reader.read(item, notes) for reward in batch.rewards], notes
 
 
-@every_storage
-def test_a_dataset_that_grew_repeats_nothing(tmp_path, storage, monkeypatch):
+@pytest.mark.parametrize("storage", ["arrow", "parquet"])
+def test_a_dataset_of_tables_that_grew_repeats_nothing(tmp_path, storage, monkeypatch):
     state = LogState()
     assert convert(write_minari(tmp_path, storage, [episode(2)]), state)[0] == [0, 1]
     with monkeypatch.context() as patch:
         patch.setattr("rollbeam.io.storage.location.Location.open", None)
-        assert SourceReader(source_roots(tmp_path, None), ReadOptions()).discover(state) == []
-    if storage == "hdf5":
-        added, notes = convert(write_minari(tmp_path, storage, [episode(2), episode(2, 10)]), state)
-        assert added == [] and notes.counts["changed_sources"] == 1
-    else:
-        added, notes = convert(write_minari(tmp_path, storage, [episode(2, 10)], first=1), state)
-        assert added == [10, 11] and not notes.warnings
+        assert SourceReader(source_roots(tmp_path, None), ReadOptions()).discover(state, Notes()) == []
+    added, notes = convert(write_minari(tmp_path, storage, [episode(2, 10)], first=1), state)
+    assert added == [10, 11] and not notes.warnings
 
 
 @every_storage

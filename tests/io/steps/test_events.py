@@ -22,8 +22,9 @@ from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import DataError
 from rollbeam.io.steps.events import assembly
 from rollbeam.io.steps.events.assembly import Arrival, Assembly, AssemblyState
-from rollbeam.io.steps.events.columns import EventReader, StepEvent
+from rollbeam.io.steps.events.columns import StepEvent
 from rollbeam.io.steps.events.dead_letters import DeadLetter
+from rollbeam.io.steps.events.reader import EventReader
 from rollbeam.io.steps.events.wire import parse
 from rollbeam.io.storage.location import Location
 from tests.support import datasets
@@ -116,7 +117,7 @@ BAD = [
     (event("e", 0, infos="{broken"), "infos cannot be stored"),
     (event("e", 0, infos='"\ud800"'), "infos is"),
     (event("e", 0, timestamp=1.7e12), "Give Unix seconds"),
-    (event("e", 0, site="x"), "'site' is not among"),
+    (event("e", 0, site="x"), "'site' cannot be one more"),
 ]
 
 
@@ -177,6 +178,7 @@ def test_an_event_that_no_dataset_could_hold_does_not_settle_the_columns(tmp_pat
 def test_json_without_spaces_follows_the_documented_rule(tmp_path):
     first = event("e", 0, obs={"cell": 3, "at": [0, 0]}, new_obs=None, vf=1, weights_seq_no=2, on=True)
     later = event("e", 1, obs={"at": [0.5, 1], "cell": 4.0}, new_obs=None, vf=0.25, timestamp=60)
+    reader(tmp_path).read([first])
     rows = to_transitions(batch_of(tmp_path, [b"\xef\xbb\xbf" + first + b"\r\n", later]))
     assert rows["vf"].to_pylist() == [1, None] and rows["vf_float64"].to_pylist() == [None, 0.25]
     assert rows["obs"].to_pylist() == [{"at": [0, 0], "cell": 3}, {"at": [0.5, 1], "cell": 4}]

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.storage.location import Location
 from rollbeam.io.storage.urls import options_for
 from tests.support import servers
@@ -65,7 +65,9 @@ def test_a_wrong_azure_key_is_found_first(stores):
     wrong = azure.options["connection_string"].replace(servers.AZURE_KEY, base64.b64encode(b"wrong").decode())
     with pytest.raises(UsageError, match=r"HTTP 403.*credentials"):
         open_destination(Location.of(azure.url, {"connection_string": wrong}))
-    assert len(azure.proxy.requests) == 1
+    assert (
+        len(set(azure.proxy.requests)) == len(azure.proxy.requests) == 2
+    )  # The dataset's own key, and its log.
 
 
 def test_folder_markers_are_not_files(stores):

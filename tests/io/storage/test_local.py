@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.storage.location import Location
 
 

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rollbeam as rb
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.log import CHECKPOINT_EVERY, CommitLog
 from rollbeam.io.dataset.metadata import LogState, new_commit
 from rollbeam.io.dataset.stats import Totals
-from rollbeam.io.dataset.transaction import open_destination
 from tests.support.datasets import episodes, write
 
 MOST_TO_OPEN = CHECKPOINT_EVERY + 3

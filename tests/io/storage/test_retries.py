@@ -9,7 +9,7 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.storage import retry
 from rollbeam.io.storage.location import Location
 from tests.support.datasets import episodes, write

@@ -36,7 +36,7 @@ def test_the_record_example_gives_the_commands_rows(run, cli, tmp_path):
     assert len(data_files(dataset)) == 3
 
 
-def test_the_convert_example_reads_its_table_and_appends_when_run_again(run, tmp_path):
+def test_the_convert_example_reads_its_table_and_adds_nothing_when_run_again(run, tmp_path):
     run(FOLDER / "convert.yaml", source=FOLDER / "steps.csv", dataset="out")
     assert stored_rows(tmp_path / "out").select(["eps_id", "obs", "actions", "terminateds"]).to_pydict() == {
         "eps_id": ["a", "a", "a", "b", "b"],
@@ -45,7 +45,7 @@ def test_the_convert_example_reads_its_table_and_appends_when_run_again(run, tmp
         "terminateds": [False, False, True, False, True],
     }
     run(FOLDER / "convert.yaml", source=FOLDER / "steps.csv", dataset="out")
-    assert len(stored_rows(tmp_path / "out")) == 10
+    assert len(stored_rows(tmp_path / "out")) == 5
 
 
 def keep():

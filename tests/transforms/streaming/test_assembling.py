@@ -8,6 +8,7 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import rollbeam as rb
@@ -127,8 +128,8 @@ def run_only(folder, script, **options):
 
 def test_bad_events_keep_their_bytes_and_reason_and_hold_nothing_up(tmp_path):
     bad = {
-        event("x", 0, surprise=1): "'surprise' is not among this stream's columns",
-        event("x", 0, obs=[1, 2, 3]): "episode x, step 0: obs has shape (3,)",
+        event("x", 0, Obs=1): "'Obs' cannot name a column",
+        event("x", 0, obs=[1, 2, 3], new_obs=None): "episode x, step 0: obs has shape (3,)",
         b"\xff\x00": "neither a msgpack map nor JSON",
         event("a", 7): "the episode ended at step 2",
     }
@@ -187,3 +188,30 @@ def test_saved_events_can_be_assembled_in_a_batch_job(tmp_path):
 def test_options_that_cannot_work_are_refused_at_once(options, message):
     with pytest.raises(rb.RollbeamError, match=message):
         pipeline() | stream([b""]) | beam.Map(bytes).with_output_types(bytes) | rb.AssembleEpisodes(**options)
+
+
+@pytest.mark.parametrize("odd", [{"obs": [0.0], "new_obs": [0.0]}, {"actions": 0, "speed": "n/a"}])
+def test_one_odd_first_event_settles_nothing_and_new_keys_become_columns(tmp_path, odd):
+    good = [event(name, 0, True, actions=0.5, speed=1) for name in "abc"]
+    later = [event("d", 0, True, actions=0.5, region="eu", speed=[1, 2])]
+    ingest(tmp_path, [[event("odd", 0, True, **odd)], 10, good, 20, later])
+    rows = {row["eps_id"]: row for row in stored_rows(tmp_path / "rows").to_pylist()}
+    assert rows.keys() == {*"abcd", *["odd"] * ("obs" not in odd)} and len(dead_letters(tmp_path)) == (
+        "obs" in odd
+    )
+    assert (rows["d"]["region"], rows["a"]["region"]) == ("eu", None)
+    assert "[1,2]" in (rows["d"]["speed"], rows["d"].get("speed_text"))
+
+
+def test_old_events_that_are_replayed_to_a_new_job_land_once_and_never_stop_the_writer(tmp_path):
+    events, still_open = episode("a", 3), [event("b", 0), event("b", 1)]
+    ingest(tmp_path, [events])
+    late = [(0, still_open), 41 * DAY, (0, still_open), 42 * DAY]
+    ingest(tmp_path, [40 * DAY, (0, events[1:]), *late, [event("c", 0, True)]], like=tmp_path / "rows")
+    ingest(tmp_path, [[event("a", 1, rewards=7), event("b", 2, True)]], like=tmp_path / "rows")
+    assert stored_steps(tmp_path) == [
+        (name, t) for name, count in zip("abc", (3, 3, 1), strict=True) for t in range(count)
+    ]
+    assert rb.inspect(tmp_path / "rows")["episodes"] == 3 and rb.verify(tmp_path / "rows")["ok"]
+    (kept,) = (tmp_path / "rows/_skipped").glob("*.rows")
+    assert pq.read_table(kept)["rewards"].to_pylist() == [7]

@@ -13,7 +13,8 @@ from apache_beam.runners.direct.clock import TestClock as Clock
 
 import rollbeam as rb
 from rollbeam.errors import StorageError
-from rollbeam.io.dataset.transaction import Committer, open_destination
+from rollbeam.io.dataset.destination import open_destination
+from rollbeam.io.dataset.transaction import Committer
 from rollbeam.io.dataset.verification import verify
 from rollbeam.io.storage.location import Location
 from rollbeam.transforms.streaming import write as write_stream

@@ -198,6 +198,8 @@ class LeRobot(Format):
     class Options:
         videos: bool = True
 
+    has_sidecars = True
+
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._tasks: dict[Entry, dict[int, str]] = {}

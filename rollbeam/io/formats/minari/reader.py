@@ -9,9 +9,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import pyarrow as pa
+
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
 from rollbeam.episodes.spaces import Space, row_bytes
 from rollbeam.errors import DataError
+from rollbeam.io.dataset.identity import step_digests
+from rollbeam.io.dataset.metadata import text_digest
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.hdf5 import Group, open_hdf5
 from rollbeam.io.formats.isolation import isolated, made_progress
@@ -63,6 +67,7 @@ class Minari(Format):
     """
 
     writer = MinariWriter
+    has_sidecars = True
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
@@ -97,7 +102,13 @@ class Minari(Format):
         if part.detail is None:
             notes = Notes()
             shares = list(isolated(part.location, notes, hdf5_storage.shares, part.location, flat.TASK_BYTES))
-            return Survey(part, content_hash(part.files[:1]), (shares, notes))
+            is_apart = self.options.id_scope == "file" or not shares
+            opening = (
+                ""
+                if is_apart
+                else "".join(isolated(part.location, Notes(), _opening, part.location, shares[0]))
+            )
+            return Survey(part, content_hash(part.files[:1]), (shares, notes), opening=opening)
         folder = part.location.parent
         for entry in part.files:
             storages.check_complete(entry)
@@ -172,6 +183,21 @@ class Minari(Format):
                     yield steps.to_episodes(window, survey.ids([number]), spaces, notes)
         except DataError as error:
             self.reject(error, notes)
+
+
+def _opening(location: Location, share: steps.EpisodeShare, notes: Notes) -> Iterator[str]:
+    """A digest of the dataset's name and first steps, which adding episodes does not change."""
+    with contextlib.suppress(DataError), open_hdf5(location) as root:  # Reading will report it.
+        name = (read_json(location.parent / FILE_NAME) or {}).get("dataset_id") or root.attribute(
+            "dataset_id"
+        )
+        for window in itertools.islice(
+            hdf5_storage.Episode(root, share.numbers[0], notes, False).windows(share), 1
+        ):
+            batch = steps.to_episodes(window, pa.array([""]), share.spaces, notes)
+            yield (
+                text_digest(f"{name} {step_digests(batch.steps, batch.spec).tobytes().hex()}") if name else ""
+            )
 
 
 def _tables(source: Source) -> dict[Location, list[Entry]]:

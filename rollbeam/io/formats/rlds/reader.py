@@ -187,6 +187,8 @@ class Rlds(Format):
     A part is one shard. The metadata is not among its files, as that changes when shards are added.
     """
 
+    has_sidecars = True
+
     def recognises(self, source: Source) -> bool:
         names = [entry.location.name for entry in source.files]
         if not any(map(is_shard_name, names)):

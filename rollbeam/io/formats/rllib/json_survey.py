@@ -179,45 +179,40 @@ def episode_ids(ids: pa.Array, agents: pa.Array, history: History) -> pa.StringA
 
 
 class Numbering:
-    """Numbers runs that are given in the order of files and lines."""
+    """Numbers runs that are given in the order of files and lines.
+
+    `merges` says that a commit follows, which drops the repeats that lie within other runs.
+    """
 
     def __init__(
-        self, ids: pa.StringArray, runs: Array, is_new: Array, place: Callable[[int], str], notes: Notes
+        self,
+        ids: pa.StringArray,
+        runs: Array,
+        is_new: Array,
+        place: Callable[[int], str],
+        notes: Notes,
+        *,
+        merges: bool,
     ) -> None:
         self._ids, self._runs, self._is_new, self._place, self._notes = ids, runs, is_new, place, notes
         self._codes = ids.dictionary_encode().indices.to_numpy()
-        self._endings = runs["ending"].copy()
+        self._endings = runs["ending"]
         self._kept = is_new.copy()
-        self._by_order = np.zeros(len(runs), bool)
+        self._merges = merges
 
-    def settle_repeats(self, *, keep_finished_agents: bool) -> None:
+    def drop_repeats(self) -> None:
         """Leave out each run that has the id, the logged steps and the values of an earlier one.
 
-        RLlib writes a finished agent's steps again while the others play on. With `keep_finished_agents`
-        those stay as logged, unless the first copy is in the destination, where it cannot be reopened.
+        RLlib writes a finished agent's steps again while the others play on.
         """
         runs, ended = self._runs, self._endings != Ending.OPEN
         keys = runs["checksum"], self._endings, runs["steps"], runs["logged_t"], self._codes
         order = np.lexsort((self._is_new, *keys))
         order = order[((runs["logged_t"] >= 0) & (ended | (runs["counts_up"] & (runs["steps"] > 1))))[order]]
-        is_copy = np.logical_and.reduce([key[order[1:]] == key[order[:-1]] for key in keys])
-        leads = np.append(True, ~is_copy)[: len(order)]
-        copies, earlier = order[1:][is_copy], order[:-1][is_copy]
-        originals = order[leads][np.cumsum(leads)[~leads] - 1]
-        stays = self._is_new[originals] & ended[copies] & keep_finished_agents
-        dropped = copies[~stays & self._is_new[copies]]
+        copies = order[1:][np.logical_and.reduce([key[order[1:]] == key[order[:-1]] for key in keys])]
+        dropped = copies[self._is_new[copies]]
         self._kept[dropped] = False
         self._notes.counts["repeats_dropped"] += int(runs["steps"][dropped].sum())
-        if stays.any():
-            first = int(copies[stays].min())
-            self._endings[earlier[stays]] = Ending.OPEN
-            self._by_order = np.isin(self._codes, self._codes[copies[stays]])
-            self._notes.warn(
-                f"{runs['steps'][copies[stays]].sum()} step(s) of agents that had finished are logged a "
-                f"second time, first those of {self._ids[first].as_py()} in {self._place(first)}. They are "
-                f"kept as logged, which makes those episodes too long. {option('on_error', 'skip')} leaves "
-                "them out."
-            )
 
     def number(
         self, history: History, reject: Callable[[DataError], None], *, several_agents: bool
@@ -249,8 +244,11 @@ class Numbering:
         logged = runs["logged_t"][order]
         goes_on = np.diff(codes[order], prepend=-1) == 0
         expected = np.where(goes_on, np.roll(logged + runs["steps"][order], 1), base[order])
-        doubtful = ~runs["counts_up"][order] | (logged < expected) | self._by_order[order]
-        doubtful |= goes_on & np.roll(self._endings[order] != Ending.OPEN, 1)
+        # A t that always begins at 0 may count within each batch. Other steps that come again are repeats.
+        counts_on = np.isin(codes[order], codes[runs["logged_t"] > 0]) & (not several_agents)
+        is_again = (logged < expected) & counts_on & self._merges
+        doubtful = ~runs["counts_up"][order] | ((logged < expected) & ~is_again)
+        doubtful |= goes_on & np.roll(self._endings[order] != Ending.OPEN, 1) & ~is_again
         doubtful |= ~goes_on & (logged > expected) & several_agents
         sound = np.flatnonzero(~np.isin(codes[order], codes[order[doubtful]]))
         report_gaps(self._ids.take(order[sound]), logged[sound], expected[sound], self._notes)

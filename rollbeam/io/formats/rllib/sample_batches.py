@@ -12,10 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.batch import Episodes, offsets_of, spans
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Space
 from rollbeam.errors import DataError, option
+from rollbeam.io import limits
 from rollbeam.io.formats.parquet_files import first_schema
 from rollbeam.io.formats.rllib.files import JSON_FILE, TASK_FILES
 from rollbeam.io.formats.rllib.json_records import (
@@ -45,10 +46,22 @@ from rollbeam.io.formats.rllib.json_survey import (
     typed_columns,
 )
 from rollbeam.io.formats.rllib.steps import Columns, Numbered, malformed, sound_spans, to_episodes
+from rollbeam.io.formats.text import open_text
 from rollbeam.io.sources import discovery
-from rollbeam.io.sources.contract import Format, History, Notes, Part, Source, Survey, Task, content_hash
+from rollbeam.io.sources.contract import (
+    Format,
+    History,
+    Notes,
+    Part,
+    Places,
+    Source,
+    Survey,
+    Task,
+    content_hash,
+)
 from rollbeam.io.sources.discovery import partition
 from rollbeam.io.steps.numbering import EpisodeRuns
+from rollbeam.io.storage.location import Location
 
 _TASK_BYTES = 32 << 20
 # Detection looks past this many sidecars.
@@ -117,11 +130,11 @@ class RllibJson(Format):
             for block in record_blocks(start, salvage_cut=salvage_cut):
                 file.add(block, functools.partial(self.reject, notes=notes))
         if not file.blocks:  # A sidecar, which may change without that being a fault.
-            return Survey(part, hashlib.sha256(f"no steps in {part.key}".encode()).hexdigest(), file)
-        survey = Survey(part, content_hash(part.files), file)
+            return Survey(part, "", file)
+        survey = Survey(part, _fingerprint(part), file)
         file.problems = notes.skipped
         if self.options.id_scope == "file":
-            prefix = f"{survey.fingerprint[:16]}-"
+            prefix = f"{survey.identity[:16]}-"
             file.ids = [pc.replace_substring_regex(ids, "^(.)", rf"{prefix}\1") for ids in file.ids]
         file.finish(survey.ids)
         return survey
@@ -168,17 +181,26 @@ class RllibJson(Format):
             return surveyed[np.searchsorted(offsets, run, "right") - 1].spot.place(runs["line"][run])
 
         numbering = Numbering(
-            episode_ids(ids, agents, history) if several_agents else ids, runs, is_new, place, notes
+            episode_ids(ids, agents, history) if several_agents else ids,
+            runs,
+            is_new,
+            place,
+            notes,
+            merges=history.index is not None,
         )
-        numbering.settle_repeats(keep_finished_agents=several_agents and self.options.on_error == "fail")
+        numbering.drop_repeats()
         reject = functools.partial(self.reject, notes=notes)
         return numbering.number(history, reject, several_agents=several_agents), runs["steps"], several_agents
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
+        return (batch for batch, _ in self.read_with_places(task, notes))
+
+    def read_with_places(self, task: Task, notes: Notes) -> Iterator[tuple[Episodes, Places]]:
         reading: _Reading = task.detail
         ids, first_t, endings = reading.numbers
-        run = 0
+        run, units = 0, ["row" if is_parquet(Location(key)) else "line" for key in task.parts]
         for spot, count in reading.stretches:
+            part = task.parts.index(spot.location.url)
             with contextlib.closing(blocks(spot)) as stream:
                 for block in itertools.islice(stream, count):
                     # The survey has reported the lines that have no place in an episode.
@@ -189,7 +211,10 @@ class RllibJson(Format):
                         numbered = Numbered(
                             EpisodeRuns(ids[own], found.runs.lengths, endings[own]), first_t[own]
                         )
-                        yield from self._decode(records, found, numbered, reading, block.spot, notes)
+                        for batch, lines in self._decode(
+                            records, found, numbered, reading, block.spot, notes
+                        ):
+                            yield batch, Places(np.full(len(lines), part), lines, units)
         if run != len(ids):
             raise _changed(reading.stretches[-1][0])
 
@@ -201,11 +226,14 @@ class RllibJson(Format):
         reading: _Reading,
         spot: Spot,
         notes: Notes,
-    ) -> Iterator[Episodes]:
+    ) -> Iterator[tuple[Episodes, Array]]:
+        """The records' rows, with the line of each."""
         offsets = offsets_of([record.steps for record in records])
         run_of_step = np.repeat(np.arange(len(found.lines)), found.runs.lengths)[found.positions]
 
-        def decode(start: int, stop: int) -> Episodes:
+        lines = np.repeat([record.line for record in records], np.diff(offsets))
+
+        def decode(start: int, stop: int) -> tuple[Episodes, Array]:
             rows = slice(offsets[start], offsets[stop])
             columns = typed_columns(records[start:stop], reading.types, notes)
             if reading.several_agents:
@@ -217,15 +245,28 @@ class RllibJson(Format):
             order = np.argsort(positions[firsts])
             order = order[numbered.first_t[run_of_step[rows][firsts[order]]] != LEFT_OUT]
             in_order = np.array_equal(order, np.arange(len(batch)))
-            return (batch if in_order else batch.take(order)).joined()
+            own = lines[rows][spans(firsts[order], batch.lengths[order])]
+            return (batch if in_order else batch.take(order)).joined(), own
 
         def reject(index: int, cause: DataError) -> None:
             if not _failed_survey(records[index]):
                 self.reject(DataError(cause, place=spot.place(records[index].line)), notes)
 
-        for *_, batch in sound_spans(0, len(records), decode, reject):
-            yield batch
+        for *_, decoded in sound_spans(0, len(records), decode, reject):
+            yield decoded
         _report_late_infos(records, notes)
+
+
+def _fingerprint(part: Part) -> str:
+    """A compressed file has that of its text."""
+    if not part.location.name.lower().endswith(".gz"):
+        return content_hash(part.files)
+    digest = hashlib.sha256()
+    with open_text(part.location, free_bytes=limits.MAX_DECOMPRESSED_BYTES) as stream:
+        while data := stream.peek(_TASK_BYTES):
+            digest.update(data)
+            stream.skip(len(data))
+    return digest.hexdigest()
 
 
 def _failed_survey(record: JsonRecord) -> bool:
@@ -267,6 +308,7 @@ def _report_files_without_steps(surveys: Sequence[Survey], history: History, not
         )
     # A .json file without steps is a sidecar. In another kind, it may be data in another format.
     others = [each.part.key for each in empty if not each.converted and not each.part.key.endswith(".json")]
+    notes.passed_over += [survey.part.key for survey in empty]
     if others:
         notes.warn(f"Passed over {len(others)} file(s) without RLlib's batches, the first being {others[0]}.")
 

@@ -16,7 +16,7 @@ from rollbeam.episodes.coerce import MAX_COLUMNS
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe, option
 from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile, TextOptions
-from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
+from rollbeam.io.formats.text import name_the_encoding
 from rollbeam.io.sources.contract import CutShort
 from rollbeam.io.steps.cells import UNTYPED, spread_out
 from rollbeam.io.steps.names import UserMapping, find_roles
@@ -85,22 +85,12 @@ class Delimited(TableFile):
         first = Position(sum(map(len, lines[:used])), used + 1, 0)
         return cls(location, options.encoding, delimiter, options.decimal, header, names, numeric, first)
 
-    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
-        first_offset, first_line, row = start or self.first
-
+    def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
         def last_end(data: bytes) -> int:
             ends = _records(data.removesuffix(b"\r"), self.delimiter)[0]
             return int(ends[-1]) + 1 if len(ends) else 0
 
-        with open_text(self.location, self.encoding) as stream:
-            stream.skip(first_offset)
-            for offset, line, data in whole_records(stream, last_end, first_line, self.drops_last_record):
-                rows = self._parse(data, line, row)
-                if len(rows):
-                    yield TableBlock(
-                        rows, len(data), Position(offset, line, row) if stream.can_seek else None
-                    )
-                row += len(rows)
+        return self._text_blocks(start or self.first, self.encoding, last_end, self._parse)
 
     def _parse(self, data: bytes, line: int, row: int) -> RawRows:
         _check_text(data, self.location, line)

@@ -4,8 +4,9 @@ import abc
 import codecs
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io import limits
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.text import name_the_encoding, open_text, whole_records
+from rollbeam.io.formats.text import last_line_end, name_the_encoding, open_text, whole_records
 from rollbeam.io.sources.contract import CutShort, check_choice
 from rollbeam.io.steps.cells import split_objects
 from rollbeam.io.steps.numbers import mask_of, try_cast
@@ -76,15 +77,53 @@ class TableBlock(NamedTuple):
 
 @dataclass
 class TableFile(abc.ABC):
-    """A table's file, and how it is written. It can be pickled. Reading adds `remarks` for the user."""
+    """A table's file, and how it is written. It can be pickled. Reading adds `remarks` for the user.
+
+    Of a text file, only the bytes up to `stop` are read, from `start` on, and the rows from `first_row`.
+    Reading leaves in `last` where its last row begins.
+    """
 
     location: Location
-    remarks: set[str] = field(default_factory=set, kw_only=True)
-    drops_last_record: bool = field(default=False, kw_only=True)  # If it is text, and has no line break yet.
+    _: KW_ONLY
+    remarks: set[str] = field(default_factory=set)
+    drops_last_record: bool = False  # If it is text, and has no line break yet.
+    start: Position | None = None
+    first_row: int = 0
+    stop: int = sys.maxsize
+    last: Position | None = None
 
-    @abc.abstractmethod
     def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
         """The rows from `start` on. A block is the same wherever the reading began, and is never empty."""
+        for block in self._blocks(start or self.start):
+            if len(rows := block.rows.after(self.first_row)):
+                yield block._replace(rows=rows)
+
+    @abc.abstractmethod
+    def _blocks(self, start: Position | None) -> Iterator[TableBlock]: ...
+
+    def _text_blocks(
+        self,
+        start: Position,
+        encoding: str | None,
+        last_end: Callable[[bytes], int],
+        parse: Callable[[bytes, int, int], RawRows],
+    ) -> Iterator[TableBlock]:
+        """`parse` takes some whole records, their first line's number and the count of rows before them."""
+        row, filled = start.row, None
+        with open_text(self.location, encoding) as stream:
+            stream.stop = self.stop
+            stream.skip(start.offset)
+            for offset, line, data in whole_records(stream, last_end, start.line, self.drops_last_record):
+                if len(rows := parse(data, line, row)):
+                    yield TableBlock(
+                        rows, len(data), Position(offset, line, row) if stream.can_seek else None
+                    )
+                    row, filled = row + len(rows), (offset, line, data, int(rows.lines[-1]))
+        if filled is not None:
+            offset, line, data, last = filled
+            self.last = Position(
+                offset + sum(map(len, data.splitlines(keepends=True)[: last - line])), last, row - 1
+            )
 
 
 def has_object_lines(head: bytes) -> bool:
@@ -95,20 +134,14 @@ def has_object_lines(head: bytes) -> bool:
 class JsonLines(TableFile):
     encoding: str | None
 
-    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
-        first_offset, first_line, row = start or Position(0, 1, 0)
-        with open_text(self.location, self.encoding) as stream:
-            stream.skip(first_offset)
-            for offset, line, data in whole_records(stream, _last_end, first_line, self.drops_last_record):
-                data = _BREAK.sub(b"\n", data) if b"\r" in data else data
-                rows = self._parse(data, line, row)
-                position = Position(offset, line, row) if stream.can_seek else None
-                for part in unpacked(rows):
-                    yield TableBlock(part, len(data) * len(part) // len(rows), position)
-                    position = None
-                row += len(rows)
+    def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
+        blocks = self._text_blocks(start or Position(0, 1, 0), self.encoding, last_line_end, self._parse)
+        for rows, size, position in blocks:
+            for number, part in enumerate(unpacked(rows)):
+                yield TableBlock(part, size * len(part) // len(rows), None if number else position)
 
     def _parse(self, data: bytes, line: int, row: int) -> RawRows:
+        data = _BREAK.sub(b"\n", data) if b"\r" in data else data
         records = pc.split_pattern(pa.array([data], pa.binary()), "\n").flatten()
         text = try_cast(records, pa.string())
         if text is None:
@@ -135,10 +168,6 @@ class JsonLines(TableFile):
         )
 
 
-def _last_end(data: bytes) -> int:
-    return data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1
-
-
 def _decoded(record: bytes) -> str | None:
     try:
         return record.decode()
@@ -161,7 +190,7 @@ def _fault(text: str | None) -> DataError:
 
 @dataclass
 class ParquetTable(TableFile):
-    def blocks(self, start: Position | None = None) -> Iterator[TableBlock]:
+    def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
         first, _, row = start or Position(0, 0, 0)
         origin = Origin(str(self.location))
         with open_parquet(self.location) as file:

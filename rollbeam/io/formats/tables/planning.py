@@ -1,229 +1,38 @@
-"""Surveying a table's files, and planning tasks that each hold all the new rows of their episodes."""
+"""Planning tasks that each hold all the new rows of their episodes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts, held_kinds
-from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.coerce import held_kinds
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.index import Earlier
-from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile
-from rollbeam.io.sources.contract import History, Notes, ReadOptions, Survey
+from rollbeam.io.formats.tables import survey as surveying
+from rollbeam.io.formats.tables.files import Position, TableFile
+from rollbeam.io.formats.tables.survey import Cut, TableSurvey
+from rollbeam.io.sources.contract import History, Notes, ReadOptions, Survey, Task, located
+from rollbeam.io.sources.discovery import log_name
 from rollbeam.io.steps.assembly import (
     Rules,
-    broken_starts,
     earlier_episodes,
-    marked_starts,
     remark_on,
     rules_of,
-    same_ids,
     split_of,
 )
-from rollbeam.io.steps.cells import read_scalars
-from rollbeam.io.steps.inference import TableContents, TableLayout, decide_layout, tally_rows
-from rollbeam.io.steps.names import Roles, find_roles
+from rollbeam.io.steps.inference import TableLayout, check_room, decide_layout
+from rollbeam.io.steps.names import Roles, aligned, vector_names
 from rollbeam.io.steps.numbering import StepNumbers, meaning_of, numbering_of
-from rollbeam.io.steps.numbers import microseconds
-from rollbeam.io.steps.rows import Faults, Keys, RawRows, fail, has_ended, read_keys
-from rollbeam.io.steps.typed import read_values
 from rollbeam.io.storage.location import Location
 
-TASK_BYTES = 32 << 20
-# Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
-_FREE_EPISODES, _BYTES_PER_EPISODE = 1024, 512
 _TASK_FILES = 500
 # Each sorting task parses every file to find its share of the episodes, so there are few.
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
-
-
-class Cut(NamedTuple):
-    """An episode starts at `row`, which is reached from `position`, after `size` bytes of the file."""
-
-    position: Position | None
-    row: int
-    size: int
-
-
-class Edge(NamedTuple):
-    id: str
-    step: int
-
-
-@dataclass
-class TableSurvey:
-    """The survey of one table: its columns' roles and types, and where its episodes lie.
-
-    `episodes` has the hash of each episode's id, or is None if the rows need sorting. `ids` then has
-    them in any order, or is None if there are too many.
-    """
-
-    file: TableFile
-    roles: Roles
-    tallies: dict[str, TypeCounts] = field(default_factory=dict)
-    rows: int = 0
-    size: int = 0
-    cuts: list[Cut] = field(default_factory=list)
-    entrance: Cut | None = None  # The last place where reading can start, unless a cut has it.
-    episodes: list[Array] | None = field(default_factory=list)
-    ids: list[Array] | None = field(default_factory=list)
-    episode_count: int = 0
-    first: Edge | None = None
-    last: Edge | None = None
-    least_step: int | None = None
-    least_place: str = ""
-    greatest_step: int = 0
-    ones: int = 0  # Rows with step number 1.
-    unplaced: int = 0
-    last_step: int | None = None
-    ends_with_flag: bool = False
-
-    @property
-    def contents(self) -> TableContents:
-        return TableContents(str(self.file.location), self.roles, self.tallies)
-
-
-def scan_file(file: TableFile, options: ReadOptions, names: tuple[str, ...] = ()) -> TableSurvey | None:
-    """Survey one table.
-
-    Returns None for a file without rows. `names` are columns that it is known to have.
-
-    Raises:
-        NotATable: The columns are not those of steps.
-    """
-    blocks = file.blocks()
-    if (first := next(blocks, None)) is None:
-        return None
-    names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
-    scan = TableSurvey(file, find_roles(names, options.mapping))
-    if fault := scan.roles.fault:
-        if names == ("",):  # No line had any key.
-            read_keys(first.rows, scan.roles).faults.report(fail)
-        if not scan.roles.looks_like_steps:
-            raise NotATable(fault)
-        raise DataError(fault, place=file.location)
-    seen, is_stale = dict.fromkeys(names), False
-    for block in itertools.chain([first], blocks):
-        if not seen.keys() >= set(block.rows.batch.schema.names):  # A key that first comes in a later line.
-            seen |= dict.fromkeys(block.rows.batch.schema.names)
-            if len(seen) > MAX_COLUMNS:
-                raise DataError(
-                    f"it has over the limit of {MAX_COLUMNS:,} keys", "Use lists.", place=file.location
-                )
-            roles = find_roles(tuple(seen), options.mapping)
-            is_stale |= roles.columns != scan.roles.columns
-            scan.roles = roles
-        if not is_stale:
-            _add(scan, block, options)
-    if is_stale:
-        return scan_file(file, options, tuple(seen))
-    if scan.episodes:
-        scan.episodes = [np.concatenate(scan.episodes)]
-    return scan
-
-
-def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
-    rows = block.rows
-    keys = read_keys(rows, scan.roles)
-    if options.on_error == "fail":
-        keys.faults.report(fail)
-    tallies = tally_rows(rows, scan.roles, options.columns)
-    for name, tally in tallies.items():
-        scan.tallies.setdefault(name, TypeCounts()).add(tally)
-    if block.position or not scan.rows:
-        scan.entrance = Cut(block.position, rows.first, scan.size)
-    placed = np.flatnonzero(keys.placed)
-    if len(placed):
-        # An early cut lets a task stop soon after the episode that runs on from the file before.
-        if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
-            contents = TableContents(rows.origin.name, scan.roles, tallies)
-            starts = placed[
-                np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
-            ]
-            if len(starts):
-                scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
-                scan.entrance = None
-        if keys.steps is not None:
-            _follow_steps(scan, rows, keys.steps[placed], placed)
-        if keys.ids is not None:
-            _follow_ids(scan, keys, placed, block.size)
-            if keys.steps is None and "timestamp" in scan.roles:
-                _check_times(scan, rows, keys.ids)
-        scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
-    scan.rows += len(rows)
-    scan.unplaced += len(rows) - len(placed)
-    scan.size += block.size
-
-
-def _starts_first(scan: TableSurvey, keys: Keys, row: int) -> bool:
-    """Whether a block's first row is known to start an episode, other than the file's first."""
-    if keys.ids is not None:
-        return scan.last is not None and scan.last.id != keys.ids[row].as_py()
-    starts_again = keys.steps is not None and scan.last_step is not None and keys.steps[row] <= scan.last_step
-    return scan.ends_with_flag or bool(starts_again)
-
-
-def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -> Array:
-    split = split_of(contents.roles)
-    if keys.ids is not None:
-        return ~same_ids(keys.ids.take(placed))
-    if split == "marks":
-        return marked_starts(keys.endings[placed], None if keys.steps is None else keys.steps[placed])
-    if split == "rows":
-        return np.ones(len(placed) - 1, bool)
-    layout, faults = decide_layout([contents], {}, Notes(), wanted=()), Faults(rows)
-    faults.add_unread()
-    values = read_values(rows, contents.roles, layout, faults)
-    return broken_starts(values, faults.mask, layout.spec.observation)
-
-
-def _check_times(scan: TableSurvey, rows: RawRows, ids: pa.Array) -> None:
-    """With no step column the order of the rows counts, which is wrong for a log saved newest first."""
-    name = scan.roles.columns["timestamp"][0]
-    values, known = microseconds(rows.column(name))
-    if not known.any():
-        values, known, _ = read_scalars(rows.column(name), "float64", rows.origin.decimal)
-    episodes = ids.dictionary_encode().indices.fill_null(-1).to_numpy()[known]
-    order = np.argsort(episodes, kind="stable")
-    if ((np.diff(episodes[order]) == 0) & (np.diff(values[known][order]) < 0)).any():
-        scan.file.remarks.add(
-            f"Column {name!r} goes back in time within an episode, but steps are taken in the order of the "
-            f"rows. To order them by time, add {mapped('sequence_number', name)}."
-        )
-
-
-def _follow_steps(scan: TableSurvey, rows: RawRows, steps: Array, placed: Array) -> None:
-    least = int(steps.argmin())
-    if scan.least_step is None or steps[least] < scan.least_step:
-        scan.least_step = int(steps[least])
-        scan.least_place = rows.origin.place(int(rows.lines[placed[least]]))
-    scan.greatest_step, scan.last_step = max(scan.greatest_step, int(steps.max())), int(steps[-1])
-    scan.ones += int((steps == 1).sum())
-
-
-def _follow_ids(scan: TableSurvey, keys: Keys, placed: Array, size: int) -> None:
-    assert keys.ids is not None
-    ids = keys.ids.take(placed)
-    steps = scan.rows + placed if keys.steps is None else keys.steps[placed]
-    head, before = Edge(ids[0].as_py(), int(steps[0])), scan.last
-    scan.first, scan.last = scan.first or head, Edge(ids[-1].as_py(), int(steps[-1]))
-    goes_on = np.append(before is not None and before.id == head.id, same_ids(ids))
-    scan.episode_count += int((~goes_on).sum())
-    rises = steps > np.append(before.step if before else 0, steps[:-1])
-    is_small = scan.episode_count <= _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE
-    if scan.episodes is not None and is_small and rises[goes_on].all():
-        scan.episodes.append(hash_ids(ids.filter(~goes_on)))
-        return
-    if scan.ids is not None:
-        scan.ids += [*(scan.episodes or ()), hash_ids(ids.unique())]
-        if sum(map(len, scan.ids)) > _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE:
-            scan.ids = None
-    scan.episodes = None
 
 
 class TableRange(NamedTuple):
@@ -231,7 +40,7 @@ class TableRange(NamedTuple):
 
     file: TableFile
     roles: Roles
-    fingerprint: str
+    identity: str
     position: Position | None
     start: int
     stop: int
@@ -249,6 +58,7 @@ class Reading:
     rules: Rules
     share: int = 0
     shares: int = 0
+    marks_ends: bool = True
 
     @property
     def steps(self) -> int:
@@ -256,32 +66,93 @@ class Reading:
         return (rows + self.share) // self.shares if self.shares else rows
 
 
-def plan_readings(
+def plan_tasks(
     surveys: Sequence[Survey], history: History, roots: Sequence[Location], options: ReadOptions, notes: Notes
-) -> Iterator[tuple[Reading, str]]:
-    """Plan the readings. Each comes with the memo of what its step column means."""
+) -> Iterator[Task]:
+    """Plan the tasks, whose details are `Reading`s. Their memos say what the step column means."""
     scans: list[TableSurvey] = [survey.detail for survey in surveys]
-    held = held_kinds(history.schema)
-    layout = decide_layout([scan.contents for scan in scans], held, notes, options.spaces, options.columns)
+    held, layout = held_kinds(history.schema), _layout(scans, history.schema, options, notes)
     _remark(scans, options, notes)
     numbering, meaning = Rules("", "t"), ""
     if numbers := _numbers([scan for scan in scans if "t" in scan.roles]):
-        meaning = meaning_of(numbers, history, held)
+        files = {survey.part.location for survey in surveys}
+        meaning = meaning_of(
+            numbers, history, held, [root.parent if root in files else root for root in roots]
+        )
         numbering = numbering_of(numbers, meaning, notes)
     shared = [each for each in surveys if "eps_id" in each.detail.roles and options.id_scope == "source"]
     keys = {survey.part.key for survey in shared}
     for group in [shared] * bool(shared) + [[survey] for survey in surveys if survey.part.key not in keys]:
-        rules = _rules([survey.detail for survey in group], numbering, options)
-        memo = meaning if "t" in group[0].detail.roles else ""
+        own: list[TableSurvey] = [survey.detail for survey in group]
+        rules = _rules(own, numbering, options)
+        rules = replace(rules, defers=history.destination is not None and options.on_error == "fail")
         if group is shared:
             earlier = earlier_episodes(history, _id_hashes(group), roots)
             rules = replace(rules, earlier=earlier, resumes=history.destination is not None)
-        if rules.split != "ids" or _is_in_order([survey.detail for survey in group], rules):
-            yield from ((reading, memo) for reading in _in_file_order(group, layout, rules))
-        else:
-            whole = [_stretch(survey, Cut(None, 0, 0), survey.detail.rows) for survey in group]
-            shares = min(_MOST_SHARES, 1 + sum(survey.detail.size for survey in group) // SHARE_BYTES)
-            yield from ((Reading(whole, layout, rules, share, shares), memo) for share in range(shares))
+        elif rules.split != "ids":
+            rules = replace(rules, converted=own[0].converted, episode_row=own[0].episode_row)
+        _remark_on_times(own, rules, notes)
+        marks_ends = any(scan.roles.has_ends for scan in own)
+        task = Task((), None, memo=meaning if "t" in own[0].roles else "")
+        task = replace(task, rule=_step_rule(group, layout, rules, marks_ends))
+        if group is not shared:
+            prefix = f"{group[0].identity[:16]}-" if own[0].converted or history.forgets else ""
+            task = replace(task, named_ids=bool(prefix), prefix=prefix)
+        for reading in _readings(group, layout, rules):
+            parts = tuple(stretch.file.location.url for stretch in reading.stretches)
+            yield replace(
+                task, parts=parts, steps=reading.steps, detail=replace(reading, marks_ends=marks_ends)
+            )
+
+
+def _layout(
+    scans: Sequence[TableSurvey], schema: RowSchema | None, options: ReadOptions, notes: Notes
+) -> TableLayout:
+    """It puts the columns of each table's vectors in one order first."""
+    names = vector_names([scan.roles for scan in scans], schema.spec.names if schema else {})
+    for scan in scans:
+        with located(scan.file.location):
+            scan.roles = aligned(scan.roles, names)
+    tables = [scan.contents for scan in scans]
+    if schema is not None and options.spaces is None:
+        check_room(tables, schema)
+    return decide_layout(tables, held_kinds(schema), notes, options.spaces, options.columns, names)
+
+
+def _step_rule(surveys: Sequence[Survey], layout: TableLayout, rules: Rules, marks_ends: bool) -> StepRule:
+    rule = StepRule(assumes_ends=not marks_ends, derives_new_obs=rules.derives_new_obs)
+    if rules.split != "ids" or rules.steps == "t":
+        return rule
+    if rules.steps == "order":
+        return replace(rule, order="number", column="sequence_number")
+    if rules.steps == "time":
+        return replace(rule, order="time", column=layout.renamed.get("timestamp", "timestamp"))
+    # Rows that are read a second time are numbered as they were the first, and must not follow themselves.
+    return rule if any(survey.again for survey in surveys) else replace(rule, order="arrival")
+
+
+def _readings(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterable[Reading]:
+    if rules.split != "ids" or _is_in_order([survey.detail for survey in surveys], rules):
+        return _in_file_order(surveys, layout, rules)
+    whole = [_stretch(survey, _start(survey.detail), survey.detail.rows) for survey in surveys]
+    shares = min(_MOST_SHARES, 1 + sum(survey.detail.size for survey in surveys) // SHARE_BYTES)
+    return [Reading(whole, layout, rules, share, shares) for share in range(shares)]
+
+
+def _remark_on_times(scans: Sequence[TableSurvey], rules: Rules, notes: Notes) -> None:
+    for scan in scans:
+        if "timestamp" not in scan.roles or rules.split != "ids":
+            continue
+        name = scan.roles.columns["timestamp"][0]
+        if rules.steps == "time" and scan.goes_back:
+            notes.warn(
+                f"Steps follow column {name!r}, which goes back in time within some episodes. To keep the "
+                f"order of the rows, add {mapped('timestamp', 'none')}."
+            )
+        elif rules.steps is None:
+            notes.warn(
+                f"Some rows have no time in column {name!r}, so steps follow the order of files and rows."
+            )
 
 
 def _id_hashes(surveys: Sequence[Survey]) -> Array | None:
@@ -299,10 +170,11 @@ def _id_hashes(surveys: Sequence[Survey]) -> Array | None:
 def _remark(scans: Sequence[TableSurvey], options: ReadOptions, notes: Notes) -> None:
     remark_on([scan.roles for scan in scans], options, notes)
     for scan in scans:
-        roles, split = scan.roles, split_of(scan.roles)
+        roles, split, url = scan.roles, split_of(scan.roles), scan.file.location.url
+        is_followed = len(scans) > 1 or log_name(url) != url
         for remark in scan.file.remarks:
             notes.warn(remark)
-        if split == "marks" and roles.has_ends and not scan.ends_with_flag and len(scans) > 1:
+        if split == "marks" and roles.has_ends and not scan.ends_with_flag and is_followed:
             notes.warn(
                 "Some files stop within an episode. With no episode id, the next file's rows are not joined "
                 f"to it. If a column holds ids, name it with {mapped('eps_id')}."
@@ -315,7 +187,10 @@ def _numbers(scans: Sequence[TableSurvey]) -> StepNumbers | None:
     if not found:
         return None
     least, place = min(found, key=lambda each: each[0])
-    greatest, rows = max(scan.greatest_step for scan in scans), sum(scan.rows for scan in scans)
+    greatest, rows = (
+        max(scan.greatest_step for scan in scans),
+        sum(scan.rows - scan.file.first_row for scan in scans),
+    )
     has_several = any(scan.episode_count > 1 for scan in scans)
     may_lack_0 = sum(scan.unplaced for scan in scans) >= sum(scan.ones for scan in scans)
     return StepNumbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several, may_lack_0, place)
@@ -332,7 +207,8 @@ def _rules(scans: Sequence[TableSurvey], numbering: Rules, options: ReadOptions)
                     f"Go by row order with {mapped(role, 'none')}, or add {option('id_scope', 'file')}.",
                     place=lacking.file.location,
                 )
-    return rules_of([scan.roles for scan in scans], numbering, options)
+    by_time = split_of(roles) == "ids" and all(scan.has_times for scan in scans)
+    return rules_of([scan.roles for scan in scans], numbering, options, by_time)
 
 
 def _goes_on(before: TableSurvey, scan: TableSurvey) -> bool:
@@ -347,17 +223,22 @@ def _is_in_order(scans: Sequence[TableSurvey], rules: Rules) -> bool:
         if not scan.episodes or scan.first is None:
             return False
         goes_on = before is not None and _goes_on(before, scan)
-        if goes_on and rules.steps and before and before.last and scan.first.step <= before.last.step:
+        if rules.steps == "time":
+            if scan.goes_back or (goes_on and before and scan.first_time < before.last_time):
+                return False
+        elif goes_on and rules.steps and before and before.last and scan.first.step <= before.last.step:
             return False
         hashes.append(scan.episodes[0][int(goes_on) :])
     ordered = np.sort(np.concatenate(hashes))
     return not (ordered[1:] == ordered[:-1]).any()
 
 
+def _start(scan: TableSurvey) -> Cut:
+    return Cut(None, scan.file.first_row, 0)
+
+
 def _stretch(survey: Survey, cut: Cut, stop: int) -> TableRange:
-    return TableRange(
-        survey.detail.file, survey.detail.roles, survey.fingerprint, cut.position, cut.row, stop
-    )
+    return TableRange(survey.detail.file, survey.detail.roles, survey.identity, cut.position, cut.row, stop)
 
 
 def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterator[Reading]:
@@ -374,12 +255,14 @@ def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules)
         scan: TableSurvey = survey.detail
         continued_here = np.intersect1d(open_hashes, scan.episodes[0]) if scan.episodes else open_hashes[:0]
         here = {key: rules.earlier[key] for key in continued_here.tolist()}
-        for cut, end in itertools.pairwise([Cut(None, 0, 0), *scan.cuts, Cut(None, scan.rows, scan.size)]):
-            may_cut = cut.row or before is None or not _goes_on(before.detail, scan)
-            if may_cut and (size >= TASK_BYTES or len(stretches) >= _TASK_FILES):
+        for cut, end in itertools.pairwise(
+            [start := _start(scan), *scan.cuts, Cut(None, scan.rows, scan.size)]
+        ):
+            may_cut = cut is not start or before is None or not _goes_on(before.detail, scan)
+            if may_cut and (size >= surveying.TASK_BYTES or len(stretches) >= _TASK_FILES):
                 yield reading(is_last=False)
                 stretches, size, continued = [], 0, {}
-            if cut.row and stretches:
+            if cut is not start and stretches:
                 stretches[-1] = stretches[-1]._replace(stop=end.row)
             else:
                 stretches.append(_stretch(survey, cut, end.row))

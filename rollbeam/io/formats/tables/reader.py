@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,16 +12,19 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
+from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.formats.tables.delimited import Delimited
 from rollbeam.io.formats.tables.files import (
     JsonLines,
     NotATable,
     ParquetTable,
+    Position,
     TableFile,
     TextOptions,
     has_object_lines,
 )
-from rollbeam.io.formats.tables.planning import Reading, TableSurvey, plan_readings, scan_file
+from rollbeam.io.formats.tables.planning import Reading, plan_tasks
+from rollbeam.io.formats.tables.survey import TableSurvey, filled_times, scan_file
 from rollbeam.io.formats.tables.writer import JsonLinesWriter
 from rollbeam.io.formats.text import open_text
 from rollbeam.io.sources.contract import (
@@ -31,26 +33,29 @@ from rollbeam.io.sources.contract import (
     History,
     Notes,
     Part,
+    Places,
     ReadOptions,
     Source,
     Survey,
     Task,
     content_hash,
+    some,
 )
-from rollbeam.io.sources.discovery import folder_values
+from rollbeam.io.sources.discovery import extension, folder_values, is_compressed
+from rollbeam.io.sources.logs import Scanned, log_key, survey_log
 from rollbeam.io.steps.assembly import Assembler
 from rollbeam.io.steps.cells import TooManyKeys
-from rollbeam.io.steps.names import find_roles
-from rollbeam.io.steps.rows import Origin, has_ended, read_keys
+from rollbeam.io.steps.names import KEYS, find_roles
+from rollbeam.io.steps.rows import Origin, has_ended, read_keys, read_times
 from rollbeam.io.steps.sorting import in_order
 from rollbeam.io.steps.typed import TypedSteps, read_steps, share_of
 from rollbeam.io.storage.location import Entry, Location
 
-_NAME = re.compile(r".*?(?:\.([a-z]+))?(?:\.(?:gz|gzip|bz2|zst|zstd))?", re.DOTALL)
 _PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson")
 _TABLES = ("csv", "tsv", "tab", *_PARQUET, *_JSON_LINES)
 _HEAD_BYTES = 1 << 20
 _FILES_TRIED = 3
+_RESUME = ("rows", "last", "keys", "has_ids", "decimal", "episode_row")
 
 
 class Counted(NamedTuple):
@@ -67,7 +72,7 @@ def counted_episodes(file: TableFile, options: ReadOptions) -> Counted:
     def read() -> None:
         for block in file.blocks():
             roles = find_roles(block.rows.batch.schema.names, options.mapping)
-            if "t" in roles or "eps_id" not in roles:
+            if roles.has_steps or "timestamp" in roles or "eps_id" not in roles:
                 return
             keys = read_keys(block.rows, roles)
             assert keys.ids is not None
@@ -85,11 +90,6 @@ def counted_episodes(file: TableFile, options: ReadOptions) -> Counted:
     return Counted(episodes, np.setdiff1d(episodes, np.concatenate(ended)))
 
 
-def _suffix(location: Location) -> str:
-    match = _NAME.fullmatch(location.name.lower())
-    return (match and match[1]) or ""
-
-
 class Table(Format):
     """The reader of CSV, TSV, JSON Lines and Parquet tables.
 
@@ -105,26 +105,32 @@ class Table(Format):
 
     def recognises(self, source: Source) -> bool:
         parts = self.parts(source)
-        if any(_suffix(part.location) in _TABLES for part in parts):
+        if any(extension(part.location) in _TABLES for part in parts):
             return True
-        for part in sorted(parts, key=lambda part: -part.files[0].size)[:_FILES_TRIED]:
-            with contextlib.suppress(DataError):
-                block = next(self._open(part.location).blocks(), None)
-                if block and find_roles(block.rows.batch.schema.names, self.options.mapping).looks_like_steps:
-                    return True
+        largest = sorted((part.files[0] for part in parts), key=lambda entry: -entry.size)
+        return any(map(self.holds_steps, largest[:_FILES_TRIED]))
+
+    def holds_steps(self, entry: Entry) -> bool:
+        with contextlib.suppress(DataError):
+            if block := next(self._open(entry.location).blocks(), None):
+                return find_roles(block.rows.batch.schema.names, self.options.mapping).looks_like_steps
         return False
+
+    def is_log(self, part: Part) -> bool:
+        return extension(part.location) not in _PARQUET and not is_compressed(part.location)
 
     def parts(self, source: Source) -> list[Part]:
         # An empty file is left unlisted, so that it is new once it has rows.
         files = [
             entry
             for entry in source.files
-            if entry.size and (entry.location == source.root or _suffix(entry.location) in (*_TABLES, "json"))
+            if entry.size
+            and (entry.location == source.root or extension(entry.location) in (*_TABLES, "json", "log"))
         ]
         return [Part((entry,), len(files)) for entry in files]
 
     def _open(self, location: Location) -> TableFile:
-        suffix = _suffix(location)
+        suffix = extension(location)
         if suffix in _PARQUET:
             return ParquetTable(location)
         with open_text(location, self.format_options.encoding) as stream:
@@ -145,7 +151,7 @@ class Table(Format):
         return Delimited.of(location, head, self.format_options, self.options.mapping)
 
     def waits_for(self, part: Part, earlier: Part) -> bool:
-        """Where `t` counts rows, an episode's files must be converted in their order."""
+        """Where only their order numbers the steps, an episode's files must be converted in turn."""
         if self.options.id_scope == "file" or not len(going_on := self._counted_in(earlier).open):
             return False
         return bool(np.isin(self._counted_in(part).episodes, going_on, assume_unique=True).any())
@@ -158,12 +164,61 @@ class Table(Format):
         return self._counted[part.files]
 
     def survey(self, part: Part) -> Survey:
-        found: TableSurvey | NotATable | None
         try:
-            found = scan_file(self._open(part.location), self.options)
+            file = self._open_steps(part)
+            if isinstance(file, ParquetTable):
+                found = scan_file(file, self.options)
+                return Survey(part, content_hash(part.files) if found else "", found)
+            found, log = survey_log(
+                part, self.format_options.encoding, self.known, functools.partial(self._scan, file)
+            )
         except NotATable as error:
-            found = error
-        return Survey(part, content_hash(part.files), found)
+            return Survey(part, "", error)
+        has_steps = "rows" in log.record or log.base or log.cut or log.waits
+        return Survey(part, log.record["digest"], found, log=log) if has_steps else Survey(part, "")
+
+    def _open_steps(self, part: Part) -> TableFile:
+        """A log that is not named as a table is taken for one only if its first rows are steps."""
+        is_doubtful = extension(part.location) == "log" and part.location not in self.roots
+        if is_doubtful and not self.holds_steps(part.files[0]):
+            raise NotATable("it does not begin with steps", "If it has some, name it as a source of its own.")
+        return self._open(part.location)
+
+    def _scan(self, file: TableFile, base: Json | None, stop: int) -> tuple[TableSurvey | None, Scanned]:
+        """Survey a text file up to `stop`, but for the rows that the record `base` has converted."""
+        header = file.first.offset if isinstance(file, Delimited) else 0
+        if base is not None and base["size"] == stop:
+            return None, Scanned({}, header)
+        base = base and (base if "rows" in base else self._older_record(file, base["size"]))
+        converted, episode_row = (base["rows"], base.get("episode_row")) if base else (0, None)
+        file = replace(file, stop=stop)
+        if base:
+            file.start = Position(*base["last"])
+            file.first_row = converted if base.get("has_ids") else file.start.row
+            if isinstance(file, Delimited):
+                file.decimal = file.decimal or base.get("decimal")
+        scan = scan_file(file, self.options, tuple(base.get("keys", ())) if base else (), converted)
+        if scan is None or scan.rows == converted:
+            return None, Scanned(
+                {name: base[name] for name in _RESUME if name in base} if base else {}, header
+            )
+        scan.episode_row, roles = episode_row, scan.roles
+        # A line of JSON may leave out the keys that it does not need, so the later lines must know of them.
+        keys = [name for role in (*KEYS, "timestamp") for name in roles.columns.get(role, ())]
+        resume = {
+            "rows": scan.rows,
+            "last": list(file.last or ()),
+            "has_ids": "eps_id" in roles,
+        }
+        resume |= {"decimal": file.decimal} if isinstance(file, Delimited) else {"keys": keys}
+        return scan, Scanned(resume, header, "eps_id" in roles and (roles.has_steps or scan.has_times))
+
+    def _older_record(self, file: TableFile, size: int) -> Json:
+        """The record that format version 1 lacks for a log of which `size` bytes are converted."""
+        first = file.first if isinstance(file, Delimited) else Position(0, 1, 0)
+        scan = scan_file(replace(file, stop=size), replace(self.options, on_error="skip"))
+        rows, has_ids = (scan.rows, "eps_id" in scan.roles) if scan else (0, False)
+        return {"rows": rows, "last": list(first), "has_ids": has_ids}
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = [survey for survey in surveys if not survey.converted]
@@ -173,24 +228,23 @@ class Table(Format):
         # Files that are passed over are remembered, which must not happen for want of a --map.
         if others and len(others) == len(surveys) and len(surveys) >= others[0].part.detail:
             raise DataError(others[0].detail, place=others[0].part.location)
+        notes.passed_over += [survey.part.key for survey in others]
         for survey in others[:_FILES_TRIED]:
             notes.warn(f"Passed over {survey.part.location}, which is not a table of steps: {survey.detail}")
-        if len(others) > _FILES_TRIED:
-            notes.warn(f"Passed over {len(others) - _FILES_TRIED} more files that are not tables of steps.")
-        for reading, memo in (
-            plan_readings(tables, history, self.roots, self.options, notes) if tables else ()
-        ):
-            keys = tuple(stretch.file.location.url for stretch in reading.stretches)
-            named = reading.rules.split == "ids" and not reading.rules.qualifies_ids
-            yield Task(keys, reading.steps, reading, named, memo=memo)
+        if rest := [survey.part.location for survey in others[_FILES_TRIED:]]:
+            notes.warn(f"Passed over more files that are not tables of steps: {some(rest, 20)}.")
+        return plan_tasks(tables, history, self.roots, self.options, notes) if tables else iter(())
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
+        return (batch for batch, _ in self.read_with_places(task, notes))
+
+    def read_with_places(self, task: Task, notes: Notes) -> Iterator[tuple[Episodes, Places]]:
         reading: Reading = task.detail
         origins = [
             Origin(
                 str(each.file.location),
                 "row" if isinstance(each.file, ParquetTable) else "line",
-                each.fingerprint,
+                each.identity,
             )
             for each in reading.stretches
         ]
@@ -198,18 +252,32 @@ class Table(Format):
         steps = self._steps(reading, notes)
         folders = [folder_values(each.file.location, self.roots) for each in reading.stretches]
         assembler = Assembler(reading.layout, reading.rules, origins, reject, notes, folders)
-        return assembler.episodes(in_order(steps) if reading.shares else steps)
+        for batch in assembler.episodes(in_order(steps) if reading.shares else steps):
+            yield batch, assembler.places
+        last = reading.stretches[-1]
+        if reading.rules.split != "ids" and last.file.last and last.stop > last.file.last.row:
+            notes.records[log_key(last.identity)] = {"episode_row": assembler.episode_row}
+        elif reading.rules.split == "ids" and not reading.marks_ends:
+            notes.records |= {key: {"lacks_ends": True} for key in task.parts}
 
     def _steps(self, reading: Reading, notes: Notes) -> Iterator[TypedSteps]:
-        reject = functools.partial(self.reject, notes=notes)
+        reject, rules = functools.partial(self.reject, notes=notes), reading.rules
         for table, stretch in enumerate(reading.stretches):
             for block in replace(stretch.file).blocks(stretch.position):
                 rows = block.rows
                 keys, numbers = read_keys(rows, stretch.roles), rows.first + np.arange(len(rows))
+                if rules.steps == "time":
+                    keys = replace(keys, steps=filled_times(*read_times(rows, stretch.roles)))
                 among = (numbers >= stretch.start) & (numbers < stretch.stop)
                 among &= share_of(keys, reading.shares or 1) == reading.share
+                read, old = (
+                    functools.partial(read_steps, rows, keys, stretch.roles, reading.layout),
+                    numbers < rules.converted,
+                )
                 try:
-                    steps = read_steps(rows, keys, stretch.roles, reading.layout, reject, table, among)
+                    steps = read(reject, table, among & ~old)
+                    if old.any():  # What is wrong with those has been reported.
+                        steps = TypedSteps.concat([read(lambda error: None, table, among & old), steps])
                 except TooManyKeys as error:
                     raise DataError(
                         error, place=f"{rows.origin.place(int(rows.lines[0]))} onwards"

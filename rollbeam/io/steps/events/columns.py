@@ -1,12 +1,11 @@
-"""A stream's columns: inferring them once for all workers, and checking each event against them."""
+"""A stream's columns: the types of an event's values, and checking each event against the columns."""
 
-import collections
 import contextlib
 import datetime
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +16,8 @@ from rollbeam.episodes.coerce import (
     ANY_DICT,
     ANY_TUPLE,
     TIMESTAMP,
-    Kind,
     TypeCounts,
     cast,
-    form_of,
     infer,
     plain_kind,
     unix_microseconds,
@@ -38,16 +35,11 @@ from rollbeam.episodes.spaces import (
     Tensor,
     Text,
     TupleOf,
-    same_values,
 )
-from rollbeam.errors import DataError, UsageError, describe
+from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
-from rollbeam.io.dataset.data_file import check_version
-from rollbeam.io.dataset.log import CommitLog
-from rollbeam.io.dataset.metadata import json_lines, schema_from_json, schema_to_json
 from rollbeam.io.steps.events.wire import parse, shown
 from rollbeam.io.steps.records import json_text
-from rollbeam.io.storage.location import Location
 
 _MAX_NESTING = 16
 _EPOCH = datetime.datetime.fromtimestamp(0, datetime.UTC)
@@ -56,7 +48,7 @@ _MICROSECOND = datetime.timedelta(microseconds=1)
 _OPTIONAL = {"action_logp": pa.float64(), "infos": pa.string(), "timestamp": TIMESTAMP}
 _FLAGS = ("terminateds", "truncateds")
 _FLAG = Tensor("bool", ())
-_MOST_LEAVES = 1024
+MOST_LEAVES = 1024
 
 
 def count_types(value: Any, name: str, *, is_step: bool, depth: int = 0) -> TypeCounts:
@@ -124,7 +116,7 @@ def fitted(value: Any, space: Space, name: str) -> Nest:
     elif isinstance(space, Text):
         if isinstance(value, str) and _is_unicode(value):
             return np.array([str(value)], object)
-        if isinstance(value, list) and not is_step and _is_unicode(text := json_text(value)):
+        if not (is_step or isinstance(value, str | bytes)) and _is_unicode(text := json_text(value)):
             return np.array([text], object)
     elif (array := _numbers(value)) is not None:
         if array.shape != space.shape:
@@ -219,7 +211,15 @@ def _at(eps_id: str, t: int) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(error, place=f"episode {eps_id}, step {t}") from error
+        placed = type(error)(error, place=f"episode {eps_id}, step {t}")
+        vars(placed).update(vars(error) | vars(placed))
+        raise placed from error
+
+
+class UnknownColumn(DataError):
+    """An event has the key `name`, which is no column yet."""
+
+    name: str
 
 
 class EventColumns:
@@ -234,7 +234,7 @@ class EventColumns:
         self._types |= {name: kind for name, kind in _OPTIONAL.items() if name not in self._types}
         spaces = {name: schema.spec.space(name) or _plain_space(kind) for name, kind in self._types.items()}
         self._spaces = {name: space for name, space in spaces.items() if space and name not in tags}
-        # As with tables, fractions that come to a column of integers get a column of their own.
+        # As with tables, the values that an extra column cannot hold get a column of their own.
         self._wider: dict[str, str] = {}
         for name, space in list(self._spaces.items()):
             if (
@@ -245,6 +245,9 @@ class EventColumns:
                 wider = self._wider[name] = f"{name}_float64"
                 self._spaces.setdefault(wider, with_floats(space))
                 self._types.setdefault(wider, arrow_type(with_floats(space)))
+            if name not in (*RESERVED_COLUMNS, *_OPTIONAL) and space != Text() and f"{name}_text" not in tags:
+                self._spaces.setdefault(f"{name}_text", Text())
+                self._types.setdefault(f"{name}_text", pa.string())
 
     def read(self, event: bytes) -> StepEvent:
         """Check an event against the columns.
@@ -269,15 +272,17 @@ class EventColumns:
             if name in self._wider and self._wider[name] in self._spaces:
                 with contextlib.suppress(DataError):
                     return self._wider[name], self._value(self._wider[name], value)
+            if self._spaces.get(f"{name}_text") == Text():
+                return f"{name}_text", self._value(f"{name}_text", value)
             raise
 
     def _value(self, name: str, value: Any) -> Nest:
         if name not in self._spaces:
-            raise DataError(
-                f"{name!r:.60} is not among this stream's columns, which are "
-                f"{', '.join(name for name in self._spaces if name not in self._wider.values())}",
-                "Put it in infos, or give such events a stream of their own.",
+            error = UnknownColumn(
+                f"{name!r:.60} cannot be one more of this stream's columns", "Rename it, or put it in infos."
             )
+            error.name = name
+            raise error
         if name == "infos":
             value = info_text(value)
         elif self._types[name] == TIMESTAMP:
@@ -328,8 +333,8 @@ def event_types(event: bytes) -> dict[str, TypeCounts]:
         if not isinstance(given.get("timestamp", ""), str):
             types["timestamp"] = count_types(given["timestamp"], "timestamp", is_step=False)
         types |= {name: count_types(given[name], name, is_step=False) for name in extras}
-        if sum(map(_count_leaves, types.values())) > _MOST_LEAVES:
-            raise DataError(f"it has over {_MOST_LEAVES:,} separate values", "Gather them into arrays.")
+        if sum(map(_count_leaves, types.values())) > MOST_LEAVES:
+            raise DataError(f"it has over {MOST_LEAVES:,} separate values", "Gather them into arrays.")
     return types
 
 
@@ -384,80 +389,3 @@ def _ending(*flags: Any) -> int:
         for flag, name in zip(flags, _FLAGS, strict=True)
     )
     return terminated + 2 * truncated
-
-
-@dataclass
-class EventReader:
-    """Reads events with the columns that the first worker to decide has saved in `record`.
-
-    They are those of the dataset `like` if it has rows, or else the commonest among that worker's events.
-    """
-
-    record: Location
-    declared: Spec | None = None
-    like: Location | None = None
-    tags: tuple[str, ...] = ()
-    columns: EventColumns | None = None
-
-    def read(self, events: Sequence[bytes]) -> list[StepEvent | str]:
-        """For each event its step, or the reason why it is refused."""
-        columns = self.columns = self.columns or self._settled(events)
-        results: list[StepEvent | str] = []
-        for event in events:
-            try:
-                results.append((columns or self._suggested(event)).read(event))
-            except DataError as error:
-                results.append(str(error))
-        return results
-
-    def _settled(self, events: Sequence[bytes]) -> EventColumns | None:
-        """None while no event is sound enough to go by."""
-        if self.record.size() is None:
-            schema = self._of_dataset() or self._commonest(events)
-            if schema is None:
-                return None
-            self.record.create(_encoded(schema))
-        saved = json.loads(self.record.read_bytes())
-        check_version(saved, self.record)
-        return EventColumns(schema_from_json(saved), self.tags)
-
-    def _of_dataset(self) -> RowSchema | None:
-        schema = None if self.like is None else CommitLog(self.like).state.schema
-        if schema is None or self.declared is None:
-            return schema
-        for name, space in self.declared.spaces.items():
-            if not same_values(schema.spec.spaces[name], space):
-                raise UsageError(
-                    f"{name} holds {schema.spec.spaces[name]}, but the environment given for spaces has "
-                    f"{space}",
-                    "Leave spaces out, or write to another dataset.",
-                    place=self.like,
-                )
-        return schema
-
-    def _commonest(self, events: Sequence[bytes]) -> RowSchema | None:
-        """The columns and shapes that most events have, in dtypes that hold the values of all those."""
-        votes: collections.Counter[object] = collections.Counter()
-        types: dict[object, dict[str, TypeCounts]] = {}
-        for event in events:
-            with contextlib.suppress(DataError):  # `read` gives the reason.
-                self._suggested(event)
-                found = event_types(event)
-                votes[form := frozenset((name, _form(name, seen)) for name, seen in found.items())] += 1
-                for name, seen in found.items():
-                    types.setdefault(form, {}).setdefault(name, TypeCounts()).add(seen)
-        return inferred_schema(types[votes.most_common(1)[0][0]], self.declared) if votes else None
-
-    def _suggested(self, event: bytes) -> EventColumns:
-        columns = EventColumns(inferred_schema(event_types(event), self.declared), self.tags)
-        columns.read(event)
-        return columns
-
-
-def _form(name: str, seen: TypeCounts) -> Kind | None:
-    kind = infer(name, seen)
-    return kind if kind is None or isinstance(kind, pa.DataType) or has_dtype(seen) else form_of(kind)
-
-
-def _encoded(schema: RowSchema) -> bytes:
-    return json_lines([{"columns": schema.fields.names, **schema_to_json(schema)}])

@@ -70,15 +70,12 @@ def steps_of(episodes):
     return found
 
 
-@pytest.mark.parametrize("name", ["cartpole", "multiagent", "samplebatch_plain"])
+@pytest.mark.parametrize("name", ["cartpole", "samplebatch_plain"])
 def test_recordings_read_as_expected(samples, name):
     source = samples / "rllib-recorded" / f"legacy_json_{name}"
     read = read_source(source)
     assert_recording(read.episodes, json.loads((source / "expected.json").read_text()))
-    # RLlib logged one finished agent's steps twice.
-    assert ["second time" in warning for warning in read.notes.warnings] == [True] * (name == "multiagent")
-    assert ("agent_id" in read.rows.schema.names) == (name == "multiagent")
-    assert read.episodes[0].spec.actions_as_logged == (name == "samplebatch_plain")
+    assert not read.notes.warnings and "agent_id" not in read.rows.schema.names
 
 
 @pytest.mark.parametrize("name", ["cartpole-small", "cartpole-v1-rows", "pendulum-large", "pendulum-small"])
@@ -162,10 +159,31 @@ def test_a_sound_t_survives_disorder_repeats_and_loss(tmp_path):
     assert "steps 3 to 5 of episode 1" in read.notes.warnings[0]
 
 
-def test_a_finished_agent_logged_again_is_dropped_on_request(samples):
-    read = read_source(samples / "rllib-recorded" / "legacy_json_multiagent", on_error="skip")
-    assert (read.rows.num_rows, read.notes.counts["repeats_dropped"], read.notes.warnings) == (165, 20, [])
+def test_a_finished_agent_that_is_logged_again_is_dropped(samples):
+    source = samples / "rllib-recorded" / "legacy_json_multiagent"
+    read, expected = read_source(source), json.loads((source / "expected.json").read_text())
+    assert read.rows.num_rows == expected["num_distinct_steps"] and "agent_id" in read.rows.schema.names
+    assert (read.notes.counts["repeats_dropped"], read.notes.warnings) == (20, [])
     assert all(np.array_equal(episode.obs[1:], episode.new_obs[:-1]) for episode in read.episodes)
+    # The sample's own sums count both copies, so they hold for the other episodes.
+    once = [each for each in read.episodes if each.num_steps == expected["episodes"][each.ids[0]]["length"]]
+    assert len(once) == len(expected["episodes"]) - 1
+    assert_recording(once, {"episodes": {each.ids[0]: expected["episodes"][each.ids[0]] for each in once}})
+
+
+def test_steps_that_come_again_in_a_grown_or_compressed_file_land_once(cli, tmp_path):
+    def convert():
+        return cli("convert", tmp_path / "logs", tmp_path / "data", "--json")
+
+    path = write(tmp_path / "logs", 0, batch(1, 0, 3))
+    convert()
+    write(tmp_path / "logs", 0, batch(1, 0, 3), batch(1, 2, 5))
+    assert convert().json["steps"] == 2
+    path.with_suffix(".json.gz").write_bytes(gzip.compress(path.read_bytes()))
+    assert convert().json["steps"] == 0
+    write(tmp_path / "logs", 1, batch(1, 5, 7), batch(1, 3, 5) | {"rewards": [0, 0]})
+    assert "_1.json, line 2: episode 1 repeats step 3 with other values" in convert().err
+    assert steps_of(rb.open_dataset(tmp_path / "data").episodes()) == {"1": [0, 1, 2, 3, 4]}
 
 
 def test_lines_of_one_step_may_interleave(tmp_path):

@@ -15,7 +15,7 @@ from rollbeam.episodes.transitions import to_transitions
 from rollbeam.errors import DataError
 from rollbeam.io.dataset.metadata import LogState
 from rollbeam.io.formats import text as streams
-from rollbeam.io.formats.tables import planning
+from rollbeam.io.formats.tables import planning, survey
 from rollbeam.io.sources.contract import Notes, ReadOptions
 from rollbeam.io.sources.discovery import source_roots
 from rollbeam.io.sources.planning import SourceReader
@@ -28,7 +28,7 @@ from tests.support.sources import read_source
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 400)
-    monkeypatch.setattr(planning, "TASK_BYTES", 500)
+    monkeypatch.setattr(survey, "TASK_BYTES", 500)
     monkeypatch.setattr(planning, "SHARE_BYTES", 2000)
     monkeypatch.setattr(sorting, "IN_MEMORY_BYTES", 1000)
     monkeypatch.setattr(sorting, "BATCH_BYTES", 700)
@@ -126,7 +126,7 @@ def test_sorting_on_disk_keeps_every_bit(tmp_path, small_pieces):
 def test_a_survey_holds_nothing_for_each_row(tmp_path):
     (tmp_path / "a.csv").write_text("episode,action,reward\n" + "".join(f"{n},0,1\n" for n in range(50_000)))
     reader = SourceReader(source_roots(tmp_path, None), ReadOptions())
-    surveyed = [reader.survey(found) for found in reader.discover(LogState())]
+    surveyed = [reader.survey(found) for found in reader.discover(LogState(), Notes())]
     assert len(pickle.dumps((surveyed, reader.plan(surveyed, LogState(), Notes())))) < 10_000
 
 
@@ -172,7 +172,7 @@ def test_endings(tmp_path, flags, options, ending):
 @pytest.mark.parametrize(("without", "fault"), [([], "repeats step 0"), (["step"], "goes on after its end")])
 def test_files_that_number_their_own_episodes(tmp_path, without, fault):
     write(tmp_path / "1.csv", steps(1), without)
-    write(tmp_path / "2.csv", steps(2), without)
+    write(tmp_path / "2.csv", [step | {"action": 7} for step in steps(2)], without)
     with pytest.raises(DataError, match=rf"2\.csv, line 2: episode e0 {fault}.*--id-scope file"):
         read_source(tmp_path)
     read = read_source(tmp_path, id_scope="file")

@@ -71,12 +71,16 @@ def test_steps_in_any_order_of_runs_land_once(hourly, base, monkeypatch):
 def test_late_rows_that_have_no_place_are_refused(hourly):
     hourly.write(0, [0, 1, 2, 6, 7], end=7)
     hourly.convert()
-    hourly.write(1, [2, 3, 4, 5, 6, 8], end=4)
-    assert "1.jsonl, line 1: episode a repeats step 2" in hourly.convert().err
-    assert hourly.convert("--on-error", "skip").json["steps"] == 2
-    (listed,) = (hourly.data / "_skipped").iterdir()
-    faults = ["repeats step 2", "ends at step 4", "repeats step 6", "goes on after its end"]
-    assert all(fault in line for fault, line in zip(faults, listed.read_text().splitlines(), strict=True))
+    hourly.write(1, [2], reward=1)
+    hourly.write(2, [3, 4], end=4)
+    result = hourly.convert()
+    assert result.status == 1 and "1.jsonl, line 1: episode a repeats step 2 with other values" in result.err
+    assert "2.jsonl, line 2: episode a ends at step 4" in result.err
+    assert hourly.convert("--on-error", "skip").json["skipped"] == 2
+    hourly.write(3, [5, 6, 8])
+    assert "3.jsonl, line 3: episode a goes on after its end" in hourly.convert().err
+    summary = hourly.convert("--on-error", "skip").json
+    assert (summary["steps"], summary["repeats_dropped"], summary["skipped"]) == (1, 1, 1)
     assert stored_rows(hourly.data)["t"].to_pylist() == [0, 1, 2, 3, 5, 6, 7]
 
 
@@ -126,12 +130,29 @@ def test_steps_that_look_like_a_running_count_in_a_later_run_are_not_renumbered(
     assert stored_rows(hourly.data)["t"].to_pylist() == [0, 0, 1, 2, 3]
 
 
-def test_step_0_is_refused_once_a_source_counts_from_1(hourly):
+def test_a_first_run_that_lacks_step_0_locks_nothing_out(hourly):
     hourly.write(1, [1, 2], end=2)
     assert "counts from 1" in hourly.convert().err
-    hourly.write(0, [0, 1], "b", end=1)
+    hourly.write(2, [0, 1], "b", end=1)
+    assert "stored rows were changed" in hourly.convert().err
+    hourly.write(0, [0])
+    assert hourly.convert().json["steps"] == 1
+    hourly.check(5)
+    assert "step_from_1" not in stored_rows(hourly.data).column_names
+
+
+def test_a_stray_step_0_does_not_renumber_a_source_that_plainly_counts_from_1(hourly, tmp_path):
+    for number in range(100):
+        hourly.write(number, [0, 1], f"e{number}", base=1, end=1)
+    hourly.convert()
+    path = hourly.write("other", [0, 1], "b", end=1)
     result = hourly.convert("--on-error", "skip")
-    assert result.status == 1 and "0.jsonl, line 1" in result.err and "new dataset" in result.err
+    assert result.status == 1 and "other.jsonl, line 1" in result.err and "another folder" in result.err
+    (tmp_path / "elsewhere").mkdir()
+    assert hourly.convert(source=path.rename(tmp_path / "elsewhere/other.jsonl")).json["steps"] == 2
+    hourly.write(100, [0, 1], "c", base=1, end=1)
+    assert hourly.convert().status == 0
+    hourly.check(204)
 
 
 def test_a_skipped_first_row_does_not_make_a_source_count_from_1(hourly):
@@ -163,32 +184,49 @@ def test_a_running_count_stays_one_when_a_number_is_missing(hourly):
     hourly.check(8)
 
 
-ORDERS = [(None, []), ("ts", ["--map", "sequence_number=ts"])]
-
-
-@pytest.mark.parametrize(("column", "options"), ORDERS)
-def test_counted_rows_that_come_too_late_are_refused(hourly, column, options):
-    hourly.write(0, range(3), column=column, base=100)
-    hourly.write(2, range(6, 9), column=column, base=100)
-    hourly.convert(*options)
-    hourly.write(1, range(3, 6), column=column, base=100)
-    result = hourly.convert(*options)
+def test_rows_that_only_their_order_numbers_are_refused_if_they_come_too_late(hourly):
+    hourly.write(0, range(3), column=None)
+    hourly.write(2, range(6, 9), column=None)
+    hourly.convert()
+    hourly.write(1, range(3, 6), column=None)
+    result = hourly.convert()
     assert result.status == 1 and "1.jsonl, line 1" in result.err and "2.jsonl" in result.err
     assert "new dataset" in result.err and len(stored_rows(hourly.data)) == 6
-    assert hourly.convert(*options, "--on-error", "skip").json["skipped"] == 3
+    assert hourly.convert("--on-error", "skip").json["skipped"] == 3
 
 
-@pytest.mark.parametrize(("column", "options"), ORDERS)
-def test_counted_rows_wait_for_an_earlier_file_of_their_episode(hourly, column, options):
-    hourly.write(0, range(3), column=column)
-    path = hourly.write(1, range(3, 6), column=column, busy=True)
+@pytest.mark.parametrize("column", ["sequence_number", "timestamp"])
+@pytest.mark.parametrize("runs", [1, 3])
+def test_numbers_and_times_order_steps_across_files_and_runs(hourly, column, runs):
+    for name, steps in enumerate([[7, 8, 4], [1, 3, 6], [0, 2, 3, 5]]):
+        hourly.write(name, steps, column=column, base=1_790_000_000, end=8)
+        assert runs == 1 or hourly.convert().status == 0
+    assert hourly.convert().status == 0
+    hourly.check(9)
+    new_obs = stored_rows(hourly.data)["new_obs"].to_pylist()
+    assert all(value in (None, t + 1) for t, value in enumerate(new_obs))
+
+
+def test_equal_steps_within_one_second_are_no_repeats(hourly):
+    rows = [
+        f"a,{obs},0,2027-01-31T12:00:0{second}\n" for obs, second in [(0, 0), (0, 0), (1, 0), (1, 1), (2, 1)]
+    ]
+    for name, some in enumerate([rows[:4], rows[4:]]):
+        (hourly.logs / f"{name}.csv").write_text("episode,obs,action,time\n" + "".join(some))
+        assert hourly.cli("convert", hourly.logs, hourly.data).status == 0
+    assert stored_rows(hourly.data)["obs"].to_pylist() == [0, 0, 1, 1, 2]
+
+
+def test_counted_rows_wait_for_an_earlier_file_of_their_episode(hourly):
+    hourly.write(0, range(3), column=None)
+    path = hourly.write(1, range(3, 6), column=None, busy=True)
     path.write_text(path.read_text()[:-9])
-    hourly.write(2, range(6, 9), column=column)
-    hourly.write(3, range(2), "b", column=column)
-    summary = hourly.convert(*options).json
+    hourly.write(2, range(6, 9), column=None)
+    hourly.write(3, range(2), "b", column=None)
+    summary = hourly.convert().json
     assert (summary["waiting_sources"], summary["steps"]) == (2, 5)
-    hourly.write(1, range(3, 6), column=column)
-    assert hourly.convert(*options).status == 0
+    hourly.write(1, range(3, 6), column=None)
+    assert hourly.convert().status == 0
     hourly.check(11)
 
 

@@ -8,14 +8,14 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, concat
 from rollbeam.episodes.transitions import to_transitions
 from rollbeam.io.formats import text as streams
-from rollbeam.io.formats.tables import planning
+from rollbeam.io.formats.tables import survey
 from tests.support import datasets
 from tests.support.sources import read_source
 
 
 def test_tables_in_a_bucket(stores, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 100)
-    monkeypatch.setattr(planning, "TASK_BYTES", 100)
+    monkeypatch.setattr(survey, "TASK_BYTES", 100)
     store = stores("s3")
     for number, pack in enumerate(
         [bytes, gzip.compress, lambda text: pa.compress(text, "zstd", asbytes=True)]

@@ -1,0 +1,228 @@
+"""Surveying a table's file: its columns, their types, and where its episodes lie."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
+from rollbeam.errors import DataError
+from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile
+from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.steps.assembly import (
+    broken_starts,
+    marked_starts,
+    same_ids,
+    split_of,
+)
+from rollbeam.io.steps.inference import TableContents, decide_layout, tally_rows
+from rollbeam.io.steps.names import Roles, find_roles
+from rollbeam.io.steps.rows import Faults, Keys, RawRows, fail, has_ended, read_keys, read_times
+from rollbeam.io.steps.typed import read_values
+
+TASK_BYTES = 32 << 20
+# Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
+_FREE_EPISODES, _BYTES_PER_EPISODE = 1024, 512
+
+
+class Cut(NamedTuple):
+    """An episode starts at `row`, which is reached from `position`, after `size` bytes of the file."""
+
+    position: Position | None
+    row: int
+    size: int
+
+
+class Edge(NamedTuple):
+    id: str
+    step: int
+
+
+@dataclass
+class TableSurvey:
+    """The survey of one table: its columns' roles and types, and where its episodes lie.
+
+    `episodes` has the hash of each episode's id, or is None if the rows need sorting. `ids` then has
+    them in any order, or is None if there are too many. `rows` counts from the file's start, and
+    `converted` of them are in the dataset. `has_times` says that timestamps can order all the steps.
+    """
+
+    file: TableFile
+    roles: Roles
+    tallies: dict[str, TypeCounts] = field(default_factory=dict)
+    rows: int = 0
+    size: int = 0
+    cuts: list[Cut] = field(default_factory=list)
+    entrance: Cut | None = None  # The last place where reading can start, unless a cut has it.
+    episodes: list[Array] | None = field(default_factory=list)
+    ids: list[Array] | None = field(default_factory=list)
+    episode_count: int = 0
+    first: Edge | None = None
+    last: Edge | None = None
+    least_step: int | None = None
+    least_place: str = ""
+    greatest_step: int = 0
+    ones: int = 0  # Rows with step number 1.
+    unplaced: int = 0
+    last_step: int | None = None
+    ends_with_flag: bool = False
+    has_times: bool = True
+    goes_back: bool = False  # In time, from one row of an episode to the next.
+    first_time: int = 0
+    last_time: int = 0
+    converted: int = 0
+    episode_row: int | None = None
+
+    @property
+    def contents(self) -> TableContents:
+        return TableContents(str(self.file.location), self.roles, self.tallies)
+
+
+def scan_file(
+    file: TableFile, options: ReadOptions, names: tuple[str, ...] = (), converted: int = 0
+) -> TableSurvey | None:
+    """Survey one table.
+
+    Returns None for a file without rows. `names` are columns that it is known to have.
+
+    Raises:
+        NotATable: The columns are not those of steps.
+    """
+    blocks = file.blocks()
+    if (first := next(blocks, None)) is None:
+        return None
+    names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
+    scan = TableSurvey(file, find_roles(names, options.mapping), rows=file.first_row, converted=converted)
+    if fault := scan.roles.fault:
+        if names == ("",):  # No line had any key.
+            read_keys(first.rows, scan.roles).faults.report(fail)
+        if not scan.roles.looks_like_steps:
+            raise NotATable(fault)
+        raise DataError(fault, place=file.location)
+    seen, is_stale = dict.fromkeys(names), False
+    for block in itertools.chain([first], blocks):
+        if not seen.keys() >= set(block.rows.batch.schema.names):  # A key that first comes in a later line.
+            seen |= dict.fromkeys(block.rows.batch.schema.names)
+            if len(seen) > MAX_COLUMNS:
+                raise DataError(
+                    f"it has over the limit of {MAX_COLUMNS:,} keys", "Use lists.", place=file.location
+                )
+            roles = find_roles(tuple(seen), options.mapping)
+            is_stale |= roles.columns != scan.roles.columns
+            scan.roles = roles
+        if not is_stale:
+            _add(scan, block, options)
+    if is_stale:
+        return scan_file(file, options, tuple(seen), converted)
+    if scan.episodes:
+        scan.episodes = [np.concatenate(scan.episodes)]
+    return scan
+
+
+def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
+    rows = block.rows
+    keys = read_keys(rows, scan.roles)
+    if options.on_error == "fail":
+        keys.faults.report(fail, rows.first + np.arange(len(rows)) >= scan.converted)
+    tallies = tally_rows(rows, scan.roles, options.columns)
+    for name, tally in tallies.items():
+        scan.tallies.setdefault(name, TypeCounts()).add(tally)
+    if block.position or scan.rows == scan.file.first_row:
+        scan.entrance = Cut(block.position, rows.first, scan.size)
+    placed = np.flatnonzero(keys.placed)
+    if len(placed):
+        # An early cut lets a task stop soon after the episode that runs on from the file before.
+        if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
+            contents = TableContents(rows.origin.name, scan.roles, tallies)
+            starts = placed[
+                np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
+            ]
+            if len(starts):
+                scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
+                scan.entrance = None
+        if keys.steps is not None:
+            _follow_steps(scan, rows, keys.steps[placed], placed)
+        if keys.ids is not None:
+            if keys.steps is None:
+                _follow_times(scan, rows, keys, placed)
+            _follow_ids(scan, keys, placed, block.size)
+        scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
+    scan.rows += len(rows)
+    scan.unplaced += len(rows) - len(placed)
+    scan.size += block.size
+
+
+def _starts_first(scan: TableSurvey, keys: Keys, row: int) -> bool:
+    """Whether a block's first row is known to start an episode, other than the file's first."""
+    if keys.ids is not None:
+        return scan.last is not None and scan.last.id != keys.ids[row].as_py()
+    starts_again = keys.steps is not None and scan.last_step is not None and keys.steps[row] <= scan.last_step
+    return scan.ends_with_flag or bool(starts_again)
+
+
+def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -> Array:
+    split = split_of(contents.roles)
+    if keys.ids is not None:
+        return ~same_ids(keys.ids.take(placed))
+    if split == "marks":
+        return marked_starts(keys.endings[placed], None if keys.steps is None else keys.steps[placed])
+    if split == "rows":
+        return np.ones(len(placed) - 1, bool)
+    layout, faults = decide_layout([contents], {}, Notes(), wanted=()), Faults(rows)
+    faults.add_unread()
+    values = read_values(rows, contents.roles, layout, faults)
+    return broken_starts(values, faults.mask, layout.spec.observation)
+
+
+def _follow_times(scan: TableSurvey, rows: RawRows, keys: Keys, placed: Array) -> None:
+    assert keys.ids is not None
+    scan.has_times &= "timestamp" in scan.roles
+    if not scan.has_times:
+        return
+    times, known = read_times(rows, scan.roles)
+    scan.has_times = bool((known | keys.faults.mask).all())
+    times, ids = filled_times(times, known)[placed], keys.ids.take(placed)
+    scan.goes_back |= (
+        scan.last is not None and scan.last.id == ids[0].as_py() and int(times[0]) < scan.last_time
+    )
+    episodes = ids.dictionary_encode().indices.to_numpy()  # They may interleave.
+    order = np.argsort(episodes, kind="stable")
+    scan.goes_back |= bool(((np.diff(episodes[order]) == 0) & (np.diff(times[order]) < 0)).any())
+    scan.first_time, scan.last_time = int(times[0]) if scan.last is None else scan.first_time, int(times[-1])
+
+
+def filled_times(times: Array, known: Array) -> Array:
+    """A row that could not be read takes the time of the one before it, and so keeps its place."""
+    return np.asarray(times[np.maximum.accumulate(np.where(known, np.arange(len(times)), known.argmax()))])
+
+
+def _follow_steps(scan: TableSurvey, rows: RawRows, steps: Array, placed: Array) -> None:
+    least = int(steps.argmin())
+    if scan.least_step is None or steps[least] < scan.least_step:
+        scan.least_step = int(steps[least])
+        scan.least_place = rows.origin.place(int(rows.lines[placed[least]]))
+    scan.greatest_step, scan.last_step = max(scan.greatest_step, int(steps.max())), int(steps[-1])
+    scan.ones += int((steps == 1).sum())
+
+
+def _follow_ids(scan: TableSurvey, keys: Keys, placed: Array, size: int) -> None:
+    assert keys.ids is not None
+    ids = keys.ids.take(placed)
+    steps = scan.rows + placed if keys.steps is None else keys.steps[placed]
+    head, before = Edge(ids[0].as_py(), int(steps[0])), scan.last
+    scan.first, scan.last = scan.first or head, Edge(ids[-1].as_py(), int(steps[-1]))
+    goes_on = np.append(before is not None and before.id == head.id, same_ids(ids))
+    scan.episode_count += int((~goes_on).sum())
+    rises = steps > np.append(before.step if before else 0, steps[:-1])
+    is_small = scan.episode_count <= _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE
+    if scan.episodes is not None and is_small and rises[goes_on].all():
+        scan.episodes.append(hash_ids(ids.filter(~goes_on)))
+        return
+    if scan.ids is not None:
+        scan.ids += [*(scan.episodes or ()), hash_ids(ids.unique())]
+        if sum(map(len, scan.ids)) > _FREE_EPISODES + (scan.size + size) // _BYTES_PER_EPISODE:
+            scan.ids = None
+    scan.episodes = None
