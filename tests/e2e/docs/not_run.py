@@ -25,6 +25,7 @@ NOT_RUN = {
     ("docs/runners.md", "dask scheduler"): "Takes a fixed port. The page runs on the tests' own cluster.",
     ("docs/runners.md", "dask worker"): "Joins that scheduler.",
     ("docs/runners.md", "pip install"): "Installs packages.",
+    ("docs/storage.md", "NoncurrentVersionExpiration"): "A rule for a bucket, which the storage tests apply.",
 }
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollbeam.errors import UsageError
-from rollbeam.io.dataset.transaction import open_destination
+from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.storage.location import Location
 from tests.io.storage.test_commands import *  # noqa: F403
 from tests.io.storage.test_location import *  # noqa: F403

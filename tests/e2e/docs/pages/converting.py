@@ -42,8 +42,8 @@ def logs_of_which_one_is_fresh(scratch):
         inputs.step_log(path)
         os.utime(path, (time.time() - 86400,) * 2)
     shutil.copy("logs/day1.csv", "var/log/agent/day2.csv")
-    with open("var/log/agent/day2.csv", "a") as unfinished:
-        unfinished.write("40,0,")
+    scratch.log = open("var/log/agent/day2.csv", "a")  # noqa: SIM115  The logger still has it open.
+    print("40,0,", end="", file=scratch.log, flush=True)
 
 
 @after("docs/converting.md", "convert logs/")
@@ -64,7 +64,8 @@ def every_step_arrives(scratch):
 
 
 @after("docs/converting.md", "/var/log/agent")
-def the_fresh_log_waits(scratch):
+def the_longer_copy_adds_nothing_and_its_unfinished_line_waits(scratch):
+    scratch.log.close()
     assert verified("s3/bucket/dataset")["steps"] == 120
 
 

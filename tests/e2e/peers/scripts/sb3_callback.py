@@ -103,7 +103,11 @@ def run(case):
     stored, frames = rows(case), 3 if "stack" in wrappers else 1
 
     def newest(obs):
-        return float(np.sum(np.split(np.reshape(obs, (20, -1) if name == "images" else -1), frames, -1)[-1], dtype=float))
+        return float(
+            np.sum(
+                np.split(np.reshape(obs, (20, -1) if name == "images" else -1), frames, -1)[-1], dtype=float
+            )
+        )
 
     found = {
         "witnessed": sorted(witnessed.steps),
