@@ -205,11 +205,14 @@ class Recogniser:
         facts |= {} if is_settled else {"version": None}
         has_nothing_new = digest in self.state.work or (base and base["size"] == log.record["size"])
         if is_covered or (has_nothing_new and not (part.from_start or "waits" in (base or ()))):
-            if is_covered and digest not in self.state.work:
+            if digest not in self.state.work:
                 self._done.fingerprints[part.key] = digest
+            upgraded = None
+            if base and "head" not in base and not is_covered:  # Format version 1 kept only a fingerprint.
+                upgraded = {"format": found.format} | log.record | {"identity": base["identity"][:16]}
             self._same += [] if base and base.get("family") == log.record["family"] else [part.key]
             self._done.copies.add(part.key)
-            self._record(found, facts | {"log": facts["log"] if has_nothing_new else None})
+            self._record(found, facts | {"log": facts["log"] if has_nothing_new else None}, upgraded)
             return None
         earlier, replaces = base, log.mends or part.from_start
         if base is None:
@@ -246,7 +249,10 @@ class Recogniser:
                 return overlap.record
         known = self.state.sources.get(part.key, {})
         if known.get("fingerprint") and "bytes" not in known:  # Format version 1 has no samples to go by.
-            return None if known["fingerprint"] in self._continued else {"identity": known["fingerprint"]}
+            has_moved = (
+                known["fingerprint"] in self._continued or log_key(known["fingerprint"]) in self.state.sources
+            )
+            return None if has_moved else {"identity": known["fingerprint"]}
         last = self.state.sources.get(known.get("log") or "")
         is_meant = part.from_start or (self.replaces and part.location in self.roots)
         return last if last and is_meant and not self._is_elsewhere(part, last) else None

@@ -172,7 +172,8 @@ def test_other_names_of_a_vector_never_land_in_the_same_positions(logs):
         rb.convert(other, logs.data)
 
 
-def test_the_logs_of_a_version_1_dataset_are_known_though_they_have_grown_and_been_rotated(logs, keys):
+@pytest.mark.parametrize("first", ["nothing", "touch", "rename"])
+def test_a_version_1_datasets_logs_are_known_when_grown_and_rotated(logs, keys, first):
     path = logs.write("app.csv", range(6), keys)
     logs.convert()
     commit = next((logs.data / "_commits").glob("0*.json"))
@@ -183,6 +184,9 @@ def test_the_logs_of_a_version_1_dataset_are_known_though_they_have_grown_and_be
         }
     }
     commit.write_text(json.dumps(document))
+    if first != "nothing":
+        os.utime(path, (0, 0)) if first == "touch" else path.rename(f"{path}.1")
+        assert logs.convert().json["steps"] == 0
     shutil.move(logs.write("app.csv", range(12), keys), logs.folder / "app.csv.1")
     logs.write("app.csv", range(12, 15), keys)
     assert logs.convert().json["steps"] == 9

@@ -98,6 +98,9 @@ def test_the_commands_match_local_runs_though_workers_are_killed(cli, lake, clus
     assert counts(on_dask(*convert, shared=STAGED, kills=kills, on_kill=lake.add_late_file)) == counts(local)
     assert lake.rows("converted") == stored_rows(tmp_path / "converted")
     lake.remove_late_file()
+    cluster.expect(kills=[(STAGED, 1)])
+    assert cluster.rollbeam("compact", f"{lake.url}/converted").json["files"] == 1 and not cluster.kills_left
+    assert lake.rows("converted") == stored_rows(tmp_path / "converted")
 
     job = ["--gamma", 0.9]
     here = ["evaluate", tmp_path / "logs", "--policy", tmp_path / "policy.json", *job, "--json"]

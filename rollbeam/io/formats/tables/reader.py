@@ -187,9 +187,10 @@ class Table(Format):
     def _scan(self, file: TableFile, base: Json | None, stop: int) -> tuple[TableSurvey | None, Scanned]:
         """Survey a text file up to `stop`, but for the rows that the record `base` has converted."""
         header = file.first.offset if isinstance(file, Delimited) else 0
+        base = base and (base if "rows" in base else base | self._older_record(file, base["size"]))
+        as_it_was = Scanned({name: base[name] for name in _RESUME if name in base} if base else {}, header)
         if base is not None and base["size"] == stop:
-            return None, Scanned({}, header)
-        base = base and (base if "rows" in base else self._older_record(file, base["size"]))
+            return None, as_it_was
         converted, episode_row = (base["rows"], base.get("episode_row")) if base else (0, None)
         file = replace(file, stop=stop)
         if base:
@@ -199,9 +200,7 @@ class Table(Format):
                 file.decimal = file.decimal or base.get("decimal")
         scan = scan_file(file, self.options, tuple(base.get("keys", ())) if base else (), converted)
         if scan is None or scan.rows == converted:
-            return None, Scanned(
-                {name: base[name] for name in _RESUME if name in base} if base else {}, header
-            )
+            return None, as_it_was
         scan.episode_row, roles = episode_row, scan.roles
         # A line of JSON may leave out the keys that it does not need, so the later lines must know of them.
         keys = [name for role in (*KEYS, "timestamp") for name in roles.columns.get(role, ())]
