@@ -11,7 +11,7 @@ from rollbeam.errors import DataError, UsageError
 from rollbeam.io.sources import discovery
 from rollbeam.io.storage.local import LocalStore
 from tests.e2e.faults.logger import KEYS, Loggers
-from tests.support.cli import stored_rows
+from tests.support.cli import data_files, stored_rows
 
 SCHEDULES, IN_CI = 1000, 28
 OPERATIONS = ("read_bytes", "open", "files", "write_bytes", "create", "upload", "move", "delete")
@@ -28,6 +28,11 @@ class Schedule:
         self.rng, self.logs, self.data = rng, folder / "logs", folder / "data"
         self.loggers, self.happened = Loggers(rng, self.logs, kind), collections.Counter()
         self.countdown, self.event, self.is_dead, self.is_acting = -1, None, False, False
+        # An episode can be judged only if its steps come in order, and have an end that is logged.
+        can_judge = len(self.loggers.hosts) == 1 and kind not in ("bandit", "steps without ids")
+        self.options = rng.choice(
+            [{}, {}, {"idle_timeout": 0}, {"where": "length >= 3"} if can_judge else {}]
+        )
         for name in OPERATIONS:
             monkeypatch.setattr(LocalStore, name, self._watched(getattr(LocalStore, name)))
 
@@ -53,7 +58,7 @@ class Schedule:
     def convert(self):
         """A run may fail while the logs are in mid-change. No failure may last."""
         try:
-            rb.convert(self.logs, self.data)
+            rb.convert(self.logs, self.data, **self.options)
         except (DataError, UsageError):
             self.happened["failed"] += 1
 
@@ -89,10 +94,14 @@ def test_the_dataset_equals_the_loggers_own_list(seed, tmp_path, monkeypatch, re
     kind = list(KEYS)[seed % len(KEYS)]
     schedule = Schedule(random.Random(seed), tmp_path, kind, monkeypatch)
     schedule.play()
-    rb.convert(schedule.logs, schedule.data)
-    assert rb.convert(schedule.logs, schedule.data)["steps"] == 0
+    rb.convert(schedule.logs, schedule.data, **schedule.options)
+    assert rb.convert(schedule.logs, schedule.data, **schedule.options)["steps"] == 0
 
-    rows, steps = stored_rows(schedule.data).sort_by("obs").to_pylist(), schedule.loggers.steps
+    steps = schedule.loggers.steps
+    if "where" in schedule.options:
+        chosen = {step.episode for step in steps if step.done and step.t >= 2}
+        steps = [step for step in steps if step.episode in chosen]
+    rows = stored_rows(schedule.data).sort_by("obs").to_pylist() if data_files(schedule.data) else []
     found = [(row["obs"], row["t"], row["actions"], row["rewards"]) for row in rows]
     assert found == [(step.serial, step.t, step.serial % 3, step.serial * 0.375) for step in steps]
     pairs = {(row["eps_id"], step.episode) for row, step in zip(rows, steps, strict=True)}
@@ -101,6 +110,7 @@ def test_the_dataset_equals_the_loggers_own_list(seed, tmp_path, monkeypatch, re
     for row, step in zip(rows, steps, strict=True):
         assert row["new_obs"] in (None, following.get((step.episode, step.t)))
         assert kind in ("bandit", "steps without ids") or row["terminateds"] == step.done
+        assert bool(row["truncateds"]) <= ("idle_timeout" in schedule.options and not step.done)
     checked, dataset = rb.verify(schedule.data), rb.inspect(schedule.data)
     assert checked["problems"] == checked["gaps"] == [] and dataset["episodes"] == len(pairs)
     struck = any(schedule.happened[event] for event in ("kill", "overlap", "logging"))
