@@ -30,13 +30,12 @@ pytestmark = pytest.mark.templates
 IMAGE = "host/project/rollbeam:test"
 SUBSCRIPTION = "projects/test-project/subscriptions/steps"
 GROUP_BY_KEY = "beam:transform:group_by_key:v1"
-_PLANNING = [("List", "Survey")]
-# Each step that turns one element into many work items, and the step that works on them.
+# The phases in which one element turns into many work items.
 FAN_OUTS = {
-    "record": [("Plan", "Stage")],
-    "convert": [*_PLANNING, ("Plan", "Stage")],
-    "selecting": [*_PLANNING, ("Plan", "Outline"), ("Choose", "Stage")],
-    "evaluate": [*_PLANNING, ("FitAndShare", "Tally")],
+    "record": ["Play"],
+    "convert": ["SurveyPhase", "Convert"],
+    "selecting": ["SurveyPhase", "Select", "Convert"],
+    "evaluate": ["SurveyPhase", "Score"],
 }
 
 
@@ -141,12 +140,12 @@ def test_templates_translate_touching_nothing_and_break_fusion(image, gcs, tmp_p
         assert set(graph["images"]) == {IMAGE}
         assert graph["options"].get("streaming", False) == (name == "stream")
         assert not graph["options"].get("save_main_session") and "extra_packages" not in graph["options"]
-    for name, pairs in FAN_OUTS.items():
+    for name, phases in FAN_OUTS.items():
         steps = graphs[name]["steps"]
-        for fan_out, work in pairs:
-            assert fused_after(steps, work) and work not in fused_after(steps, fan_out), (name, fan_out)
+        for work in phases:
+            assert fused_after(steps, work) and work not in fused_after(steps, f"Plan{work}"), (name, work)
     # The same walk does find steps that fuse.
-    assert "LogResult" in fused_after(graphs["convert"]["steps"], "Commit")
+    assert "LogResult" in fused_after(graphs["convert"]["steps"], "FinishConvert")
     assert any("pubsub_read" in urn for urn, _, _ in graphs["stream"]["steps"].values())
 
 
