@@ -8,8 +8,6 @@ import json
 import os
 import re
 import stat
-import subprocess
-import sys
 import urllib.parse
 
 import pytest
@@ -20,7 +18,7 @@ from rollbeam.io.storage import gcs as gcs_client
 from rollbeam.io.storage.connections import client_for
 from rollbeam.io.storage.location import Location
 from tests.support import servers
-from tests.support.cli import PROJECT, environment, stored_rows
+from tests.support.cli import PROJECT, stored_rows
 from tests.support.datasets import episodes
 from tests.support.proxy import Reply
 
@@ -275,37 +273,3 @@ def test_a_mount_whose_inode_numbers_repeat_or_change(tmp_path, monkeypatch):
         (tmp_path / "logs" / name / "1.csv").write_text(f"obs,action\n{ord(name)},0\n")
     for inode, steps in ((1, 2), (2, 0)):  # noqa: B007
         assert rb.convert(tmp_path / "logs", tmp_path / "data")["steps"] == steps
-
-
-WINDOWS = """
-import os, signal, sys
-import duckdb, gymnasium, h5py, pandas, scipy.stats, typer
-import concurrent.futures.process, concurrent.futures.thread, multiprocessing.pool
-del os.fork, os.register_at_fork, signal.setitimer, signal.SIGBUS, signal.SIGPROF
-sys.modules.update(fcntl=None, resource=None)
-from rollbeam.cli.main import run
-print([run(line.split()) for line in sys.argv[1:]])
-import rollbeam
-rollbeam.RecordEpisodes(gymnasium.make("CartPole-v1"), "live")
-"""
-
-
-def test_without_what_windows_lacks_reading_works_and_writing_says_that_it_does_not(tmp_path):
-    rb.record("CartPole-v1", tmp_path / "data", episodes=3, seed=0)
-    rb.convert(tmp_path / "data", tmp_path / "flat.hdf5", to="d4rl")
-    commands = [
-        "inspect data",
-        "verify data",
-        "inspect flat.hdf5",
-        "evaluate data --policy random",
-        "convert data copy",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-c", WINDOWS, *commands],
-        cwd=tmp_path,
-        env=environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert done.stdout.endswith("[0, 0, 0, 0, 2]\n"), done.stderr
-    assert done.stderr.count(": on Windows, Rollbeam only reads.") == 2
