@@ -31,7 +31,7 @@ CASES = {
     "a2c normalized images": (A2C, ON, "images", "normalize stack"),
     "ppo stacked first": (PPO, ON, "CartPole-v1", "stack normalize"),
     "ppo stacked last": (PPO, ON, "CartPole-v1", "normalize stack"),
-    "sac": (SAC, SAMPLING, "Pendulum-v1", "normalize stack"),
+    "sac": (SAC, SAMPLING, "Pendulum-v1", "stack normalize"),
     "sac warming up": (SAC, OFF | {"learning_starts": 9999}, "Pendulum-v1", ""),
     "dqn": (DQN, EXPLORING, "CartPole-v1", "normalize"),
     "dqn warming up": (DQN, OFF | {"learning_starts": 9999}, "CartPole-v1", ""),
