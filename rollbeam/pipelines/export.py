@@ -13,7 +13,7 @@ from rollbeam.errors import RollbeamError, StorageError
 from rollbeam.io.dataset.destination import SKIPPED
 from rollbeam.io.dataset.log import COMMITS, CommitLog, holds_dataset, open_log
 from rollbeam.io.dataset.metadata import Json
-from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.build import ExportBuilder, ShardReceipt, ShardTask
 from rollbeam.io.export.publish import Built, ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.storage.location import Location
@@ -41,6 +41,7 @@ class ExportJob(Job[State]):
 
     options: ExportOptions
     snapshot: ExportTarget
+    builder: ExportBuilder
     staged: Location
     making: Job[Any]
     source: Location | None
@@ -61,7 +62,9 @@ class ExportJob(Job[State]):
         snapshot, rows = ExportTarget(options), _digest(decisive)
         request = _digest(rows, options.format, options.writing, options.format_options)
         staged = snapshot.staging / f"rows-{rows if resumes else uuid.uuid4().hex}"
-        return cls(options, snapshot, staged, make_rows(staged), source, request, resumes)
+        return cls(
+            options, snapshot, ExportBuilder.of(options), staged, make_rows(staged), source, request, resumes
+        )
 
     @functools.cached_property
     def dataset(self) -> Location:
@@ -85,6 +88,7 @@ class ExportJob(Job[State]):
         return self.snapshot.publish_and_clear(output) if isinstance(output, Built) else output
 
     def abort(self, error: BaseException) -> None:
+        self.builder.discard()
         with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
             if self.snapshot.is_whole:  # Another run won, and may have cleared our files from under us.
                 self.snapshot.clear()
@@ -98,40 +102,31 @@ class ExportJob(Job[State]):
 
 @dataclass(frozen=True)
 class Build(Phase[State]):
-    """Has one worker write the export's files to staging. Its item is the summary of the rows' job."""
+    """Writes the export's shards to staging, and then its metadata."""
 
     job: ExportJob
 
-    def plan(self, state: State) -> Sequence[Json]:
+    def plan(self, state: State) -> Sequence[ShardTask]:
         if state.outdated:
             raise RollbeamError(
                 "another run, or a source that changed, overtook this one, and nothing was exported",
                 "Run the same command again.",
                 place=self.job.options.destination,
             )
-        return [
-            self.job.rows.result(state)
-            if self.job.rows
-            else dict.fromkeys(_DETAILS[1:-1], 0) | {"passed_over": []}
-        ]
+        job = self.job
+        made = job.rows.result(state) if job.rows else dict.fromkeys(_DETAILS[1:-1], 0) | {"passed_over": []}
+        log = CommitLog(job.dataset) if job.rows else open_log(job.dataset)
+        details = {key: made[key] for key in (*_DETAILS, "warnings") if key in made}
+        return job.builder.plan(job.dataset, log.state, details)
 
-    def amount(self, items: Sequence[Json]) -> tuple[str, int | None]:
-        return "steps exported", CommitLog(self.job.dataset).state.totals.steps
+    def amount(self, items: Sequence[ShardTask]) -> tuple[str, int | None]:
+        return "steps exported", sum(task.shard.steps for task in items)
 
     def worker(self, monitor: Monitor) -> Worker:
-        return Mapper(functools.partial(self._build, monitor))
+        return Mapper(functools.partial(self.job.builder.write, advance=monitor.advance))
 
-    def _build(self, monitor: Monitor, made: Json) -> Built:
-        job, details = self.job, {key: made[key] for key in _DETAILS if key in made}
+    def finish(self, state: State, receipts: list[ShardReceipt]) -> None:
+        job = self.job
         lists = [entry.location for entry in (job.dataset / SKIPPED).files()] if job.rows else []
-        return build(
-            ExportSource(job.dataset, (CommitLog(job.dataset) if job.rows else open_log(job.dataset)).state),
-            job.options,
-            functools.partial(export_summary, job.options, warnings=made.get("warnings", ()), **details),
-            request=job.request,
-            beside=[(f"{SKIPPED}/{file.name}", file.read_bytes()) for file in lists],
-            advance=monitor.advance,
-        )
-
-    def finish(self, state: State, receipts: list[Built]) -> None:
-        (state.output,) = receipts
+        beside = [(f"{SKIPPED}/{file.name}", file.read_bytes()) for file in lists]
+        state.output = job.builder.combine(receipts, export_summary, request=job.request, beside=beside)

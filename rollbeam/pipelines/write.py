@@ -1,7 +1,6 @@
 """`rollbeam.write`, and the staging worker that it shares with `record`, `convert` and the Beam writers."""
 
 import contextlib
-import functools
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from rollbeam.io.dataset.metadata import Json, LogState, text_digest
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.transaction import Committer, OnConflict, Outcome
 from rollbeam.io.dataset.writer import Receipt, StagingWriter
-from rollbeam.io.export.build import ExportSource, build
+from rollbeam.io.export.build import ExportBuilder, ShardReceipt, ShardTask
 from rollbeam.io.export.publish import Built, ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
@@ -125,6 +124,10 @@ class Export:
     rows: str = field(default_factory=lambda: f"rows-{uuid.uuid4().hex}")
 
     @property
+    def builder(self) -> ExportBuilder:
+        return ExportBuilder(self.options, f"files-of-{self.rows}")
+
+    @property
     def _root(self) -> Location:
         return ExportTarget(self.options).staging / self.rows
 
@@ -132,13 +135,17 @@ class Export:
         ExportTarget(self.options).prepare()
         return Stager(self._root, self.options.staging_options, monitor, export=self.options)
 
-    def build(self, receipts: Sequence[Receipt]) -> Built:
+    def plan(self, receipts: Sequence[Receipt]) -> list[ShardTask]:
         merged = Receipt.merged(Receipt.distinct(receipts))
         check_distinct(self._root, merged)
-        state = LogState(files=merged.files, schema=merged.schema, unfinished=len(merged.stats.pieces))
-        return build(
-            ExportSource(self._root, state), self.options, functools.partial(export_summary, self.options)
-        )
+        return self.builder.plan(self._root, LogState(files=merged.files, schema=merged.schema))
+
+    def combine(self, shards: Iterable[ShardReceipt]) -> Built:
+        return self.builder.combine(shards, export_summary)
+
+    def build(self, receipts: Sequence[Receipt]) -> Built:
+        """All the steps, in this process."""
+        return self.combine(map(self.builder.write, self.plan(receipts)))
 
 
 def write(
@@ -194,6 +201,7 @@ def write(
     try:
         built = _stage(worker, batches, export.build)
     except BaseException:
+        export.builder.discard()
         with contextlib.suppress(StorageError):  # The failure that led here is the one to tell.
             snapshot.clear(export.rows)
         raise

@@ -1,9 +1,11 @@
 """The transforms that flatten episodes, and write them exactly once to a dataset or an export."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import apache_beam as beam
+import cloudpickle
 import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
@@ -14,7 +16,7 @@ from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.registry import writer_class
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
-from rollbeam.pipelines.executors.beam import Collect, WorkerFn, measured, wiring_of
+from rollbeam.pipelines.executors.beam import Collect, Spread, WorkerFn, measured, wiring_of
 from rollbeam.pipelines.options import export_options, write_options
 from rollbeam.pipelines.write import Append, Export
 from rollbeam.transforms.streaming.write import WriteStream
@@ -95,8 +97,16 @@ class WriteTransitions(beam.PTransform):
         )
 
 
-def _build(receipts: Any, export: Export) -> Any:
-    return export.build(receipts)
+def _plan(receipts: Any, export: Export) -> Any:
+    return [cloudpickle.dumps(task) for task in export.plan(receipts)]
+
+
+def _build(task: Any, export: Export) -> Any:
+    return cloudpickle.dumps(export.builder.write(pickle.loads(task)))
+
+
+def _combine(shards: Any, export: Export) -> Any:
+    return export.combine(map(pickle.loads, shards))
 
 
 def _publish(built: Any, options: ExportOptions) -> dict[str, Any]:
@@ -148,7 +158,11 @@ class WriteEpisodes(beam.PTransform):
             | beam.WindowInto(GlobalWindows())
             | "Stage" >> beam.ParDo(WorkerFn(export.worker)).with_output_types(Any)
             | Collect()
+            | "Plan" >> beam.FlatMap(_plan, export)
+            | Spread()
             | "Build" >> beam.Map(_build, export)
+            | "CollectShards" >> Collect()
+            | "Combine" >> beam.Map(_combine, export)
             # It fixes the next step's input, so that a retry never needs the rows that that step removes.
             | "KeepBuilt" >> beam.Reshuffle()
             | "Publish" >> beam.Map(_publish, self._options)

@@ -21,7 +21,7 @@ METADATA = "_export.json"
 
 @dataclass(frozen=True)
 class Built:
-    """One attempt's finished files, in the order to publish them. `request` digests what was asked for."""
+    """An export's staged files, in the order to publish them. `request` digests what was asked for."""
 
     attempt: str
     request: str
@@ -75,6 +75,10 @@ class ExportTarget:
     def is_whole(self) -> bool:
         return self._last.size() is not None
 
+    @property
+    def is_claimed(self) -> bool:
+        return self._claim.size() is not None
+
     def publish(self, built: Built) -> None:
         """Safe to call again, and beside other runs. Raises UsageError if one of those won."""
         if self._claimed() is None and not self.is_whole:
@@ -118,21 +122,21 @@ class ExportTarget:
     def _taken(self, state: str) -> UsageError:
         return UsageError(
             f"{self.destination} {state}, and an export is never added to or replaced",
-            "Remove it, or choose another destination.",
+            "Choose another destination.",
         )
 
     def _claimed(self) -> Built | None:
         try:
             fields = json.loads(self._claim.read_bytes())
             built = Built(**fields | {"files": [StagedFile(*file) for file in fields["files"]]})
-            for name in (built.attempt, *(file.name for file in built.files)):
+            for name in (built.attempt, *(f"{file.attempt}/{file.name}" for file in built.files)):
                 if ".." in name.split("/"):
                     raise ValueError(f"{name!r} leads outside the export")
         except FileNotFoundError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise DataError(
-                f"damaged ({describe(error)})", f"Remove {self.staging}.", place=self._claim
+                f"damaged ({describe(error)})", "Choose another destination.", place=self._claim
             ) from error
         return built
 
@@ -149,15 +153,32 @@ class ExportTarget:
         """False if a whole snapshot was there already."""
         if self.is_whole:
             return False
-        staged = self.staging / built.attempt
-        if staged.is_local and not self._is_one_file:
-            # All the data appears at once. Where that cannot be done, the moves below do it or say why not.
-            with contextlib.suppress(OSError):
-                os.rename((staged / "data").url, (self.folder / "data").url)
+        if self.staging.is_local and not self._is_one_file:
+            with contextlib.suppress(OSError):  # The moves below then do it, or say why not.
+                self._rename_folders(built)
         for file in built.files:
-            try:
-                (staged / file.name).move_to(self.folder / file.name)
-            except FileNotFoundError:
-                if (self.folder / file.name).size() != file.bytes:
-                    raise
+            target = self.folder / file.name
+            # In the order in which a file travels, so that one that another run is moving is not missed.
+            for attempt in dict.fromkeys([file.attempt or built.attempt, built.attempt]):
+                with contextlib.suppress(FileNotFoundError):
+                    (self.staging / attempt / file.name).move_to(target)
+                    break
+            else:
+                if target.size() != file.bytes:
+                    raise FileNotFoundError(target.url)
         return True
+
+    def _rename_folders(self, built: Built) -> None:
+        """Collect the shards' files, so that each folder of the export appears at once."""
+        collected = self.staging / built.attempt
+        nested = [file for file in built.files if "/" in file.name]
+        for file in nested:
+            staged, target = (
+                (self.staging / (file.attempt or built.attempt) / file.name).url,
+                (collected / file.name).url,
+            )
+            if os.path.exists(staged):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                os.replace(staged, target)
+        for folder in dict.fromkeys(file.name.partition("/")[0] for file in nested):
+            os.rename((collected / folder).url, (self.folder / folder).url)

@@ -5,8 +5,9 @@ import contextlib
 import hashlib
 import operator
 import os
+import posixpath
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar, NamedTuple
 
@@ -66,22 +67,22 @@ class ExportOptions:
 class StagedFile(NamedTuple):
     """One finished file of an export.
 
-    `name` is its path both below its attempt's folder and, once published, below the snapshot's.
+    `name` is its path both below the staging folder `attempt` and, once published, below the snapshot's.
     """
 
     name: str
     bytes: int
     sha256: str
+    attempt: str = ""
 
 
 class ExportFiles:
-    """The files of one attempt at an export, as they go to staging.
+    """The files of one attempt at a shard or at the metadata, as they go to the folder `staged`."""
 
-    `only_name` replaces the writer's own name for its file, when the destination is one file.
-    """
-
-    def __init__(self, staged: Location, scratch: str, only_name: str | None) -> None:
-        self._staged, self._scratch, self._only_name = staged, scratch, only_name
+    def __init__(self, options: ExportOptions, attempt: str, staged: Location, scratch: str) -> None:
+        self.attempt, self._staged, self._scratch = attempt, staged, scratch
+        self._folder = options.writer.folder
+        self._only_name = options.destination.name if options.is_one_file else None
         self.files: list[StagedFile] = []
         self._open: dict[str, IO[bytes]] = {}
 
@@ -113,17 +114,29 @@ class ExportFiles:
 
     def add_data(self, path: str, name: str) -> None:
         """Take a finished file of the format."""
-        self.add(path, self._only_name or f"data/{name}")
+        self.add(path, self._only_name or posixpath.join(self._folder, name))
 
     def add(self, path: str, name: str) -> None:
         with open(path, "rb") as file:
             checksum, size = hashlib.file_digest(file, "sha256").hexdigest(), file.tell()
         (self._staged / name).upload(path)
-        self.files.append(StagedFile(name, size, checksum))
+        self.files.append(StagedFile(name, size, checksum, self.attempt))
 
     def add_bytes(self, content: bytes, name: str) -> None:
         (self._staged / name).write_bytes(content)
-        self.files.append(StagedFile(name, len(content), hashlib.sha256(content).hexdigest()))
+        self.files.append(StagedFile(name, len(content), hashlib.sha256(content).hexdigest(), self.attempt))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard's place in the export. Shards, episodes and steps are numbered from 0."""
+
+    index: int = 0
+    shards: int = 1
+    first_episode: int = 0
+    first_step: int = 0
+    episodes: int = 0
+    steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -132,12 +145,17 @@ class ExportContents:
 
     `gaps` names the optional columns that lack a value somewhere; `origins` says what wrote the rows.
     `has_received_actions` says that some rows are known to hold what the environment received.
+    `stored` counts the rows of the source, with those of episodes that are left out.
+    `shared` is the result of a sharded writer's `survey`.
     """
 
     schema: RowSchema
     gaps: Collection[str]
     origins: Sequence[Json]
     has_received_actions: bool
+    stored: Totals
+    shared: Any = None
+    shard: Shard = Shard()
 
 
 class Writer(abc.ABC):
@@ -148,6 +166,7 @@ class Writer(abc.ABC):
     Attributes:
         Options: A dataclass of the writer's own options, whose values are in `format_options`.
         suffixes: A destination that ends in one of these is a file, not a folder.
+        folder: The folder below the destination in which its files lie.
         rotates: Whether it keeps to the limits on a file's rows and size.
         holds_open_episodes: If not, episodes that are open or lack steps are left out and counted.
         holds_unknown_rewards: If not, such rows are refused. `holds_unknown_steps` says the same of
@@ -158,6 +177,7 @@ class Writer(abc.ABC):
     name: ClassVar[str] = ""  # The registry sets it.
     Options: ClassVar[type] = NoOptions
     suffixes: ClassVar[tuple[str, ...]] = ()
+    folder: ClassVar[str] = "data"
     rotates: ClassVar[bool] = False
     holds_open_episodes: ClassVar[bool] = False
     holds_unknown_rewards: ClassVar[bool] = False
@@ -245,6 +265,43 @@ class Writer(abc.ABC):
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
+
+
+class ShardedWriter(Writer):
+    """Writes one shard of an export, beside other instances in other processes.
+
+    A shard holds whole episodes, and `contents.shard` gives its place. The limits on a file's rows and size
+    decide how many. Its files need names of their own, and `finish` returns its receipt, which is pickled.
+    One more instance is then given no rows, and `combine`s the receipts. So making one must write nothing.
+    """
+
+    folder = ""
+    rotates = True
+
+    @classmethod
+    def survey(
+        cls,
+        options: ExportOptions,
+        contents: ExportContents,
+        scan: Callable[[Collection[str]], Iterator[Episodes]],
+    ) -> Any:
+        """What every shard must know beforehand, which becomes `contents.shared`.
+
+        `scan(columns)` reads those columns of the rows to export, with an episode's pieces in any order.
+        One worker does this, so ask for small columns only.
+        """
+        return None
+
+    def finish(self) -> Any:
+        """Write what is left of the shard, and return its receipt."""
+        return None
+
+    @abc.abstractmethod
+    def combine(self, receipts: Sequence[Any]) -> Json | None:
+        """Write the metadata from the shards' receipts, in order. It may return keys for the summary.
+
+        Here `contents.shard` counts the episodes and steps of the whole export.
+        """
 
 
 def export_instead(can: Callable[[type[Writer]], bool]) -> str:

@@ -17,6 +17,8 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import build_episodes
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.nests import map_nest
+from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.export.build import ExportBuilder
 from tests.support import envs
 from tests.support.datasets import write
 
@@ -152,3 +154,9 @@ def rewards_in(path, to):
     if to == "jsonl":
         return [row["rewards"] for row in read_jsonl(path)]
     return read_d4rl(path)["rewards"].tolist() if to == "d4rl" else pq.read_table(path)["rewards"].to_pylist()
+
+
+def build(source, options):
+    """The export of a dataset, staged but not published."""
+    builder = ExportBuilder.of(options)
+    return builder.combine(map(builder.write, builder.plan(source, CommitLog(source).state)), lambda *_: {})

@@ -16,9 +16,7 @@ import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.spaces import make_box
-from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.options import WriteOptions
-from rollbeam.io.export.build import ExportSource, build
 from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from tests.io.export import cases
@@ -134,9 +132,7 @@ def export_directly(folder, batches, to, **limits):
     write(folder / "source", batches)
     options = ExportOptions(to, location(folder / "export"), WriteOptions.create(**limits))
     source = location(folder / "source")
-    ExportTarget(options).publish(
-        build(ExportSource(source, CommitLog(source).state), options, lambda written: {})
-    )
+    ExportTarget(options).publish(cases.build(source, options))
     return folder / "export"
 
 

@@ -11,9 +11,7 @@ import pytest
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.errors import StorageError, UsageError
-from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.options import WriteOptions
-from rollbeam.io.export.build import ExportSource, build
 from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.storage.location import Location
@@ -200,7 +198,7 @@ def test_one_of_two_runs_wins_and_publishing_can_be_retried(tmp_path, monkeypatc
 
     def built(length):
         write(source := location(tmp_path / f"source-{length}"), [episodes([length])])
-        return build(ExportSource(source, CommitLog(source).state), options, lambda written: {})
+        return cases.build(source, options)
 
     winner, loser = built(2), built(3)
     if winner_is == "claiming":
