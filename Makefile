@@ -7,6 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 AZURITE := azurite@3.35.0
 ICU_SEPSIS := icu-sepsis==2.0.1
+LEROBOT_BASE := python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
 PYSPARK := pyspark==4.1.4
 SEAWEEDFS := seaweedfs=4.18
 TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
@@ -32,7 +33,7 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-spark/.installed .tools/seaweedfs/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
@@ -103,6 +104,13 @@ $(VENV)/.simulators: $(VENV)/.dev
 .venv-d3rlpy/.installed: tests/e2e/peers/requirements-d3rlpy.txt
 	$(PYTHON) -m venv .venv-d3rlpy
 	$(call INSTALL,.venv-d3rlpy) -r tests/e2e/peers/requirements-d3rlpy.txt
+	touch $@
+
+.venv-lerobot/.installed: tests/e2e/peers/requirements-lerobot.txt
+	@command -v micromamba >/dev/null || { echo "make test-peers needs micromamba, for LeRobot's Python and torch." >&2; exit 1; }
+	rm -rf .venv-lerobot
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-lerobot --override-channels -c conda-forge $(LEROBOT_BASE)
+	$(call INSTALL,.venv-lerobot) -r $<
 	touch $@
 
 .venv-d3rlpy/.scope-rl: tests/e2e/peers/requirements-scope-rl.txt .venv-d3rlpy/.installed

@@ -43,6 +43,7 @@ def read_source(path, storage_options=None, **options):
     own = {
         name: options.pop(name) for name in ("delimiter", "decimal", "encoding", "videos") if name in options
     }
+    own |= options.pop("format_options", {})
     reader, state, notes = (
         SourceReader(source_roots(path, storage_options), ReadOptions(**options, format_options=own)),
         LogState(),

@@ -1,4 +1,4 @@
-"""Decoding the JPEG and PNG frames that other formats store."""
+"""Decoding the JPEG, PNG and TIFF frames that other formats store."""
 
 import io
 import warnings
@@ -16,6 +16,7 @@ MAX_PIXELS = 1 << 26
 LOSSY = "The source stores images as JPEG, which is lossy: their pixels differ from those that were seen."
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _PNG_BIT_DEPTH_AT = 24
+_TIFF_BITS_PER_SAMPLE = 258
 
 
 class ImageError(DataError):
@@ -62,10 +63,12 @@ def _decode(cell: bytes, shape: tuple[int, ...] | None) -> Array:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow warns of sizes and metadata that we judge ourselves.
-            image = pillow.open(io.BytesIO(cell), formats=("JPEG", "PNG"))
+            image = pillow.open(io.BytesIO(cell), formats=("JPEG", "PNG", "TIFF"))
             _check_header(image.height, image.width, shape)
             if image.format == "PNG" and cell[_PNG_BIT_DEPTH_AT] == 16:
                 return _sixteen_bits(image, pillow.open(io.BytesIO(cell), formats=("PNG",)))
+            if image.format == "TIFF":
+                _check_tiff(image)
             if image.mode in ("1", "P", "CMYK"):
                 clear = "transparency" in image.info
                 image = image.convert("L" if image.mode == "1" else "RGBA" if clear else "RGB")
@@ -73,7 +76,7 @@ def _decode(cell: bytes, shape: tuple[int, ...] | None) -> Array:
     except DataError:
         raise
     except pillow.UnidentifiedImageError as error:
-        raise DataError("the image is not a JPEG or a PNG", "Check the file for damage.") from error
+        raise DataError("the image is not a JPEG, PNG or TIFF", "Check the file for damage.") from error
     except pillow.DecompressionBombError as error:
         raise DataError(
             f"the image is over the limit of {MAX_PIXELS:,} pixels", "Check the file for damage."
@@ -90,6 +93,16 @@ def _check_header(height: int, width: int, shape: tuple[int, ...] | None) -> Non
         )
     if shape is not None and tuple(shape[:2]) != (height, width):
         raise _wrong_shape((height, width), shape)
+
+
+def _check_tiff(image: Any) -> None:
+    """Pillow would give only the first page, and only the high byte of 16-bit colour."""
+    bits = image.tag_v2.get(_TIFF_BITS_PER_SAMPLE, (1,))
+    if image.is_animated or (len(image.getbands()) > 1 and max(bits) > 8):
+        raise DataError(
+            "a TIFF with several pages or with 16-bit colour cannot be read without loss",
+            "Save each frame as a PNG.",
+        )
 
 
 def _sixteen_bits(image: Any, again: Any) -> Array:

@@ -57,7 +57,7 @@ def test_a_palette_gives_colours(tmp_path):
     ("cell", "message"),
     [
         (encoded(RGB[:4]), r"shape \[4, 7\]"),
-        (encoded(RGB, "BMP"), "not a JPEG or a PNG"),
+        (encoded(RGB, "BMP"), "not a JPEG, PNG or TIFF"),
         (encoded(RGB)[:70], "damaged"),
         (encoded(RGB[..., 0].astype(np.uint16)), "holds uint16"),
         (png(9000, 9000, 8, 0), "over the limit"),
@@ -71,7 +71,20 @@ def test_a_bad_cell_is_named(cell, message):
     assert caught.value.index == 1
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", ">u2", "int32", "float32"])
+def test_tiff_is_exact(dtype):
+    frame = (RANDOM.random((5, 7)) * 250 * np.dtype(dtype).itemsize).astype(dtype)
+    decoded = decode_images([encoded(frame, "TIFF")], (5, 7, 1), frame.dtype.name)
+    np.testing.assert_array_equal(decoded[0, ..., 0], frame)
+
+
+def test_a_tiff_of_several_pages_is_refused(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.tiff", save_all=True, append_images=[Image.fromarray(RGB)])
+    with pytest.raises(ImageError, match="several pages"):
+        decode_images([(tmp_path / "a.tiff").read_bytes()])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF"])
 def test_mutations_decode_or_are_refused(kind):
     refused = 0
     for seed in range(300):

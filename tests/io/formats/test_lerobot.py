@@ -283,7 +283,7 @@ BAD_ROWS = {
     "row 3: observation.state has a list of 1": {"observation.state": [[1.0, 2.0], [3.0]]},
     "row 3: action lacks a value": {"action": [1, None]},
     "goes backwards at row 3": {"frame_index": [1, 0]},
-    "row 3: .*not a JPEG or a PNG": {"observation.image": [GOOD_IMAGE, {"bytes": b"?", "path": ""}]},
+    "row 3: .*not a JPEG, PNG or TIFF": {"observation.image": [GOOD_IMAGE, {"bytes": b"?", "path": ""}]},
     "row 3: .*path is not followed": {"observation.image": [GOOD_IMAGE, {"bytes": None, "path": "../x.png"}]},
 }
 

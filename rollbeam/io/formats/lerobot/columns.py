@@ -17,8 +17,9 @@ from rollbeam.episodes.columns import encode, is_known
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, row_bytes
-from rollbeam.errors import DataError, UsageError, mapped, option
+from rollbeam.errors import DataError, UsageError, mapped
 from rollbeam.io.formats.images import ImageError, decode_images
+from rollbeam.io.formats.lerobot.depth import DepthScale
 from rollbeam.io.formats.lerobot.metadata import Feature
 from rollbeam.io.sources.contract import ReadOptions, free_name, is_number, some
 
@@ -87,6 +88,7 @@ class FeatureColumn:
 
     kind: Literal["numbers", "text", "json", "image", "video"]
     space: Tensor | Text
+    depth: DepthScale | None = None
 
     @property
     def is_number(self) -> bool:
@@ -133,7 +135,7 @@ def _shape_of(cell: pa.Scalar) -> tuple[int, ...]:
 def _image_space(
     name: str, sample: pa.Array, shape: tuple[int, ...] | None, warn: Callable[[str], None]
 ) -> Tensor:
-    for dtype in ("uint8", "uint16"):
+    for dtype in ("uint8", "uint16", "int32", "float32"):
         with contextlib.suppress(ImageError, RowError):  # Reading reports a bad image, with its row.
             cells = _image_cells(name, sample[:1])
             found = decode_images(cells, None, dtype).shape[1:]
@@ -246,14 +248,13 @@ def lay_out(
     options: ReadOptions,
     warn: Callable[[str], None],
 ) -> LeRobotLayout:
-    """Decide which features become which columns. `unread` are the videos that `--no-videos` leaves out."""
+    """Decide which features become which columns. `unread` are the videos that are left out."""
     names = [*columns, *unread]
 
     def chosen(ours: str, *usual: list[str]) -> list[str]:
         if ours not in options.mapping:
             return next(filter(None, ([name for name in names if _fits(name, globs)] for globs in usual)), [])
-        given = options.mapping[ours]
-        globs = [glob.strip() for glob in given.split(",")] if isinstance(given, str) else list(given)
+        globs = globs_in(options.mapping[ours])
         for glob in globs:
             if not any(_fits(name, [glob]) for name in names):
                 raise DataError(f"{mapped(ours, glob)} matches no feature", f"Choose from {some(names, 30)}.")
@@ -273,7 +274,7 @@ def lay_out(
                 f"no feature is named as {ours} are", f"Pass {mapped(ours, 'NAME')}, from {some(names, 30)}."
             )
     if set(observation) <= set(unread):
-        warn(f"every observation is a video, so with {option('videos', False)} obs is an empty dict.")
+        warn("every observation is a video that is left out, so obs is an empty dict.")
     rewards = chosen("rewards", ["next.reward"], ["reward"])
     reward = rewards[0] if len(rewards) == 1 and rewards[0] in columns else None
     if rewards and (reward is None or not columns[reward].is_number):
@@ -293,6 +294,10 @@ def lay_out(
         extras,
         free_name("task", taken),
     )
+
+
+def globs_in(given: str | Sequence[str]) -> list[str]:
+    return [glob.strip() for glob in given.split(",")] if isinstance(given, str) else list(given)
 
 
 def _fits(name: str, globs: Sequence[str]) -> bool:

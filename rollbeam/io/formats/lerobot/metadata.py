@@ -1,21 +1,36 @@
 """The files under meta/: features, path templates, tasks, and where each episode's video is."""
 
+import collections
 import json
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.formats.lerobot.clips import Clip, untangled
+from rollbeam.io.formats.lerobot.depth import DepthScale
 from rollbeam.io.formats.manifests import PathTemplate, interpreting, read_json, read_manifest
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_AXES
-from rollbeam.io.sources.contract import CutShort, Part, some
+from rollbeam.io.sources.contract import CutShort, Part, located, some
 from rollbeam.io.storage.location import Entry, Location
 
 INFO = "meta/info.json"
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+_V2_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+_V2_VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _V2_FIELDS = ("episode_chunk", "episode_index")
 _V3_FIELDS = ("chunk_index", "file_index")
+
+
+@dataclass(frozen=True)
+class VideoOptions:
+    """The reader's own options, which docs/formats/lerobot.md describes."""
+
+    videos: bool = True
+    cameras: tuple[str, ...] | None = None
+    shared_frames: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,16 +42,7 @@ class Feature:
 
     dtype: str
     shape: tuple[int, ...] | None
-
-
-@dataclass(frozen=True)
-class Clip:
-    """An episode's part of a video, in seconds. `entry` is None if the file is missing."""
-
-    name: str
-    entry: Entry | None
-    start: float = 0.0
-    stop: float = math.inf
+    depth: DepthScale | None = None
 
 
 @dataclass(frozen=True)
@@ -49,12 +55,16 @@ class EpisodeMetadata:
 
 @dataclass(frozen=True)
 class LeRobotDataset:
-    """A LeRobot dataset's metadata. `cameras` are the video features that are to be read."""
+    """A LeRobot dataset's metadata. `cameras` are the video features that are to be read.
+
+    `absent` has the others that were wanted, of which no video is there.
+    """
 
     folder: Location
     fps: float
     features: Mapping[str, Feature]
     cameras: tuple[str, ...]
+    absent: tuple[str, ...]
     tasks: Entry | None
     warnings: list[str] = field(default_factory=list)
 
@@ -73,7 +83,7 @@ class LeRobotFile:
     unfinished: str | None
 
 
-def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) -> list[Part]:
+def find_data_files(folder: Location, files: Mapping[str, Entry], options: VideoOptions) -> list[Part]:
     info = read_json(files[INFO])
     with interpreting(files[INFO].location):
         version = info["codebase_version"]
@@ -83,16 +93,34 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
             )
         is_v2 = version.startswith("v2.")
         fields = _V2_FIELDS if is_v2 else _V3_FIELDS
-        features = {name.encode().decode(): _feature(body) for name, body in info["features"].items()}
-        cameras = tuple(name for name in features if videos and features[name].dtype == "video")
-        data_path = PathTemplate.parse(info["data_path"], fields)
-        video_path = PathTemplate.parse(info["video_path"] if cameras else "", (*fields, "video_key"))
+        usual_data, usual_video = (_V2_DATA_PATH, _V2_VIDEO_PATH) if is_v2 else (DATA_PATH, VIDEO_PATH)
+        features = {name.encode().decode(): _feature(name, body) for name, body in info["features"].items()}
+        wanted = _wanted_cameras(features, options)
+        data_path = PathTemplate.parse(info.get("data_path") or usual_data, fields)
+        video_path = PathTemplate.parse(
+            (info.get("video_path") or usual_video) if wanted else "", (*fields, "video_key")
+        )
         fps, chunk_size = float(info["fps"]), int(info.get("chunks_size") or 1000)
         if not 1e-6 < fps < 1e9:
             raise DataError(f"fps is {fps}", "Give the number of frames in a second.")
+    # With no video at all, a download is more likely unfinished than a camera given up.
+    filmed = tuple(name for name in wanted if _has_video(name, video_path, files))
+    cameras = filmed if filmed and options.cameras is None else wanted
+    absent = tuple(name for name in wanted if name not in cameras)
     tasks = files.get("meta/tasks.parquet") if not is_v2 else None
-    dataset = LeRobotDataset(folder, fps, features, cameras, tasks or files.get("meta/tasks.jsonl"))
+    dataset = LeRobotDataset(folder, fps, features, cameras, absent, tasks or files.get("meta/tasks.jsonl"))
+    if absent:
+        dataset.warnings.append(
+            f"left out {', '.join(absent)}, of which no video is there. To include a camera, fetch its "
+            "videos and convert to a new destination."
+        )
     found = {name: numbers for name in files if (numbers := data_path.numbers_in(name)) is not None}
+    if not found and info.get("storage_format") == "lance":
+        raise DataError(
+            "the frames are in Lance tables, and only LeRobot's Parquet storage is read",
+            "Convert the Parquet dataset that these tables were made from.",
+            place=folder,
+        )
     if not found:
         raise DataError(
             f"no file has a name like {data_path.text}",
@@ -103,8 +131,9 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
         listed, unfinished = _v2_episodes(files, found, data_path, video_path, cameras, chunk_size), None
     else:
         listed, unfinished = _v3_episodes(files, data_path, video_path, cameras)
-    if absent := [name for name in listed if name not in files]:
-        dataset.warnings.append(f"the metadata lists data files that are absent: {some(absent)}.")
+        listed = listed if options.shared_frames else _with_overlaps(listed, fps)
+    if missing := [name for name in listed if name not in files]:
+        dataset.warnings.append(f"the metadata lists data files that are absent: {some(missing)}.")
     stray = [name for name in files if name.startswith("data/") and name.endswith(".parquet")]
     if stray := [name for name in stray if name not in found]:
         dataset.warnings.append(f"not named as data_path says, and so not read: {some(stray)}.")
@@ -117,13 +146,34 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], videos: bool) 
     return parts
 
 
-def _feature(body: Any) -> Feature:
+def _wanted_cameras(features: Mapping[str, Feature], options: VideoOptions) -> tuple[str, ...]:
+    declared = [name for name in features if features[name].dtype == "video"]
+    if unknown := [name for name in options.cameras or () if name not in declared]:
+        remedy = f"Choose from {', '.join(declared)}." if declared else "Leave it out."
+        raise UsageError(f"there is no video {unknown[0]!r}", remedy, place=only_cameras("..."))
+    chosen = declared if options.cameras is None else options.cameras
+    return tuple(name for name in declared if options.videos and name in chosen)
+
+
+def only_cameras(names: str) -> str:
+    """The option that chooses cameras, as the user would give it."""
+    return option("format_options", {"cameras": names})
+
+
+def _has_video(camera: str, path: PathTemplate, files: Mapping[str, Entry]) -> bool:
+    own = PathTemplate(path.text.replace("{video_key}", camera))
+    return any(own.numbers_in(name) is not None for name in files)
+
+
+def _feature(name: str, body: Any) -> Feature:
     dtype, sizes = str(body["dtype"]), body.get("shape")
+    with located(name):
+        depth = DepthScale.of(body) if dtype == "video" else None
     if sizes is None or len(sizes) >= MAX_AXES or not all(type(size) is int and size >= 0 for size in sizes):
-        return Feature(dtype, None)
+        return Feature(dtype, None, depth)
     if dtype in ("image", "video") and len(sizes) == 3 and sizes[0] <= 4 < sizes[2]:
         sizes = [*sizes[1:], sizes[0]]
-    return Feature(dtype, tuple(sizes))
+    return Feature(dtype, tuple(sizes), depth)
 
 
 def _lines(entry: Entry) -> Iterator[tuple[str, bytes]]:
@@ -192,6 +242,22 @@ def _v3_clip(row: Mapping[str, Any], camera: str, path: PathTemplate, files: Map
     name = path.expand(values | {"video_key": camera})
     start, stop = (float(row[f"videos/{camera}/{end}_timestamp"]) for end in ("from", "to"))
     return Clip(name, files.get(name), start, stop)
+
+
+def _with_overlaps(
+    listed: Mapping[str, Mapping[int, EpisodeMetadata]], fps: float
+) -> dict[str, dict[int, EpisodeMetadata]]:
+    """The same, with the clips that overlap marked."""
+    episodes = {number: each for own in listed.values() for number, each in own.items()}
+    videos: dict[tuple[str, str], dict[int, Clip]] = collections.defaultdict(dict)
+    for number, each in episodes.items():
+        for camera, clip in each.clips.items():
+            videos[camera, clip.name][number] = clip
+    lengths = {number: each.length or 0 for number, each in episodes.items()}
+    for (camera, _), clips in videos.items():
+        for number, clip in untangled(clips, lengths, fps).items():
+            episodes[number] = replace(episodes[number], clips={**episodes[number].clips, camera: clip})
+    return {name: {number: episodes[number] for number in own} for name, own in listed.items()}
 
 
 def read_tasks(entry: Entry) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """The `lerobot` format's reader, which decodes ranges of frames and pairs each with the next."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,13 +29,20 @@ from rollbeam.io.formats.lerobot.columns import (
     cut,
     numbers,
 )
-from rollbeam.io.formats.lerobot.metadata import INFO, find_data_files, read_tasks
+from rollbeam.io.formats.lerobot.metadata import (
+    INFO,
+    EpisodeMetadata,
+    LeRobotDataset,
+    VideoOptions,
+    find_data_files,
+    read_tasks,
+)
 from rollbeam.io.formats.lerobot.survey import DataFileSurvey, as_numbers, survey_file
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
 from rollbeam.io.formats.manifests import datasets_in, read_json
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.sources.contract import Format, History, Notes, Part, ReadOptions, Source, Survey, Task
-from rollbeam.io.storage.location import Entry
+from rollbeam.io.sources.contract import Format, History, Notes, Part, ReadOptions, Source, Survey, Task, some
+from rollbeam.io.storage.location import Entry, Location
 
 _TIMESTAMP = "timestamp"
 # By camera, the clip that was matched last and its rows' frames.
@@ -59,7 +67,8 @@ class Decoder:
     def __init__(self, file: pq.ParquetFile, survey: Survey, matches: Matches) -> None:
         self._contents: DataFileSurvey = survey.detail
         self._fingerprint, self._matches = survey.fingerprint, matches
-        self._cameras = {name: Camera() for name in self._contents.layout.cameras}
+        layout = self._contents.layout
+        self._cameras = {name: Camera(layout.columns[name].depth) for name in layout.cameras}
         self._times = (
             RowCursor(file, [_TIMESTAMP], 1 << 16) if _TIMESTAMP in file.schema_arrow.names else None
         )
@@ -192,17 +201,14 @@ class LeRobot(Format):
     A part is one data file with its videos, and without the metadata, which changes as episodes come.
     """
 
+    Options = VideoOptions
     takes_mapping = True
-
-    @dataclass(frozen=True)
-    class Options:
-        videos: bool = True
-
     has_sidecars = True
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._tasks: dict[Entry, dict[int, str]] = {}
+        self._episodes: dict[Location, dict[int, EpisodeMetadata]] = {}
         self._matches: Matches = {}
 
     def recognises(self, source: Source) -> bool:
@@ -221,16 +227,29 @@ class LeRobot(Format):
             raise DataError(
                 f"there is no {INFO}", "Name the folder that holds meta/ and data/.", place=source.root
             )
-        videos = self.format_options.videos
-        return [part for folder, files in datasets.items() for part in find_data_files(folder, files, videos)]
+        own = self.format_options
+        return [part for folder, files in datasets.items() for part in find_data_files(folder, files, own)]
 
     def survey(self, part: Part) -> Survey:
         entry = part.detail.dataset.tasks
         if entry is not None and entry not in self._tasks:
             self._tasks = {entry: read_tasks(entry)}
-        return survey_file(part, self._tasks.get(entry, {}), self.options)
+        return survey_file(part, self._tasks.get(entry, {}), self.options, self._all_episodes)
+
+    def _all_episodes(self, dataset: LeRobotDataset) -> dict[int, EpisodeMetadata]:
+        """Read again on the worker, as a part carries only the episodes that are listed under its file."""
+        if dataset.folder not in self._episodes:
+            listing = datasets_in(Source(dataset.folder, dataset.folder.files()), INFO)
+            own = VideoOptions(bool(dataset.cameras), dataset.cameras, self.format_options.shared_frames)
+            episodes: dict[int, EpisodeMetadata] = {}
+            for files in (files for folder, files in listing.items() if folder.url == dataset.folder.url):
+                for part in find_data_files(dataset.folder, files, own):
+                    episodes |= part.detail.episodes
+            self._episodes = {dataset.folder: episodes}
+        return self._episodes[dataset.folder]
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
+        _warn_of_lost_episodes(surveys, notes)
         for survey in surveys:
             if survey.converted or survey.detail is None:
                 continue
@@ -283,6 +302,19 @@ class LeRobot(Format):
                     except DataError as error:
                         rejected.add(episode)
                         self.reject(error, notes)
+
+
+def _warn_of_lost_episodes(surveys: Sequence[Survey], notes: Notes) -> None:
+    """An episode that is not in the file that it is listed under may be in another."""
+    sought: dict[Location, set[int]] = collections.defaultdict(set)
+    found = [(survey.part.detail.dataset.folder, survey.detail) for survey in surveys if survey.detail]
+    for folder, contents in found:
+        sought[folder] |= contents.elsewhere
+    for folder, contents in found:
+        sought[folder].difference_update(contents.table.numbers.tolist())
+    for folder, lost in sought.items():
+        if lost:
+            notes.warn(f"{folder}: the metadata lists episodes that have no rows: {some(sorted(lost))}.")
 
 
 def _episode_block(

@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError, option
+from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.formats.lerobot.clips import Clip
 from rollbeam.io.formats.lerobot.columns import (
     DONE,
     TASK_INDEX,
@@ -23,9 +25,10 @@ from rollbeam.io.formats.lerobot.columns import (
     RowCursor,
     converted,
     describe_column,
+    globs_in,
     lay_out,
 )
-from rollbeam.io.formats.lerobot.metadata import Clip, LeRobotFile
+from rollbeam.io.formats.lerobot.metadata import EpisodeMetadata, LeRobotDataset, LeRobotFile
 from rollbeam.io.formats.lerobot.video import Video, missing_video
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
@@ -150,6 +153,7 @@ class DataFileSurvey:
     """The survey of one data file.
 
     `clips` is by episode number and camera. `stored_row_bytes` and `group_bytes` are Parquet's.
+    `elsewhere` has the episodes that the metadata lists under this file, but which are not in it.
     """
 
     layout: LeRobotLayout
@@ -159,7 +163,8 @@ class DataFileSurvey:
     fps: float
     stored_row_bytes: int
     group_bytes: int
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+    elsewhere: frozenset[int] = frozenset()
 
     @property
     def row_bytes(self) -> int:
@@ -168,10 +173,15 @@ class DataFileSurvey:
     def covering(self, start: int, stop: int) -> "DataFileSurvey":
         table = self.table.covering(start, stop)
         clips = {number: self.clips[number] for number in table.numbers.tolist() if number in self.clips}
-        return replace(self, table=table, clips=clips, warnings=())
+        return replace(self, table=table, clips=clips, warnings=(), elsewhere=frozenset())
 
 
-def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> Survey:
+def survey_file(
+    part: Part,
+    tasks: Mapping[int, str],
+    options: ReadOptions,
+    all_episodes: Callable[[LeRobotDataset], Mapping[int, EpisodeMetadata]],
+) -> Survey:
     """Survey one data file. The survey's detail is the `DataFileSurvey`, or None for a file without rows."""
     data: LeRobotFile = part.detail
     warnings = list(data.dataset.warnings)
@@ -184,23 +194,41 @@ def survey_file(part: Part, tasks: Mapping[int, str], options: ReadOptions) -> S
             stored_row_bytes, group_bytes = _stored_sizes(file.metadata)
             columns = _columns(file, data, stored_row_bytes, warnings.append)
             unread = [name for name, each in data.dataset.features.items() if each.dtype == "video"]
-            layout = lay_out(
-                columns, [name for name in unread if name not in columns], options, warnings.append
-            )
+            unread = [name for name in unread if name not in columns]
+            _check_not_mapped(data.dataset.absent, options)
+            layout = lay_out(columns, unread, options, warnings.append)
             table, used = scan(file, columns, layout, warnings.append)
     if data.number is not None and len(table.numbers) == 1:  # The name, not the column, places the videos.
         problems = dict.fromkeys([data.number], *table.problems.values()) if table.problems else {}
         table = replace(table, numbers=np.array([data.number]), problems=problems)
-    _compare_lengths(table, data, warnings.append)
+    lengths = dict(zip(table.numbers.tolist(), np.diff(table.offsets).tolist(), strict=True))
+    elsewhere = frozenset(data.episodes.keys() - lengths.keys())
+    if data.number is None and lengths.keys() - data.episodes.keys():
+        # LeRobot's upgrade from v2.1 listed each file's first episode under the file before.
+        listed = all_episodes(data.dataset)
+        data = replace(data, episodes={number: listed[number] for number in lengths if number in listed})
+    if any(data.episodes[n].length not in (None, lengths[n]) for n in lengths.keys() & data.episodes.keys()):
+        warnings.append(
+            "some episodes do not have the length that the metadata lists. They were read as stored."
+        )
     if used - tasks.keys():
         warnings.append("some task numbers have no text in the metadata, so their task is null.")
     texts = {number: tasks[number] for number in sorted(used & tasks.keys())}
     digest.update(ascii(texts).encode())
-    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ())
+    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes)
     if layout.cameras:
-        contents = _with_videos(contents, part, options, digest.update, warnings.append)
+        contents = _with_videos(contents, replace(part, detail=data), options, digest.update, warnings.append)
     check_size(contents.row_bytes, MAX_CELL_BYTES, f"{part.location}: one row")
-    return Survey(part, digest.hexdigest(), replace(contents, warnings=tuple(dict.fromkeys(warnings))))
+    contents = replace(contents, warnings=tuple(dict.fromkeys(warnings)), elsewhere=elsewhere)
+    return Survey(part, digest.hexdigest(), contents)
+
+
+def _check_not_mapped(absent: Sequence[str], options: ReadOptions) -> None:
+    for ours, given in options.mapping.items():
+        if named := [name for name in globs_in(given) if name in absent]:
+            raise DataError(
+                f"no video of {named[0]} is there", f"Fetch them, or take it out of {mapped(ours, '...')}."
+            )
 
 
 def _stored_sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
@@ -231,12 +259,6 @@ def _columns(
     return columns | dict.fromkeys(data.dataset.cameras, FeatureColumn("video", Tensor("uint8", (0, 0, 3))))
 
 
-def _compare_lengths(table: EpisodeTable, data: LeRobotFile, warn: Callable[[str], None]) -> None:
-    lengths = dict(zip(table.numbers.tolist(), np.diff(table.offsets).tolist(), strict=True))
-    if any(each.length not in (None, lengths.get(number)) for number, each in data.episodes.items()):
-        warn("some episodes do not have the length that the metadata lists. They were read as stored.")
-
-
 def _with_videos(
     contents: DataFileSurvey,
     part: Part,
@@ -253,6 +275,7 @@ def _with_videos(
     spaces: dict[str, Tensor] = {}
     opened: set[str] = set()
     errors: dict[str, DataError] = {}
+    frames: dict[str, int] = {}
     clips, first_error = {}, None
     for number in contents.table.numbers.tolist():
         try:
@@ -260,29 +283,54 @@ def _with_videos(
                 cause = data.unfinished or f"Restore the list in meta/, or pass {option('videos', False)}."
                 kind = CutShort if data.unfinished else DataError
                 raise kind("the metadata does not say where its videos are", cause)
+            own = data.episodes[number].clips
             for camera in contents.layout.cameras:
-                clip = data.episodes[number].clips[camera]
+                clip, depth = own[camera], data.dataset.features[camera].depth
                 if clip.entry is None:
-                    raise missing_video(data.dataset.folder, clip)
+                    raise missing_video(data.dataset.folder, clip, [name for name in own if own[name].entry])
                 if clip.name not in opened:
                     opened.add(clip.name)
                     try:
-                        with contextlib.closing(Video(clip.entry)) as video:
+                        with contextlib.closing(Video(clip.entry, depth)) as video:
                             fingerprint(video.key_frame(clip.start))
                             spaces.setdefault(camera, video.space)
+                            if video.depths is not None:
+                                fingerprint(repr(depth).encode())
+                            elif depth:
+                                warn(f"{camera} has no depth codes, though marked so. It was read as stored.")
                     except DataError as error:
                         errors[clip.name] = error
                 if clip.name in errors:
                     raise errors[clip.name].with_traceback(None)
-            clips[number] = data.episodes[number].clips
+                if clip.overlaps is not None:
+                    if clip.name not in frames:
+                        with contextlib.closing(Video(clip.entry)) as video:
+                            frames[clip.name] = len(video.stamps(0, math.inf))
+                    warn(_settled_overlap(clip, frames[clip.name]))
+            clips[number] = own
         except DataError as error:
             problems[number] = error
             first_error = first_error or type(error)(error, place=f"{part.location}, episode {number}")
     if first_error and (options.on_error == "fail" or not clips):
         raise first_error
     for camera, space in spaces.items():
-        columns[camera] = FeatureColumn("video", space)
+        columns[camera] = FeatureColumn("video", space, data.dataset.features[camera].depth)
         if (data.dataset.features[camera].shape or ())[:2] != space.shape[:2]:
             warn(f"{camera} has frames of shape {list(space.shape)}, not as declared, and was read so.")
     layout, table = replace(contents.layout, columns=columns), replace(contents.table, problems=problems)
     return replace(contents, layout=layout, table=table, clips=clips)
+
+
+def _settled_overlap(clip: Clip, frames: int) -> str:
+    """The warning for a clip that overlapped another, if its video of `frames` frames shows where it is."""
+    if clip.video_frames != frames:
+        sharing = option("format_options", {"shared_frames": "true"})
+        raise DataError(
+            f"its clip of {clip.name} overlaps that of episode {clip.overlaps}",
+            f"Correct from_timestamp in meta/episodes, or pass {option('videos', False)}. If the "
+            f"episodes are meant to share frames, pass {sharing}.",
+        )
+    return (
+        f"the metadata lists clips of {clip.name} that overlap. The video has one frame for each row of its "
+        "episodes, so they were given its frames in order."
+    )

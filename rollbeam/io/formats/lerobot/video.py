@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, RollbeamError, describe, option, require
 from rollbeam.io.formats.images import MAX_PIXELS
-from rollbeam.io.formats.lerobot.metadata import Clip
+from rollbeam.io.formats.lerobot.clips import Clip
+from rollbeam.io.formats.lerobot.depth import CODES, DepthScale
+from rollbeam.io.formats.lerobot.metadata import only_cameras
 from rollbeam.io.sources.contract import CutShort, open_source
 from rollbeam.io.storage.location import Entry
 
@@ -56,9 +58,12 @@ def _check_whole(opened: IO[bytes], entry: Entry) -> None:
 
 
 class Video:
-    """One open file. Frames are named by their time stamp, in the stream's own ticks."""
+    """One open file. Frames are named by their time stamp, in the stream's own ticks.
 
-    def __init__(self, entry: Entry) -> None:
+    With `depth`, codes are decoded to depths. `depths` then has each code's, unless the video holds no codes.
+    """
+
+    def __init__(self, entry: Entry, depth: DepthScale | None = None) -> None:
         self.entry = entry
         self._av = require(
             "av", extra="formats", purpose=f"Reading video (or pass {option('videos', False)})"
@@ -84,6 +89,10 @@ class Video:
                 )
             self._tick, self._origin = float(self._stream.time_base), self._stream.start_time or 0
             self.rate = float(self._stream.average_rate or 0)
+            self._layout = self._stream.codec_context.pix_fmt or ""
+            self._is_grey = self._layout.startswith("gray1")  # 10 to 16 bits, which RGB would narrow.
+            is_coded = depth and (self._layout.endswith("12le") or (self._is_grey and depth.is_stated))
+            self.depths = depth.depths() if depth and is_coded else None
             self.space = self._space(self._stream.codec_context)
             # Without this, a decoder paints over damage.
             self._stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
@@ -97,8 +106,10 @@ class Video:
                 _remedy(),
                 place=self.entry.location,
             )
-        is_depth = (codec.pix_fmt or "").startswith("gray1")  # 10 to 16 bits, which RGB would narrow.
-        return Tensor("uint16" if is_depth else "uint8", (codec.height, codec.width, 1 if is_depth else 3))
+        if self.depths is not None:
+            return Tensor(self.depths.dtype.name, (codec.height, codec.width, 1))
+        dtype, channels = ("uint16", 1) if self._is_grey else ("uint8", 3)
+        return Tensor(dtype, (codec.height, codec.width, channels))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -159,14 +170,21 @@ class Video:
             if (frame.height, frame.width) != self.space.shape[:2]:
                 raise ValueError(f"the frame size changes to {frame.height} by {frame.width}")
             self._position = stamp
-            pixels = frame.to_ndarray(format="rgb24") if self.space.dtype == "uint8" else frame.to_ndarray()
+            layout = self._layout if self._is_grey else "rgb24" if self.depths is None else "gray12le"
+            pixels = frame.to_ndarray(format=layout)
+            if self.depths is not None:
+                if pixels.max() >= CODES:
+                    raise ValueError(f"{pixels.max()} is no 12-bit code for a depth")
+                pixels = self.depths[pixels]
             return np.asarray(pixels).reshape(self.space.shape)
 
 
-def missing_video(folder: object, clip: Clip) -> DataError:
+def missing_video(folder: object, clip: Clip, others: Sequence[str]) -> DataError:
+    """`others` are the cameras that could be read without this one."""
+    fewer = f"read the other cameras with {only_cameras(','.join(others))}, " if others else ""
     return DataError(
         f"the video {folder}/{clip.name} is missing",
-        f"Fetch it, or go on without videos with {option('videos', False)}.",
+        f"Fetch it, {fewer}or go on without videos with {option('videos', False)}.",
     )
 
 
@@ -201,14 +219,15 @@ def match_frames(video: Video, clip: Clip, times: Array, fps: float) -> Array:
 class Camera:
     """One video feature, read forwards. Looking up frames has a handle of its own, so decoding goes on."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth: DepthScale | None) -> None:
+        self._depth = depth
         self._open: dict[str, Video] = {}
 
     def video(self, entry: Entry, purpose: str) -> Video:
         if purpose in self._open and self._open[purpose].entry != entry:
             self._open.pop(purpose).close()
         if purpose not in self._open:
-            self._open[purpose] = Video(entry)
+            self._open[purpose] = Video(entry, self._depth)
         return self._open[purpose]
 
     def close(self) -> None:
