@@ -34,6 +34,7 @@ class Spec:
 
     `actions_as_logged` marks imported actions that may not be what the environment received.
     `names` has, for a vector that was made of a table's columns, the names of those in order.
+    `attributes` has, as JSON, what a source said of its rows besides, such as their frame rate.
     The last two tell an evaluation how a reader chose the episodes, and whether it took their ends from
     `--done-means`. They are never stored.
     """
@@ -41,6 +42,7 @@ class Spec:
     spaces: Mapping[str, Space]
     actions_as_logged: bool = False
     names: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     outcome_filter: OutcomeFilter | None = dataclasses.field(default=None, compare=False)
     ends_assumed: bool = dataclasses.field(default=False, compare=False)
 
@@ -66,13 +68,14 @@ class Spec:
             "spaces": {name: space_to_json(space) for name, space in self.spaces.items()},
             "actions_as_logged": self.actions_as_logged,
             **({"names": {name: list(each) for name, each in self.names.items()}} if self.names else {}),
+            **({"attributes": self.attributes} if self.attributes else {}),
         }
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Spec":
         spaces = {name: space_from_json(space) for name, space in document["spaces"].items()}
         names = {name: tuple(map(str, each)) for name, each in document.get("names", {}).items()}
-        return cls(spaces, bool(document["actions_as_logged"]), names)
+        return cls(spaces, bool(document["actions_as_logged"]), names, dict(document.get("attributes", {})))
 
     @functools.cached_property
     def encoded(self) -> bytes:
@@ -127,7 +130,9 @@ class RowSchema:
                     f"{', '.join(theirs)}",
                     "Write these rows to a dataset of their own.",
                 )
-        return RowSchema(pa.schema(fields), Spec(spaces, as_logged, {**other.spec.names, **self.spec.names}))
+        names = {**other.spec.names, **self.spec.names}
+        attributes = _agreed(self.spec.attributes, other.spec.attributes)
+        return RowSchema(pa.schema(fields), Spec(spaces, as_logged, names, attributes))
 
     def _check_column(self, field: pa.Field, spec: Spec, exact: bool) -> None:
         ours, theirs = self.spec.space(field.name), spec.space(field.name)
@@ -152,6 +157,15 @@ class RowSchema:
             for field in self.fields
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self.fields)
+
+
+def _agreed(ours: Any, theirs: Any) -> Any:
+    """The attributes of both. One on which they disagree becomes None, and stays so."""
+    if ours == theirs:
+        return ours
+    if not (isinstance(ours, Mapping) and isinstance(theirs, Mapping)):
+        return None
+    return {**ours, **theirs, **{key: _agreed(ours[key], theirs[key]) for key in ours if key in theirs}}
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -64,6 +64,7 @@ class Stager:
             )
         for batch in self.produce(item, self._writer.receipt):
             if self.export is not None:
+                self.export.writer.check_options(self.export, batch.spec)
                 self.export.writer.check_early(batch)
             with self.monitor.writing(self._writer):
                 self._writer.write(batch)

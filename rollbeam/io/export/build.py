@@ -109,6 +109,7 @@ class ExportBuilder:
                 "there are no rows to export", "Check the source.", place=self.options.destination
             )
         kind.check_spec(state.schema.spec)
+        kind.check_options(self.options, state.schema.spec)
         source = ExportSource(root, state, state.schema)
         shards, unfinished = source.divided(self.options)
         contents = source.contents(shards)

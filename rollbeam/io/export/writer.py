@@ -122,6 +122,11 @@ class ExportFiles:
         (self._staged / name).upload(path)
         self.files.append(StagedFile(name, size, checksum, self.attempt))
 
+    def set_aside(self, path: str) -> Location:
+        """Stage a finished file for `combine` to read. It is not published."""
+        (place := self._staged / uuid.uuid4().hex).upload(path)
+        return place
+
     def add_bytes(self, content: bytes, name: str) -> None:
         (self._staged / name).write_bytes(content)
         self.files.append(StagedFile(name, len(content), hashlib.sha256(content).hexdigest(), self.attempt))
@@ -199,6 +204,10 @@ class Writer(abc.ABC):
     @classmethod  # noqa: B027
     def check_spec(cls, spec: Spec) -> None:
         """Raise UsageError if the format cannot hold these spaces."""
+
+    @classmethod  # noqa: B027
+    def check_options(cls, options: ExportOptions, spec: Spec) -> None:
+        """Raise UsageError if rows of this spec need an option that was not given."""
 
     @classmethod
     def check_rows(cls, batch: Episodes) -> None:
