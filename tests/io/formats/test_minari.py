@@ -4,6 +4,8 @@ import shutil
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -209,7 +211,7 @@ def test_a_bad_episode_is_named_or_skipped(tmp_path, storage):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        (episode(2, observations=np.ones((2, 2), "f4")), "2 rewards need 3 observations"),
+        (episode(2, observations=np.ones((1, 2), "f4")), "2 rewards need 3 observations"),
         (episode(2, observations={"a": np.ones(3)}), "observations has members"),
         ({"rewards": np.ones(2)}, "there are no observations"),
         (h5py.ExternalLink("../../other/data/main_data.hdf5", "episode_0"), "external link"),
@@ -250,3 +252,83 @@ def test_mutations(tmp_path, storage, monkeypatch):
     for path, count in ((data_file(tmp_path), 80), (tmp_path / "data" / "metadata.json", 30)):
         outcomes = read_damaged(tmp_path, path, count)
         assert outcomes["read"] and outcomes["refused"]
+
+
+@every_storage
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_an_episode_without_its_final_observation_keeps_every_step(tmp_path, monkeypatch, storage, in_pieces):
+    short = [each | {"observations": each["observations"][:-1]} for each in (episode(5, 10), episode(1, 20))]
+    if in_pieces:
+        monkeypatch.setattr(flat, "TASK_BYTES", 30_000 if storage == "hdf5" else 32)
+    read = read_source(
+        write_minari(tmp_path, storage, [episode(2), *short], batch_rows=2 if in_pieces else 9)
+    )
+    for found, (base, steps) in zip(read.episodes, [(0, 2), (10, 5), (20, 1)], strict=True):
+        seen = list(range(base, base + steps))
+        assert found.obs[:, 0].tolist() == found.rewards.tolist() == seen and found.terminated.all()
+        assert found.new_obs[:, 0].tolist() == [*seen[1:], None if base else 2]
+    assert warned(read, "last new_obs is null")
+
+
+def test_an_open_table_without_its_final_observation_is_told_by_its_count(tmp_path):
+    stored = episode(3, terminations=np.zeros(3, bool), infos={"n": np.arange(3)})
+    write_minari(tmp_path, "arrow", [stored | {"observations": stored["observations"][:-1]}])
+    (tmp_path / "data/0/metadata.json").write_text('{"total_steps": 3}')
+    (found,) = read_source(tmp_path).episodes
+    assert found.rewards.tolist() == [0, 1, 2] and found.known("infos").tolist() == [True, True, False]
+
+
+CHUNK = 32_768
+
+
+def shuffled(folder, storage, order, steps, shows, **metadata):
+    """A dataset whose first episode has its chunks in this order. Step t earns t."""
+    rng = np.random.default_rng(0)
+    noise = rng.random((steps + 1, 2), np.float32)
+    walk = np.cumsum(noise - 0.5, axis=0)
+    stored = episode(steps, observations=walk if shows == "motion" else noise)
+    stored |= {"infos": {"frame": 4 * np.arange(steps + 1)}} if shows == "counter" else {}
+    write_minari(folder, storage, [stored, episode(2)], **metadata)
+    path = folder / f"data/0/part-0.{storage}"
+    table = pq.read_table(path) if storage == "parquet" else pa.ipc.open_file(path.read_bytes()).read_all()
+    with (pq.ParquetWriter if storage == "parquet" else pa.ipc.new_file)(path, table.schema) as writer:
+        for chunk in order:
+            writer.write_table(table.slice(chunk * CHUNK, CHUNK).combine_chunks())
+    return stored
+
+
+@pytest.mark.parametrize(
+    ("storage", "order", "steps", "shows"),
+    [
+        ("arrow", [1, 0], 40_000, "nothing"),
+        ("parquet", [1, 0], CHUNK, "nothing"),
+        ("parquet", [1, 0], 2 * CHUNK - 1, "nothing"),
+        ("parquet", [1, 0, 2], 70_000, "counter"),
+        ("arrow", [2, 3, 0, 1], 100_000, "motion"),
+        ("parquet", [0, 1, 2], 70_000, "motion"),
+    ],
+)
+def test_shuffled_chunks_are_put_in_order(tmp_path, monkeypatch, storage, order, steps, shows):
+    monkeypatch.setattr(flat, "TASK_BYTES", 1 << 20)
+    stored = shuffled(tmp_path, storage, order, steps, shows, minari_version="0.5.4")
+    read = read_source(tmp_path)
+    found = read.episodes[0]
+    assert found.rewards.tolist() == found.t.tolist() == list(range(steps)) and found.terminated.all()
+    np.testing.assert_array_equal(found.new_obs, stored["observations"][1:])
+    assert warned(read, "have been put in order") == (order != sorted(order)) == bool(read.notes.warnings)
+
+
+def test_chunks_whose_order_cannot_be_known_are_named(cli, tmp_path):
+    shuffled(tmp_path / "source", "parquet", [0, 2, 1], 70_000, "nothing")
+    result = cli("convert", tmp_path / "source", tmp_path / "out")
+    assert result.status == 1 and "data/0/part-0.parquet: the episode is stored out of order" in result.err
+    assert "chunk 2 of 3" in result.err and "--on-error skip" in result.err
+    summary = cli("convert", tmp_path / "source", tmp_path / "out", "--on-error", "skip", "--json").json
+    assert (summary["steps"], summary["skipped"]) == (2, 1)
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.5.4", True), ("0.6.0", False)])
+def test_an_order_that_cannot_be_checked_is_pointed_out(tmp_path, version, warns):
+    shuffled(tmp_path, "arrow", [0, 1, 2], 70_000, "nothing", minari_version=version)
+    read = read_source(tmp_path)
+    assert read.episodes[0].num_steps == 70_000 and warned(read, "cannot prove it") == warns

@@ -21,6 +21,7 @@ from rollbeam.io.formats.hdf5 import Group, open_hdf5
 from rollbeam.io.formats.isolation import isolated, made_progress
 from rollbeam.io.formats.minari import steps, storages
 from rollbeam.io.formats.minari import storages as hdf5_storage
+from rollbeam.io.formats.minari.ordering import CHUNK_ROWS
 from rollbeam.io.formats.minari.steps import FILE_NAME, Metadata, parse_metadata, read_json
 from rollbeam.io.formats.minari.writer import MinariWriter
 from rollbeam.io.sources.contract import (
@@ -35,6 +36,7 @@ from rollbeam.io.sources.contract import (
     content_hash,
     located,
     open_source,
+    skippable,
 )
 from rollbeam.io.sources.discovery import partition
 from rollbeam.io.storage.location import Entry, Location
@@ -49,8 +51,9 @@ class _Table:
     """What surveying learns of an episode that has a table of its own."""
 
     spaces: tuple[Space, Space]
-    steps: int  # As its metadata says, or 0. It only sizes tasks.
-    warning: str | None
+    steps: int  # As its metadata says, or 0.
+    warnings: tuple[str, ...]
+    order: tuple[int, ...] = ()
 
 
 def _kind_and_folders(survey: Survey) -> tuple[bool, list[str]]:
@@ -121,8 +124,13 @@ class Minari(Format):
         detail = _Table(
             (declared.observations, declared.actions),
             length if isinstance(length, int) and length >= 0 else 0,
-            warning and f"{folder.parent}: {warning}",
+            (f"{folder.parent}: {warning}",) if warning else (),
         )
+        if detail.steps >= CHUNK_ROWS and len(part.files) == 1 and not declared.keeps_order:
+            try:
+                detail = _in_order(part, detail)
+            except DataError as error:
+                raise skippable(error) if self.options.on_error == "fail" else error from error.__cause__
         return Survey(part, hashlib.sha256(json.dumps(identity).encode()).hexdigest(), detail)
 
     def _declared(self, folder: Location) -> Metadata:
@@ -185,6 +193,23 @@ class Minari(Format):
             self.reject(error, notes)
 
 
+def _in_order(part: Part, table: _Table) -> _Table:
+    """`table` with the order of its chunks in time."""
+    with located(part.location):
+        (order,) = isolated(part.location, Notes(), storages.chunk_order, part.files[0], table.spaces)
+    if order is not None and list(order) == sorted(order):
+        return table
+    warning = (
+        f"{part.location.parent.parent}: Minari before 0.6 can shuffle a long episode's chunks of "
+        f"{CHUNK_ROWS:,} steps. "
+    ) + (
+        "Some episodes were stored so, and have been put in order."
+        if order
+        else "Some episodes show no sign of that, but their values cannot prove it. They are read as stored."
+    )
+    return replace(table, warnings=(*table.warnings, warning), order=order or ())
+
+
 def _opening(location: Location, share: steps.EpisodeShare, notes: Notes) -> Iterator[str]:
     """A digest of the dataset's name and first steps, which adding episodes does not change."""
     with contextlib.suppress(DataError), open_hdf5(location) as root:  # Reading will report it.
@@ -225,13 +250,15 @@ def _table_tasks(surveys: Iterable[Survey], notes: Notes) -> Iterator[Task]:
     size = length = 0
     for survey in surveys:
         table, files = survey.detail, survey.part.files
-        if table.warning:
-            notes.warn(table.warning)
+        for warning in table.warnings:
+            notes.warn(warning)
         cost = max(table.steps * sum(map(row_bytes, table.spaces)), sum(entry.size for entry in files))
         if together and (size + cost > flat.TASK_BYTES or len(together) == _TASK_EPISODES):
             yield _task(together, length or None)
             together, size, length = [], 0, 0
-        share = steps.EpisodeShare((int(survey.part.location.parent.name),), table.spaces)
+        share = steps.EpisodeShare(
+            (int(survey.part.location.parent.name),), table.spaces, steps=table.steps, order=table.order
+        )
         count = min(1 + cost // flat.TASK_BYTES, _MOST_SHARES) if storages.can_share(files) else 1
         if count > 1:
             yield from (_task([(survey, replace(share, index=i, count=count))]) for i in range(count))

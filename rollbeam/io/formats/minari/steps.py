@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,10 @@ KEYS = ("dataset_id", "total_episodes", "observation_space", "action_space")
 MAX_METADATA_BYTES = 128 << 20
 COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
 NO_STEPS = "Some Minari episodes have no steps, and so no rows."
+NO_FINAL = (
+    "Some Minari episodes have as many observations as actions, not one more. The final one is taken to be "
+    "missing, so their last new_obs is null."
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Metadata:
     total_episodes: int | None
     observations: Space | None
     actions: Space | None
+    keeps_order: bool  # Whether its writer is known to store a long episode's steps in order.
 
     def disagreement(self, episodes: int) -> str | None:
         if self.total_episodes in (None, episodes):
@@ -63,11 +69,13 @@ def read_json(location: Location) -> dict[str, Any] | None:
 
 def parse_metadata(document: Mapping[str, Any]) -> Metadata:
     total = document.get("total_episodes")
+    version = re.search(r"([0-9]{1,9})\.([0-9]{1,9})", str(document.get("minari_version")))
     return Metadata(
         str(document.get("dataset_id")),
         int(total) if isinstance(total, int | np.integer) else None,
         _declared(document, "observation_space"),
         _declared(document, "action_space"),
+        version is not None and (int(version[1]), int(version[2])) >= (0, 6),
     )
 
 
@@ -128,12 +136,17 @@ def _shape(given: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class EpisodeShare:
-    """One task's steps: of each of these episodes, the `index`th of `count` about equal runs of steps."""
+    """One task's steps: of each of these episodes, the `index`th of `count` about equal runs of steps.
+
+    For a table, `steps` is the length that its metadata gives, and `order` that of its chunks in time.
+    """
 
     numbers: tuple[int, ...]
     spaces: tuple[Space, Space]
     index: int = 0
     count: int = 1
+    steps: int = 0
+    order: tuple[int, ...] = ()
 
     def of(self, total: int) -> tuple[int, int]:
         return total * self.index // self.count, total * (self.index + 1) // self.count
@@ -141,12 +154,16 @@ class EpisodeShare:
 
 @dataclass(frozen=True)
 class Window:
-    """Steps of one episode from `first_t`, as stored: nested dicts of arrays, with one more observation."""
+    """Steps of one episode from `first_t`, as stored: nested dicts of arrays, with one more observation.
+
+    Unless it `has_final`, that observation only repeats the one before.
+    """
 
     first_t: int
     is_last: bool
     stored: dict[str, Nest]
     infos: pa.StringArray | None
+    has_final: bool = True
 
 
 def check_columns(names: list[str], notes: Notes) -> None:
@@ -166,13 +183,17 @@ def stored_name(space: DictOf | TupleOf, key: str, stored: Any) -> str:
 
 def to_episodes(window: Window, ids: pa.StringArray, spaces: tuple[Space, Space], notes: Notes) -> Episodes:
     stored, first_t = window.stored, window.first_t
-    rewards = flat.as_numbers(_array(stored["rewards"], "rewards"), "rewards")
-    terminated, truncated = (flat.as_flags(_array(stored[name], name), name, first_t) for name in COLUMNS[3:])
+    rewards = flat.as_numbers(one_array(stored["rewards"], "rewards"), "rewards")
+    terminated, truncated = (
+        flat.as_flags(one_array(stored[name], name), name, first_t) for name in COLUMNS[3:]
+    )
     if (terminated | truncated)[: -1 if window.is_last else None].any():
         notes.warn(
             "Some Minari episodes have an end flag before their last step. They are kept whole, "
             "and only the last step's flags count."
         )
+    if not window.has_final:
+        notes.warn(NO_FINAL)
     seen = _arranged(stored["observations"], spaces[0], "observations", first_t, notes)
     return build_episodes(
         ids=ids,
@@ -183,12 +204,13 @@ def to_episodes(window: Window, ids: pa.StringArray, spaces: tuple[Space, Space]
         actions=_arranged(stored["actions"], spaces[1], "actions", first_t, notes),
         rewards=rewards,
         new_obs=map_nest(lambda values: values[1:], seen),
+        missing={} if window.has_final else {"new_obs": np.arange(len(rewards)) == len(rewards) - 1},
         extras={} if window.infos is None else {"infos": window.infos},
         spaces={"obs": spaces[0], "actions": spaces[1]},
     )
 
 
-def _array(stored: Nest, name: str) -> Array:
+def one_array(stored: Nest, name: str) -> Array:
     if not isinstance(stored, np.ndarray):
         raise DataError(f"{name} has members, where one array is expected", "Correct the data or its space.")
     return stored
@@ -201,7 +223,7 @@ def _arranged(stored: Nest, space: Space, name: str, first_t: int, notes: Notes)
             for key, member, inner in _members(stored, space, name)
         }
         return values if isinstance(space, DictOf) else tuple(values.values())
-    array = _array(stored, name)
+    array = one_array(stored, name)
     if isinstance(space, Text):
         return array
     # Versions differ on when they use JPEG and on whether they say so, but the stored values tell.

@@ -1,11 +1,12 @@
 """Reading Minari's storages: a table for each episode, or one HDF5 file with a group for each."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import IO, NamedTuple
@@ -15,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import offsets_of
-from rollbeam.episodes.nests import Nest, leaves, map_nest
+from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Box, DictOf, Space, Tensor, Text, TupleOf, named_members, row_bytes
 from rollbeam.errors import DataError, RollbeamError, StorageError, describe, option
 from rollbeam.io.formats import flat
@@ -23,6 +24,7 @@ from rollbeam.io.formats.flat import infos_column
 from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
 from rollbeam.io.formats.isolation import made_progress
 from rollbeam.io.formats.minari import steps
+from rollbeam.io.formats.minari.ordering import CHUNK_ROWS, Chunk, time_order
 from rollbeam.io.formats.minari.steps import EpisodeShare
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_CELL_BYTES, check_nesting, check_size
@@ -31,6 +33,7 @@ from rollbeam.io.storage.location import Entry, Location
 
 _MAGIC = {".arrow": b"ARROW1", ".parquet": b"PAR1"}
 _READ_WHOLE_BYTES = 64 << 20
+_WIDEST_TRACE = 1024
 FILE_NAME = "main_data.hdf5"
 _EPISODE = re.compile(r"episode_(0|[1-9][0-9]{0,17})")
 # Opening every episode would take as long as converting it, and on one worker.
@@ -40,8 +43,9 @@ _EPISODE_COST = 64 << 10
 
 
 class _Run(NamedTuple):
-    """Rows that can be read without those before them."""
+    """Rows that can be read without those before them. `chunk` numbers their row group or record batch."""
 
+    chunk: int
     rows: int
     batches: Callable[[], Iterator[pa.RecordBatch]]
 
@@ -53,7 +57,7 @@ def check_complete(entry: Entry) -> None:
         opened.seek(max(len(magic), entry.size - len(magic)))
         if magic.startswith(begins) and opened.read() != magic:
             raise CutShort(
-                "the file is cut short, with no footer", "Restore it or remove it.", place=entry.location
+                "the file is cut short, with no footer", "Restore it from a copy.", place=entry.location
             )
 
 
@@ -62,52 +66,125 @@ def can_share(files: Sequence[Entry]) -> bool:
     return files[0].location.is_local or files[0].location.name.endswith(".parquet")
 
 
-def windows(
-    files: Sequence[Entry], share: steps.EpisodeShare, with_infos: bool, notes: Notes
-) -> Iterator[steps.Window]:
-    """An episode can span record batches and files, and a step needs the row after its own."""
+@contextlib.contextmanager
+def _runs(files: Sequence[Entry], spaces: tuple[Space, Space]) -> Iterator[list[_Run]]:
+    """An episode's rows as they are stored. What a damaged table raises in the block becomes a DataError."""
     try:
         with contextlib.ExitStack() as cleanup:
-            decoded_bytes, runs = sum(map(row_bytes, share.spaces)), list[_Run]()
+            decoded_bytes, runs = sum(map(row_bytes, spaces)), list[_Run]()
             for entry in files:
                 if entry.location.name.endswith(".arrow"):
                     runs += _arrow_runs(entry, decoded_bytes)
                 else:
                     runs += _parquet_runs(cleanup.enter_context(open_parquet(entry.location)), decoded_bytes)
-            first, last = share.of(len(runs))
-            offsets = offsets_of([run.rows for run in runs]).tolist()
-            first_t, stop, held = offsets[first], min(offsets[last], offsets[-1] - 1), None
-            batches = (batch for run in runs[first : last + 1] for batch in run.batches() if len(batch))
-            while first_t < stop:
-                if (batch := next(batches, None)) is None:
-                    raise ValueError("it has fewer rows than its footer says")
-                batch.validate(full=True)
-                steps.check_columns(batch.schema.names, notes)
-                rows = (batch if held is None else pa.concat_batches([held, batch]))[: stop - first_t + 1]
-                held, next_t = rows[-1:], first_t + len(rows) - 1
-                if next_t > first_t:
-                    yield _window(rows, first_t, next_t == offsets[-1] - 1, with_infos)
-                first_t = next_t
-            if offsets[-1] < 2:
-                notes.warn(steps.NO_STEPS)
+            yield runs
     except RollbeamError:
         raise
     except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise DataError(
-            f"the table is not readable ({describe(error)})", "Restore it from a copy, or remove it."
+            f"the table is not readable ({describe(error)})", "Restore it from a copy."
         ) from error
 
 
-def _window(rows: pa.RecordBatch, first_t: int, is_last: bool, with_infos: bool) -> steps.Window:
-    count = len(rows) - 1
+def _batches(runs: Iterable[_Run], notes: Notes) -> Iterator[pa.RecordBatch]:
+    for batch in (batch for run in runs for batch in run.batches() if len(batch)):
+        made_progress()
+        batch.validate(full=True)
+        steps.check_columns(batch.schema.names, notes)
+        yield batch
+
+
+def chunk_order(entry: Entry, spaces: tuple[Space, Space], notes: Notes) -> Iterator[tuple[int, ...] | None]:
+    """Yields the `time_order` of a table's chunks, which is empty if they are not of Minari's making."""
+    with _runs([entry], spaces) as runs:
+        chunks = {number: list(own) for number, own in itertools.groupby(runs, lambda run: run.chunk)}
+        sizes = sorted(sum(run.rows for run in own) for own in chunks.values())
+        if set(sizes[1:]) != {CHUNK_ROWS}:
+            yield ()
+            return
+        found = [
+            Chunk.of((_traces(batch), _flags(batch)) for batch in _batches(own, notes))
+            for own in chunks.values()
+        ]
+        order, numbers = time_order(found), list(chunks)
+        yield order and tuple(numbers[position] for position in order)
+
+
+def _traces(rows: pa.RecordBatch) -> Array:
+    """The numbers of each row's observation and info that may show which row comes next. Images do not."""
+
+    def numbers(column: pa.Array) -> Iterator[Array]:
+        kind = column.type
+        if pa.types.is_struct(kind):
+            yield from itertools.chain.from_iterable(map(numbers, column.flatten()))
+        elif pa.types.is_fixed_size_list(kind) and kind.list_size <= _WIDEST_TRACE and not column.null_count:
+            yield from (each.reshape(len(rows), -1) for each in numbers(column.flatten()))
+        elif is_number(kind):
+            yield column.to_numpy(zero_copy_only=False).astype(float)[:, None]
+
+    names = [name for name in ("observations", "infos") if name in rows.schema.names]
+    return np.hstack([np.empty((len(rows), 0)), *(each for name in names for each in numbers(rows[name]))])
+
+
+def _flags(rows: pa.RecordBatch) -> Array:
+    """Per row, whether an end flag is set."""
+    terminated, truncated = (
+        flat.as_flags(steps.one_array(_values(rows[name], name), name), name, 0) for name in steps.COLUMNS[3:]
+    )
+    return np.asarray(terminated | truncated)
+
+
+def windows(
+    files: Sequence[Entry], share: steps.EpisodeShare, with_infos: bool, notes: Notes
+) -> Iterator[steps.Window]:
+    """An episode can span record batches and files, and a step needs the row after its own."""
+    with _runs(files, share.spaces) as runs:
+        if ranks := {chunk: rank for rank, chunk in enumerate(share.order)}:
+            runs.sort(key=lambda run: ranks[run.chunk])
+        first, last = share.of(len(runs))
+        offsets = offsets_of([run.rows for run in runs]).tolist()
+        first_t, stop, held = offsets[first], min(offsets[last], offsets[-1] - 1), None
+        batches, is_single = _batches(runs[first : last + 1], notes), offsets[-1] == 1 and first < last
+        while first_t < stop or is_single:
+            if (batch := next(batches, None)) is None:
+                raise ValueError("it has fewer rows than its footer says")
+            rows = (batch if held is None else pa.concat_batches([held, batch]))[: stop - first_t + 1]
+            held, next_t = rows[-1:], first_t + len(rows) - 1
+            is_last = next_t == offsets[-1] - 1
+            if is_last and _ends_on_a_step(rows, share.steps == offsets[-1]):
+                yield _window(rows, first_t, True, with_infos, has_final=False)
+                return
+            if next_t > first_t:
+                yield _window(rows, first_t, is_last, with_infos)
+            first_t, is_single = next_t, False
+        if offsets[-1] < 2:
+            notes.warn(steps.NO_STEPS)
+
+
+def _ends_on_a_step(rows: pa.RecordBatch, is_counted: bool) -> bool:
+    """Whether a table's last row is a step, where Minari has the final observation and padding."""
+    *before, own = _flags(rows[-2:])
+    return not any(before) and (own or is_counted)
+
+
+def _window(
+    rows: pa.RecordBatch, first_t: int, is_last: bool, with_infos: bool, has_final: bool = True
+) -> steps.Window:
+    count = len(rows) - has_final
+    seen = (
+        rows["observations"]
+        if has_final
+        else pa.concat_arrays([rows["observations"], rows["observations"][-1:]])
+    )
     stored = {
-        name: _values(rows[name] if name == "observations" else rows[name][:count], name)
-        for name in steps.COLUMNS
+        name: _values(seen if name == "observations" else rows[name][:count], name) for name in steps.COLUMNS
     }
     infos = None
-    if with_infos and "infos" in rows.schema.names:  # The first entry is the reset's.
-        infos = infos_column(_info(rows["infos"][1:], rows.schema.field("infos")), count)
-    return steps.Window(first_t, is_last, stored, infos)
+    if with_infos and "infos" in rows.schema.names and len(rows) > 1:  # The first entry is the reset's.
+        infos = infos_column(_info(rows["infos"][1:], rows.schema.field("infos")), len(rows) - 1)
+    if infos is not None and not has_final:
+        infos = pa.concat_arrays([infos, pa.nulls(1, infos.type)])
+    return steps.Window(first_t, is_last, stored, infos, has_final)
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -165,7 +242,7 @@ def _parquet_runs(file: pq.ParquetFile, decoded_bytes: int) -> Iterator[_Run]:
     for number in range(file.num_row_groups):
         if (group := file.metadata.row_group(number)).num_rows > 0:
             size = _rows_in(file.schema_arrow, decoded_bytes, group.total_byte_size // group.num_rows)
-            yield _Run(group.num_rows, partial(file.iter_batches, size, [number], use_threads=False))
+            yield _Run(number, group.num_rows, partial(file.iter_batches, size, [number], use_threads=False))
 
 
 def _arrow_runs(entry: Entry, decoded_bytes: int) -> Iterator[_Run]:
@@ -188,7 +265,7 @@ def _arrow_runs(entry: Entry, decoded_bytes: int) -> Iterator[_Run]:
         (batch := get_batch(number)).validate()
         size = _rows_in(batch.schema, decoded_bytes, batch.get_total_buffer_size() // max(1, len(batch)))
         for start in range(0, len(batch), size):
-            yield _Run(min(size, len(batch) - start), partial(copy, number, start, size))
+            yield _Run(number, min(size, len(batch) - start), partial(copy, number, start, size))
 
 
 def _mapped(opened: IO[bytes], entry: Entry) -> mmap.mmap:
@@ -219,12 +296,13 @@ class Episode:
         steps.check_columns(names := group.names(), notes)
         self.trees = {name: group.tree(name) for name in steps.COLUMNS}
         self.steps: int = next((column.rows for column in leaves(self.trees["rewards"])), 0)
+        self._has_final = {column.rows for column in leaves(self.trees["observations"])} != {self.steps}
         for name, tree in self.trees.items():
             for column in leaves(tree):
-                if column.rows != (expected := self.steps + (name == "observations")):
+                if column.rows != (expected := self.steps + (name == "observations" and self._has_final)):
                     raise DataError(
                         f"{self.steps} rewards need {expected} {name}, but {column.path} has {column.rows}",
-                        "Restore the dataset from a copy.",
+                        "Correct the episode.",
                     )
         if not self.steps:
             notes.warn(steps.NO_STEPS)
@@ -248,17 +326,23 @@ class Episode:
             stop = min(start + size, last)
             stored = {
                 name: map_nest(
-                    partial(Hdf5Array.read, start=start, stop=stop + (name == "observations")), tree
+                    partial(_seen if name == "observations" else Hdf5Array.read, start=start, stop=stop), tree
                 )
                 for name, tree in self.trees.items()
             }
             infos = self._infos and map_nest(partial(self._read_info, start, stop), self._infos)
             texts = None if infos is None else infos_column(infos, stop - start)
-            yield steps.Window(start, stop == self.steps, stored, texts)
+            yield steps.Window(start, stop == self.steps, stored, texts, self._has_final or stop < self.steps)
 
     def _read_info(self, start: int, stop: int, column: Hdf5Array) -> Nest:
         from_reset = column.rows - self.steps  # With one entry too many, the first is the reset's.
         return column.read(start + from_reset, stop + from_reset)
+
+
+def _seen(column: Hdf5Array, start: int, stop: int) -> Array:
+    """These steps' observations and the next, for which the last stands in if there is none."""
+    values: Array = column.read(start, min(stop + 1, column.rows))
+    return values if stop < column.rows else np.concatenate([values, values[-1:]])
 
 
 def shares(location: Location, task_bytes: int, notes: Notes) -> Iterator[EpisodeShare]:
