@@ -153,7 +153,7 @@ def _decode_cells(column: pa.Array, *, are_packed: bool) -> Nest:
     if lengths.null_count:
         raise CellError(
             "the cell is null, but the column's values are pickled",
-            "Fill it in, or remove the row.",
+            "Fill it in.",
             row=pc.index(lengths.is_null(), True).as_py(),
         )
     sizes = lengths.to_numpy()

@@ -205,7 +205,10 @@ def read_header(cell: bytes | None) -> Header:
     except _MSGPACK_ERRORS as error:
         raise _not_msgpack(error) from error
     if absent := [key for key in _HEADER if key not in spots]:
-        raise DataError(f"the cell has no {absent[0]!r}, so it is not a single-agent episode", "Remove it.")
+        raise DataError(
+            f"the cell has no {absent[0]!r}, so it is not a single-agent episode",
+            "Record single-agent episodes.",
+        )
     eps_id, first_t, t, *flags = (decoded(unpack(spots[key])) for key in _HEADER)
     if not isinstance(eps_id, str | int) or not all(isinstance(n, int | np.integer) for n in (first_t, t)):
         raise DataError("the episode's id_, t_started or t is of the wrong kind", RESTORE)
@@ -476,7 +479,7 @@ class RllibEpisodes(RecordedFormat):
             error = DataError(
                 f"episode {chunks.ids[copy].as_py()} has other values from step {first_t[copy]} on than in "
                 f"{place(original)}",
-                "Remove one of the two.",
+                "Correct one of the two.",
                 place=place(copy),
             )
             self.reject(error, notes)
@@ -533,7 +536,7 @@ class RllibEpisodes(RecordedFormat):
             some = chunks.take(chosen)
             states = [unpack(cells[index][2]) for index in chosen.tolist()]
             columns = decode_chunks(states, some.numbers["steps"].tolist())
-            return to_episodes(Numbered(some.runs, some.numbers["first_t"].copy()), columns)
+            return to_episodes(Numbered(some.runs, some.numbers["first_t"].copy()), columns, notes)
 
         def reject(index: int, cause: DataError) -> None:
             self.reject(

@@ -159,14 +159,12 @@ def parsed(text: bytes, is_last: bool = False) -> Any:
         return json.loads(text.decode())
     except RecursionError:
         return Unparsed(
-            DataError(f"the line is nested deeper than the limit of {limits.MAX_NESTING}", "Remove it.")
+            DataError(f"the line is nested deeper than the limit of {limits.MAX_NESTING}", "Repair it.")
         )
     except ValueError as error:
         cause = f"{error.msg} at character {error.pos}" if isinstance(error, json.JSONDecodeError) else error
         if is_last:
-            return Unparsed(
-                DataError("the file is cut short in this line", "Restore it, or remove the line."), True
-            )
+            return Unparsed(DataError("the file is cut short in this line", "Restore it from a copy."), True)
         return Unparsed(
             DataError(f"the line is not JSON ({str(cause)[:200]})", "RLlib writes a batch a line: repair it.")
         )
@@ -209,7 +207,7 @@ def _unpacking(location: Location) -> Iterator[None]:
     except DataError:
         raise
     except EOFError as error:
-        raise CutShort("the archive is cut short", "Restore it or remove it.", place=location) from error
+        raise CutShort("the archive is cut short", "Restore it from a copy.", place=location) from error
     except (zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, IndexError) as error:
         raise DataError(
             f"the archive is damaged or encrypted ({describe(error)[:200]})",
@@ -252,19 +250,19 @@ def records_of(document: Any, line: int) -> list[JsonRecord]:
     if isinstance(document, Unparsed):
         raise DataError(document.problem)
     if not is_record(document):
-        raise DataError("the line is neither a SampleBatch, a MultiAgentBatch nor a step", "Remove it.")
+        raise DataError("the line is neither a SampleBatch, a MultiAgentBatch nor a step", "Repair it.")
     if document.get("type") != "MultiAgentBatch":
         return [_record(document, line, None)]
     batches = document.get("policy_batches")
     if not isinstance(batches, dict) or not all(isinstance(batch, dict) for batch in batches.values()):
-        raise DataError("the MultiAgentBatch has no map of policy_batches", "Repair or remove the line.")
+        raise DataError("the MultiAgentBatch has no map of policy_batches", "Repair the line.")
     return [_record(batch, line, module) for module, batch in batches.items() if batch]
 
 
 def _record(batch: dict[str, Any], line: int, module: str | None) -> JsonRecord:
     for name in ("obs", "actions"):
         if batch.get(name) is None:
-            raise DataError(f"there is no {name!r}", "Every step needs it: repair or remove the line.")
+            raise DataError(f"there is no {name!r}", "Every step needs it: repair the line.")
     probe = next((batch[name] for name in _ONE_NUMBER_A_STEP if batch.get(name) is not None), None)
     if (
         module is None
@@ -283,7 +281,7 @@ def _record(batch: dict[str, Any], line: int, module: str | None) -> JsonRecord:
     probe = batch["actions"] if probe is None else probe
     first = next(leaves(unpack(probe) if is_packed(probe) else probe), None)
     if not isinstance(first, list | np.ndarray):
-        raise DataError("the batch's columns are not lists of steps", "Repair or remove the line.")
+        raise DataError("the batch's columns are not lists of steps", "Repair the line.")
     return JsonRecord(line, module, cells, len(first), False)
 
 
@@ -361,7 +359,7 @@ def _whole(cell: Any, steps: int, depth: int = 0) -> Nest:
     if isinstance(cell, tuple) or (is_members and all(_has_steps(member, steps) for member in cell)):
         return tuple(_whole(member, steps, depth + 1) for member in cell)
     if len(cell) != steps:
-        raise DataError(f"it has {len(cell)} values for {steps} steps", "Repair or remove the line.")
+        raise DataError(f"it has {len(cell)} values for {steps} steps", "Repair the line.")
     if isinstance(cell, list):
         return stack([item.tolist() if isinstance(item, np.ndarray | np.generic) else item for item in cell])
     return cell.astype(object if cell.dtype.kind == "U" else cell.dtype.newbyteorder("="), copy=False)

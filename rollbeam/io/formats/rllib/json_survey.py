@@ -264,8 +264,7 @@ class Numbering:
             reject(
                 DataError(
                     f"episode {self._ids[run].as_py()} goes on after its end",
-                    f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise "
-                    "remove those steps.",
+                    f"If each file numbers its own episodes, add {option('id_scope', 'file')}.",
                     place=self._place(run),
                 )
             )
@@ -286,7 +285,7 @@ def record_columns(records: Sequence[JsonRecord]) -> Columns:
                     raise
                 values, known = _as_text(records, name)
             if name in ("obs", "actions") and known is not None:
-                raise DataError("a value is null", "Every step needs one: fill it in or remove the line.")
+                raise DataError("a value is null", "Every step needs one: fill it in.")
             if name in _SCALARS and values is not None:
                 if not isinstance(values, np.ndarray) or values.dtype == object or values.size != len(values):
                     raise DataError("it is not one number for each step", "Correct it.")

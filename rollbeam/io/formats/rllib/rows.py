@@ -57,7 +57,7 @@ from rollbeam.io.formats.rllib.steps import (
     to_episodes,
 )
 from rollbeam.io.formats.rllib.writers import RllibRowsWriter
-from rollbeam.io.sources.contract import History, Notes, Part, Source, Survey, Task, is_number
+from rollbeam.io.sources.contract import History, Notes, Part, Source, Survey, Task, is_number, skippable
 from rollbeam.io.steps.numbering import EpisodeRuns, StepCounter
 from rollbeam.io.storage.location import Location
 
@@ -77,7 +77,7 @@ _OTHER_NAMES = {
 def decode_rows(batch: pa.RecordBatch) -> Columns:
     for name in ("eps_id", "obs", "actions"):
         if batch[name].null_count:
-            raise DataError(f"{name} is empty", "Fill it in or remove the row.")
+            raise DataError(f"{name} is empty", "Fill it in.")
     columns = Columns()
     with in_column("obs"):
         _put_both_observations(batch, columns)
@@ -211,9 +211,7 @@ def survey_rows(location: Location, *, skips: bool) -> RowFile:
             ids.validate(full=True)
             if ids.null_count and not skips:
                 row = start + pc.index(ids.is_null(), True).as_py()
-                raise DataError(
-                    "eps_id is empty", "Fill it in or remove the row.", place=f"{location}, row {row}"
-                )
+                raise skippable(DataError("eps_id is empty", "Fill it in.", place=f"{location}, row {row}"))
             runs.append(EpisodeRuns.of_rows(_filled(ids, endings, f"{location} {start}"), endings))
             start += len(batch)
     if start != extent.rows:
@@ -438,7 +436,7 @@ class RllibRows(RecordedFormat):
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         report_missing_blocks(surveys, notes)
         ids = pa.concat_arrays([pa.array([], pa.string()), *(survey.detail.runs.ids for survey in surveys)])
-        counter = StepCounter(history.open_episodes(ids), "Remove the rows that repeat it.")
+        counter = StepCounter(history.open_episodes(ids), "Give each episode an eps_id of its own.")
 
         def numbered() -> Iterator[tuple[Location, int, tuple[FileRange, Numbered]]]:
             for survey, skipped in _new_rows(surveys, notes):
@@ -468,7 +466,7 @@ class RllibRows(RecordedFormat):
             whole = chosen[-1] - chosen[0] + 1 == len(chosen)
             batch = rows.batch.slice(chosen[0], len(chosen)) if whole else rows.batch.take(chosen)
             pieces = numbered.at(positions[chosen])
-            return to_episodes(_with_logged_t(pieces, batch), decode_rows(batch)).joined()
+            return to_episodes(_with_logged_t(pieces, batch), decode_rows(batch), notes).joined()
 
         def reject(row: int, cause: DataError) -> None:
             self.reject(DataError(cause, place=rows.place(row)), notes)

@@ -240,7 +240,7 @@ class RllibJson(Format):
                 _name_agents(columns, found.agents.take(run_of_step[rows]), records[0].module)
             positions = found.positions[rows]
             pieces = numbered.at(positions)
-            batch = to_episodes(pieces, columns)
+            batch = to_episodes(pieces, columns, notes)
             firsts = batch.offsets[:-1]
             order = np.argsort(positions[firsts])
             order = order[numbered.first_t[run_of_step[rows][firsts[order]]] != LEFT_OUT]

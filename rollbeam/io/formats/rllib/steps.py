@@ -18,12 +18,14 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes, offsets_of
 from rollbeam.episodes.coerce import form_of
+from rollbeam.episodes.columns import is_known, with_nulls
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import DictOf, Space, TupleOf, space_of
 from rollbeam.errors import DataError, describe
 from rollbeam.io import limits
 from rollbeam.io.formats.rllib.pickles import RESTORE, checked_shape
 from rollbeam.io.msgpack_arrays import check_plain, decode_array, is_encoded_array
+from rollbeam.io.sources.contract import Notes, is_number
 from rollbeam.io.steps.numbering import EpisodeRuns
 
 FLAGS = ("terminateds", "truncateds", "dones")
@@ -102,12 +104,17 @@ def endings_of(flags: Mapping[str, Array], rows: int) -> Array:
     return endings
 
 
-def to_episodes(pieces: Numbered, columns: Columns) -> Episodes:
+def to_episodes(pieces: Numbered, columns: Columns, notes: Notes) -> Episodes:
     values, missing, spaces = dict(columns.values), dict(columns.missing), columns.spaces
     if "action_logp" not in values and "action_prob" in values:
         values["action_logp"] = _logarithms(values["action_prob"])
         if "action_prob" in missing:
             missing["action_logp"] = missing["action_prob"]
+    elif "action_prob" in values:
+        logp, chance = (_floats(values[name], missing.get(name)) for name in ("action_logp", "action_prob"))
+        if logp is not None and chance is not None:
+            values["action_logp"] = _reconciled(logp, chance, notes)
+            missing.pop("action_logp", None)
     obs, actions, new_obs = values.pop("obs"), values.pop("actions"), values.pop("new_obs", None)
     if "actions" not in spaces:
         actions = map_nest(_discrete_as_int64, actions)
@@ -142,6 +149,39 @@ def _logarithms(probabilities: Nest | pa.Array) -> pa.Array:
         raise DataError(f"action_prob is {values[values < 0][0]}, below zero", "Correct it.")
     with np.errstate(divide="ignore", invalid="ignore"):
         return pa.array(np.log(values), mask=column.is_null().to_numpy(zero_copy_only=False))
+
+
+def _floats(values: Nest | pa.Array, missing: Array | None) -> pa.Array | None:
+    """A column of one number a step as float64, or None if it is another kind."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "fiu" and values.size == len(values):
+        values = pa.array(values.ravel())
+    if not (isinstance(values, pa.Array) and is_number(values.type)):
+        return None
+    return with_nulls(values.cast(pa.float64()), np.zeros(len(values), bool) if missing is None else missing)
+
+
+def _reconciled(logp: pa.Array, chance: pa.Array, notes: Notes) -> pa.Array:
+    """`logp`, but from `chance` where it is absent or only a placeholder of 0."""
+    logged, stated = (each.to_numpy(zero_copy_only=False) for each in (logp, chance))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        derived = np.log(stated)
+        # A float32 probability overflows at about e^88, and people round small ones.
+        agree = np.isclose(
+            np.exp(np.minimum(logged, 88)), np.minimum(stated, np.exp(88)), rtol=1e-3, atol=1e-6
+        )
+    differs = ~agree & ~np.isnan(logged) & ~np.isnan(stated)
+    replaced = ((logged == 0) | ~is_known(logp)) & (stated > 0)
+    if (differs & replaced).any():
+        notes.warn(
+            "Some steps have an action_logp of 0 beside an action_prob that is not 1. The 0 is taken for a "
+            "placeholder, and action_logp is the logarithm of action_prob there."
+        )
+    if (differs & ~replaced).any():
+        notes.warn(
+            "The source contradicts itself: on some steps action_logp is not the logarithm of action_prob. "
+            "Both columns are kept as logged, and evaluation uses action_logp."
+        )
+    return pa.array(np.where(replaced, derived, logged), mask=~(is_known(logp) | replaced))
 
 
 class Irregular(DataError):
@@ -281,7 +321,7 @@ def malformed() -> Iterator[None]:
         raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise DataError(
-            f"a value is not of the kind that RLlib writes ({describe(error)[:200]})", "Correct or remove it."
+            f"a value is not of the kind that RLlib writes ({describe(error)[:200]})", "Correct it."
         ) from error
 
 

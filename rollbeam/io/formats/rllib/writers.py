@@ -97,7 +97,10 @@ class ModuleColumns:
             return {"actions": batch.actions, **extras}
         if "action_logp" in extras:  # Squeezing a variable raises its density by the same factor.
             radii = [_centre_and_radius(box)[1] for box in self._stretched if has_floats(box)]
-            extras["action_logp"] = extras["action_logp"] + sum(np.log(radius).sum() for radius in radii)
+            gain = sum(np.log(radius).sum() for radius in radii)
+            extras["action_logp"] = extras["action_logp"] + gain
+            if "action_prob" in extras and has_floats(self.extras["action_prob"].space):
+                extras["action_prob"] = map_nest(lambda chance: chance * np.exp(gain), extras["action_prob"])
         return {"actions": self._normalised(batch.actions, self._space), **extras}
 
     def settings(self, **offline_data: Any) -> Json:
