@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .tools/seaweedfs/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .venv-tfds/.installed .tools/seaweedfs/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
@@ -94,6 +94,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 	@command -v java >/dev/null || { echo "make test-peers needs Java 17 or later, for Spark." >&2; exit 1; }
 	$(PYTHON) -m venv .venv-spark
 	$(call INSTALL,.venv-spark) $(PYSPARK)
+	touch $@
+
+.venv-tfds/.installed: tests/e2e/peers/requirements-tfds.txt
+	$(PYTHON) -m venv .venv-tfds
+	$(call INSTALL,.venv-tfds) -r $<
 	touch $@
 
 .venv-floors/.installed: tests/floors.txt pyproject.toml

@@ -18,7 +18,7 @@ from rollbeam.report.console import tell
 POLICY_HELP = "random, a .json table, a .onnx, torch or SB3 file, an RLlib checkpoint or module:factory."
 _To = Annotated[
     str,
-    option("--to", "FORMAT", "transitions, or a snapshot: rllib-rows, rllib-episodes, minari, d4rl, jsonl."),
+    option("--to", "FORMAT", "transitions, rllib-rows, rllib-episodes, minari, d4rl, rlds or jsonl."),
 ]
 _Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: write it as packed cells.")]
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."

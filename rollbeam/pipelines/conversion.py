@@ -149,6 +149,7 @@ class ConvertJob(Job[ConvertState]):
             outcome,
             notes,
             keeps_breaks=self.export is None or not self.export.writer.needs_final_observation,
+            tells_unknowns=self.export is None or not self.export.writer.warns_of_unknowns,
             already_done=has_sources
             and not outcome.totals.steps
             and not (notes.warnings or notes.skipped or notes.unread),

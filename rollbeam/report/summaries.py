@@ -50,13 +50,16 @@ def note_warnings(notes: Notes, repeats: int = 0) -> list[str]:
     return warnings
 
 
-def _data_warnings(totals: Totals, stats: EpisodeStats, keeps_breaks: bool) -> Iterator[str]:
+def _break_warnings(stats: EpisodeStats, keeps_breaks: bool) -> Iterator[str]:
     if stats.breaks:
         yield (
             f"At {counted(stats.breaks, 'step')}, obs differs from the new_obs before it "
             f"({'; '.join(stats.break_examples)}). {'Both are kept. ' * keeps_breaks}The source may have "
             "lost rows there; an episode that lost its beginning cannot be told from a whole one."
         )
+
+
+def _unknown_warnings(totals: Totals) -> Iterator[str]:
     if totals.ended_unknown:
         yield (
             f"The source does not say why {counted(totals.ended_unknown, 'episode')} ended, so both end "
@@ -69,13 +72,20 @@ def _data_warnings(totals: Totals, stats: EpisodeStats, keeps_breaks: bool) -> I
 
 
 def write_summary(
-    root: Location, outcome: Outcome, notes: Notes | None = None, *, keeps_breaks: bool = True, **details: Any
+    root: Location,
+    outcome: Outcome,
+    notes: Notes | None = None,
+    *,
+    keeps_breaks: bool = True,
+    tells_unknowns: bool = True,
+    **details: Any,
 ) -> Json:
     """The JSON summary of what one run added to a dataset."""
     notes = notes or Notes()
     warnings = [
         *note_warnings(notes, outcome.repeats),
-        *_data_warnings(outcome.totals, outcome.stats, keeps_breaks),
+        *_break_warnings(outcome.stats, keeps_breaks),
+        *(_unknown_warnings(outcome.totals) if tells_unknowns else ()),
         *outcome.warnings,
     ]
     return {

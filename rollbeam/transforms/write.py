@@ -114,7 +114,7 @@ def _publish(built: Any, options: ExportOptions) -> dict[str, Any]:
 
 
 class WriteEpisodes(beam.PTransform):
-    """Writes a snapshot of episodes for RLlib, Minari, D4RL's readers, or as JSON Lines.
+    """Writes a snapshot of episodes for RLlib, Minari, D4RL's readers, TensorFlow Datasets, or as JSON Lines.
 
     Input: `Episodes`, bounded, with their pieces in any order. Output: one dict that says what was written,
     with the keys of `rollbeam record --to FORMAT --json`.
@@ -124,7 +124,7 @@ class WriteEpisodes(beam.PTransform):
 
     Args:
         path: A new folder or, if it ends in the format's suffix, file; local or in a cloud store.
-        format: "rllib-rows", "rllib-episodes", "minari", "d4rl" or "jsonl".
+        format: "rllib-rows", "rllib-episodes", "minari", "d4rl", "rlds" or "jsonl".
         max_rows_per_file: Never exceeded. Refused for the formats that have one file.
         max_file_size: Bytes, or text such as "64MB". Likewise; 256 MiB by default.
         pack: For "rllib-rows", the columns to write as RLlib's packed cells.

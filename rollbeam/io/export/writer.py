@@ -176,7 +176,9 @@ class Writer(abc.ABC):
         holds_open_episodes: If not, episodes that are open or lack steps are left out and counted.
         holds_unknown_rewards: If not, such rows are refused. `holds_unknown_steps` says the same of
             unknown observations, actions and reasons for an end.
+        holds_unknown_endings: Whether an unknown reason for an end is let through in any case.
         needs_final_observation: Whether episodes that lack it are refused.
+        warns_of_unknowns: Whether it says itself what became of unknown values, so that no one else need.
     """
 
     name: ClassVar[str] = ""  # The registry sets it.
@@ -187,7 +189,9 @@ class Writer(abc.ABC):
     holds_open_episodes: ClassVar[bool] = False
     holds_unknown_rewards: ClassVar[bool] = False
     holds_unknown_steps: ClassVar[bool] = False
+    holds_unknown_endings: ClassVar[bool] = False
     needs_final_observation: ClassVar[bool] = False
+    warns_of_unknowns: ClassVar[bool] = False
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         self.options, self.contents, self.output = options, contents, output
@@ -214,7 +218,7 @@ class Writer(abc.ABC):
         """Raise DataError if the format would have to invent a value."""
         if cls.holds_unknown_steps:
             return
-        if (unknown := batch.endings == Ending.UNKNOWN).any():
+        if not cls.holds_unknown_endings and (unknown := batch.endings == Ending.UNKNOWN).any():
             remedy = f"Say it with {option('done_means')} or {option('time_limit')}."
             raise cls._refusal(batch, unknown, "the source does not say why it ended", remedy)
         for name in ("obs", "actions", *(() if cls.holds_unknown_rewards else ("rewards",))):
@@ -260,8 +264,8 @@ class Writer(abc.ABC):
     def write(self, batch: Episodes) -> None:
         """Write the batch's rows."""
 
-    def finish(self) -> Json | None:
-        """Write what is left after the last batch. It may return keys of its own for the summary."""
+    def finish(self) -> Any:
+        """Write what is left after the last batch. It may return a dict of keys for the summary."""
         return None
 
     def close(self) -> None:  # noqa: B027

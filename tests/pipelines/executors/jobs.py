@@ -26,8 +26,8 @@ def record(p, dataset):
     return p | rb.Rollout(**LAKE) | rb.ToTransitions() | rb.WriteTransitions(dataset)
 
 
-def export(p, source, destination):
-    return p | rb.ReadEpisodes(source) | rb.WriteEpisodes(destination, format="jsonl")
+def export(p, source, destination, format="jsonl", rows=None):
+    return p | rb.ReadEpisodes(source) | rb.WriteEpisodes(destination, format=format, max_rows_per_file=rows)
 
 
 def evaluate(p, source, policy):

@@ -158,6 +158,25 @@ def test_a_kill_at_any_request_changes_nothing(cli, lake, cluster, tmp_path, job
 
 
 @pytest.mark.faults
+def test_an_exports_shards_are_shared_out_and_outlive_a_worker(cli, lake, cluster, tmp_path):
+    shard, rows = r"PUT .*\.tfrecord-", lake.recorded["steps"] // 6
+    cluster.expect(shared=shard, kills=[(shard, 3)])
+    cluster.rollbeam(
+        "convert", f"{lake.url}/logs", f"{lake.url}/command", "--to", "rlds", "--max-rows-per-file", rows
+    )
+    assert len(cluster.sharers) >= 2 and not cluster.kills_left
+    cluster.expect(shared=shard)
+    cluster.call(
+        jobs.run, cluster.options, jobs.export, f"{lake.url}/logs", f"{lake.url}/transform", "rlds", rows
+    )
+    assert len(cluster.sharers) == 2
+    for name in ("command", "transform"):
+        lake.files.get(f"{lake.url}/{name}", str(tmp_path / name), recursive=True)
+        cli("convert", tmp_path / name, tmp_path / f"{name}-back")
+        assert stored_rows(tmp_path / f"{name}-back") == stored_rows(tmp_path / "recorded")
+
+
+@pytest.mark.faults
 def test_the_transforms_in_a_linear_pipeline(cli, lake, cluster, tmp_path):
     def run(*job):
         (result,) = cluster.call(jobs.run, cluster.options, *job)

@@ -1,9 +1,10 @@
-"""An RLDS dataset's features: parsing `tf.train.Example`, and which values become which columns."""
+"""An RLDS dataset's features: their file, parsing `tf.train.Example`, and which become which columns."""
 
+import dataclasses
 import functools
 import json
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from rollbeam.errors import DataError, describe
 from rollbeam.io.limits import MAX_AXES, MAX_CELL_BYTES, MAX_DECOMPRESSED_BYTES, check_nesting, check_size
 from rollbeam.io.sources.contract import free_name, some
 
+FEATURES, INFO, METADATA = "features.json", "dataset_info.json", "metadata.json"
 # Per message, its fields from number 1: name, type, and whether it repeats. Lists of numbers are left as
 # bytes at first, which spares a Python object per float and eight bytes per small integer.
 _MESSAGES = {
@@ -44,7 +46,7 @@ _KINDS = {
     "Audio": "audio",
 }
 _FIXED = {"text": ("string", ()), "classLabel": ("int64", ()), "boundingBox": ("float32", (4,))}
-_STEP_FLAGS = ("is_first", "is_last", "is_terminal", "alignment")
+STEP_FLAGS = ("is_first", "is_last", "is_terminal", "alignment")
 EARLY_TERMINAL_COLUMN = "next_is_terminal"
 
 
@@ -158,6 +160,7 @@ class Leaf:
 
     `encoding` is none, bytes, zlib or image, or empty for a kind that is not read.
     `sequences` has the lengths of the sequences around it, the steps' own left out.
+    With `as_bytes`, each step's bytes are read as they are stored.
     """
 
     path: tuple[str, ...]
@@ -167,8 +170,9 @@ class Leaf:
     sequences: tuple[int, ...] = ()
     optional: bool = False
     per_step: bool = False
+    as_bytes: bool = dataclasses.field(default=False, compare=False)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return "/".join(("steps", *self.path) if self.per_step else self.path)
 
@@ -186,6 +190,51 @@ class Leaf:
     def is_number(self) -> bool:
         shape = (*self.sequences, *self.shape)
         return self.dtype != "string" and self.encoding != "image" and set(shape) <= {1}
+
+
+# What an export says of each record, since RLDS's own flags cannot.
+MARKS = {
+    name: Leaf(("episode_metadata", name), dtype, (), "none")
+    for name, dtype in {
+        "episode_id": "string",
+        "first_step": "int64",
+        "num_actions": "int64",
+        "ending": "string",
+        "has_final_observation": "bool",
+    }.items()
+}
+ENDINGS = ("continues", "terminated", "truncated", "both", "unknown")  # By `Ending`.
+
+
+def shard_number(number: int, shards: int) -> str:
+    """As TFDS spells it in a file's name."""
+    return str(number).zfill(max(5, len(str(shards))))
+
+
+def features_json(leaves: Iterable[Leaf]) -> dict[str, Any]:
+    """The document that `parse_features` reads as these leaves."""
+
+    def feature(kind: str, key: str, body: dict[str, Any]) -> dict[str, Any]:
+        return {"pythonClassName": f"tensorflow_datasets.core.features.{kind}", key: body}
+
+    def described(node: Leaf | dict[str, Any], is_steps: bool = False) -> dict[str, Any]:
+        if is_steps:
+            return feature(
+                "dataset_feature.Dataset", "sequence", {"feature": described(node), "length": "-1"}
+            )
+        if isinstance(node, dict):
+            members = {name: described(each, node is top and name == "steps") for name, each in node.items()}
+            return feature("features_dict.FeaturesDict", "featuresDict", {"features": members})
+        body = {"shape": {"dimensions": list(map(str, node.shape))}, "dtype": node.dtype}
+        if node.encoding == "image":
+            return feature("image_feature.Image", "image", body | {"encodingFormat": "png"})
+        return feature("tensor_feature.Tensor", "tensor", body | {"encoding": node.encoding})
+
+    top: dict[str, Any] = {}
+    for leaf in leaves:
+        *parents, name = leaf.key.split("/")
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, top)[name] = leaf
+    return described(top)
 
 
 def parse_features(document: Any) -> list[Leaf]:
@@ -276,6 +325,11 @@ class RldsLayout:
     warnings: tuple[str, ...]
 
     @property
+    def is_marked(self) -> bool:
+        """Whether the records have `MARKS`."""
+        return "num_actions" in self.flags
+
+    @property
     def leaves(self) -> list[Leaf]:
         reward = [self.reward] if self.reward else []
         return [*self.flags.values(), *self.observation, *self.action, *reward, *self.extras.values()]
@@ -286,14 +340,15 @@ def lay_out(leaves: list[Leaf], columns: Container[str] | None) -> RldsLayout:
     if unread := [leaf.key for leaf in leaves if not leaf.is_readable]:
         warnings.append(f"left out, as no column can hold their kind or shape: {some(unread, 10)}.")
     groups: dict[str, list[Leaf]] = {"observation": [], "action": []}
-    reward, flags, extras, taken = None, {}, {}, {EARLY_TERMINAL_COLUMN}
-    for leaf in (leaf for leaf in leaves if leaf.is_readable):
+    reward, extras, taken = None, {}, {EARLY_TERMINAL_COLUMN}
+    flags = dict(MARKS) if set(MARKS.values()) <= set(leaves) else {}
+    for leaf in [leaf for leaf in leaves if leaf.is_readable and leaf not in flags.values()]:
         field, is_plain = leaf.path[0], leaf.is_number and len(leaf.path) == 1
         if leaf.per_step and field in groups:
             groups[field].append(leaf)
         elif leaf.per_step and is_plain and field == "reward":
             reward = leaf
-        elif is_plain and field in (_STEP_FLAGS if leaf.per_step else ("invalid",)):
+        elif is_plain and field in (STEP_FLAGS if leaf.per_step else ("invalid",)):
             flags[field] = leaf
         else:
             if leaf.per_step and field == "reward":

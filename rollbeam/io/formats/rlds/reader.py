@@ -3,20 +3,33 @@
 import contextlib
 import hashlib
 import re
-import struct
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, require
+from rollbeam.errors import DataError
 from rollbeam.io.formats.manifests import PathTemplate, datasets_in, interpreting, read_json
-from rollbeam.io.formats.rlds.features import Example, RldsLayout, lay_out, parse_features
-from rollbeam.io.formats.rlds.steps import Piece, RldsEpisode, batch_of
-from rollbeam.io.limits import MAX_CELL_BYTES, check_size
+from rollbeam.io.formats.rlds.columns import Columns
+from rollbeam.io.formats.rlds.features import (
+    FEATURES,
+    INFO,
+    MARKS,
+    METADATA,
+    Example,
+    Leaf,
+    RldsLayout,
+    lay_out,
+    parse_features,
+    shard_number,
+)
+from rollbeam.io.formats.rlds.records import check_record, read_record
+from rollbeam.io.formats.rlds.steps import Piece, RldsEpisode, batch_of, restored
+from rollbeam.io.formats.rlds.writer import RldsWriter
 from rollbeam.io.sources.contract import (
     CutShort,
     Format,
@@ -32,11 +45,6 @@ from rollbeam.io.sources.contract import (
 )
 from rollbeam.io.storage.location import Entry, Location
 
-# A record is held twice while it is parsed.
-MAX_RECORD_BYTES = MAX_CELL_BYTES
-_HEADER = struct.Struct("<QI")
-_CHECKSUM_BYTES = 4
-FEATURES, INFO = "features.json", "dataset_info.json"
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _FIELDS = ("DATASET", "SPLIT", "FILEFORMAT", "SHARD_INDEX", "NUM_SHARDS", "SHARD_X_OF_Y")
 _SHARD_NAME = re.compile(r"\.tfrecords?(?:-([0-9]{1,18})(?:-of-[0-9]+)?)?$")
@@ -46,47 +54,17 @@ _TASK_DECODED_BYTES = 256 << 20
 _TASK_RECORDS = 5_000
 
 
-class RecordReader:
-    """Reads records in order. `next` raises for damage that hides where the following record starts."""
-
-    def __init__(self, opened: IO[bytes]) -> None:
-        self._opened = opened
-        self._crc = require("google_crc32c", extra="formats", purpose="Reading RLDS").value
-
-    def next(self, place: str) -> tuple[bytes, int] | None:
-        """The data and its stored checksum, or None at the end of the file."""
-        header = self._opened.read(_HEADER.size)
-        if not header:
-            return None
-        if len(header) == _HEADER.size:
-            length, checksum = _HEADER.unpack(header)
-            if checksum != self._masked(header[:8]):
-                remedy = "Unzip the file." if header.startswith(b"\x1f\x8b\x08") else "Restore the file."
-                raise DataError("the length fails its checksum, so this is no TFRecord", remedy, place=place)
-            check_size(length, MAX_RECORD_BYTES, f"{place}: the record", "Store shorter episodes.")
-            data, footer = self._opened.read(length), self._opened.read(_CHECKSUM_BYTES)
-            if len(footer) == _CHECKSUM_BYTES:
-                return data, int.from_bytes(footer, "little")
-        raise CutShort("the file is cut short inside this record", "Restore it or remove it.", place=place)
-
-    def check(self, data: bytes, checksum: int) -> None:
-        if checksum != self._masked(data):
-            raise DataError("the record fails its checksum", "Restore the file.")
-
-    def _masked(self, data: bytes) -> int:
-        crc: int = self._crc(data)
-        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
 @dataclass(frozen=True)
 class Shard:
     """One TFRecord file of a dataset.
 
     `position` tells it from an identical shard of its dataset. `records` is what the metadata says.
+    `columns` are those of the dataset that it was exported from, if it was.
     """
 
     folder: Location
     layout: RldsLayout
+    columns: Columns | None
     warnings: tuple[str, ...]
     split: str | None
     position: str
@@ -100,7 +78,10 @@ def is_shard_name(name: str) -> bool:
 def find_shards(folder: Location, files: Mapping[str, Entry], columns: Container[str] | None) -> list[Part]:
     document = read_json(files[FEATURES])
     with interpreting(files[FEATURES].location):
-        layout = lay_out(parse_features(document), columns)
+        leaves = parse_features(document)
+    exported = _exported(files[METADATA], leaves) if METADATA in files else None
+    with interpreting(files[FEATURES].location):
+        layout = exported.layout(columns) if exported else lay_out(leaves, columns)
     listed: dict[str, tuple[str | None, str, int | None]] = {}
     if INFO in files:
         document = read_json(files[INFO])
@@ -114,10 +95,20 @@ def find_shards(folder: Location, files: Mapping[str, Entry], columns: Container
         warnings.append(f"shards that {INFO} does not list were read too: {some(list(unlisted))}.")
     shards = listed | unlisted
     return [
-        Part((entry,), Shard(folder, layout, tuple(warnings), *shards[name]))
+        Part((entry,), Shard(folder, layout, exported, tuple(warnings), *shards[name]))
         for name, entry in files.items()
         if name in shards
     ]
+
+
+def _exported(entry: Entry, leaves: Sequence[Leaf]) -> Columns | None:
+    """The columns that an export's metadata describes, unless another tool has changed the features since."""
+    if not set(MARKS.values()) <= set(leaves):
+        return None
+    document = read_json(entry)
+    with interpreting(entry.location):
+        columns = Columns.from_json(document["rollbeam"]) if "rollbeam" in document else None
+        return columns if columns and set(columns.leaves) == set(leaves) else None
 
 
 def _listed(info: Any) -> Iterator[tuple[str, tuple[str, str, int]]]:
@@ -129,11 +120,10 @@ def _listed(info: Any) -> Iterator[tuple[str, tuple[str, str, int]]]:
     for split in info.get("splits", ()):
         template = PathTemplate.parse(split.get("filepathTemplate") or _USUAL_TEMPLATE, _FIELDS)
         name, lengths = split["name"].encode().decode(), split.get("shardLengths", ())
-        width = max(5, len(str(len(lengths))))
-        count = str(len(lengths)).zfill(width)
+        count = shard_number(len(lengths), len(lengths))
         values = {"DATASET": info.get("name", ""), "SPLIT": name, "FILEFORMAT": kind, "NUM_SHARDS": count}
         for index, length in enumerate(lengths):
-            number = str(index).zfill(width)
+            number = shard_number(index, len(lengths))
             path = template.expand(values | {"SHARD_INDEX": number, "SHARD_X_OF_Y": f"{number}-of-{count}"})
             yield path, (name, str(index), int(length))
 
@@ -151,12 +141,13 @@ class FinalObservations:
 
     def __init__(self, layout: RldsLayout, warn: Callable[[str], None]) -> None:
         self._leaves = [leaf for leaf in layout.observation if leaf.dtype.startswith("float")]
+        self._is_marked = layout.is_marked
         self._warn = warn
         self._previous: tuple[Array, Array] | None = None
 
     def check(self, piece: Piece) -> None:
         ends = [piece.arrays[leaf][-2:] for leaf in self._leaves if piece.arrays[leaf].dtype != object]
-        if piece.ending == Ending.OPEN or not ends:
+        if piece.ending == Ending.OPEN or self._is_marked or not ends:
             return
         before, final = np.concatenate([end.reshape(2, end[0].size) for end in ends], axis=1)
         if np.count_nonzero(before) > 1 and not final.any():
@@ -187,6 +178,7 @@ class Rlds(Format):
     A part is one shard. The metadata is not among its files, as that changes when shards are added.
     """
 
+    writer = RldsWriter
     has_sidecars = True
 
     def recognises(self, source: Source) -> bool:
@@ -209,7 +201,7 @@ class Rlds(Format):
     def _named_shard(self, source: Source) -> list[Part]:
         """Naming shards is the way to choose a split. Their metadata is beside them."""
         folder = source.root.parent
-        files = {name: entry for name in (FEATURES, INFO) for entry in (folder / name).files()[:1]}
+        files = {name: entry for name in (FEATURES, INFO, METADATA) for entry in (folder / name).files()[:1]}
         if FEATURES not in files:
             raise _without_features(source.root)
         parts = find_shards(folder, files | {source.root.name: source.files[0]}, self.options.columns)
@@ -222,8 +214,7 @@ class Rlds(Format):
         digest = hashlib.sha256(repr((shard.split, shard.position)).encode())
         stretches, count, first, offset, budget = [], 0, 0, 0, None
         with open_source(part.location) as opened:
-            records = RecordReader(opened)
-            while found := records.next(f"{part.location}, record {count}"):
+            while found := read_record(opened, f"{part.location}, record {count}"):
                 digest.update(len(found[0]).to_bytes(8))
                 digest.update(found[0])
                 budget = budget or _task_bytes(found[0], shard)
@@ -249,16 +240,25 @@ class Rlds(Format):
             if shard.records not in (None, sum(len(stretch.records) for stretch in survey.detail)):
                 notes.warn(f"{shard.folder}: some shards have more records than {INFO} lists. All were read.")
             for stretch in survey.detail:
-                yield Task((survey.part.key,), None, replace(survey, detail=stretch), named_ids=False)
+                yield Task((survey.part.key,), None, replace(survey, detail=stretch), shard.layout.is_marked)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey: Survey = task.detail
         shard: Shard = survey.part.detail
         for pieces in _in_batches(self._pieces(survey, notes)):
-            ids = survey.ids([piece.record for piece in pieces])
+            ids = self._ids(survey, pieces)
             with located(f"{survey.part.location}, from record {pieces[0].record}"):
-                batch = batch_of(pieces, ids, shard.layout, shard.split)
+                if shard.columns is None:
+                    batch = batch_of(pieces, ids, shard.layout, shard.split)
+                else:
+                    batch = restored(pieces, ids, shard.columns, self.options.columns)
             yield batch
+
+    def _ids(self, survey: Survey, pieces: Sequence[Piece]) -> pa.StringArray:
+        if not survey.part.detail.layout.is_marked:
+            return survey.ids([piece.record for piece in pieces])
+        prefix = f"{survey.identity[:16]}-" if self.options.id_scope == "file" else ""
+        return pa.array([prefix + piece.eps_id for piece in pieces], pa.string())
 
     def _pieces(self, survey: Survey, notes: Notes) -> Iterator[Piece]:
         shard: Shard = survey.part.detail
@@ -269,13 +269,12 @@ class Rlds(Format):
         finals = FinalObservations(shard.layout, warn)
         with open_source(survey.part.location) as opened:
             opened.seek(survey.detail.offset)
-            records = RecordReader(opened)
             for number in survey.detail.records:
                 place, rows = f"{survey.part.location}, record {number}", 0
-                if (found := records.next(place)) is None:
+                if (found := read_record(opened, place)) is None:
                     raise DataError("the file has shrunk since it was listed", "Run again.", place=place)
                 try:
-                    records.check(*found)
+                    check_record(*found)
                     example = Example(found[0])
                     del found
                     record = RldsEpisode(example, shard.layout)

@@ -1,26 +1,38 @@
-"""Decoding an RLDS record's L steps, a few at a time, into its L - 1 rows."""
+"""Decoding an RLDS record's steps, a few at a time, into rows."""
 
+import functools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes, offsets_of
+from rollbeam.episodes.columns import with_nulls
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.flat import as_numbers
 from rollbeam.io.formats.images import ImageError, decode_images
-from rollbeam.io.formats.rlds.features import EARLY_TERMINAL_COLUMN, Example, Leaf, RldsLayout, nested
+from rollbeam.io.formats.rlds.columns import Columns
+from rollbeam.io.formats.rlds.features import (
+    EARLY_TERMINAL_COLUMN,
+    ENDINGS,
+    MARKS,
+    Example,
+    Leaf,
+    RldsLayout,
+    nested,
+)
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 
 # By RLDS's number for an alignment, how many steps after its observation the action and the reward are.
 _UNKNOWN_ALIGNMENT, _SAR, _ARS, _RSA = 1, 2, 3, 4
 _DELAYS = {_UNKNOWN_ALIGNMENT: (0, 0), _SAR: (0, 0), _ARS: (1, 1), _RSA: (0, 1)}
+_MOST_STEPS = 1 << 62
 _WITH_THE_ACTION = ("action", "action_logp", "action_dist_inputs", "raw_actions")
 
 
@@ -68,6 +80,10 @@ def _grouped(items: Values, lengths: Array, leaf: Leaf) -> Values:
 
 
 def _flat(example: Example, leaf: Leaf, key: str) -> Values:
+    if leaf.as_bytes:
+        raw = example.cells(key)
+        step_bytes = sum(map(len, raw)) // (len(raw) or 1)
+        return Values(len(raw), step_bytes, lambda start, stop: np.array(raw[start:stop], object))
     if leaf.encoding == "image":
         return _images(example.cells(key), leaf)
     if -1 in leaf.shape:
@@ -197,7 +213,10 @@ def _images(cells: Sequence[bytes], leaf: Leaf) -> Values:
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows of one record. The observation's arrays have one step more than the others."""
+    """Rows of one record. The observation's arrays have one step more than the others.
+
+    Unless it `has_final`, that step only repeats the one before. Only an export's records have an `eps_id`.
+    """
 
     record: int
     first_t: int
@@ -206,12 +225,25 @@ class Piece:
     arrays: dict[Leaf, Array]
     early_terminals: Array | None
     nbytes: int
+    eps_id: str
+    has_final: bool
 
     @property
     def form(self) -> object:
         """Equal for pieces that can share a batch."""
         shapes = [(leaf.key, array.shape[1:]) for leaf, array in self.arrays.items()]
         return shapes, self.early_terminals is None
+
+
+class _Outline(NamedTuple):
+    """Which rows a record holds, and how they end."""
+
+    eps_id: str
+    first_t: int
+    rows: int
+    ending: Ending
+    has_final: bool = True
+    early_terminals: Array | None = None
 
 
 class RldsEpisode:
@@ -291,13 +323,30 @@ class RldsEpisode:
                         f"{field}, which may be real. RLDS defines it as padding, so it is in no row."
                     )
 
+    def _marked(self) -> _Outline:
+        eps_id, first_t, rows, ending, has_final = (
+            self._values[leaf].take(0, 1).item() for leaf in MARKS.values()
+        )
+        is_placed = rows > 0 and 0 <= first_t < _MOST_STEPS and self.steps - rows in (1, int(has_final))
+        if not (is_placed and eps_id and ending in ENDINGS):
+            raise DataError(
+                f"its episode_metadata does not fit its {self.steps} steps: episode_id is {eps_id!r:.60}, "
+                f"first_step {first_t}, num_actions {rows} and ending {ending!r:.20}",
+                "If another tool has changed the steps, have it leave out num_actions.",
+            )
+        return _Outline(eps_id, first_t, rows, Ending(ENDINGS.index(ending)), has_final)
+
     def pieces(self, record: int, warn: Callable[[str], None]) -> Iterator[Piece]:
-        rows = self.steps - 1
-        if rows < 1:
+        if self._layout.is_marked:
+            delays, outline = dict.fromkeys(self._values, 0), self._marked()
+        elif self.steps < 2:
             warn("episodes of fewer than two steps hold no transition, and were left out.")
             return
-        delays, (ending, early) = self._delays(warn), self._ending(warn)
-        self._check_unused(delays, warn)
+        else:
+            delays, (ending, early) = self._delays(warn), self._ending(warn)
+            self._check_unused(delays, warn)
+            outline = _Outline("", 0, self.steps - 1, ending, early_terminals=early)
+        eps_id, first_t, rows, ending, has_final, early = outline
         flags, observation = set(self._layout.flags.values()), set(self._layout.observation)
         size = max(1, BATCH_BYTES // 2 // self.row_bytes)
         arrays: dict[Leaf, Array] = {}
@@ -311,25 +360,59 @@ class RldsEpisode:
                     arrays[leaf] = np.repeat(value, stop - start, axis=0)
                 elif leaf not in observation:
                     arrays[leaf] = values.take(start + delays[leaf], stop + delays[leaf])
-                elif start:  # The piece before has decoded this one's first observation.
-                    arrays[leaf] = np.concatenate([before[leaf][-1:], values.take(start + 1, stop + 1)])
                 else:
-                    arrays[leaf] = values.take(0, stop + 1)
+                    # The piece before has decoded this one's first observation.
+                    parts, first = ([before[leaf][-1:]], start + 1) if start else ([], 0)
+                    parts += [values.take(first, min(stop + 1, self.steps))] if first < self.steps else []
+                    parts += [parts[-1][-1:]] if stop == self.steps else []
+                    arrays[leaf] = np.concatenate(parts) if parts[1:] else parts[0]
             yield Piece(
                 record,
-                start,
+                first_t + start,
                 stop - start,
                 ending if stop == rows else Ending.OPEN,
                 arrays,
                 None if early is None else early[start:stop],
                 (stop - start) * self.row_bytes,
+                eps_id,
+                has_final or stop < rows,
             )
 
 
-def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: RldsLayout, split: str | None) -> Episodes:
-    def joined(leaves: Sequence[Leaf], steps: slice = slice(None)) -> dict[Leaf, Array]:
-        return {leaf: np.concatenate([piece.arrays[leaf][steps] for piece in pieces]) for leaf in leaves}
+def _joined(pieces: Sequence[Piece], leaves: Iterable[Leaf], steps: slice = slice(None)) -> dict[Leaf, Array]:
+    return {leaf: np.concatenate([piece.arrays[leaf][steps] for piece in pieces]) for leaf in leaves}
 
+
+def _lacks_new_obs(pieces: Sequence[Piece]) -> Array:
+    offsets = offsets_of([piece.rows for piece in pieces])
+    lacking = np.zeros(offsets[-1], bool)
+    lacking[offsets[1:] - 1] = [not piece.has_final for piece in pieces]
+    return lacking
+
+
+def restored(
+    pieces: Sequence[Piece], ids: pa.StringArray, columns: Columns, wanted: Container[str] | None
+) -> Episodes:
+    """An export's rows, with the columns and spaces that they had before."""
+    schema, offsets = columns.schema.select(wanted), offsets_of([piece.rows for piece in pieces])
+
+    def column(name: str, steps: slice = slice(None)) -> pa.Array:
+        if (node := columns.nodes.get(name)) is None:
+            return pa.nulls(int(offsets[-1]), schema.fields.field(name).type)
+        return node.column(_joined(pieces, node.leaves, steps), int(offsets[-1]))
+
+    seen = {
+        "obs": column("obs", slice(None, -1)),
+        "new_obs": with_nulls(column("obs", slice(1, None)), _lacks_new_obs(pieces)),
+    }
+    arrays = [seen[name] if name in seen else column(name) for name in schema.fields.names]
+    first_t = np.array([piece.first_t for piece in pieces], np.int64)
+    endings = np.array([piece.ending for piece in pieces], np.uint8)
+    return Episodes(schema.spec, ids, first_t, offsets, endings, pa.record_batch(arrays, schema.fields))
+
+
+def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: RldsLayout, split: str | None) -> Episodes:
+    joined = functools.partial(_joined, pieces)
     present, lengths = pieces[0].arrays, [piece.rows for piece in pieces]
     extras = {name: joined([leaf])[leaf] for name, leaf in layout.extras.items() if leaf in present}
     if "action_logp" in extras:
@@ -348,5 +431,6 @@ def batch_of(pieces: Sequence[Piece], ids: pa.StringArray, layout: RldsLayout, s
         new_obs=nested(layout.observation, joined(layout.observation, slice(1, None))),
         actions=nested(layout.action, joined(layout.action)),
         rewards=joined([reward])[reward].reshape(-1) if reward and reward in present else None,
+        missing={"new_obs": _lacks_new_obs(pieces)},
         extras=extras,
     )

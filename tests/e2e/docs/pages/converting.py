@@ -253,7 +253,14 @@ def one_split(scratch):
     assert column("data/train", "split") == ["train"] * 5
 
 
-@after("docs/formats/rlds.md", "data/bridge")
+@after("docs/formats/rlds.md", "--to rlds")
+def the_export_keeps_the_splits(scratch):
+    for split, steps in (("train", 5), ("test", 4)):
+        shard = f"exports/bridge/bridge/1.0.0/bridge-{split}.tfrecord-00000-of-00001"
+        assert answer("inspect", shard)["steps"] == steps
+
+
+@after("docs/formats/rlds.md", "1.0.0 data/bridge")
 def every_split(scratch):
     assert sorted(column("data/bridge", "split")) == ["test"] * 4 + ["train"] * 5
 
