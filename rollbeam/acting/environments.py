@@ -7,9 +7,11 @@ import importlib
 import importlib.util
 import inspect
 import io
+import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, TypeAlias
 
 import cloudpickle
@@ -118,6 +120,7 @@ class EnvFacts:
         own_vector: Whether the registered vector implementation stands in for the plain environment.
         fixed_slots: The size of the vector environment that a factory returns.
         registration: The id's pickled `EnvSpec`, for workers that have not run the script that registered it.
+        render_fps: What the environment's metadata gives as its frame rate.
     """
 
     source: EnvSource
@@ -126,6 +129,7 @@ class EnvFacts:
     own_vector: bool = False
     fixed_slots: int | None = None
     registration: bytes = field(default=b"", repr=False, compare=False)
+    render_fps: float | None = field(default=None, repr=False, compare=False)
 
     def maker(self, kwargs: Mapping[str, Any]) -> "EnvMaker":
         if self.registration and self.source not in gym.registry:
@@ -169,7 +173,8 @@ class EnvMaker:
     def inspect(self) -> EnvFacts:
         env = self.make()
         with contextlib.closing(env):
-            spec = self.spec_of(env)
+            spec, rate = self.spec_of(env), env.metadata.get("render_fps")
+            fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else None
             if isinstance(env, VectorEnv):
                 if autoreset_mode(env) is None:
                     raise UsageError(
@@ -177,10 +182,14 @@ class EnvMaker:
                         "Set metadata['autoreset_mode'] to a gymnasium.vector.AutoresetMode.",
                         place=f"environment {self._name}",
                     )
-                return EnvFacts(self._source, spec, _vector_horizon(env), fixed_slots=int(env.num_envs))
+                return EnvFacts(
+                    self._source, spec, _vector_horizon(env), fixed_slots=int(env.num_envs), render_fps=fps
+                )
             horizon = _horizon(env)
             own_vector = self._has_equal_vector(env, spec, horizon)
-            return EnvFacts(self._source, spec, horizon, own_vector, registration=self._registration())
+            return EnvFacts(
+                self._source, spec, horizon, own_vector, registration=self._registration(), render_fps=fps
+            )
 
     def _registration(self) -> bytes:
         if isinstance(self._source, str) and self._source in gym.registry:

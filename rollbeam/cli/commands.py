@@ -18,9 +18,10 @@ from rollbeam.report.console import tell
 POLICY_HELP = "random, a .json table, a .onnx, torch or SB3 file, an RLlib checkpoint or module:factory."
 _To = Annotated[
     str,
-    option("--to", "FORMAT", "transitions, rllib-rows, rllib-episodes, minari, d4rl, rlds or jsonl."),
+    option("--to", "FORMAT", "transitions, rllib-rows, rllib-episodes, minari, d4rl, rlds, lerobot, jsonl."),
 ]
 _Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: write it as packed cells.")]
+_Fps = Annotated[float | None, option("--fps", "N", "For lerobot: the steps in a second.")]
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
 _ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, all that need no fitted model."
 _CLUSTER = "Resample by this column. By default, by one with a usual name for a user, such as user_id."
@@ -45,6 +46,7 @@ def record_keywords(
     infos: Annotated[bool, option("--infos", None, "Keep each step's info, as JSON.")] = False,
     to: _To = "transitions",
     pack: _Pack = None,
+    fps: _Fps = None,
     format_options: opt.FormatOptions = None,
     writing: Keywords,
     storage: opt.Storage = None,
@@ -62,6 +64,7 @@ def record_keywords(
         infos=infos,
         to=to,
         pack=pack or (),
+        fps=fps,
         **writing,
         **opt.common(format_options, storage),
     )
@@ -107,6 +110,7 @@ def convert_keywords(
     ] = None,
     to: _To = "transitions",
     pack: _Pack = None,
+    fps: _Fps = None,
     format_options: opt.FormatOptions = None,
     writing: Keywords,
     storage: opt.Storage = None,
@@ -117,6 +121,7 @@ def convert_keywords(
         "min_age": min_age,
         "to": to,
         "pack": pack or (),
+        "fps": fps,
     }
     own |= {"idle_timeout": idle_timeout, "replace": replace, "transform": transform, "drop": drop or ()}
     return own | reading | writing | opt.common(format_options, storage)

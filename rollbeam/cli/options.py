@@ -45,7 +45,7 @@ def argument(metavar: str, text: str) -> Any:
 AsJson = Annotated[bool, option("--json", None, "Print one JSON object instead of text.")]
 EnvKwargs = Annotated[str | None, option("--env-kwargs", "JSON", "Arguments for the environment.")]
 FormatOptions = Annotated[
-    list[str] | None, option("--format-option", "KEY=VALUE", "An option of a format that a plug-in adds.")
+    list[str] | None, option("--format-option", "KEY=VALUE", "An option of one format or plug-in.")
 ]
 MaxRows = Annotated[int | None, option("--max-rows-per-file", "N", "Start a new file at this many rows.")]
 MaxSize = Annotated[

@@ -32,7 +32,7 @@ _RENAMED = {
     "from": "source_format",
 }
 # An export claims its destination as the graph is built, and a launcher must not touch storage.
-_EXPORT_OPTIONS = ("to", "pack")
+_EXPORT_OPTIONS = ("to", "pack", "fps")
 
 
 @with_group("writing", write_options)

@@ -51,6 +51,7 @@ def convert(
     drop: Sequence[str] = (),
     to: str = "transitions",
     pack: Sequence[str] = (),
+    fps: float | None = None,
     format_options: FormatOptions = None,
     max_rows_per_file: int | None = None,
     max_file_size: int | str | None = None,

@@ -20,7 +20,14 @@ Age: TypeAlias = str | float | datetime.timedelta
 ColumnMapping: TypeAlias = Mapping[str, str | Sequence[str]] | None
 FormatOptions: TypeAlias = Mapping[str, Any] | None
 # Built-in formats' options that have a keyword of their own, each with the value that means "not given".
-_FORMAT_KEYWORDS = {"delimiter": None, "decimal": None, "encoding": None, "videos": True, "pack": ()}
+_FORMAT_KEYWORDS = {
+    "delimiter": None,
+    "decimal": None,
+    "encoding": None,
+    "videos": True,
+    "pack": (),
+    "fps": None,
+}
 _WRITE_KEYWORDS = ("max_rows_per_file", "max_file_size", "compress", "layout", "tags")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 

@@ -1,7 +1,7 @@
 """`rollbeam.record`: play the work items that the dataset does not hold yet."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.acting.environments import EnvLike
@@ -16,6 +16,7 @@ from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.publishing import publish
 from rollbeam.io.dataset.transaction import Committer, Outcome
 from rollbeam.io.dataset.writer import Receipt
+from rollbeam.io.sources.contract import option_names
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.export import ExportJob
 from rollbeam.pipelines.job import Job, Monitor, Phase, State, Worker
@@ -42,6 +43,7 @@ def record(
     infos: bool = False,
     to: str = "transitions",
     pack: Sequence[str] = (),
+    fps: float | None = None,
     format_options: FormatOptions = None,
     max_rows_per_file: int | None = None,
     max_file_size: int | str | None = None,
@@ -83,7 +85,10 @@ def record(
     if (export := export_options(to, root, locals())) is None:
         return Run(RecordJob(rollout, root, write_options(locals())), workers, beam_args, notice)
     plan = plan_rollout(rollout)
+    if "fps" in option_names(export.writer.Options):
+        export = replace(export, format_options={"fps": plan.env.render_fps, **export.format_options})
     export.writer.check_spec(plan.spec)
+    export.writer.check_options(export, plan.spec)
     job = ExportJob.of(
         export,
         [plan.origin(), infos, export.writing.tags],

@@ -156,6 +156,7 @@ def write(
     key: str | None = None,
     to: str = "transitions",
     pack: Sequence[str] = (),
+    fps: float | None = None,
     format_options: FormatOptions = None,
     max_rows_per_file: int | None = None,
     max_file_size: int | str | None = None,
@@ -175,7 +176,8 @@ def write(
         key: For episodes with random ids: a name for this call, which a later one with the same key skips.
         to: Another format to export to, such as "minari". The destination must then be new.
         pack: For "rllib-rows", the columns to write as RLlib's packed cells.
-        format_options: Options of a format that a plug-in adds.
+        fps: For "lerobot", the steps in a second, if the source does not say.
+        format_options: The format's own options.
         max_rows_per_file: Never exceeded.
         max_file_size: Bytes, or text such as "64MB". Only a single larger row exceeds it. 256 MiB by default.
         compress: `CODEC` or `CODEC:LEVEL` by column; "*" sets the default, which is zstd.

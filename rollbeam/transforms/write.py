@@ -124,11 +124,12 @@ class WriteEpisodes(beam.PTransform):
 
     Args:
         path: A new folder or, if it ends in the format's suffix, file; local or in a cloud store.
-        format: "rllib-rows", "rllib-episodes", "minari", "d4rl", "rlds" or "jsonl".
+        format: "rllib-rows", "rllib-episodes", "minari", "d4rl", "rlds", "lerobot" or "jsonl".
         max_rows_per_file: Never exceeded. Refused for the formats that have one file.
         max_file_size: Bytes, or text such as "64MB". Likewise; 256 MiB by default.
         pack: For "rllib-rows", the columns to write as RLlib's packed cells.
-        format_options: Options of a format that a plug-in adds.
+        fps: For "lerobot", the steps in a second, if the source does not say.
+        format_options: The format's own options.
         tags: Constant text columns to add.
         storage_options: For fsspec.
     """
@@ -141,6 +142,7 @@ class WriteEpisodes(beam.PTransform):
         max_rows_per_file: int | None = None,
         max_file_size: int | str | None = None,
         pack: Sequence[str] = (),
+        fps: float | None = None,
         format_options: Mapping[str, Any] | None = None,
         tags: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,

@@ -1,4 +1,4 @@
-"""Decoding the JPEG, PNG and TIFF frames that other formats store."""
+"""Decoding the JPEG, PNG and TIFF frames that other formats store, and encoding frames without loss."""
 
 import io
 import warnings
@@ -56,6 +56,19 @@ def decode_images(
             raise ImageError(error, index=index) from error
         frames[index] = pixels
     return frames
+
+
+def encode_images(frames: Array) -> list[bytes]:
+    """Frames with their channels last, each as a PNG. Grey of more than 16 bits is a TIFF."""
+    pillow = require("PIL.Image", extra="formats", purpose="Encoding images")
+    # PNG's higher levels take several times as long, for files about a tenth smaller.
+    how = {"format": "PNG", "compress_level": 1}
+    how = how if frames.itemsize <= 2 else {"format": "TIFF", "compression": "tiff_adobe_deflate"}
+    cells = []
+    for frame in frames[..., 0] if frames.shape[-1] == 1 else frames:
+        pillow.fromarray(np.ascontiguousarray(frame)).save(cell := io.BytesIO(), **how)
+        cells.append(cell.getvalue())
+    return cells
 
 
 def _decode(cell: bytes, shape: tuple[int, ...] | None) -> Array:

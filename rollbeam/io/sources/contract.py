@@ -141,7 +141,7 @@ def typed_options(declared: type[T], given: Mapping[str, Any]) -> T:
         kinds = typing.get_args(hint) if type(None) in typing.get_args(hint) else (hint,)
         kind = typing.get_origin(kinds[0]) or kinds[0]
         if kind is typing.Literal:
-            check_choice(f"the format's option {name}", value, typing.get_args(kinds[0]))
+            check_choice(f"the format's option {name}", value, typing.get_args(kinds[0]), type(None) in kinds)
         try:
             if kind in (tuple, list):
                 value = kind(value.split(",") if isinstance(value, str) else value)

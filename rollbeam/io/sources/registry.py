@@ -121,7 +121,7 @@ def split_format_options(
         if owners := [
             each for each in writable_formats() if name in option_names(writer_class(each).Options)
         ]:
-            named = option(name) if name == "pack" else f"the option {name}"  # It alone is a keyword too.
+            named = option(name) if name in ("pack", "fps") else f"the option {name}"  # Keywords too.
             raise UsageError(f"{named} applies to {' and '.join(owners)}, not to {to}", "Leave it out.")
         known = sorted({each for declared in (*readers, *writers) for each in option_names(declared)})
         remedy = f"Choose from {', '.join(known)}." if known else "Leave it out."

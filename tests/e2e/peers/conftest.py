@@ -16,6 +16,15 @@ def peer(peer_command):
 
 
 @pytest.fixture
+def lerobot_peer(monkeypatch):
+    """`peer`, in LeRobot's own environment."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    with open_peer(peer_python(".venv-lerobot")) as run:
+        yield run
+
+
+@pytest.fixture
 def d3rlpy_peer():
     """`peer`, in d3rlpy's own environment."""
     with open_peer(peer_python(".venv-d3rlpy")) as run:

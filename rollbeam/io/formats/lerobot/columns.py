@@ -1,9 +1,8 @@
-"""Which of a LeRobot data file's features become which columns, and reading their values."""
+"""Describing a LeRobot data file's features, and reading their values."""
 
 import contextlib
-import fnmatch
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,17 +15,15 @@ from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.columns import encode, is_known
 from rollbeam.episodes.infos import encode_info
 from rollbeam.episodes.nests import Array
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, row_bytes
-from rollbeam.errors import DataError, UsageError, mapped
+from rollbeam.episodes.spaces import Tensor, Text
+from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.images import ImageError, decode_images
+from rollbeam.io.formats.lerobot.cells import from_text, read_frames
 from rollbeam.io.formats.lerobot.depth import DepthScale
 from rollbeam.io.formats.lerobot.metadata import Feature
-from rollbeam.io.sources.contract import ReadOptions, free_name, is_number, some
+from rollbeam.io.sources.contract import is_number
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-DONE, TERMINATED, TRUNCATED = "next.done", "next.terminated", "next.truncated"
-TASK_INDEX = "task_index"
-_MAPPABLE = ("obs", "actions", "rewards")
 
 
 class RowCursor:
@@ -84,11 +81,16 @@ def cut(offsets: Array, start: int, stop: int, size: int) -> Iterator[tuple[int,
 
 @dataclass(frozen=True)
 class FeatureColumn:
-    """How one feature is stored. The kind `json` is for whatever has no fixed numeric shape."""
+    """How one feature is stored.
 
-    kind: Literal["numbers", "text", "json", "image", "video"]
+    The kind `json` is for whatever has no fixed numeric shape, and `encoded` for values that an export
+    stored as text. `arrow` is the type of those values, where no space describes them.
+    """
+
+    kind: Literal["numbers", "text", "json", "encoded", "image", "video"]
     space: Tensor | Text
     depth: DepthScale | None = None
+    arrow: pa.DataType | None = None
 
     @property
     def is_number(self) -> bool:
@@ -114,7 +116,7 @@ def describe_column(
     while isinstance(element, _LISTS):
         element = element.value_type
     if not is_number(element) or (declared and shape is None and element != sample.type):
-        return FeatureColumn("json", Text())
+        return FeatureColumn("json", Text(), arrow=sample.type)
     found = [_shape_of(cell) for cell in sample.drop_null()] if element != sample.type else [()]
     if shape is None or (found and math.prod(shape) not in map(math.prod, found)):
         if declared and shape is not None:
@@ -185,8 +187,29 @@ def numbers(name: str, column: pa.Array, space: Tensor) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False)).reshape(rows, *space.shape)
 
 
+def _decoded(name: str, texts: pa.Array, kind: Tensor | Text | pa.DataType) -> pa.Array:
+    try:
+        return from_text(texts, kind)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError) as error:
+        if len(texts) > 1:  # Halving finds the row.
+            half = len(texts) // 2
+            _decoded(name, texts[:half], kind)
+            try:
+                _decoded(name, texts[half:], kind)
+            except RowError as later:
+                raise RowError(later, row=half + later.row) from error
+        raise RowError(f"{name} holds no value of {kind} ({describe(error)})", "Repair the row.") from error
+
+
+def as_numbers(column: pa.Array) -> Array:
+    """A scalar column as floats, with NaN for null."""
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
 def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool) -> pa.Array:
     stored = _plain(stored)
+    if column.kind == "encoded":
+        return _decoded(name, stored, column.space if column.arrow is None else column.arrow)
     if stored.null_count and nullable:
         known = is_known(stored)
         try:
@@ -202,110 +225,7 @@ def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool
     if column.kind == "numbers":
         return encode(numbers(name, stored, column.space), column.space, len(stored), name)
     try:
-        pixels = decode_images(_image_cells(name, stored), column.space.shape, column.space.dtype)
+        pixels = read_frames(_image_cells(name, stored), column.space)
     except ImageError as error:
         raise RowError(error, place=name, row=error.index) from error
     return encode(pixels, column.space, len(stored), name)
-
-
-@dataclass(frozen=True)
-class LeRobotLayout:
-    """Which features become which columns.
-
-    `columns` has every feature that is read. The other members name features, by key or by our name.
-    """
-
-    columns: Mapping[str, FeatureColumn]
-    observation: Mapping[str, str]
-    action: Mapping[str, str]
-    reward: str | None
-    extras: Mapping[str, str]
-    task_column: str
-
-    @property
-    def row_bytes(self) -> int:
-        return sum(row_bytes(column.space) for column in self.columns.values())
-
-    @property
-    def cameras(self) -> list[str]:
-        return [name for name, column in self.columns.items() if column.kind == "video"]
-
-    def space(self, members: Mapping[str, str]) -> Space:
-        spaces = tuple((key, self.columns[name].space) for key, name in members.items())
-        return spaces[0][1] if len(spaces) == 1 else DictOf(spaces)
-
-
-def check_mapping(options: ReadOptions) -> None:
-    if unknown := [name for name in options.mapping if name not in _MAPPABLE]:
-        raise UsageError(
-            f"{mapped(unknown[0], '...')} does not apply to LeRobot", f"Map only {', '.join(_MAPPABLE)}."
-        )
-
-
-def lay_out(
-    columns: Mapping[str, FeatureColumn],
-    unread: Sequence[str],
-    options: ReadOptions,
-    warn: Callable[[str], None],
-) -> LeRobotLayout:
-    """Decide which features become which columns. `unread` are the videos that are left out."""
-    names = [*columns, *unread]
-
-    def chosen(ours: str, *usual: list[str]) -> list[str]:
-        if ours not in options.mapping:
-            return next(filter(None, ([name for name in names if _fits(name, globs)] for globs in usual)), [])
-        globs = globs_in(options.mapping[ours])
-        for glob in globs:
-            if not any(_fits(name, [glob]) for name in names):
-                raise DataError(f"{mapped(ours, glob)} matches no feature", f"Choose from {some(names, 30)}.")
-        return [name for name in names if _fits(name, globs)]
-
-    observation = chosen("obs", ["observation", "observation.*"])
-    # Datasets made for openpi have no prefix.
-    observation = observation or [
-        name
-        for name in names
-        if name == "state" or name in unread or columns[name].kind in ("image", "video")
-    ]
-    action = chosen("actions", ["action"], ["actions"], ["action.*"], ["actions.*"])
-    for ours, found in (("obs", observation), ("actions", action)):
-        if not found:
-            raise DataError(
-                f"no feature is named as {ours} are", f"Pass {mapped(ours, 'NAME')}, from {some(names, 30)}."
-            )
-    if set(observation) <= set(unread):
-        warn("every observation is a video that is left out, so obs is an empty dict.")
-    rewards = chosen("rewards", ["next.reward"], ["reward"])
-    reward = rewards[0] if len(rewards) == 1 and rewards[0] in columns else None
-    if rewards and (reward is None or not columns[reward].is_number):
-        warn("the reward is not one number, so it is an extra column and rewards is null.")
-        reward = None
-    used, taken = {*observation, *action, reward}, set[str]()
-    extras = {free_name(name, taken): name for name in columns if name not in used}
-    extras = {
-        ours: name for ours, name in extras.items() if options.columns is None or ours in options.columns
-    }
-    used |= {*extras.values(), DONE, TERMINATED, TRUNCATED, TASK_INDEX}
-    return LeRobotLayout(
-        {name: column for name, column in columns.items() if name in used},
-        _by_key([name for name in observation if name in columns]),
-        _by_key([name for name in action if name in columns]),
-        reward,
-        extras,
-        free_name("task", taken),
-    )
-
-
-def globs_in(given: str | Sequence[str]) -> list[str]:
-    return [glob.strip() for glob in given.split(",")] if isinstance(given, str) else list(given)
-
-
-def _fits(name: str, globs: Sequence[str]) -> bool:
-    return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs)
-
-
-def _by_key(names: list[str]) -> dict[str, str]:
-    """Features under their names less the prefix, if they all have the same one."""
-    splits = {name: name.partition(".") for name in sorted(names)}
-    shared = len({head for head, _, _ in splits.values()}) == 1 and all(rest for *_, rest in splits.values())
-    return {rest if shared else name: name for name, (_, _, rest) in splits.items()}

@@ -55,9 +55,9 @@ class DepthScale:
         ]
         # In float32 and in LeRobot's order, so that millimetres round as they do there.
         spread = np.arange(CODES, dtype=np.float32) * ((ends[1] - ends[0]) / (CODES - 1)) + ends[0]
-        metres = np.clip(
-            np.exp(spread) - self.shift if self.use_log else spread, self.depth_min, self.depth_max
-        )
+        if self.use_log:  # numpy's exp of float32 is less exact than torch's, and varies with the processor.
+            spread = np.exp(spread, dtype=np.float64).astype(np.float32) - self.shift
+        metres = np.clip(spread, self.depth_min, self.depth_max)
         if self.unit == "m":
             return np.asarray(metres)
         whole = np.rint(metres * 1000)

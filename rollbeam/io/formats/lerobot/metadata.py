@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollbeam.errors import DataError, UsageError, option
+from rollbeam.io.formats.lerobot import annotation
+from rollbeam.io.formats.lerobot.cells import is_channels_first
 from rollbeam.io.formats.lerobot.clips import Clip, untangled
 from rollbeam.io.formats.lerobot.depth import DepthScale
 from rollbeam.io.formats.manifests import PathTemplate, interpreting, read_json, read_manifest
@@ -16,6 +18,7 @@ from rollbeam.io.sources.contract import CutShort, Part, located, some
 from rollbeam.io.storage.location import Entry, Location
 
 INFO = "meta/info.json"
+EPS_ID = "eps_id"
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 _V2_DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
@@ -37,20 +40,22 @@ class VideoOptions:
 class Feature:
     """A feature as declared, which may be wrong.
 
-    `shape` is None if a size varies; an image's has channels last.
+    `shape` is None if a size varies; an image's has channels last. `body` is its entry in info.json.
     """
 
     dtype: str
     shape: tuple[int, ...] | None
-    depth: DepthScale | None = None
+    depth: DepthScale | None
+    body: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class EpisodeMetadata:
-    """An episode's entry in the metadata. `clips` is by camera."""
+    """An episode's entry in the metadata. `clips` is by camera. Only an export has `eps_id`."""
 
     length: int | None
     clips: Mapping[str, Clip]
+    eps_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class LeRobotDataset:
     cameras: tuple[str, ...]
     absent: tuple[str, ...]
     tasks: Entry | None
+    robot_type: str
+    note: annotation.Annotation | None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -103,12 +110,16 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], options: Video
         fps, chunk_size = float(info["fps"]), int(info.get("chunks_size") or 1000)
         if not 1e-6 < fps < 1e9:
             raise DataError(f"fps is {fps}", "Give the number of frames in a second.")
+        robot_type = str(info.get("robot_type") or "")
+        notes = (each.body[annotation.KEY] for each in features.values() if annotation.KEY in each.body)
+        note = next(map(annotation.Annotation.from_json, notes), None)
     # With no video at all, a download is more likely unfinished than a camera given up.
     filmed = tuple(name for name in wanted if _has_video(name, video_path, files))
     cameras = filmed if filmed and options.cameras is None else wanted
     absent = tuple(name for name in wanted if name not in cameras)
     tasks = files.get("meta/tasks.parquet") if not is_v2 else None
-    dataset = LeRobotDataset(folder, fps, features, cameras, absent, tasks or files.get("meta/tasks.jsonl"))
+    tasks = tasks or files.get("meta/tasks.jsonl")
+    dataset = LeRobotDataset(folder, fps, features, cameras, absent, tasks, robot_type, note)
     if absent:
         dataset.warnings.append(
             f"left out {', '.join(absent)}, of which no video is there. To include a camera, fetch its "
@@ -170,10 +181,10 @@ def _feature(name: str, body: Any) -> Feature:
     with located(name):
         depth = DepthScale.of(body) if dtype == "video" else None
     if sizes is None or len(sizes) >= MAX_AXES or not all(type(size) is int and size >= 0 for size in sizes):
-        return Feature(dtype, None, depth)
-    if dtype in ("image", "video") and len(sizes) == 3 and sizes[0] <= 4 < sizes[2]:
+        return Feature(dtype, None, depth, body)
+    if dtype in ("image", "video") and is_channels_first(sizes):
         sizes = [*sizes[1:], sizes[0]]
-    return Feature(dtype, tuple(sizes), depth)
+    return Feature(dtype, tuple(sizes), depth, body)
 
 
 def _lines(entry: Entry) -> Iterator[tuple[str, bytes]]:
@@ -214,11 +225,11 @@ def _v3_episodes(
     files: Mapping[str, Entry], data_path: PathTemplate, video_path: PathTemplate, cameras: tuple[str, ...]
 ) -> tuple[dict[str, dict[int, EpisodeMetadata]], str | None]:
     """By data file, and the error for a list that has no footer, as it has none during a recording."""
-    columns = ["episode_index", "length", *(f"data/{name}" for name in _V3_FIELDS)]
+    columns = ["episode_index", "length", EPS_ID, *(f"data/{name}" for name in _V3_FIELDS)]
     for camera in cameras:
         columns += [f"videos/{camera}/{name}" for name in (*_V3_FIELDS, "from_timestamp", "to_timestamp")]
     listed: dict[str, dict[int, EpisodeMetadata]] = {}
-    unfinished = None
+    unfinished, ids = None, set[str]()
     for name, entry in files.items():
         if not (name.startswith("meta/episodes/") and name.endswith(".parquet")):
             continue
@@ -231,9 +242,11 @@ def _v3_episodes(
             for row in rows:
                 clips = {camera: _v3_clip(row, camera, video_path, files) for camera in cameras}
                 data = data_path.expand({name: int(row[f"data/{name}"]) for name in _V3_FIELDS})
-                listed.setdefault(data, {})[int(row["episode_index"])] = EpisodeMetadata(
-                    int(row["length"]), clips
-                )
+                # Merging two exports can bring together different episodes of one id.
+                eps_id = row[EPS_ID] if isinstance(row.get(EPS_ID), str) and row[EPS_ID] not in ids else None
+                ids.update([] if eps_id is None else [eps_id])
+                episode = EpisodeMetadata(int(row["length"]), clips, eps_id)
+                listed.setdefault(data, {})[int(row["episode_index"])] = episode
     return listed, unfinished
 
 

@@ -12,22 +12,20 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
-from rollbeam.episodes.columns import arrow_type, encode
+from rollbeam.episodes.columns import encode, is_known, with_nulls
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, option
-from rollbeam.io.formats.lerobot.columns import (
-    DONE,
+from rollbeam.io.formats.lerobot.annotation import join_leaves
+from rollbeam.io.formats.lerobot.attributes import with_spare_tasks
+from rollbeam.io.formats.lerobot.columns import RowCursor, RowError, as_numbers, converted, cut, numbers
+from rollbeam.io.formats.lerobot.layout import (
+    FLAGS,
     TASK_INDEX,
-    TERMINATED,
-    TRUNCATED,
+    TIMESTAMP,
     LeRobotLayout,
-    RowCursor,
-    RowError,
     check_mapping,
-    converted,
-    cut,
-    numbers,
+    endings_of,
 )
 from rollbeam.io.formats.lerobot.metadata import (
     INFO,
@@ -37,14 +35,14 @@ from rollbeam.io.formats.lerobot.metadata import (
     find_data_files,
     read_tasks,
 )
-from rollbeam.io.formats.lerobot.survey import DataFileSurvey, as_numbers, survey_file
+from rollbeam.io.formats.lerobot.survey import DataFileSurvey, survey_file
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
+from rollbeam.io.formats.lerobot.writer import LeRobotWriter
 from rollbeam.io.formats.manifests import datasets_in, read_json
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.sources.contract import Format, History, Notes, Part, ReadOptions, Source, Survey, Task, some
 from rollbeam.io.storage.location import Entry, Location
 
-_TIMESTAMP = "timestamp"
 # By camera, the clip that was matched last and its rows' frames.
 Matches = dict[str, tuple[object, Array]]
 _TASK_DECODED_BYTES = 256 << 20
@@ -69,9 +67,7 @@ class Decoder:
         self._fingerprint, self._matches = survey.fingerprint, matches
         layout = self._contents.layout
         self._cameras = {name: Camera(layout.columns[name].depth) for name in layout.cameras}
-        self._times = (
-            RowCursor(file, [_TIMESTAMP], 1 << 16) if _TIMESTAMP in file.schema_arrow.names else None
-        )
+        self._times = RowCursor(file, [TIMESTAMP], 1 << 16) if TIMESTAMP in file.schema_arrow.names else None
         self._episode_times: tuple[int, Array] | None = None
 
     def close(self) -> None:
@@ -81,7 +77,7 @@ class Decoder:
     def stored(self, stored: Mapping[str, pa.Array], start: int, stop: int) -> dict[str, pa.Array]:
         """The features that the data file holds. Raises `RowError`, counting from `start`."""
         layout = self._contents.layout
-        needed = {*layout.observation.values(), *layout.action.values()}
+        needed = layout.features("obs", "actions")
         return {
             name: converted(name, column[start:stop], layout.columns[name], nullable=name not in needed)
             for name, column in stored.items()
@@ -119,8 +115,8 @@ class Decoder:
             times = np.arange(stop - start) / self._contents.fps
             if self._times is not None:
                 try:
-                    stored = self._times.take(start, stop)[_TIMESTAMP]
-                    times = numbers(_TIMESTAMP, stored, Tensor("float64", ())).astype(np.float64)
+                    stored = self._times.take(start, stop)[TIMESTAMP]
+                    times = numbers(TIMESTAMP, stored, Tensor("float64", ())).astype(np.float64)
                 except RowError as error:
                     raise DataError(error, place=f"step {error.row}") from error
             if self._contents.table.padded[episode]:
@@ -129,26 +125,40 @@ class Decoder:
         return self._episode_times[1]
 
 
-def _field(layout: LeRobotLayout, members: Mapping[str, str], block: FrameBlock) -> pa.Array:
-    columns = [block.features[name] for name in members.values()]
-    if len(columns) > 1:
-        return pa.StructArray.from_arrays(columns, fields=list(arrow_type(layout.space(members))))
-    return columns[0] if columns else encode({}, layout.space(members), block.stop - block.start, "obs")
-
-
 def _endings(layout: LeRobotLayout, block: FrameBlock, rows: Array) -> Array:
-    """`next.done` alone does not say why an episode ended. Beside `next.truncated` it does."""
-    absent = np.full(len(rows), np.nan)
-    done, terminated, truncated = (
+    flags = (
         as_numbers(block.features[name].take(rows))
         if name in layout.columns and layout.columns[name].is_number
-        else absent
-        for name in (DONE, TERMINATED, TRUNCATED)
+        else np.full(len(rows), np.nan)
+        for name in FLAGS
     )
-    is_terminated = (terminated > 0) | ((done > 0) & (truncated == 0) & np.isnan(terminated))
-    is_truncated = (truncated > 0) | ((done > 0) & (terminated == 0) & np.isnan(truncated))
-    endings = is_terminated + 2 * is_truncated
-    return np.where(endings == Ending.OPEN, Ending.UNKNOWN, endings)
+    return endings_of(*flags)
+
+
+def _new_obs(
+    layout: LeRobotLayout, block: FrameBlock, following: FrameBlock | None, is_last: Array, rows: Array
+) -> pa.Array:
+    """For `rows`, the next frame's observation, or the one that an export stored in its place."""
+    group, size, leaves = layout.groups["obs"], len(is_last), []
+    unknown = is_last.copy()
+    unknown[-1] |= following is None
+    for key in group.features:
+        pool = [block.features[key], *([following.features[key][:1]] if following else [])]
+        source, lacking = np.arange(1, size + 1), unknown
+        if key in layout.finals:
+            stored = is_known(finals := block.features[layout.finals[key]])
+            source = np.where(stored, sum(map(len, pool)) + np.cumsum(stored) - 1, source)
+            pool, lacking = [*pool, finals.drop_null()], unknown & ~stored
+        seen = pa.concat_arrays(pool) if pool[1:] else pool[0]
+        leaves.append(seen.take(pa.array(source[rows], mask=lacking[rows])))
+    joined = join_leaves(leaves, group.space, len(rows))
+    return joined if leaves else with_nulls(joined, unknown[rows])
+
+
+def _task_texts(contents: DataFileSurvey, block: FrameBlock) -> pa.Array:
+    known = pa.array(np.array(list(contents.tasks), np.float64))
+    positions = pc.index_in(pa.array(as_numbers(block.features[TASK_INDEX])), known)
+    return pa.array(list(contents.tasks.values()), pa.string()).take(positions)
 
 
 def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) -> Episodes | None:
@@ -162,37 +172,38 @@ def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) ->
     pieces = np.flatnonzero(stops > starts)
     if not pieces.size:
         return None
-    obs = seen = _field(layout, layout.observation, block)
-    if ends[-1] > size and following is not None and following.start == block.stop:
-        seen = pa.concat_arrays([obs, _field(layout, layout.observation, following)[:1]])
+    if not (ends[-1] > size and following is not None and following.start == block.stop):
+        following = None
     after = np.arange(1, size + 1)
-    is_last = np.isin(after, ends)
     rows = np.flatnonzero(~np.isin(after, ends[table.padded]))
-
-    def kept(column: pa.Array) -> pa.Array:
-        return column if len(rows) == size else column.take(rows)
-
-    extras = {ours: kept(block.features[name]) for ours, name in layout.extras.items()}
-    if TASK_INDEX in layout.columns and layout.columns[TASK_INDEX].is_number:
-        known = pa.array(np.array(list(contents.tasks), np.float64))
-        positions = pc.index_in(pa.array(as_numbers(kept(block.features[TASK_INDEX]))), known)
-        extras[layout.task_column] = pa.array(list(contents.tasks.values()), pa.string()).take(positions)
-    spaces = {ours: layout.columns[name].space for ours, name in layout.extras.items()}
-    if "action_logp" in spaces and layout.columns["action_logp"].is_number:
-        del spaces["action_logp"]  # It is always stored as float64.
-    ended = (stops == ends - table.padded)[pieces]
-    return build_episodes(
-        ids=survey.ids(table.numbers[pieces]),
+    columns, spaces = {}, {}
+    for name, group in layout.groups.items():
+        if name != layout.task_column:
+            columns[name] = join_leaves([block.features[key] for key in group.features], group.space, size)
+            spaces[name] = group.space
+        elif TASK_INDEX in layout.columns and layout.columns[TASK_INDEX].is_number:
+            columns[name] = _task_texts(contents, block)
+    columns = {name: column if len(rows) == size else column.take(rows) for name, column in columns.items()}
+    for name in ("rewards", "action_logp"):  # These are always stored as float64.
+        if isinstance(space := spaces.get(name), Tensor) and not space.shape:
+            columns[name] = columns[name].cast(pa.float64(), safe=False)
+            del spaces[name]
+    ended, ids = (stops == ends - table.padded)[pieces], survey.ids(table.numbers[pieces])
+    if contents.ids:
+        ids = pc.coalesce(pa.array(map(contents.ids.get, table.numbers[pieces].tolist()), pa.string()), ids)
+    batch = build_episodes(
+        ids=ids,
         lengths=(stops - starts)[pieces],
         first_t=(block.start + starts - table.offsets[:-1])[pieces],
         endings=np.where(ended, _endings(layout, block, stops[pieces] - 1), Ending.OPEN),
-        obs=kept(obs),
-        new_obs=seen.take(pa.array(after[rows], mask=(is_last | (after >= len(seen)))[rows])),
-        actions=kept(_field(layout, layout.action, block)),
-        rewards=kept(block.features[layout.reward]).cast(pa.float64(), safe=False) if layout.reward else None,
-        extras=extras,
-        spaces=spaces | {"obs": layout.space(layout.observation), "actions": layout.space(layout.action)},
+        obs=columns.pop("obs"),
+        new_obs=_new_obs(layout, block, following, np.isin(after, ends), rows),
+        actions=columns.pop("actions"),
+        rewards=columns.pop("rewards", None),
+        extras=columns,
+        spaces=spaces,
     )
+    return replace(batch, spec=replace(batch.spec, **contents.marks))
 
 
 class LeRobot(Format):
@@ -201,6 +212,7 @@ class LeRobot(Format):
     A part is one data file with its videos, and without the metadata, which changes as episodes come.
     """
 
+    writer = LeRobotWriter
     Options = VideoOptions
     takes_mapping = True
     has_sidecars = True
@@ -231,10 +243,26 @@ class LeRobot(Format):
         return [part for folder, files in datasets.items() for part in find_data_files(folder, files, own)]
 
     def survey(self, part: Part) -> Survey:
-        entry = part.detail.dataset.tasks
+        return survey_file(part, self._tasks_in(part.detail.dataset.tasks), self.options, self._all_episodes)
+
+    def _tasks_in(self, entry: Entry | None) -> dict[int, str]:
         if entry is not None and entry not in self._tasks:
             self._tasks = {entry: read_tasks(entry)}
-        return survey_file(part, self._tasks.get(entry, {}), self.options, self._all_episodes)
+        return {} if entry is None else self._tasks[entry]
+
+    def _with_spare_tasks(self, surveys: Sequence[Survey]) -> Sequence[Survey]:
+        """Tasks that no frame has may be what other features' numbers stand for, as in GR00T's datasets."""
+        found = [survey for survey in surveys if survey.detail]
+        if len(entries := {survey.part.detail.dataset.tasks for survey in found}) != 1:
+            return surveys
+        used = {number for survey in found for number in survey.detail.tasks}
+        spare = {number: text for number, text in self._tasks_in(*entries).items() if number not in used}
+        marked = []
+        for survey in found:
+            marks = survey.detail.marks
+            marks = marks | {"attributes": with_spare_tasks(marks["attributes"], spare)}
+            marked.append(replace(survey, detail=replace(survey.detail, marks=marks)))
+        return marked
 
     def _all_episodes(self, dataset: LeRobotDataset) -> dict[int, EpisodeMetadata]:
         """Read again on the worker, as a part carries only the episodes that are listed under its file."""
@@ -250,7 +278,7 @@ class LeRobot(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         _warn_of_lost_episodes(surveys, notes)
-        for survey in surveys:
+        for survey in surveys if history.memos else self._with_spare_tasks(surveys):
             if survey.converted or survey.detail is None:
                 continue
             contents: DataFileSurvey = survey.detail
@@ -260,7 +288,7 @@ class LeRobot(Format):
             offsets, part = contents.table.offsets, Part(survey.part.files[:1])
             for start, stop in cut(offsets, 0, int(offsets[-1]), max(1, size)):
                 share = replace(survey, part=part, detail=contents.covering(start, stop))
-                yield Task((part.key,), stop - start, (share, start, stop), named_ids=False)
+                yield Task((part.key,), stop - start, (share, start, stop), named_ids=bool(contents.ids))
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, start, stop = task.detail

@@ -4,27 +4,34 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, mapped, option
+from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.formats.lerobot.annotation import NO_TASK
+from rollbeam.io.formats.lerobot.attributes import attributes_of
 from rollbeam.io.formats.lerobot.clips import Clip
 from rollbeam.io.formats.lerobot.columns import (
+    FeatureColumn,
+    RowCursor,
+    as_numbers,
+    converted,
+    describe_column,
+)
+from rollbeam.io.formats.lerobot.layout import (
     DONE,
+    EPISODE,
+    FRAME,
     TASK_INDEX,
     TERMINATED,
     TRUNCATED,
-    FeatureColumn,
     LeRobotLayout,
-    RowCursor,
-    converted,
-    describe_column,
     globs_in,
     lay_out,
 )
@@ -35,7 +42,6 @@ from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 from rollbeam.io.sources.contract import CutShort, Part, ReadOptions, Survey, content_hash, located, some
 
 _SCAN_ROWS = 1 << 16
-_EPISODE, _FRAME = "episode_index", "frame_index"
 _SAMPLE_ROWS = 16
 
 
@@ -61,11 +67,6 @@ class EpisodeTable:
         return EpisodeTable(numbers, self.offsets[first : last + 1], self.padded[first:last], problems)
 
 
-def as_numbers(column: pa.Array) -> Array:
-    """A scalar column as floats, with NaN for null."""
-    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
-
-
 def scan(
     file: pq.ParquetFile,
     columns: Mapping[str, FeatureColumn],
@@ -73,9 +74,9 @@ def scan(
     warn: Callable[[str], None],
 ) -> tuple[EpisodeTable, set[int]]:
     """Find a data file's episodes, and the task numbers that they use. The file has at least one row."""
-    if _EPISODE not in columns or not columns[_EPISODE].is_number:
-        raise DataError(f"there is no column {_EPISODE} with a number in each row", "Check data_path.")
-    wanted = (_EPISODE, _FRAME, DONE, TERMINATED, TRUNCATED, TASK_INDEX)
+    if EPISODE not in columns or not columns[EPISODE].is_number:
+        raise DataError(f"there is no column {EPISODE} with a number in each row", "Check data_path.")
+    wanted = (EPISODE, FRAME, DONE, TERMINATED, TRUNCATED, TASK_INDEX)
     names = [name for name in wanted if name in columns and columns[name].is_number]
     cursor, rows = RowCursor(file, names, _SCAN_ROWS), file.metadata.num_rows
     starts, numbers, backwards, repeats, tasks = [], [], [], [], set[int]()
@@ -91,12 +92,12 @@ def scan(
             name: np.append(before[name], read.get(name, np.full(stop - start, np.nan))) for name in wanted
         }
         before = {name: values[name][-1] for name in wanted}
-        episode = values[_EPISODE]
+        episode = values[EPISODE]
         if not (whole := _is_whole(episode[1:])).all():
-            raise DataError(f"row {start + np.argmin(whole)} has no whole {_EPISODE}", "Repair the row.")
+            raise DataError(f"row {start + np.argmin(whole)} has no whole {EPISODE}", "Repair the row.")
         same = episode[1:] == episode[:-1]
         with np.errstate(invalid="ignore"):
-            advance = np.diff(values[_FRAME])
+            advance = np.diff(values[FRAME])
         ended = (values[DONE] > 0) | (values[TERMINATED] > 0) | (values[TRUNCATED] > 0)
         starts.append(start + np.flatnonzero(~same))
         numbers.append(episode[1:][~same].astype(np.int64))
@@ -114,7 +115,7 @@ def scan(
     if flagged > padded.sum():
         warn("an end flag is set before the last frame of some episodes. Each was kept as one episode.")
     if uneven > padded.sum():
-        warn(f"{_FRAME} skips or repeats in some episodes. new_obs is the next stored frame all the same.")
+        warn(f"{FRAME} skips or repeats in some episodes. new_obs is the next stored frame all the same.")
     problems = _out_of_order(table, np.concatenate(backwards))
     return EpisodeTable(table.numbers, offsets, padded, problems), tasks
 
@@ -126,7 +127,7 @@ def _is_whole(values: Array) -> Array:
 def _padded(file: pq.ParquetFile, layout: LeRobotLayout, offsets: Array, repeats: Array) -> Array:
     """LeRobot's evaluation script adds a frame with the final observation, and copies the rest into it."""
     padded = np.isin(offsets[1:] - 1, repeats)
-    names = [*layout.action.values(), *filter(None, [layout.reward])]
+    names = layout.features("actions", "rewards")
     names = [name for name in names if isinstance(layout.columns[name].space, Tensor)]
     cursor = RowCursor(file, [name for name in names if name not in layout.cameras], 1024)
     for episode in np.flatnonzero(padded):
@@ -136,10 +137,10 @@ def _padded(file: pq.ParquetFile, layout: LeRobotLayout, offsets: Array, repeats
 
 
 def _out_of_order(table: EpisodeTable, backwards: Array) -> dict[int, DataError]:
-    remedy = f"Sort the file by {_EPISODE} and {_FRAME}."
+    remedy = f"Sort the file by {EPISODE} and {FRAME}."
     episodes, firsts = np.unique(np.searchsorted(table.offsets, backwards, "right") - 1, return_index=True)
     problems = {
-        number: DataError(f"{_FRAME} goes backwards at row {row}", remedy)
+        number: DataError(f"{FRAME} goes backwards at row {row}", remedy)
         for number, row in zip(table.numbers[episodes].tolist(), backwards[firsts].tolist(), strict=True)
     }
     numbers, counts = np.unique(table.numbers, return_counts=True)
@@ -152,7 +153,8 @@ def _out_of_order(table: EpisodeTable, backwards: Array) -> dict[int, DataError]
 class DataFileSurvey:
     """The survey of one data file.
 
-    `clips` is by episode number and camera. `stored_row_bytes` and `group_bytes` are Parquet's.
+    `clips` is by episode number and camera, and `ids` has those that an export kept.
+    `stored_row_bytes` and `group_bytes` are Parquet's. `marks` has what a batch's spec says besides spaces.
     `elsewhere` has the episodes that the metadata lists under this file, but which are not in it.
     """
 
@@ -163,6 +165,8 @@ class DataFileSurvey:
     fps: float
     stored_row_bytes: int
     group_bytes: int
+    ids: Mapping[int, str]
+    marks: Json = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     elsewhere: frozenset[int] = frozenset()
 
@@ -173,7 +177,8 @@ class DataFileSurvey:
     def covering(self, start: int, stop: int) -> "DataFileSurvey":
         table = self.table.covering(start, stop)
         clips = {number: self.clips[number] for number in table.numbers.tolist() if number in self.clips}
-        return replace(self, table=table, clips=clips, warnings=(), elsewhere=frozenset())
+        ids = {number: self.ids[number] for number in table.numbers.tolist() if number in self.ids}
+        return replace(self, table=table, clips=clips, ids=ids, warnings=(), elsewhere=frozenset())
 
 
 def survey_file(
@@ -196,7 +201,7 @@ def survey_file(
             unread = [name for name, each in data.dataset.features.items() if each.dtype == "video"]
             unread = [name for name in unread if name not in columns]
             _check_not_mapped(data.dataset.absent, options)
-            layout = lay_out(columns, unread, options, warnings.append)
+            layout = lay_out(columns, unread, data.dataset.note, options, warnings.append)
             table, used = scan(file, columns, layout, warnings.append)
     if data.number is not None and len(table.numbers) == 1:  # The name, not the column, places the videos.
         problems = dict.fromkeys([data.number], *table.problems.values()) if table.problems else {}
@@ -215,11 +220,27 @@ def survey_file(
         warnings.append("some task numbers have no text in the metadata, so their task is null.")
     texts = {number: tasks[number] for number in sorted(used & tasks.keys())}
     digest.update(ascii(texts).encode())
-    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes)
+    ids = {
+        n: eps_id for n in lengths if n in data.episodes and (eps_id := data.episodes[n].eps_id) is not None
+    }
+    digest.update(ascii(ids).encode() if ids else b"")
+    ids = ids if options.id_scope == "source" else {}
+    note = data.dataset.note
+    if note and note.task is None and ("task" in note.columns or set(texts.values()) <= {NO_TASK}):
+        # The export made up its tasks, or stored them in a feature too.
+        groups = {name: group for name, group in layout.groups.items() if name != layout.task_column}
+        layout = replace(layout, groups=groups)
+    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ids)
     if layout.cameras:
         contents = _with_videos(contents, replace(part, detail=data), options, digest.update, warnings.append)
     check_size(contents.row_bytes, MAX_CELL_BYTES, f"{part.location}: one row")
-    contents = replace(contents, warnings=tuple(dict.fromkeys(warnings)), elsewhere=elsewhere)
+    layout = contents.layout.settled()
+    marks: Json = {"attributes": attributes_of(data.dataset, layout, options.mapping.keys())}
+    if note:
+        names = {name: each for name, each in note.names.items() if name not in options.mapping}
+        marks |= {"names": names, "actions_as_logged": note.actions_as_logged}
+    notices = tuple(dict.fromkeys(warnings))
+    contents = replace(contents, layout=layout, marks=marks, warnings=notices, elsewhere=elsewhere)
     return Survey(part, digest.hexdigest(), contents)
 
 

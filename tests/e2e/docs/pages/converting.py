@@ -19,7 +19,7 @@ from rollbeam.formats import Format
 from tests.e2e.docs import inputs
 from tests.e2e.docs.expectations import after, before
 from tests.e2e.docs.outcomes import answer, figures, verified
-from tests.support import array_files, lerobot_files, rlds_files, rllib_files
+from tests.support import array_files, lerobot_exports, lerobot_files, rlds_files, rllib_files
 from tests.support.cli import PROJECT, stored_rows
 
 
@@ -240,6 +240,18 @@ def frames_are_kept_unless_declined(scratch):
 def only_the_states_are_left(scratch):
     with_frames = column("data/pusht", "obs")
     assert sorted(obs["state"] for obs in with_frames) == sorted(column("data/pusht-states", "obs"))
+
+
+@after("docs/formats/lerobot.md", "exports/pusht")
+def the_export_has_the_sources_rate_and_frames(scratch):
+    info = lerobot_exports.info_of(Path("exports/pusht"))
+    assert (info["fps"], info["total_frames"]) == (lerobot_files.FPS, 8)
+
+
+@after("docs/formats/lerobot.md", "exports/swing")
+def the_recording_has_its_rate_and_task(scratch):
+    assert lerobot_exports.info_of(Path("exports/swing"))["fps"] == 20
+    assert lerobot_exports.tasks_of(Path("exports/swing")) == {0: "swing up"}
 
 
 @before("docs/formats/rlds.md")
