@@ -88,8 +88,9 @@ def flaws_of(
         yield Flaw(
             f"Episodes were left out: {counts_in_words(left_out)}. Long episodes are cut off more often, "
             "so the estimates favour short ones."
-            + f" The open ones could move the mean return by about {open_shift:.2g}."
-            * (open_shift > 0),
+            + f" The open ones could move the mean return by about {open_shift:.2g}." * (open_shift > 0)
+            + f" If they stop at a time limit with no end flag, add {option('time_limit')}."
+            * bool(left_out["open"]),
             unmeasured > few or open_shift > tolerated,
         )
     if cut_off.shift > tolerated:

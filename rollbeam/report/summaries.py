@@ -55,7 +55,8 @@ def _break_warnings(stats: EpisodeStats, keeps_breaks: bool) -> Iterator[str]:
         yield (
             f"At {counted(stats.breaks, 'step')}, obs differs from the new_obs before it "
             f"({'; '.join(stats.break_examples)}). {'Both are kept. ' * keeps_breaks}The source may have "
-            "lost rows there; an episode that lost its beginning cannot be told from a whole one."
+            "lost rows there; an episode that lost its beginning cannot be told from a whole one. If "
+            f"episodes time out there with no end flag, add {option('time_limit')}."
         )
 
 

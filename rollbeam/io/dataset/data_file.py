@@ -162,7 +162,7 @@ def with_next_observations(batch: Episodes) -> Episodes:
 
 
 @contextlib.contextmanager
-def reading(place: object, remedy: str = "Restore it from a copy, or remove it.") -> Iterator[None]:
+def reading(place: object, remedy: str = "Restore it from a copy.") -> Iterator[None]:
     """Turn whatever a damaged Parquet file raises into an error that names it."""
     try:
         yield

@@ -15,6 +15,8 @@ from rollbeam.episodes.spaces import DictOf, Space, TupleOf, named_members
 from rollbeam.errors import DataError, RollbeamError, StorageError, describe, require
 from rollbeam.io.export.sequences import Extra, choose_extras, has_floats
 from rollbeam.io.export.writer import Writer
+from rollbeam.io.formats.arrays.stored import StoredArray
+from rollbeam.io.formats.images import is_image
 from rollbeam.io.formats.isolation import made_progress
 from rollbeam.io.limits import MAX_CELL_BYTES, check_nesting, check_size
 from rollbeam.io.sources.contract import CutShort, open_source
@@ -94,7 +96,7 @@ def open_hdf5(location: Location) -> Iterator["Group"]:
                 opened.seek(0)
                 begun = blocks.size < _LONGEST_SUPERBLOCK and _SIGNATURE.startswith(opened.read(8))
                 if begun or "truncated file" in str(error):
-                    raise CutShort("the HDF5 file is cut short", "Restore it or remove it.") from error
+                    raise CutShort("the HDF5 file is cut short", "Restore it.") from error
                 raise
         try:
             with _library(blocks, "the file"):
@@ -116,7 +118,7 @@ def _library(blocks: _Blocks, what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise blocks.failure or DataError(
-            f"{what} is not readable HDF5 ({describe(error)})", "Restore the file from a copy, or remove it."
+            f"{what} is not readable HDF5 ({describe(error)})", "Restore the file from a copy."
         ) from error
     finally:
         # Its traceback leads back here through libhdf5, a cycle that is never collected and crashes at exit.
@@ -188,8 +190,8 @@ def _follow(group: Any, name: str, path: str, hops: Iterator[int]) -> Any:
     return found
 
 
-class Hdf5Array:
-    """An array that is read a run of rows at a time. A single value counts as no rows."""
+class Hdf5Array(StoredArray):
+    """An array whose rows are numbers, text or bytes."""
 
     def __init__(self, dataset: Any, path: str, blocks: _Blocks) -> None:
         self._dataset, self.path, self._blocks = dataset, path, blocks
@@ -197,15 +199,20 @@ class Hdf5Array:
             raise DataError(f"{path} is a virtual dataset, made of other files", _COPY_IN)
         if dataset.external:
             raise DataError(f"{path} has external storage in another file", _COPY_IN)
-        self.rows: int = (dataset.shape or (0,))[0]
-        self.shape: tuple[int, ...] = (dataset.shape or ())[1:]
-        self.dtype: np.dtype[Any] = dataset.dtype
+        self.rows = (dataset.shape or (0,))[0]
+        self.shape = (dataset.shape or ())[1:]
+        self.dtype = dataset.dtype
         self.row_bytes = max(1, math.prod(self.shape) * self.dtype.itemsize)
         self.is_text = _h5py().check_string_dtype(self.dtype) is not None and not self.shape
         self.is_bytes = _h5py().check_vlen_dtype(self.dtype) == np.dtype(np.uint8) and not self.shape
         self.is_numbers = self.dtype.kind in "biuf"
         chunk = dataset.chunks or (1,)
         self.chunk_rows: int = chunk[0]
+        self.chunk_bytes, self.is_single = self.chunk_rows * self.row_bytes, dataset.shape == ()
+        if not (self.is_numbers or self.is_text or self.is_bytes):
+            self.fault = DataError(
+                f"{path} holds {self.dtype}", "Save it as numbers, or one string per step."
+            )
         check_size(self.row_bytes, MAX_CELL_BYTES, f"one row of {path}")
         remedy = "Save it in smaller chunks, with h5repack."
         check_size(math.prod(chunk) * self.dtype.itemsize, MAX_CELL_BYTES, f"one chunk of {path}", remedy)
@@ -225,16 +232,23 @@ class Hdf5Array:
             self._load(start, stop)
         return self._held[start - self._held_from : stop - self._held_from]
 
+    def value(self) -> Any:
+        with _library(self._blocks, self.path):
+            return self._dataset[()]
+
     def _load(self, start: int, stop: int) -> None:
-        if not (self.is_numbers or self.is_text or self.is_bytes):
-            raise DataError(f"{self.path} holds {self.dtype}", "Save it as numbers, or one string per step.")
+        if self.fault:
+            raise self.fault
         if self.is_numbers:  # A chunk is decompressed whole, so take the rest of its rows too.
             chunk_end = min(self.rows, stop + -stop % self.chunk_rows)
             stop = max(stop, min(chunk_end, start + _READ_AHEAD_BYTES // self.row_bytes))
         touched = min(self.rows, stop - start + 2 * self.chunk_rows) * self.row_bytes
         with _library(self._blocks, f"{self.path}, from row {start},"):
             made_progress(touched / _SLOWEST_BYTES_PER_SECOND)
-            self._held = (self._dataset.asstr("utf-8") if self.is_text else self._dataset)[start:stop]
+            cells = self._dataset[start:stop]
+            if self.is_text and not (len(cells) and is_image(cells[0])):
+                cells = np.array([cell.decode() for cell in cells], object)
+            self._held = cells
             self._held_from = start
 
     def measured_row_bytes(self) -> int:

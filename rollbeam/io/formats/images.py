@@ -29,6 +29,10 @@ class ImageError(DataError):
         self.index = index
 
 
+def is_image(cell: bytes) -> bool:
+    return cell.startswith((_JPEG_MAGIC, b"\x89PNG\r\n"))
+
+
 def is_jpeg(cell: bytes) -> bool:
     return cell.startswith(_JPEG_MAGIC)
 

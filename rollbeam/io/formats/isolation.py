@@ -26,7 +26,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve;
 # Arrow's own allocator and BLAS's threads reserve memory that they never use, which would count.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")
-_REMEDY = "The file is probably damaged: restore it from a copy, or remove it."
+_REMEDY = "The file is probably damaged: restore it from a copy."
 
 T = TypeVar("T")
 _idle: list["subprocess.Popen[bytes]"] = []

@@ -32,7 +32,7 @@ def open_parquet(location: Location) -> Iterator[pq.ParquetFile]:
             if _MAGIC.startswith(ends[0]) and (ends[1] != _MAGIC or size == 4):
                 raise CutShort(
                     "the Parquet file is cut short, with no footer",
-                    "Restore it or remove it.",
+                    "Restore it.",
                     place=location,
                 ) from error
             raise

@@ -84,9 +84,7 @@ class TextStream:
         except (RollbeamError, MemoryError):
             raise
         except EOFError as error:
-            raise CutShort(
-                "the compressed file is cut short", "Restore it or remove it.", place=self.location
-            ) from error
+            raise CutShort("the compressed file is cut short", "Restore it.", place=self.location) from error
         except UnicodeError as error:
             if getattr(error, "reason", "") in ("truncated data", "unexpected end of data"):
                 raise CutShort(
@@ -102,7 +100,7 @@ class TextStream:
                 raise
             raise DataError(
                 f"the file does not decompress ({describe(error)})",
-                "Restore it or remove it.",
+                "Restore it.",
                 place=self.location,
             ) from error
 

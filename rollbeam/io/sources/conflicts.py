@@ -7,7 +7,7 @@ import numpy as np
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import combined
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, option
+from rollbeam.errors import DataError, mapped, option
 from rollbeam.io.dataset.identity import step_digests, step_keys
 from rollbeam.io.dataset.placing import Fault
 from rollbeam.io.sources.contract import Notes, Places, some
@@ -33,8 +33,9 @@ def find_conflicts(
     found, blamed = list[tuple[Sequence[str], DataError]](), set[Sequence[str]]()
     skips, parts = reader.options.on_error == "skip", tuple[str, ...]()
     remedy = (
-        f"If the file is a correction, add {option('replace', True)}. If each file numbers its own episodes, "
-        f"add {option('id_scope', 'file')}."
+        f"If the file is a correction, add {option('replace', True)}. If each file numbers its own "
+        f"episodes, add {option('id_scope', 'file')}. If the numbers in a table start again, add "
+        f"{mapped('episode_counter')}."
     )
 
     def look(batch: Episodes, places: Places | None) -> None:

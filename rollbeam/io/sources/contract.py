@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+LFS_POINTER_BYTES, _LFS = range(120, 200), b"version https://git-lfs.github.com/spec/"
 
 
 def free_name(name: str, taken: set[str]) -> str:
@@ -235,7 +236,8 @@ class Survey:
     Parts with equal `fingerprint`s are the same data, wherever they lie, and only one is converted.
     The planner sets `converted` on parts that are already in the destination, and `again` on those of
     which some rows are. A part without a fingerprint holds no steps. Files with one `opening`
-    are states of one file, even under other paths.
+    are states of one file, even under other paths. `rows`, if counted, tell better than bytes whether
+    one has grown.
     """
 
     part: Part
@@ -245,6 +247,7 @@ class Survey:
     again: bool = False
     opening: str = ""
     log: "LogSurvey | None" = None
+    rows: int | None = None
 
     @property
     def identity(self) -> str:
@@ -465,6 +468,18 @@ def content_hash(files: Iterable[Entry]) -> str:
 
 def open_source(location: Location) -> IO[bytes]:
     try:
-        return location.open()
+        opened = location.open()
     except FileNotFoundError as error:
         raise DataError("the file has gone since it was listed", "Run again.", place=location) from error
+    is_pointer = (
+        opened.seek(0, 2) in LFS_POINTER_BYTES and not opened.seek(0) and opened.read(64).startswith(_LFS)
+    )
+    if is_pointer:
+        opened.close()
+        raise DataError(
+            "this is a Git LFS pointer, which only stands for the file",
+            "Fetch the file with `git lfs pull`, in the repository that it came from.",
+            place=location,
+        )
+    opened.seek(0)
+    return opened

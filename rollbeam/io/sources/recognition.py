@@ -173,7 +173,7 @@ class Recogniser:
                 facts = self._read(replace(survey, again=True), other, replaces=False)
             else:
                 facts = self._read(survey, earlier, replaces=earlier is not None)
-        elif found.part.from_start or _bytes(found.part) <= known.get("bytes", 0):
+        elif found.part.from_start or not _has_grown(survey, known):
             if not self.replaces:
                 return self._corrected(found)
             facts = self._read(survey, earlier, replaces=True)
@@ -182,6 +182,7 @@ class Recogniser:
         self._seen.add(fingerprint)
         if survey.opening and facts:
             self._by_opening[survey.opening] = facts = facts | {"opening": survey.opening}
+        facts |= {} if survey.rows is None else {"steps": survey.rows}
         self._record(found, facts | {"fingerprint": fingerprint, "waits": False})
         return None
 
@@ -297,6 +298,13 @@ class Recogniser:
 def source_key(survey: Survey) -> str:
     """Which of a dataset's sources says how much of a part is converted."""
     return log_key(survey.identity) if survey.log else survey.part.key
+
+
+def _has_grown(survey: Survey, known: Json) -> bool:
+    """An HDF5 file takes rows without growing for as long as its last chunks have room."""
+    if survey.rows is not None and "steps" in known:
+        return bool(survey.rows > known["steps"])
+    return bool(_bytes(survey.part) > known.get("bytes", 0))
 
 
 def _bytes(part: Part) -> int:

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from rollbeam.errors import DataError, UsageError, describe, option
 from rollbeam.io.formats.parquet_files import open_parquet, parquet_files
-from rollbeam.io.sources.contract import Format, ReadOptions, Source, option_names, typed_options
+from rollbeam.io.sources.contract import (
+    LFS_POINTER_BYTES,
+    Format,
+    ReadOptions,
+    Source,
+    open_source,
+    option_names,
+    typed_options,
+)
 from rollbeam.io.storage.location import Entry
 
 if TYPE_CHECKING:
@@ -23,7 +31,9 @@ _BUILT_IN = {
     "rlds": "rollbeam.io.formats.rlds.reader:Rlds",
     "lerobot": "rollbeam.io.formats.lerobot.reader:LeRobot",
     "d4rl": "rollbeam.io.formats.d4rl:D4rl",
-    "npz": "rollbeam.io.formats.npz:Npz",
+    "hdf5": "rollbeam.io.formats.arrays.reader:Hdf5",
+    "npz": "rollbeam.io.formats.arrays.reader:Npz",
+    "zarr": "rollbeam.io.formats.arrays.reader:Zarr",
     "rllib-rows": "rollbeam.io.formats.rllib.rows:RllibRows",
     "rllib-episodes": "rollbeam.io.formats.rllib.episodes:RllibEpisodes",
     "rllib-json": "rollbeam.io.formats.rllib.sample_batches:RllibJson",
@@ -142,6 +152,8 @@ def detect(source: Source, options: ReadOptions) -> str:
     for name in _formats():
         if _reader(name, options).recognises(source):
             return name
+    for entry in [entry for entry in source.files if entry.size in LFS_POINTER_BYTES][:20]:
+        open_source(entry.location).close()  # It says so if this is a pointer.
     for entry in parquet_files(source)[:1]:
         with open_parquet(entry.location):  # Damage is the likelier cause, so say that.
             pass

@@ -22,9 +22,10 @@ from rollbeam.io.dataset.stats import LastRow
 from rollbeam.io.sources.contract import History, Notes, Places, ReadOptions, skippable
 from rollbeam.io.sources.discovery import log_name, path_order, with_folder_columns
 from rollbeam.io.steps.inference import TableLayout
-from rollbeam.io.steps.names import Roles
+from rollbeam.io.steps.names import NUMBER, Roles, find_roles
 from rollbeam.io.steps.numbers import mask_of
-from rollbeam.io.steps.rows import UNSAID, Origin, Reject, has_ended
+from rollbeam.io.steps.rows import UNSAID, Origin, Reject, has_ended, unflagged_end
+from rollbeam.io.steps.timeouts import Timeouts
 from rollbeam.io.steps.typed import KEY_SCHEMA, TypedSteps
 from rollbeam.io.storage.location import Location
 
@@ -132,11 +133,14 @@ class Rules:
     """How rows become episodes.
 
     Args:
-        split: What tells episodes apart: `ids`, `marks` (end flags and step numbers that start again),
-            `breaks` (a `new_obs` that is not the next `obs`) or `rows` (each is an episode).
+        split: What tells episodes apart: `ids`, `numbers` (that a container gives them), `marks` (flags, and
+            step numbers or counters that change), `breaks` (a `new_obs` that is not the next `obs`) or
+            `rows` (each is an episode).
         steps: `t` if the step column gives `t`, counting from `first_step`; `order` if it only orders the
             rows; `time` if the timestamps do; None if nothing does.
         closes: Whether an episode's last row ends it even without a flag.
+        flags: The table's roles, for what its end flags mean.
+        is_interleaved: Whether the rows' labels are sub-environments, each with episodes of its own.
         derives_new_obs: Whether a missing `new_obs` is the next step's `obs`.
         qualifies_ids: Whether the table's ids hold within their file only.
         earlier: The episodes that earlier runs began, by the hash of their id.
@@ -157,12 +161,18 @@ class Rules:
     defers: bool = False
     converted: int = 0
     episode_row: int | None = None
+    flags: Roles = field(default_factory=lambda: find_roles((), {}))
+    is_interleaved: bool = False
+    done_means: str | None = None
+    time_limit: int | None = None
 
 
 def split_of(roles: Roles) -> str:
     if "eps_id" in roles:
         return "ids"
-    if roles.has_ends or roles.has_steps:
+    if NUMBER in roles:
+        return "numbers"
+    if roles.has_ends or roles.has_steps or "episode_starts" in roles or "episode_counter" in roles:
         return "marks"
     return "breaks" if "new_obs" in roles and "obs" in roles else "rows"
 
@@ -172,10 +182,17 @@ def same_ids(ids: pa.Array) -> Array:
     return mask_of(pc.equal(ids[1:], ids[:-1]))
 
 
-def marked_starts(endings: Array, steps: Array | None) -> Array:
+def marked_starts(endings: Array, steps: Array | None, firsts: Array) -> Array:
     """For each row but the first, whether it starts an episode."""
-    ended = has_ended(endings[:-1])
-    return ended if steps is None else np.asarray(ended | (steps[1:] <= steps[:-1]))
+    marked = has_ended(endings[:-1]) | firsts[1:]
+    return np.asarray(marked if steps is None else marked | (steps[1:] <= steps[:-1]))
+
+
+def starts_at_limit(starts: Array, limit: int, first_t: int = 0) -> Array:
+    """The rows that start an episode, if those that `starts` marks are cut every `limit` steps."""
+    rows = np.arange(len(starts))
+    began = np.maximum.accumulate(np.where(starts & (rows > 0), rows, -first_t))
+    return np.asarray(starts | ((rows - began) % limit == 0))
 
 
 def broken_starts(values: pa.RecordBatch, lost: Array, space: Space) -> Array:
@@ -216,6 +233,7 @@ class Assembler:
         self._earlier = Continuation(rules.earlier, [origin.name for origin in origins])
         self._held: TypedSteps | None = None
         self._held_t = self.episode_row = 0
+        self._timeouts = Timeouts(rules.flags, rules.time_limit, rules.done_means)
         self.places = Places(np.zeros(0, np.int64))
         self._copies = pa.RecordBatch.from_pylist([], KEY_SCHEMA)  # Dropped, and from another table.
 
@@ -228,6 +246,8 @@ class Assembler:
             waiting = steps
         if waiting is not None:
             yield from self._add(waiting, is_last=True)
+        for warning in self._timeouts.warnings():
+            self._notes.warn(warning)
 
     def _add(self, steps: TypedSteps, is_last: bool) -> Iterator[Episodes]:
         rules, carried = self._rules, self._held is not None
@@ -240,7 +260,7 @@ class Assembler:
             if not len(steps):
                 return
             steps = self._without_contradictions(steps)
-        starts = np.append(True, self._starts(steps))
+        starts = self._starts(steps, self._held_t if carried else 0)
         firsts, episode = np.flatnonzero(starts), np.cumsum(starts) - 1
         first_rows = steps["row"][firsts]
         if carried:
@@ -249,18 +269,20 @@ class Assembler:
         next_t, kept = self._earlier.next_t(ids, steps["step"][firsts], rules.steps)[episode], ~steps["lost"]
         t = self._number(steps, ids, firsts, episode, next_t, carried)
         follows = np.append(~starts[1:] & (t[1:] == t[:-1] + 1), False)
-        endings, lasts = steps["ending"].copy(), np.append(starts[1:], True)
+        lasts = np.append(starts[1:], True)
+        endings = self._timeouts.explained(steps, t, np.append(starts[1:], is_last), is_last)
         if rules.steps == "t":
             lasts &= t >= next_t  # A row that fills a gap is not its episode's last.
         endings[endings == UNSAID] = np.where(lasts[endings == UNSAID], Ending.UNKNOWN, Ending.OPEN)
         # Without ids, an episode is over once the next has begun.
-        over = lasts if rules.closes else np.append(starts[1:] & (rules.split != "ids"), False)
+        over = np.append(starts[1:] & (rules.split not in ("ids", "numbers")), False)
+        if rules.is_interleaved:
+            over[:-1] &= same_ids(steps.keys["id"])
+        over = (lasts if rules.closes else over) & (endings == Ending.OPEN)
         if rules.converted:  # The commit gives the last converted row an end that only now shows.
-            shows = (
-                over & (endings == Ending.OPEN) & (steps["row"] == rules.converted - 1) & (not rules.closes)
-            )
-            kept &= (steps["row"] >= rules.converted) | shows
-        endings[over & (endings == Ending.OPEN)] = Ending.UNKNOWN
+            is_new = steps["reach"] >= rules.converted
+            kept &= is_new | (over & np.append(is_new[1:], False) & (not rules.closes))
+        endings[over] = unflagged_end(rules.flags)
         self.episode_row = int(first_rows[-1])
         if rules.resumes and rules.steps != "t":
             lasts[-1] &= is_last
@@ -297,20 +319,31 @@ class Assembler:
         self._copies = self._copies.filter(found < 0)
         return pairs
 
-    def _starts(self, steps: TypedSteps) -> Array:
-        split = self._rules.split
-        if split == "ids":
-            return ~same_ids(steps.keys["id"])
-        if split == "marks":
-            return marked_starts(steps["ending"], steps["step"] if self._rules.steps else None)
-        if split == "breaks":
-            return broken_starts(steps.values, steps["lost"], self._layout.spec.observation)
-        return np.ones(len(steps) - 1, bool)
+    def _starts(self, steps: TypedSteps, first_t: int) -> Array:
+        """Whether each row starts an episode. The first counts as a start."""
+        rules, space, labels = self._rules, self._layout.spec.observation, steps.keys["id"]
+        starts = np.ones(len(steps), bool)
+        if rules.split == "rows":
+            return starts
+        starts[1:] = False if labels.null_count else ~same_ids(labels)
+        if rules.split == "breaks":
+            starts[1:] |= broken_starts(steps.values, steps["lost"], space)
+        elif rules.split == "marks":
+            starts[1:] |= marked_starts(
+                steps["ending"], steps["step"] if rules.steps else None, steps["first"]
+            )
+            if rules.time_limit and rules.flags.hides_timeouts and not rules.steps:
+                cut = starts_at_limit(starts, rules.time_limit, first_t)
+                before = np.flatnonzero(cut & ~starts) - 1
+                new_obs, obs = steps.values["new_obs"].take(before), steps.values["obs"].take(before + 1)
+                if not (len(before) and same_bytes(new_obs, obs, space).all()):  # Or the limit is wrong.
+                    return cut
+        return starts
 
     def _ids(self, steps: TypedSteps, firsts: Array, first_rows: Array) -> pa.Array:
-        named = self._rules.split == "ids"
+        named = self._rules.split in ("ids", "numbers")
         ids = steps.keys["id"].take(firsts) if named else pa.array(first_rows).cast(pa.string())
-        if named and not self._rules.qualifies_ids:
+        if self._rules.split == "ids" and not self._rules.qualifies_ids:
             return ids
         return pc.binary_join_element_wise(self._origins[0].fingerprint[:16], ids, "-")
 
@@ -325,7 +358,7 @@ class Assembler:
 
     def _refuse(self, steps: TypedSteps, row: int, fault: str, remedy: str | None = None) -> None:
         key = steps.keys.slice(row, 1).to_pylist()[0]
-        remedy = remedy or ("Correct or remove the row." if self._rules.qualifies_ids else _scope_remedy())
+        remedy = remedy or _reuse_remedy(self._rules)
         origin = self._origins[key["table"]]
         error = DataError(f"episode {key['id']} {fault}", remedy, place=origin.place(key["line"]))
         if self._rules.defers and not key["lost"]:
@@ -415,10 +448,13 @@ class Assembler:
         return values
 
 
-def _scope_remedy() -> str:
-    return (
-        f"If each file numbers its own episodes, add {option('id_scope', 'file')}; otherwise correct or "
-        "remove the row."
+def _reuse_remedy(rules: Rules) -> str:
+    column = rules.flags.columns.get("eps_id", ("COLUMN",))[0]
+    by_file = f"If each file numbers its own episodes, add {option('id_scope', 'file')}. "
+    return by_file * (not rules.qualifies_ids) + (
+        f"If the numbers start again within a file, add {mapped('episode_counter', column)}. If another "
+        f"column tells the episodes apart, add {mapped('eps_id', 'OTHER,' + column)}. Otherwise correct the "
+        "row."
     )
 
 
@@ -447,6 +483,9 @@ def rules_of(tables: Sequence[Roles], numbering: Rules, options: ReadOptions, by
         closes=not has_ends and (split != "ids" or options.done_means is not None),
         derives_new_obs=any("obs" in table and "new_obs" not in table for table in tables),
         qualifies_ids=options.id_scope == "file",
+        flags=next((table for table in tables if table.has_ends), roles),
+        done_means=options.done_means,
+        time_limit=options.time_limit,
     )
 
 
@@ -479,6 +518,6 @@ def _inference_warnings() -> dict[str, str]:
         "rows": (
             "With no episode id, step, end flag or next observation, each row is read as a one-step "
             "episode, as in a bandit log. If a column tells episodes apart, name it with "
-            f"{mapped('eps_id')}."
+            f"{mapped('eps_id')}, {mapped('dones')} or {mapped('new_obs')}."
         ),
     }

@@ -10,13 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.episodes.coerce import MAX_COLUMNS, TIMESTAMP, Kind, cast, unix_microseconds
+from rollbeam.episodes.batch import offsets_of, spans
+from rollbeam.episodes.coerce import MAX_COLUMNS, TIMESTAMP, Kind, cast, plain_kind, unix_microseconds
 from rollbeam.episodes.columns import arrow_type, encode
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
 from rollbeam.io.steps.numbers import (
     EMPTY,
+    LISTS,
     NO_TEXT,
     as_times,
     from_arrow,
@@ -110,6 +112,27 @@ def _split(text: pa.Array, opening: str) -> tuple[pa.StructArray, Array]:
     return pa.StructArray.from_arrays(columns, fields=fields, mask=pa.array(~valid)), valid
 
 
+def split_lists(field: pa.Field, column: pa.Array) -> tuple[Array, pa.Field, pa.Array]:
+    """Each cell's length, or -1 if it is no list, and the members of all. Text is read as JSON."""
+    if is_text := column.type == pa.string():
+        sql = "SELECT CASE WHEN json_valid(cell) THEN json_extract(cell, '$[*]')::VARCHAR[] END FROM cells"
+        column = query(sql, pc.if_else(pc.starts_with(column, "["), column, NO_TEXT))
+    if not isinstance(column.type, LISTS):
+        return np.full(len(column), -1), field, column[:0]
+    lengths, members = np.asarray(pc.list_value_length(column).fill_null(-1), np.int64), column.flatten()
+    if not is_text:
+        return lengths, field.with_type(members.type), members
+    members, quoted = _unquoted(members)
+    return lengths, pa.field(field.name, pa.string(), metadata=None if quoted else UNTYPED), members
+
+
+def members_of(column: pa.Array) -> list[tuple[pa.Field, pa.Array]]:
+    """The members of a column of structs or JSON objects. Any other has none."""
+    if column.type == pa.string():
+        column = split_objects(column)[0]
+    return list(zip(column.type, column.flatten(), strict=True)) if pa.types.is_struct(column.type) else []
+
+
 def _unquoted(values: pa.Array) -> tuple[pa.Array, bool]:
     """JSON values with strings as their content, and whether there was a string."""
     values = pc.if_else(pc.equal(values, "null"), NO_TEXT, values)
@@ -139,6 +162,10 @@ def type_of(kind: Kind) -> pa.DataType:
     return kind if isinstance(kind, pa.DataType) else arrow_type(kind)
 
 
+def struct_members(kind: Any) -> list[tuple[str, Kind]]:
+    return [(member.name, plain_kind(member.type)) for member in kind]
+
+
 def is_empty(column: pa.Array) -> Array:
     return is_absent(column) if column.type == pa.string() else mask_of(column.is_null())
 
@@ -160,9 +187,32 @@ def read_cells(column: pa.Array, kind: Kind, decimal: str | None) -> tuple[pa.Ar
         return _read_members(column, kind)
     if kind == TIMESTAMP:
         return _read_times(column, decimal)
+    if pa.types.is_list(kind):
+        return _read_uneven(column, kind)
+    if pa.types.is_struct(kind):
+        return _read_members(column, kind)
     read = try_cast(column, kind)
     read = pa.nulls(len(column), kind) if read is None else read
     return read, mask_of(read.is_null()) & ~is_empty(column) if read.null_count else none
+
+
+def _read_uneven(column: pa.Array, kind: pa.ListType) -> tuple[pa.Array, Array]:
+    """Lists of numbers, or of such lists, that may have any length."""
+    empty = is_empty(column)
+    if pa.types.is_list(kind.value_type):
+        lengths, _, members = split_lists(pa.field("", column.type), column)
+        values, wrong = _read_uneven(members, kind.value_type)
+    else:
+        tensors = from_text(column, None) if column.type == pa.string() else from_arrow(column)
+        known = np.array([*(len(shape) == 1 for shape in tensors.shapes), False, False])[tensors.codes]
+        lengths = np.where(known, np.diff(tensors.offsets), -1)
+        found = tensors.values[spans(tensors.offsets[:-1][known], lengths[known])]
+        numbers, wrong = cast(found, kind.value_type.to_pandas_dtype())
+        values = pa.array(numbers)
+    offsets, known = offsets_of(lengths.clip(0)), lengths >= 0
+    lists = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, kind, mask=pa.array(~known))
+    known[np.searchsorted(offsets, np.flatnonzero(wrong), "right") - 1] = False
+    return lists, ~known & ~empty
 
 
 def _read_times(column: pa.Array, decimal: str | None) -> tuple[pa.Array, Array]:
@@ -184,8 +234,11 @@ def as_lists(values: Array) -> pa.Array:
     """One cell for each row of `values`, with a level of lists for each further axis."""
     column = pa.array(values.reshape(-1))
     for axis in reversed(range(1, values.ndim)):
-        offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
-        column = pa.LargeListArray.from_arrays(offsets, column)
+        if values.size:
+            column = pa.FixedSizeListArray.from_arrays(column, values.shape[axis])
+        else:
+            offsets = np.arange(math.prod(values.shape[:axis]) + 1) * values.shape[axis]
+            column = pa.LargeListArray.from_arrays(offsets, column)
     return column
 
 
@@ -230,8 +283,12 @@ def read_flags(column: pa.Array, decimal: str | None) -> tuple[Array, Array, Arr
     return values == 1, known, misfits | (known & (values != 0) & (values != 1))
 
 
-def _read_members(column: pa.Array, kind: DictOf | TupleOf) -> tuple[pa.Array, Array]:
-    members, empty = dict(named_members(kind)), is_empty(column)
+def _read_members(column: pa.Array, kind: Kind) -> tuple[pa.Array, Array]:
+    """`kind` is a dict or a tuple, or else a struct, for a dict with lists of uneven length."""
+    members: dict[str, Kind] = dict(
+        named_members(kind) if isinstance(kind, DictOf | TupleOf) else struct_members(kind)
+    )
+    empty = is_empty(column)
     found: dict[str, pa.Array] = {}
     known = np.zeros(len(column), bool)
     if column.type == pa.string():
@@ -253,5 +310,5 @@ def _read_members(column: pa.Array, kind: DictOf | TupleOf) -> tuple[pa.Array, A
         child, misfits = read_cells(found.get(name, pa.nulls(len(column))), member, None)
         children.append(child)
         known = known & ~misfits
-    read = pa.StructArray.from_arrays(children, fields=list(arrow_type(kind)), mask=pa.array(~known))
+    read = pa.StructArray.from_arrays(children, fields=list(type_of(kind)), mask=pa.array(~known))
     return read, ~known & ~empty

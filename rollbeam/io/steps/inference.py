@@ -23,7 +23,9 @@ from rollbeam.episodes.coerce import (
     grown,
     holds,
     infer,
+    plain_kind,
 )
+from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema, Spec
 from rollbeam.episodes.spaces import DictOf, Tensor, Text
 from rollbeam.errors import DataError, mapped
@@ -31,9 +33,18 @@ from rollbeam.io import limits
 from rollbeam.io.dataset.amending import Amendment, Outgrown
 from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.sources.contract import Notes
-from rollbeam.io.steps.cells import PLAIN, UNTYPED, TooManyKeys, is_marked, split_objects, type_of
+from rollbeam.io.steps.cells import (
+    PLAIN,
+    UNTYPED,
+    TooManyKeys,
+    is_marked,
+    split_lists,
+    split_objects,
+    struct_members,
+    type_of,
+)
 from rollbeam.io.steps.names import KEYS, Roles, shown, vector_names
-from rollbeam.io.steps.numbers import OTHER, as_times, from_arrow, from_text, only
+from rollbeam.io.steps.numbers import OTHER, as_times, from_arrow, from_text, matching, only
 from rollbeam.io.steps.rows import RawRows
 
 _NESTS: dict[str, Kind] = {"{": ANY_DICT, "[": ANY_TUPLE}
@@ -91,9 +102,57 @@ def tally_of(
                     tally.add(TypeCounts(members=_member_tallies(members, is_step, depth)))
                     tally.counts += collections.Counter({_NESTS[opening]: int(valid.sum())})
                     others &= ~valid
+    if others.any() and not is_step:
+        others &= ~_count_uneven(tally, source, column, others, depth)
     if others.any():
         tally.counts[Text()] = int(others.sum())
     return tally
+
+
+def _count_uneven(tally: TypeCounts, source: pa.Field, column: pa.Array, among: Array, depth: int) -> Array:
+    """Count the cells that are lists of lists of numbers, if these all are. Returns which."""
+    if column.type == pa.string():
+        among = among & matching(column, r"^\[\s*\[")
+    if among.any():
+        _, field, members = split_lists(source, column.filter(among))
+        if (kind := _list_type(tally_of(field, members, None, False, depth + 1))) is not None:
+            tally.counts[pa.list_(pa.field("element", kind))] += int(among.sum())
+            return among
+    return np.zeros(len(column), bool)
+
+
+def _list_type(seen: TypeCounts) -> pa.DataType | None:
+    """The type for cells that are all lists of numbers, of any lengths but as many levels."""
+    ranks, dtypes = set(), []
+    for kind in seen.counts:
+        rank = 0
+        while isinstance(kind, pa.ListType):
+            rank, kind = rank + 1, plain_kind(kind.value_type)
+        if not isinstance(kind, Tensor) or not rank + len(kind.shape):
+            return None
+        if kind.size:
+            ranks.add(rank + len(kind.shape))
+            dtypes.append(kind.dtype)
+    if len(ranks) != 1:
+        return None
+    listed = pa.from_numpy_dtype(np.result_type(*dtypes))
+    for _ in range(ranks.pop()):
+        listed = pa.list_(pa.field("element", listed))
+    return listed
+
+
+def _with_lists(kind: Kind | None, seen: TypeCounts) -> Kind | None:
+    """`kind` with lists in the place of the text that lists of uneven length would be."""
+    if kind == Text():
+        return _list_type(seen) or kind
+    if not isinstance(kind, DictOf):
+        return kind
+    members = {name: _with_lists(member, seen.members[name]) or member for name, member in kind.members}
+    if members == dict(kind.members):
+        return kind
+    flat = {name: each for name, each in members.items() if isinstance(each, Tensor) and each.shape}
+    lists = {name: _list_type(TypeCounts.of(each)) or pa.string() for name, each in flat.items()}
+    return pa.struct({name: lists.get(name) or type_of(each) for name, each in members.items()})
 
 
 def _member_tallies(column: pa.StructArray, is_step: bool, depth: int) -> dict[str, TypeCounts]:
@@ -108,6 +167,21 @@ def tally_of_times(source: pa.Field, column: pa.Array, decimal: str | None) -> T
     tally = tally_of(source, column.filter(times.is_null()), decimal, True)
     tally.counts[TIMESTAMP] += len(times) - times.null_count
     return tally
+
+
+def _fits_nested(held: Kind | None, seen: TypeCounts) -> bool:
+    """Whether a dataset's column of lists, or of structs with lists, can take the values seen."""
+    if isinstance(held, pa.ListType):
+        both = TypeCounts.of(held)
+        both.add(seen)
+        return bool(_list_type(both) == held)
+    if not isinstance(held, pa.StructType) or seen.counts.keys() != {ANY_DICT}:
+        return False
+    members = dict(struct_members(held))
+    return all(
+        name in members and (_fits_nested(members[name], each) or holds(members[name], infer(name, each)))
+        for name, each in seen.members.items()
+    )
 
 
 @dataclass(frozen=True)
@@ -249,13 +323,14 @@ def decide_layout(
                 columns.setdefault(ours, []).append((table, theirs))
     renamed = {}
     for name, sources in columns.items():
-        kind, kept = (
-            infer(sources[0][1] if name == "timestamp" else name, _sum(sources), held.get(name)),
-            name,
-        )
+        seen, kept = _sum(sources), name
+        kind = _with_lists(infer(sources[0][1] if name == "timestamp" else name, seen, held.get(name)), seen)
+        if _fits_nested(held.get(name), seen):
+            kind = held[name]
         while kept in held and not holds(held[kept], kind):
-            kept += "_" + (kind.dtype if isinstance(kind, Tensor) else "text")
-            kind = kind if isinstance(kind, Tensor) else Text()
+            is_list = isinstance(kind, pa.ListType)
+            kept += "_" + (kind.dtype if isinstance(kind, Tensor) else "list" if is_list else "text")
+            kind = kind if isinstance(kind, Tensor) or is_list else Text()
             while kept in columns:
                 kept += "_"
         if kept != name:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -11,8 +11,13 @@ from rollbeam.episodes.schema import RESERVED_COLUMNS, STEP_FROM_1
 from rollbeam.errors import DataError, UsageError, mapped
 
 UserMapping: TypeAlias = Mapping[str, str | Sequence[str]]
-FLAGS = ("terminateds", "truncateds", "dones")
-KEYS = ("eps_id", "t", "sequence_number", *FLAGS)
+FLAGS = ("terminateds", "truncateds", "dones", "not_dones")
+# These tell episodes apart without naming them, and so are kept as columns too.
+LABELS = ("env_id", "episode_counter")
+# The columns that a container adds for what it knows: each row's episode, as counted in the file, its step,
+# and its `Ending`, which is unknown where an episode stops and the flags may say why.
+NUMBER, STEP, ENDING = "\0episode", "\0step", "\0ending"
+KEYS = ("eps_id", "t", "sequence_number", "episode_starts", *FLAGS, *LABELS, NUMBER, ENDING)
 # In order of preference, in lower case and without separators.
 _OBS = "obs observation observations state states statefeatures currentstate currentobs context features s"
 _USUAL = {
@@ -23,13 +28,19 @@ _USUAL = {
         "t": "t step timestep stepindex stepidx stepid stepnumber stepnum stepno episodestep frameindex",
         "sequence_number": "sequencenumber globalstep",
         "obs": _OBS,
-        "new_obs": " ".join(f"{word}{name}" for name in _OBS.split() for word in ("new", "next")),
+        "new_obs": " ".join(f"{word}{name}" for name in _OBS.split() for word in ("new", "next"))
+        + " sp sprime stateprime obsprime obstp1",
         "actions": "actions action act acts actiontaken chosenaction actionid actionindex a",
         "rewards": "rewards reward rew rews nextreward r",
         "terminateds": "terminateds terminated termination terminations isterminated",
         "truncateds": "truncateds truncated truncation truncations istruncated timeouts timeout "
         "timelimittruncated",
-        "dones": "dones done isdone nextdone episodedone terminals terminal isterminal",
+        "dones": "dones done isdone nextdone episodedone episodeterminals islast donesfloat terminals "
+        "terminal isterminal",
+        "not_dones": "notdones notdone notterminal notterminals nonterminal nonterminals",
+        "episode_starts": "episodestarts episodestart isfirst",
+        "env_id": "envid envids envindex envidx envnum envrank",
+        "episode_counter": "",
         "action_logp": "actionlogp actionlogprob logp logprob logprobs logprobability",
         "action_prob": "actionprob actionprobability propensity propensityscore pscore",
         "timestamp": "timestamp datetime time eventtime eventtimestamp ts createdat date",
@@ -38,6 +49,7 @@ _USUAL = {
 }
 # Too common to mean an action or a reward unless both are there.
 _BANDIT = {"actions": ["arm", "chosenarm", "armid", "itemid"], "rewards": ["click", "clicked"]}
+_ANY_END = ("episodeterminals", "islast")  # Beside these, a terminal flag means termination.
 _SPREAD = ("new_obs", "obs", "actions")
 _PREFIXES = {
     "new_obs": re.compile(r"(next|new)[\W_]?(obs|observation|state)[\W_]", re.IGNORECASE),
@@ -47,6 +59,7 @@ _PREFIXES = {
 _STEM = re.compile(r"^(next|new)?(observations?|obs|states?|context|features?|actions?|act|[sa](?=\d))?")
 _NUMBERED = re.compile(r"(\D+)\d+")
 _INDEX = re.compile(r"|Unnamed: 0(\.\d+)?|__index_level_0__")
+_EPISODE_NAME = re.compile(r"(episode|ep|demo|traj|trajectory|trial)[\W_]?\d", re.IGNORECASE)
 _SHOWN = 30
 
 
@@ -70,7 +83,17 @@ class Roles:
 
     @property
     def has_ends(self) -> bool:
-        return any(flag in self for flag in FLAGS)
+        return any(flag in self for flag in (*FLAGS, ENDING))
+
+    @property
+    def has_done(self) -> bool:
+        """Whether a flag ends episodes without saying why."""
+        return "dones" in self or "not_dones" in self
+
+    @property
+    def hides_timeouts(self) -> bool:
+        """Whether flags mark terminations, and none is meant for truncations."""
+        return "truncateds" not in self and (self.has_done or "terminateds" in self)
 
     @property
     def has_steps(self) -> bool:
@@ -79,7 +102,7 @@ class Roles:
     @property
     def looks_like_steps(self) -> bool:
         """False for a table of something else, such as items or episode returns."""
-        found = self.columns.keys() - {"timestamp", "infos"}
+        found = self.columns.keys() - {"timestamp", "infos", *LABELS, NUMBER, ENDING}
         return len(found) > 1 and ("actions" in found or "obs" in found)
 
     @property
@@ -101,35 +124,65 @@ class Roles:
         return None
 
 
+def is_episode_name(name: str) -> bool:
+    """Whether a file or group of this name holds one episode, as `episode_3.hdf5` and `demo_0` do."""
+    return _EPISODE_NAME.match(name) is not None
+
+
 def shown(names: Sequence[str]) -> str:
+    names = [name for name in names if name not in (NUMBER, STEP, ENDING)]
     more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
     return ", ".join(repr(name[:60]) for name in names[:_SHOWN]) + more
 
 
 def _plain(name: str) -> str:
     text = re.sub(r"[\W_]+", "", name.casefold().replace("'", "next"))
+    text = text[:-3] if name.endswith("_buf") else text
     return f"next{text[:-4]}" if text.endswith("next") else text
 
 
 def _role_named(name: str) -> str:
     for role, usual in _USUAL.items():
-        if _plain(name) in usual:
+        if name == role or _plain(name) in usual:
             return role
     raise UsageError(
         "there is no such column of ours", f"Choose from {', '.join(_USUAL)}.", place=mapped(name, "...")
     )
 
 
+def by_role(mapping: UserMapping) -> dict[str, str | Sequence[str]]:
+    """The mapping with our own name for each role."""
+    return {_role_named(ours): theirs for ours, theirs in mapping.items()}
+
+
 def _in_order(names: Sequence[str]) -> list[str]:
     return sorted(names, key=lambda name: natural_key(name.casefold()))
+
+
+def as_path(name: str) -> str:
+    """A name as it is compared with a mapping's: in one letter case, and with dots for slashes."""
+    return name.casefold().lstrip("/").replace("/", ".")
 
 
 def _matches(pattern: str, names: Sequence[str]) -> list[str]:
     if pattern in names:
         return [pattern]
-    folded = pattern.casefold()
-    found = [name for name in names if name.casefold() == folded]
-    return found[:1] or _in_order([name for name in names if fnmatch.fnmatchcase(name.casefold(), folded)])
+    folded = as_path(pattern)
+    found = [name for name in names if as_path(name) == folded]
+    return found[:1] or _in_order([name for name in names if fnmatch.fnmatchcase(as_path(name), folded)])
+
+
+def unmatched_paths(names: Sequence[str], mapping: UserMapping) -> list[str]:
+    """What the mapping names that is no column, and so may lie inside one."""
+    patterns = (pattern for theirs in mapping.values() for pattern in _patterns(theirs, names))
+    return [as_path(pattern) for pattern in patterns if not _matches(pattern, names)]
+
+
+def leads_into(name: str, paths: Sequence[str]) -> bool:
+    """Whether one of the `unmatched_paths` names something inside this column."""
+    depth = as_path(name).count(".") + 1
+    heads = (path.split(".") for path in paths)
+    return any(head[depth:] and fnmatch.fnmatchcase(as_path(name), ".".join(head[:depth])) for head in heads)
 
 
 def _patterns(theirs: str | Sequence[str], names: Sequence[str]) -> list[str]:
@@ -160,6 +213,13 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
     for pair in ({"t", "sequence_number"}, {"action_logp", "action_prob"}):
         if given & pair:
             chosen |= {role: [] for role in pair - given}
+    if "episode_counter" in given:
+        chosen.setdefault("eps_id", [])
+    chosen |= {name: [name] for name in (NUMBER, ENDING) if name in names}
+    if NUMBER in names:
+        chosen |= {role: [] for role in ("eps_id", "t", "sequence_number", *LABELS)}
+    elif STEP in names:
+        chosen |= {"t": [STEP], "sequence_number": []}
     taken = {name for columns in chosen.values() for name in columns}
     plain = {name: _plain(name) for name in names}
     free: dict[str, list[str]] = {}
@@ -182,6 +242,10 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
             take("terminateds", hits[:1])  # Beside timeouts it means termination; alone, often any end.
         else:
             take(role, hits[:1])
+        if role == "dones" and hits[1:] and plain[hits[0]] in _ANY_END and "terminal" in plain[hits[1]]:
+            take("terminateds", [hits.pop(1)])
+        if role == "new_obs" and chosen.get("obs") and not usual(["obs0", "obs1", "obs3"]):
+            take(role, usual(["obs2"])[:1])  # As in Spinning Up's buffers.
         if len(hits) > 1 and role != "timestamp":
             remarks.append(
                 f"Column {hits[0]!r} is read as {role}, and {hits[1]!r} is kept beside it. To change that, "
@@ -203,7 +267,9 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
                 f"{role} is read from {shown(hits)}. To change that, add {mapped(role, 'A,B,...')}"
             )
     roles = {role: tuple(columns) for role, columns in chosen.items() if columns}
-    extras = _extras([name for name in names if name not in taken and not _INDEX.fullmatch(name)], roles)
+    taken -= {name for role in LABELS for name in roles.get(role, ())}
+    others = [name for name in names if name not in taken and not _INDEX.fullmatch(name)]
+    extras = _extras(others, roles.keys() - LABELS)
     remarks += [
         f"Column {theirs!r} is kept as {ours!r}, since its name is one of ours."
         for ours, theirs in extras.items()
@@ -259,7 +325,7 @@ def _order_of(own: Sequence[str], names: Sequence[str]) -> list[int] | None:
     return None
 
 
-def _extras(names: Sequence[str], roles: Mapping[str, object]) -> dict[str, str]:
+def _extras(names: Sequence[str], roles: Collection[str]) -> dict[str, str]:
     ours = {*RESERVED_COLUMNS, *roles, "action_logp", "sequence_number", "infos", STEP_FROM_1}
     extras, used = {}, set(names)
     for name in names:

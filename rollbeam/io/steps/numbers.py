@@ -209,6 +209,8 @@ def _from_lists_of_text(text: pa.Array) -> Tensors:
 def from_arrow(column: pa.Array, depth: int = 0) -> Tensors:
     limits.check_nesting(depth)
     kind, absent = column.type, mask_of(column.is_null())
+    if (regular := _from_fixed_lists(column)) is not None:
+        return regular
     if isinstance(kind, LISTS):
         return _from_lists(column, absent, depth)
     if pa.types.is_decimal(kind):  # Through text, which gives the nearest float.
@@ -216,6 +218,17 @@ def from_arrow(column: pa.Array, depth: int = 0) -> Tensors:
     if is_number(kind):
         return Tensors(np.where(absent, EMPTY, 0), [()], _filled(column), np.arange(len(column) + 1))
     return Tensors(np.where(absent, EMPTY, OTHER), [], np.zeros(0), np.zeros(len(column) + 1, np.int64))
+
+
+def _from_fixed_lists(column: pa.Array) -> Tensors | None:
+    """The quick way for cells whose type gives their shape, if nothing in them is null."""
+    shape, values = list[int](), column
+    while pa.types.is_fixed_size_list(values.type) and not values.null_count:
+        shape, values = [*shape, values.type.list_size], values.flatten()
+    if not 0 < len(shape) <= limits.MAX_AXES or values.null_count or not is_number(values.type):
+        return None
+    offsets = np.arange(len(column) + 1) * math.prod(shape)
+    return Tensors(np.zeros(len(column), np.int64), [tuple(shape)], _filled(values), offsets)
 
 
 def _from_lists(column: pa.Array, absent: Array, depth: int) -> Tensors:

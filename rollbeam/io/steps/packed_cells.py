@@ -1,4 +1,4 @@
-"""Columns that Ray packed, pickled or gave a tensor type, as plain Arrow lists and structs."""
+"""Columns that Ray packed, tensor types and Hugging Face's images, as plain Arrow lists and structs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,6 +9,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Nest
 from rollbeam.errors import DataError
+from rollbeam.io.formats.images import ImageError, decode_images, is_image
 from rollbeam.io.formats.rllib.cells import PATTERN
 from rollbeam.io.formats.rllib.columns import CellError, decode_column
 from rollbeam.io.steps.cells import as_lists, spread_out
@@ -18,7 +19,15 @@ from rollbeam.io.steps.rows import RawRows
 _FEW_ROWS = 8
 
 
+def _is_images(column: pa.Array) -> bool:
+    if not pa.types.is_struct(column.type) or sorted(column.type.names) != ["bytes", "path"]:
+        return False
+    return any(isinstance(cell, bytes) and is_image(cell) for cell in column.field("bytes")[:1].to_pylist())
+
+
 def _is_packed(field: pa.Field, column: pa.Array) -> bool:
+    if _is_images(column):
+        return True
     extension = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
     extension = getattr(field.type, "extension_name", extension)
     if extension.startswith("ray.data.") or extension == "arrow.fixed_shape_tensor":
@@ -41,9 +50,14 @@ def _decoded(field: pa.Field, column: pa.Array, faults: dict[int, DataError]) ->
     known = mask_of(column.is_valid())
     while known.any():
         try:
-            return spread_out(_as_arrow(decode_column(field, column.filter(known))), known)
-        except CellError as error:
-            row = int(np.flatnonzero(known)[error.row])
+            cells = column.filter(known)
+            if pa.types.is_struct(field.type) and "bytes" in field.type.names:
+                return spread_out(
+                    as_lists(decode_images(cells.field("bytes").fill_null(b"").to_pylist())), known
+                )
+            return spread_out(_as_arrow(decode_column(field, cells)), known)
+        except (CellError, ImageError) as error:
+            row = int(np.flatnonzero(known)[error.row if isinstance(error, CellError) else error.index])
             faults.setdefault(row, DataError(error, place=f"column {field.name!r}"))
             known[row] = False
     return pa.nulls(len(column))

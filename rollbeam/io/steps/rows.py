@@ -13,12 +13,13 @@ from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, mapped
 from rollbeam.io.dataset.identity import order_values
 from rollbeam.io.steps.cells import as_text, read_flags, read_scalars
-from rollbeam.io.steps.names import FLAGS, Roles
+from rollbeam.io.steps.names import ENDING, FLAGS, NUMBER, Roles
 from rollbeam.io.steps.numbers import mask_of, microseconds, only, try_cast
 
 Reject = Callable[[DataError], None]
 # Both of our own flags are null: an end for an unknown reason, if it is the episode's last row.
 UNSAID = 5
+_BLANK = ["", "NA", "N/A", "n/a", "null", "NULL", "None", "none", "nan", "NaN"]
 _GUESSED = (
     "With no step column, a skipped row whose id could not be read counts as a step of the episode next "
     "to it. If it belonged to another, the later steps of both are off by one."
@@ -137,30 +138,79 @@ class Faults:
 
 @dataclass(frozen=True)
 class Keys:
-    """Each row's episode id, step and ending. `placed` is false where the id or step is unknown."""
+    """What places each row in an episode. `placed` is false where its id or step is unknown.
+
+    Attributes:
+        ids: The episode's id or, in a table without any, a label that changes from one to the next.
+        firsts: The rows that a flag marks as their episode's first.
+        bare: The rows that hold an observation, but no step.
+        has_inner_flags: Some flags were passed over, as the container says that the episode goes on.
+    """
 
     ids: pa.Array | None
     steps: Array | None
     endings: Array
     placed: Array
     faults: Faults
+    firsts: Array
+    bare: Array
+    has_inner_flags: bool = False
 
 
-def read_keys(rows: RawRows, roles: Roles) -> Keys:
+def read_keys(rows: RawRows, roles: Roles, *, has_bare_rows: bool = False) -> Keys:
     faults = Faults(rows)
     faults.add_unread()
     ids, steps, placed = None, None, np.ones(len(rows), bool)
+    bare = _lacks_step(rows, roles) & ~faults.mask if has_bare_rows else ~placed
     if "eps_id" in roles:
         ids = _ids(rows, roles.columns["eps_id"], faults)
     if roles.has_steps:
-        steps = _steps(rows, roles, faults)
+        steps = _steps(rows, roles, faults, bare)
         placed = ~faults.mask
-    endings = _endings(rows, roles, faults)
-    if ids is not None and steps is None and ids.null_count:
+    endings, inner = read_endings(rows, roles, faults), False
+    if ENDING in roles:
+        endings, inner = _within_bounds(endings, rows.column(ENDING), roles)
+    if NUMBER in roles:
+        ids = rows.column(NUMBER).cast(pa.string())
+    elif "episode_counter" in roles and ids is None:
+        ids = _ids(rows, roles.columns["episode_counter"], faults)
+    if ids is not None and ids.null_count and (steps is None or "eps_id" not in roles):
         ids = _with_neighbours_ids(ids, endings)
         faults.remarks.add(_GUESSED)
-        placed = mask_of(ids.is_valid())
-    return Keys(ids, steps, endings, placed, faults)
+        placed &= mask_of(ids.is_valid())
+    firsts = read_flag(rows, roles, "episode_starts", faults)[0]
+    return Keys(ids, steps, endings, placed, faults, firsts, bare, inner)
+
+
+def env_ids(rows: RawRows, roles: Roles) -> pa.Array:
+    """Which sub-environment gave each row. It is empty where the table does not say."""
+    if "env_id" not in roles:
+        return pa.repeat("", len(rows))
+    return as_text(rows.column(roles.columns["env_id"][0])).fill_null("")
+
+
+def _is_blank(column: pa.Array) -> Array:
+    if pa.types.is_floating(column.type):
+        return mask_of(column.is_null(nan_is_null=True))
+    if column.type != pa.string():
+        return mask_of(column.is_null())
+    return mask_of(pc.or_(column.is_null(), pc.is_in(column, pa.array(_BLANK))))
+
+
+def _lacks_step(rows: RawRows, roles: Roles) -> Array:
+    """The rows that have an observation, no action, and no reward other than 0."""
+    blank = np.ones(len(rows), bool)
+    for name in roles.columns.get("actions", ()):
+        blank &= blank.any() and _is_blank(rows.column(name))
+    if blank.any():
+        seen = (name for role in ("obs", "new_obs") for name in roles.columns.get(role, ()))
+        blank &= np.logical_or.reduce([~_is_blank(rows.column(name)) for name in seen], initial=False)
+    if blank.any() and "rewards" in roles:
+        rewards, _, misfits = read_scalars(
+            rows.column(roles.columns["rewards"][0]), "float64", rows.origin.decimal
+        )
+        blank &= ~misfits & ~(np.abs(rewards) > 0)
+    return blank
 
 
 def _ids(rows: RawRows, names: tuple[str, ...], faults: Faults) -> pa.Array:
@@ -174,18 +224,18 @@ def _ids(rows: RawRows, names: tuple[str, ...], faults: Faults) -> pa.Array:
         if pc.ends_with(text, ".0").true_count:  # One empty cell makes pandas write every id as a float.
             text = pc.replace_substring_regex(text, r"^(-?\d+)\.0$", r"\1")
         known = mask_of(pc.not_equal(text, ""))
-        faults.add(~known, name, "is not an episode id", "Fill it in, or remove the row.")
+        faults.add(~known, name, "is not an episode id", "Fill it in.")
         parts.append(text if known.all() else only(text, known))
     return parts[0] if len(parts) == 1 else pc.binary_join_element_wise(*parts, "/")
 
 
-def _steps(rows: RawRows, roles: Roles, faults: Faults) -> Array:
+def _steps(rows: RawRows, roles: Roles, faults: Faults, bare: Array) -> Array:
     role = "t" if "t" in roles else "sequence_number"
     name = roles.columns[role][0]
     steps, known, _ = read_scalars(rows.column(name), "int64", rows.origin.decimal)
     remedy = f"Correct it or, if the column is something else, add {mapped(role, 'none')}."
     if role == "t":
-        faults.add(~known | (steps < 0) | (steps > 2**62), name, "is not a step number", remedy)
+        faults.add(~known | (steps + bare < 0) | (steps > 2**62), name, "is not a step number", remedy)
         return steps
     if not known.any():
         steps, known = microseconds(rows.column(name))
@@ -193,22 +243,40 @@ def _steps(rows: RawRows, roles: Roles, faults: Faults) -> Array:
     return steps
 
 
-def _endings(rows: RawRows, roles: Roles, faults: Faults) -> Array:
-    flags = dict.fromkeys(FLAGS, np.zeros(len(rows), bool))
-    said = np.zeros(len(rows), bool)
-    for role in FLAGS:
-        for name in roles.columns.get(role, ()):
-            flags[role], known, misfits = read_flags(rows.column(name), rows.origin.decimal)
-            remedy = (
-                f"Write true, false, 1 or 0 or, if the column is something else, add {mapped(role, 'none')}."
-            )
-            faults.add(misfits, name, "is not an end flag", remedy)
-            said |= known | misfits
+def read_flag(rows: RawRows, roles: Roles, role: str, faults: Faults) -> tuple[Array, Array]:
+    """Where the flag is set, and where its cell is not empty."""
+    if role not in roles:
+        return np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+    [name] = roles.columns[role]
+    flags, known, misfits = read_flags(rows.column(name), rows.origin.decimal)
+    remedy = f"Write true, false, 1 or 0 or, if the column is something else, add {mapped(role, 'none')}."
+    faults.add(misfits, name, "is not an end flag", remedy)
+    return known & ~flags & ~misfits if role == "not_dones" else flags, known | misfits
+
+
+def unflagged_end(roles: Roles) -> Ending:
+    """How an episode ended that is over, though no flag is set. If one tells terminations, it was cut off."""
+    return Ending.TRUNCATED if roles.has_done or "terminateds" in roles else Ending.UNKNOWN
+
+
+def _within_bounds(flagged: Array, bounds: pa.Array, roles: Roles) -> tuple[Array, bool]:
+    """The endings where a container knows the episodes, and whether it overruled a flag."""
+    given, ended = np.asarray(bounds.cast(pa.uint8()).fill_null(UNSAID)), has_ended(flagged)
+    endings = np.where(given == Ending.UNKNOWN, np.where(ended, flagged, unflagged_end(roles)), given)
+    inner = bool((ended & (given == Ending.OPEN)).any())
+    return np.where(given == UNSAID, flagged, endings).astype(np.uint8), inner
+
+
+def read_endings(rows: RawRows, roles: Roles, faults: Faults) -> Array:
+    """Each row's `Ending`, by its flags."""
+    read = {role: read_flag(rows, roles, role, faults) for role in FLAGS}
+    flags = {role: each[0] for role, each in read.items()}
+    said = np.logical_or.reduce([each[1] for each in read.values()])
     endings: Array = (flags["terminateds"] + 2 * flags["truncateds"]).astype(np.uint8)
     # Beside exactly one of the two reasons, `done` without it means the other.
     reasons = "terminateds" in roles, "truncateds" in roles
     other = {(True, False): Ending.TRUNCATED, (False, True): Ending.TERMINATED}.get(reasons, Ending.UNKNOWN)
-    endings[flags["dones"] & (endings == Ending.OPEN)] = other
+    endings[(flags["dones"] | flags["not_dones"]) & (endings == Ending.OPEN)] = other
     if all(roles.columns.get(role) == (role,) for role in FLAGS[:2]):
         endings[~said & ~faults.mask] = UNSAID
     return endings

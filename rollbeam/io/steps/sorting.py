@@ -17,8 +17,9 @@ _MEMORY_LIMIT = "400MB"
 _ORDER = ("id", "step", "table", "row")
 
 
-def in_order(batches: Iterable[TypedSteps]) -> Iterator[TypedSteps]:
+def in_order(batches: Iterable[TypedSteps], *, by_step: bool = True) -> Iterator[TypedSteps]:
     """Sort steps by id, then by step, and then by the order in which they were found."""
+    order = [name for name in _ORDER if by_step or name != "step"]
     remaining, held, size = filter(len, batches), [], 0
     for steps in remaining:
         held.append(steps)
@@ -26,13 +27,13 @@ def in_order(batches: Iterable[TypedSteps]) -> Iterator[TypedSteps]:
         if size > IN_MEMORY_BYTES:
             rows = max(1, BATCH_BYTES * sum(map(len, held)) // size)
             first = (held.pop() for _ in range(len(held)))
-            yield from _out_of_core(itertools.chain(first, remaining), steps.values.schema, rows)
+            yield from _out_of_core(itertools.chain(first, remaining), steps.values.schema, rows, order)
             return
     if held:
         steps, held = TypedSteps.concat(held), []
-        order = pc.sort_indices(steps.keys, [(name, "ascending") for name in _ORDER])
+        places = pc.sort_indices(steps.keys, [(name, "ascending") for name in order])
         rows = max(1, BATCH_BYTES * len(steps) // size)
-        yield from (steps.take(order[start : start + rows]) for start in range(0, len(steps), rows))
+        yield from (steps.take(places[start : start + rows]) for start in range(0, len(steps), rows))
 
 
 def _opaque(kind: pa.DataType) -> pa.DataType:
@@ -46,7 +47,9 @@ def _opaque(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _out_of_core(batches: Iterable[TypedSteps], schema: pa.Schema, rows: int) -> Iterator[TypedSteps]:
+def _out_of_core(
+    batches: Iterable[TypedSteps], schema: pa.Schema, rows: int, order: list[str]
+) -> Iterator[TypedSteps]:
     import duckdb
 
     fields = [*KEY_SCHEMA, *schema]
@@ -63,7 +66,8 @@ def _out_of_core(batches: Iterable[TypedSteps], schema: pa.Schema, rows: int) ->
                 views = [column.view(field.type) for column, field in zip(columns, opaque, strict=True)]
                 database.register("found", pa.table(views, schema=opaque))
                 database.execute("INSERT INTO steps FROM found")
-            for batch in database.sql("FROM steps ORDER BY c0, c1, c2, c3").to_arrow_reader(rows):
+            by = ", ".join(f"c{KEY_SCHEMA.get_field_index(name)}" for name in order)
+            for batch in database.sql(f"FROM steps ORDER BY {by}").to_arrow_reader(rows):
                 columns = [
                     column.cast(stored.type).view(field.type)
                     for column, stored, field in zip(batch.columns, opaque, fields, strict=True)

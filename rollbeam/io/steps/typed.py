@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.coerce import Kind
-from rollbeam.episodes.columns import arrow_type, encode
+from rollbeam.episodes.columns import arrow_type, decode, encode
 from rollbeam.episodes.ids import hash_ids
-from rollbeam.episodes.nests import Array
+from rollbeam.episodes.nests import Array, Nest, leaves
 from rollbeam.episodes.spaces import DictOf, Tensor, TupleOf, named_members
 from rollbeam.errors import mapped, option
 from rollbeam.io.steps.cells import read_cells, read_scalars, spread_out
@@ -19,6 +19,7 @@ from rollbeam.io.steps.numbers import mask_of
 from rollbeam.io.steps.rows import Faults, Keys, Origin, RawRows, Reject
 
 # The first four order the rows. `lost` marks a rejected row, which is there only to keep its place.
+# `first` and `bare` are as in `Keys`, and `reach` is the table's last row that went into the step.
 KEY_SCHEMA = pa.schema(
     {
         "id": pa.string(),
@@ -28,6 +29,9 @@ KEY_SCHEMA = pa.schema(
         "line": pa.int64(),
         "ending": pa.uint8(),
         "lost": pa.bool_(),
+        "first": pa.bool_(),
+        "bare": pa.bool_(),
+        "reach": pa.int64(),
     }
 )
 
@@ -60,6 +64,10 @@ class TypedSteps:
             self.keys.set_column(KEY_SCHEMA.get_field_index(name), name, pa.array(values)), self.values
         )
 
+    def with_value(self, name: str, column: pa.Array) -> "TypedSteps":
+        index = self.values.schema.get_field_index(name)
+        return TypedSteps(self.keys, self.values.set_column(index, name, column))
+
     @staticmethod
     def concat(parts: "list[TypedSteps]") -> "TypedSteps":
         return TypedSteps(
@@ -90,6 +98,7 @@ def read_steps(
     faults = Faults(some)
     faults.mask |= (lost := keys.faults.mask[picked])
     values = read_values(some, roles, layout, faults)
+    faults.mask &= lost | ~keys.bare[picked]
     faults.report(reject, ~lost)
     keys.faults.remarks |= faults.remarks
     columns = [
@@ -100,6 +109,9 @@ def read_steps(
         some.lines,
         keys.endings[picked],
         faults.mask,
+        keys.firsts[picked],
+        keys.bare[picked],
+        rows.first + picked,
     ]
     return TypedSteps(pa.record_batch(columns, schema=KEY_SCHEMA), values)
 
@@ -109,10 +121,11 @@ def read_values(rows: RawRows, roles: Roles, layout: TableLayout, faults: Faults
         layout.renamed.get(ours, ours): (theirs,) for ours, theirs in roles.extras.items()
     }
     sources |= {layout.renamed.get(role, role): names for role, names in roles.columns.items()}
-    columns = []
+    columns: list[pa.Array] = []
     for field, (name, kind) in zip(layout.schema, layout.kinds.items(), strict=True):
         if name == "action_logp" and "action_prob" in roles:
-            column = _log_of(rows, roles.columns["action_prob"][0], faults)
+            actions = decode(columns[layout.schema.get_field_index("actions")], layout.spec.action)
+            column = _log_of(rows, roles.columns["action_prob"][0], actions, faults)
         elif name in sources:
             column = _read(rows, sources[name], kind, faults, name)
         elif name == "obs" and isinstance(kind, Tensor) and not kind.shape:
@@ -120,7 +133,7 @@ def read_values(rows: RawRows, roles: Roles, layout: TableLayout, faults: Faults
         else:
             column = pa.nulls(len(rows), field.type)
         if name in ("obs", "actions") and name in sources:
-            complaint = (f"gives no {name}, which every step needs", "Fill it in, or remove the row.")
+            complaint = (f"gives no {name}, which every step needs", "Fill it in.")
             faults.add(mask_of(column.is_null()), sources[name][0], *complaint)
         columns.append(column)
     return pa.RecordBatch.from_arrays(columns, schema=layout.schema)
@@ -133,7 +146,11 @@ def _complaint(kind: Kind, role: str, origin: Origin) -> tuple[str, str]:
         hint = " If the dataset's type is too narrow, convert all files into a new dataset."
         if np.dtype(kind.dtype).kind == "f":
             cause = f"is not a number ({kind})"
-            hint = f" The decimal mark is {origin.decimal or '.'!r}; see {option('decimal')}."
+            hint = f" The decimal mark is {origin.decimal or '.'!r}; see {option('decimal')}." * (
+                origin.unit == "line"
+            )
+    elif isinstance(kind, Tensor) and role in ("obs", "new_obs"):
+        hint = f" To keep lists of uneven length as a column of their own, add {mapped(role, 'none')}."
     return cause, f"Correct it.{hint}" if origin.is_file else "Correct it, or filter such steps out."
 
 
@@ -168,16 +185,19 @@ def _read(rows: RawRows, names: tuple[str, ...], kind: Kind, faults: Faults, rol
         values[~known.T], whole = np.nan, some
         faults.remarks.add(f"Some cells of {role} are empty beside others that are not, and are read as NaN.")
     for name, present in zip(names, known, strict=True) if (whole != some).any() else ():
-        faults.add(some & ~present, name, f"leaves a hole in {role}", "Fill it in, or remove the row.")
+        faults.add(some & ~present, name, f"leaves a hole in {role}", "Fill it in.")
     values = values[whole].reshape(-1, *kind.shape)
     return spread_out(encode(values, kind, len(values), role), whole)
 
 
-def _log_of(rows: RawRows, name: str, faults: Faults) -> pa.Array:
+def _log_of(rows: RawRows, name: str, actions: Nest, faults: Faults) -> pa.Array:
+    """Continuous actions have densities, which may be above 1."""
     values, known, misfits = read_scalars(rows.column(name), "float64", rows.origin.decimal)
-    possible = (values > 0) & (values <= 1)
+    floats = (np.ma.filled(leaf, 0) for leaf in leaves(actions) if leaf.dtype.kind == "f")
+    is_density = any((np.abs(leaf - np.floor(leaf)) > 0).any() for leaf in floats)
+    possible = (values > 0) & (np.isfinite(values) if is_density else values <= 1)
     complaint = (
-        "is not a probability above 0 and at most 1",
+        "is not a density above 0" if is_density else "is not a probability above 0 and at most 1",
         f"Correct it or, for a logarithm, use {mapped('action_logp')}. {mapped('action_prob', 'none')} "
         "keeps the column as it is.",
     )

@@ -6,12 +6,14 @@ import h5py
 import numpy as np
 import pytest
 
+import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.infos import decode_info, encode_info
 from rollbeam.episodes.spaces import Tensor
-from rollbeam.errors import DataError, StorageError, UsageError
-from rollbeam.io.formats import flat, hdf5, isolation
+from rollbeam.errors import DataError, StorageError
+from rollbeam.io.formats import hdf5, isolation
 from rollbeam.io.formats.flat import infos_column
+from rollbeam.io.formats.tables import survey
 from rollbeam.io.sources.contract import CutShort, Notes
 from rollbeam.io.storage.location import Location
 from tests.support.array_files import read_damaged, write_hdf5
@@ -81,7 +83,7 @@ def test_next_observations_are_kept_even_where_they_disagree(path):
     after = arrays()["observations"] + 100
     read = read_source(write_hdf5(path, arrays(next_observations=after)))
     assert read.rows["new_obs"].to_pylist() == after.tolist()
-    assert warned(read, "differs from the following row")
+    assert rb.convert(path, path.parent / "out")["breaks"] == 4
 
 
 def test_columns_of_one_float_flags_and_other_arrays(path):
@@ -92,7 +94,7 @@ def test_columns_of_one_float_flags_and_other_arrays(path):
     assert shapes(read) == [(2, "TERMINATED"), (3, "BOTH"), (2, "OPEN")]
     row = read.rows.to_pylist()[3]
     assert (row["rewards"], row["costs"], row["action_logp"], row["infos"]) == (3, 3, -1, '{"goal":{"x":3}}')
-    assert "metadata" not in row and warned(read, "t, infos/seed")
+    assert "metadata" not in row and row["source_t"] == 3 and warned(read, "infos/seed")
 
 
 def test_without_timeouts_the_time_limit_cuts(path):
@@ -106,13 +108,10 @@ def test_without_timeouts_the_time_limit_cuts(path):
 
 def test_end_flags_under_another_name_are_not_passed_over_in_silence(path):
     tree = arrays()
-    tree["dones"] = tree.pop("terminals")
-    assert warned(read_source(write_hdf5(path, tree)), "has no terminals")
-
-
-def test_a_mapping_that_would_be_ignored_is_refused(path):
-    with pytest.raises(UsageError, match="--map: the d4rl format has fixed names"):
-        read_source(write_hdf5(path, arrays(costs=np.ones(7))), mapping={"rewards": "costs"})
+    tree["fell"] = tree.pop("terminals")
+    assert warned(read_source(write_hdf5(path, tree)), "--map terminateds=")
+    read = read_source(path, mapping={"terminateds": "fell"})
+    assert shapes(read) == [(2, "TERMINATED"), (3, "TRUNCATED"), (2, "OPEN")] and not read.notes.warnings
 
 
 def test_runs_of_flags_are_reported(path):
@@ -120,29 +119,8 @@ def test_runs_of_flags_are_reported(path):
     assert [steps for steps, _ in shapes(read)] == [3, 1, 1, 2] and warned(read, "consecutive rows")
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_windows_of_any_size_give_the_same_steps(seed):
-    chance = np.random.default_rng(seed)
-    last, expected, episode, t = chance.random(40) < 0.2, [], 0, 0
-    for ends in last:
-        expected.append((episode, t))
-        episode, t = (episode + 1, 0) if ends else (episode, t + 1)
-
-    def find_ends(stretch):
-        ends = np.flatnonzero(last[stretch.start : stretch.stop])
-        return ends, np.ones(len(ends))
-
-    found = [
-        (number, first + step)
-        for pieces in flat.windows(flat.FlatRange(0, 40), seed + 1, find_ends)
-        for number, first, length in zip(pieces.numbers, pieces.first_t, pieces.lengths, strict=True)
-        for step in range(length)
-    ]
-    assert found == expected
-
-
 def test_a_large_file_is_split_without_changing_its_rows(path, monkeypatch):
-    monkeypatch.setattr(flat, "TASK_BYTES", 5 << 20)
+    monkeypatch.setattr(survey, "TASK_BYTES", 1 << 20)
     frames = np.zeros((600, 12_000), np.uint8)
     frames[:, 0] = np.arange(600) % 251
     tree = arrays(600, terminals=(9,), timeouts=None, observations=frames)
@@ -163,12 +141,12 @@ def test_ids_follow_the_content(path, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rewards": np.ones(6)}, "rewards has 6 rows, but observations has 7"),
-        ({"actions": None}, "no actions array"),
-        ({"rewards": np.ones((7, 2))}, "one number per row"),
+        ({"rewards": np.ones(6)}, "rewards has 6 rows, but actions has 7"),
+        ({"actions": None}, "no array has a usual name for the action"),
+        ({"rewards": np.ones((7, 2))}, "is not a number"),
         ({"rewards": {"a": np.ones(7)}}, "rewards is a group"),
         ({"actions": np.ones(7, "i4,i4")}, "actions holds"),
-        ({"next_observations": np.ones((7, 3))}, "new_obs: expected"),
+        ({"next_observations": np.ones((7, 3))}, "column 'next_observations'.*is not float32"),
         ({"infos": h5py.ExternalLink("other.h5", "/")}, "external link"),
         (
             {"metadata": {"a": h5py.ExternalLink("b.h5", "/")}, "infos": h5py.SoftLink("/metadata/a/x")},

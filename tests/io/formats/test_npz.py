@@ -10,6 +10,7 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
 from rollbeam.io.formats import flat
+from rollbeam.io.formats.tables import survey
 from rollbeam.io.sources.contract import CutShort
 from tests.support.array_files import encoded, read_damaged
 from tests.support.sources import read_source
@@ -56,7 +57,7 @@ def test_samples(samples, name):
     with np.load(next(folder.glob("*.npz"))) as stored:
         if name.startswith("imitation"):
             seen = np.concatenate([np.vstack([each.obs[:1], each.new_obs]) for each in read.episodes])
-            assert len(read.notes.warnings) == 1 and warned(read, "infos was left out")
+            assert len(read.notes.warnings) == 1 and warned(read, "Left out, as pickles")
         else:
             seen = np.concatenate([each.obs for each in read.episodes])
             assert read.rows["new_obs"].null_count == 100 and not read.notes.warnings
@@ -104,14 +105,15 @@ def test_any_storage_and_window_give_the_same_rows(path, monkeypatch, save, orde
     chance = np.random.default_rng(seed)
     lengths = chance.integers(1, 9, 6)
     episodes = [chance.normal(size=(length + 1, 2, 3)) for length in lengths]
-    monkeypatch.setattr(flat, "rows_in", lambda size, task=None: 11 if task else seed + 1)
+    monkeypatch.setattr(flat, "rows_in", lambda size, limit: seed + 1)
+    monkeypatch.setattr(survey, "TASK_BYTES", 100)
     ends, actions = np.cumsum(lengths), np.arange(lengths.sum())
     for final in (True, False):
         obs = np.concatenate([each if final else each[:-1] for each in episodes]).astype(">f8", order)
         marks = {"acts": actions, "indices": ends[:-1]}
         marks = marks if final else {"actions": actions, "episode_starts": np.isin(actions, ends - lengths)}
         read = read_source(saved(path, {"obs": obs, **marks}, save))
-        assert (read.tasks > 1) == (save is np.savez and order == "C")
+        assert (read.tasks > 2) == (save is np.savez and order == "C")
         assert read.rows["actions"].to_pylist() == actions.tolist()
         for found, expected in zip(read.episodes, episodes, strict=True):
             np.testing.assert_array_equal(found.obs, expected[:-1])
@@ -134,7 +136,7 @@ class Touches:
 
 def test_pickles_are_never_loaded(path, tmp_path):
     payload = np.array([Touches(tmp_path / "ran")] * 5)
-    assert warned(read_source(saved(path, imitation(infos=payload))), "never loaded")
+    assert warned(read_source(saved(path, imitation(infos=payload))), "as pickles")
     with pytest.raises(DataError, match="acts is a pickled object array"):
         read_source(saved(path, imitation(acts=payload)))
     path.write_bytes(pickle.dumps(payload))
@@ -159,13 +161,14 @@ def test_images_are_found_beside_the_archive(tmp_path, channels, stored):
     assert not read.notes.warnings
 
 
-def test_a_bad_image_costs_its_episode(tmp_path):
+def test_a_bad_image_costs_its_step(tmp_path):
     with_images(tmp_path, np.zeros((5, 8, 8, 3), np.uint8), "JPEG")
     (tmp_path / "images" / "1.img").write_bytes(b"no")
-    with pytest.raises(DataError, match=r"episode 0: row 1, .*1\.img"):
+    with pytest.raises(DataError, match=r"row 1: .*1\.img"):
         read_source(tmp_path)
     read = read_source(tmp_path, on_error="skip")
-    assert read.rows["actions"].to_pylist() == [3, 4] and len(read.notes.skipped) == 1
+    assert read.rows["actions"].to_pylist() == [3, 4, 0, 2] and len(read.notes.skipped) == 1
+    assert read.rows["t"].to_pylist() == [0, 1, 0, 2] and read.rows["new_obs"][2].as_py() is None
     assert warned(read, "JPEG")
 
 
@@ -181,13 +184,13 @@ def test_images_outside_the_source_are_refused(tmp_path, name):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        (expert(rewards=np.ones(4)), "rewards has 4 rows where 5"),
+        (expert(rewards=np.ones(4)), "rewards has 4 rows, but actions has 5"),
         (expert(episode_starts=np.arange(5)), "episode_starts is 2 in row 2"),
-        (imitation(obs=np.ones(5)), "obs has 5 rows where 7"),
+        (imitation(obs=np.ones(6)), "obs has 6 rows, where 5 actions need 5, or 7"),
         (imitation(indices=[9]), "indices must be"),
         (imitation(indices=[3, 3]), "episode 1 no steps"),
         (imitation(acts=np.zeros((10**15, 0))), "acts holds"),
-        ({"weights": np.ones(3)}, "neither Stable Baselines'"),
+        ({"weights": np.ones(3)}, "no array has a usual name for the action"),
         ({"timesteps": [1], "results": [1], "ep_lengths": [1]}, "evaluation scores"),
     ],
 )

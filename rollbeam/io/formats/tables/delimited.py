@@ -37,6 +37,8 @@ _THOUSANDS = r"^[-+]?[1-9]\d{0,2}[,.]\d{3}$"
 class Delimited(TableFile):
     """A CSV or TSV file. `decimal` is settled by the first block that has a number with a comma."""
 
+    unit, is_log = "line", True
+
     encoding: str | None
     delimiter: str
     decimal: str | None
@@ -128,7 +130,7 @@ class Delimited(TableFile):
         if self.decimal is None and (b'"' if self.delimiter == "," else b",") in data:
             self.decimal = self._decimal_mark(batch, lines[kept])
         faults = {int(np.searchsorted(kept, record)): fault for record, fault in faults.items()}
-        origin = Origin(str(self.location), "line", decimal=self.decimal)
+        origin = Origin(str(self.location), self.unit, decimal=self.decimal)
         return RawRows(batch, origin, lines[kept], row, faults)
 
     def _cells(self, data: bytes, lines: Array) -> tuple[list[pa.Array], dict[int, DataError]]:

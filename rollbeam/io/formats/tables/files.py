@@ -1,32 +1,38 @@
-"""Reading a table's file in blocks of rows: the base class, JSON Lines and Parquet."""
+"""Reading a table's file in blocks of rows: the base class, JSON Lines, Parquet and Arrow."""
 
 import abc
 import codecs
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import KW_ONLY, dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollbeam.errors import DataError, UsageError, option
+from rollbeam.episodes.coerce import TypeCounts
+from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
 from rollbeam.io import limits
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.parquet_files import open_parquet
-from rollbeam.io.formats.text import last_line_end, name_the_encoding, open_text, whole_records
-from rollbeam.io.sources.contract import CutShort, check_choice
+from rollbeam.io.formats.tables import vowpal_wabbit
+from rollbeam.io.formats.text import TextStream, last_line_end, name_the_encoding, open_text, whole_records
+from rollbeam.io.sources.contract import CutShort, Part, check_choice, content_hash, located, open_source
 from rollbeam.io.steps.cells import split_objects
+from rollbeam.io.steps.names import UserMapping
+from rollbeam.io.steps.nested import Unnester
 from rollbeam.io.steps.numbers import mask_of, try_cast
 from rollbeam.io.steps.packed_cells import unpacked
 from rollbeam.io.steps.rows import Origin, RawRows
+from rollbeam.io.steps.structure import StructureOptions
 from rollbeam.io.storage.location import Location
 
-_FIRST_OBJECT = re.compile(rb'\A\s*\{[ \t]*"|^\{[ \t]*".*\}[ \t\r]*$', re.MULTILINE)
 _BREAK = re.compile(rb"\r(?!\n)")
+_END_OF_STREAM = b"\xff" * 4 + b"\0" * 4
 _MOST_ROWS, _PROBED_ROWS = 1 << 16, 16
 
 
@@ -35,12 +41,13 @@ class NotATable(DataError):
 
 
 @dataclass(frozen=True)
-class TextOptions:
-    """How a text table is written, where the file does not show it."""
+class TextOptions(StructureOptions):
+    """How a table is written, where the file does not show it."""
 
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         check_choice(option("decimal"), self.decimal, (".", ","), optional=True)
@@ -80,11 +87,20 @@ class TableFile(abc.ABC):
     """A table's file, and how it is written. It can be pickled. Reading adds `remarks` for the user.
 
     Of a text file, only the bytes up to `stop` are read, from `start` on, and the rows from `first_row`.
-    Reading leaves in `last` where its last row begins.
+    Reading leaves in `last` where its last record begins. `mapping` and `rows_are` are the user's.
+
+    Attributes:
+        unit: What a row's `lines` count.
+        is_log: Whether it is text that may grow, and so is known by what it begins with.
     """
+
+    unit: ClassVar[str] = "row"
+    is_log: ClassVar[bool] = False
 
     location: Location
     _: KW_ONLY
+    mapping: UserMapping = field(default_factory=dict)
+    rows_are: str | None = None
     remarks: set[str] = field(default_factory=set)
     drops_last_record: bool = False  # If it is text, and has no line break yet.
     start: Position | None = None
@@ -101,6 +117,43 @@ class TableFile(abc.ABC):
     @abc.abstractmethod
     def _blocks(self, start: Position | None) -> Iterator[TableBlock]: ...
 
+    def survey_blocks(self) -> Iterator[TableBlock]:
+        """As `blocks`, but they may lack the columns whose types are in `known_types`."""
+        return self.blocks()
+
+    @property
+    def known_types(self) -> dict[str, TypeCounts]:
+        """The types of the columns for which the file declares one."""
+        return {}
+
+    def fingerprint(self, part: Part) -> str:
+        return content_hash(part.files)
+
+    def narrowed(self, start: int, stop: int) -> "TableFile":
+        """The file for a task that reads these rows only."""
+        return self
+
+    def _steps_in(self, rows: RawRows) -> RawRows:
+        with located(rows.origin.name):
+            return Unnester(self.mapping, self.rows_are, self.remarks)(rows)
+
+    def _open_text(self, encoding: str | None) -> AbstractContextManager[TextStream]:
+        return open_text(self.location, encoding)
+
+    def _arrow_blocks(self, batches: Iterable[pa.RecordBatch], start: Position) -> Iterator[TableBlock]:
+        """These consecutive batches' steps. Reading can start only at the first."""
+        position: Position | None = start
+        (_, line, row), origin = start, Origin(str(self.location))
+        for batch in batches:
+            batch.validate(full=True)
+            if len(set(batch.schema.names)) < batch.num_columns:
+                raise DataError("two columns have the same name", "Rename one.", place=self.location)
+            for records in unpacked(RawRows(batch, origin, np.arange(line, line + len(batch)))):
+                if len(rows := self._steps_in(replace(records, first=row))):
+                    yield TableBlock(rows, rows.batch.nbytes, position)
+                    position, row = None, row + len(rows)
+            line += len(batch)
+
     def _text_blocks(
         self,
         start: Position,
@@ -110,28 +163,27 @@ class TableFile(abc.ABC):
     ) -> Iterator[TableBlock]:
         """`parse` takes some whole records, their first line's number and the count of rows before them."""
         row, filled = start.row, None
-        with open_text(self.location, encoding) as stream:
+        with self._open_text(encoding) as stream:
             stream.stop = self.stop
             stream.skip(start.offset)
             for offset, line, data in whole_records(stream, last_end, start.line, self.drops_last_record):
-                if len(rows := parse(data, line, row)):
+                if len(rows := parse(data, line, row)) and len(rows := self._steps_in(rows)):
                     yield TableBlock(
                         rows, len(data), Position(offset, line, row) if stream.can_seek else None
                     )
-                    row, filled = row + len(rows), (offset, line, data, int(rows.lines[-1]))
+                    row, filled = row + len(rows), (offset, line, data, rows.lines)
         if filled is not None:
-            offset, line, data, last = filled
+            offset, line, data, lines = filled
+            last, steps = int(lines[-1]), int((lines == lines[-1]).sum())
             self.last = Position(
-                offset + sum(map(len, data.splitlines(keepends=True)[: last - line])), last, row - 1
+                offset + sum(map(len, data.splitlines(keepends=True)[: last - line])), last, row - steps
             )
-
-
-def has_object_lines(head: bytes) -> bool:
-    return _FIRST_OBJECT.search(head[: 1 << 16]) is not None
 
 
 @dataclass
 class JsonLines(TableFile):
+    unit, is_log = "line", True
+
     encoding: str | None
 
     def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
@@ -148,7 +200,9 @@ class JsonLines(TableFile):
             text = pa.array([_decoded(record) for record in records.to_pylist()], pa.string())
         text = pc.utf8_trim(text, " \t\r\ufeff\x1a\x1e")
         kept = np.flatnonzero(~mask_of(pc.equal(text, "")))
-        text, origin = text.take(kept), Origin(str(self.location), "line")
+        text, origin = text.take(kept), Origin(str(self.location), self.unit)
+        if (listed := pc.starts_with(text, "[{")).true_count:  # An episode, as a list of steps.
+            text = pc.if_else(listed, pc.binary_join_element_wise('{"steps":', text, "}", ""), text)
         try:
             objects, valid = split_objects(text)
         except DataError as error:
@@ -159,13 +213,8 @@ class JsonLines(TableFile):
             )
         faults = {index: _fault(text[index].as_py()) for index in np.flatnonzero(~valid).tolist()}
         batch = pa.RecordBatch.from_arrays(objects.flatten(), schema=pa.schema(list(objects.type)))
-        return RawRows(
-            batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(kept))}),
-            origin,
-            line + kept,
-            row,
-            faults,
-        )
+        batch = batch if batch.num_columns else pa.record_batch({"": pa.nulls(len(kept))})
+        return vowpal_wabbit.as_steps(RawRows(batch, origin, line + kept, row, faults), self.remarks)
 
 
 def _decoded(record: bytes) -> str | None:
@@ -191,27 +240,71 @@ def _fault(text: str | None) -> DataError:
 @dataclass
 class ParquetTable(TableFile):
     def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
-        first, _, row = start or Position(0, 0, 0)
-        origin = Origin(str(self.location))
+        first, line, row = start or Position(0, 0, 0)
         with open_parquet(self.location) as file:
-            if len(set(names := file.schema_arrow.names)) < len(names):
-                raise DataError("two columns have the same name", "Rename one.", place=self.location)
             for group in range(first, file.num_row_groups):
                 stored = file.metadata.row_group(group)
                 if not stored.num_rows:
                     continue
                 # The stored size is after dictionary encoding, so the first rows are measured too.
                 row_bytes = stored.total_byte_size // stored.num_rows
-                limits.check_size(row_bytes, limits.MAX_CELL_BYTES, f"{origin.place(row)}: the average row")
-                probed = min(_PROBED_ROWS, max(1, streams.BLOCK_BYTES // max(1, row_bytes)))
-                for probe in file.iter_batches(probed, [group], use_threads=False):
+                limits.check_size(
+                    row_bytes, limits.MAX_CELL_BYTES, f"{self.location}, row {line}: the average row"
+                )
+                for probe in file.iter_batches(
+                    min(_PROBED_ROWS, _rows_in(row_bytes)), [group], use_threads=False
+                ):
                     row_bytes = max(row_bytes, probe.nbytes // len(probe))
                     break
-                size = min(_MOST_ROWS, max(1, streams.BLOCK_BYTES // max(1, row_bytes)))
-                position: Position | None = Position(group, row, row)
-                for batch in file.iter_batches(size, [group], use_threads=False):
-                    batch.validate(full=True)
-                    for rows in unpacked(RawRows(batch, origin, np.arange(row, row + len(batch)), row)):
-                        yield TableBlock(rows, rows.batch.nbytes, position)
-                        position = None
-                    row += len(batch)
+                batches = file.iter_batches(_rows_in(row_bytes), [group], use_threads=False)
+                for block in self._arrow_blocks(batches, Position(group, line, row)):
+                    yield block
+                    row += len(block.rows)
+                line += stored.num_rows
+
+
+@dataclass
+class ArrowTable(TableFile):
+    """An Arrow stream, as Hugging Face's `save_to_disk` writes, or a Feather file."""
+
+    def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
+        with open_source(self.location) as opened:
+            try:
+                is_stream = opened.read(6) != b"ARROW1"
+                opened.seek(0)
+                file = pa.ipc.open_stream(opened) if is_stream else pa.ipc.open_file(opened)
+                batches = file if is_stream else map(file.get_batch, range(file.num_record_batches))
+                for block in self._arrow_blocks(_in_blocks(batches), Position(0, 0, 0)):
+                    yield block._replace(position=None)
+                if is_stream and not (
+                    opened.seek(-len(_END_OF_STREAM), 2) and opened.read() == _END_OF_STREAM
+                ):
+                    raise CutShort("the Arrow stream is cut short", "Restore it.", place=self.location)
+            except RollbeamError:
+                raise
+            except (pa.ArrowException, OSError, ValueError) as error:
+                raise DataError(
+                    f"not a readable Arrow file ({describe(error)})",
+                    "Restore it from a copy.",
+                    place=self.location,
+                ) from error
+
+
+def _rows_in(row_bytes: int) -> int:
+    return min(_MOST_ROWS, max(1, streams.BLOCK_BYTES // max(1, row_bytes)))
+
+
+def _in_blocks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of a few MB, however small or large these are."""
+    held, size = [], 0
+    for batch in batches:
+        batch.validate(full=True)
+        rows = _rows_in(batch.nbytes // max(1, len(batch)))
+        for start in range(0, len(batch), rows):
+            held.append(batch.slice(start, rows))
+            size += held[-1].nbytes
+            if size >= streams.BLOCK_BYTES // 2:
+                yield pa.concat_batches(held)
+                held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,17 +26,22 @@ from rollbeam.io.steps.assembly import (
     split_of,
 )
 from rollbeam.io.steps.inference import TableLayout, check_room, decide_layout
-from rollbeam.io.steps.names import Roles, aligned, vector_names
+from rollbeam.io.steps.names import Roles, aligned, shown, vector_names
 from rollbeam.io.steps.numbering import StepNumbers, meaning_of, numbering_of
+from rollbeam.io.steps.structure import Structure
 from rollbeam.io.storage.location import Location
 
 _TASK_FILES = 500
+_BY_ENV = ", ids by environment"  # The end of a memo, and so stored in the commit log.
 # Each sorting task parses every file to find its share of the episodes, so there are few.
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
 
 
 class TableRange(NamedTuple):
-    """Rows `start:stop` of a file, which are reached from `position`."""
+    """Rows `start:stop` of a file, which are reached from `position`.
+
+    Those before `converted` are in the dataset, and are read only to place the others.
+    """
 
     file: TableFile
     roles: Roles
@@ -44,6 +49,7 @@ class TableRange(NamedTuple):
     position: Position | None
     start: int
     stop: int
+    converted: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Reading:
     share: int = 0
     shares: int = 0
     marks_ends: bool = True
+    structure: Structure = field(default_factory=Structure)
 
     @property
     def steps(self) -> int:
@@ -71,6 +78,8 @@ def plan_tasks(
 ) -> Iterator[Task]:
     """Plan the tasks, whose details are `Reading`s. Their memos say what the step column means."""
     scans: list[TableSurvey] = [survey.detail for survey in surveys]
+    joins_envs = _join_envs(scans, history, notes)
+    history = replace(history, memos={key: memo.removesuffix(_BY_ENV) for key, memo in history.memos.items()})
     held, layout = held_kinds(history.schema), _layout(scans, history.schema, options, notes)
     _remark(scans, options, notes)
     numbering, meaning = Rules("", "t"), ""
@@ -84,25 +93,62 @@ def plan_tasks(
     keys = {survey.part.key for survey in shared}
     for group in [shared] * bool(shared) + [[survey] for survey in surveys if survey.part.key not in keys]:
         own: list[TableSurvey] = [survey.detail for survey in group]
-        rules = _rules(own, numbering, options)
+        structure = _structure(own)
+        rules = _rules(own, numbering, options, structure)
         rules = replace(rules, defers=history.destination is not None and options.on_error == "fail")
         if group is shared:
             earlier = earlier_episodes(history, _id_hashes(group), roots)
             rules = replace(rules, earlier=earlier, resumes=history.destination is not None)
         elif rules.split != "ids":
-            rules = replace(rules, converted=own[0].converted, episode_row=own[0].episode_row)
+            episode_row = None if structure.needs_earlier_rows else own[0].episode_row
+            rules = replace(rules, converted=own[0].converted, episode_row=episode_row)
         _remark_on_times(own, rules, notes)
         marks_ends = any(scan.roles.has_ends for scan in own)
-        task = Task((), None, memo=meaning if "t" in own[0].roles else "")
+        memo = meaning * ("t" in own[0].roles) + _BY_ENV * (joins_envs and rules.split == "ids")
+        task = Task((), None, memo=memo)
         task = replace(task, rule=_step_rule(group, layout, rules, marks_ends))
         if group is not shared:
             prefix = f"{group[0].identity[:16]}-" if own[0].converted or history.forgets else ""
             task = replace(task, named_ids=bool(prefix), prefix=prefix)
         for reading in _readings(group, layout, rules):
             parts = tuple(stretch.file.location.url for stretch in reading.stretches)
-            yield replace(
-                task, parts=parts, steps=reading.steps, detail=replace(reading, marks_ends=marks_ends)
+            stretches = [
+                each._replace(file=each.file.narrowed(each.start, each.stop)) for each in reading.stretches
+            ]
+            detail = replace(reading, stretches=stretches, marks_ends=marks_ends, structure=structure)
+            yield replace(task, parts=parts, steps=reading.steps, detail=detail)
+
+
+def _join_envs(scans: Sequence[TableSurvey], history: History, notes: Notes) -> bool:
+    """Make the sub-environment a part of each id, if they share ids here or did in an earlier run."""
+    did = any(memo.endswith(_BY_ENV) for memo in history.memos.values())
+    if not did and not any(scan.structure.shares_ids for scan in scans):
+        return False
+    for scan in scans:
+        if "eps_id" in scan.roles and "env_id" in scan.roles:
+            names = (*scan.roles.columns["env_id"], *scan.roles.columns["eps_id"])
+            scan.roles = replace(scan.roles, columns={**scan.roles.columns, "eps_id": names})
+            scan.episodes = scan.ids = None
+            notes.warn(f"Sub-environments use the same episode ids, so each id is made of {shown(names)}.")
+    return True
+
+
+def _structure(scans: Sequence[TableSurvey]) -> Structure:
+    """The structure of tables that share episodes. One that holds only the middle of some shows none."""
+    by_plainness = {
+        replace(each.structure, mapping={}, shares_ids=False) == Structure(): each for each in reversed(scans)
+    }
+    first = by_plainness.get(False, scans[0])
+    for scan in scans:
+        if scan.structure.extra_row not in (None, first.structure.extra_row):
+            raise DataError(
+                f"its rows without an action come {scan.structure.extra_row} in each episode, unlike those "
+                f"of {first.file.location}",
+                f"Say which is right with {option('format_options', {'extra_row': 'first'})} or last, or add "
+                f"{option('id_scope', 'file')}.",
+                place=scan.file.location,
             )
+    return first.structure
 
 
 def _layout(
@@ -132,6 +178,12 @@ def _step_rule(surveys: Sequence[Survey], layout: TableLayout, rules: Rules, mar
 
 
 def _readings(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterable[Reading]:
+    if rules.is_interleaved:
+        return [
+            Reading(
+                [_stretch(surveys[0], _start(surveys[0].detail), surveys[0].detail.rows)], layout, rules, 0, 1
+            )
+        ]
     if rules.split != "ids" or _is_in_order([survey.detail for survey in surveys], rules):
         return _in_file_order(surveys, layout, rules)
     whole = [_stretch(survey, _start(survey.detail), survey.detail.rows) for survey in surveys]
@@ -174,7 +226,13 @@ def _remark(scans: Sequence[TableSurvey], options: ReadOptions, notes: Notes) ->
         is_followed = len(scans) > 1 or log_name(url) != url
         for remark in scan.file.remarks:
             notes.warn(remark)
-        if split == "marks" and roles.has_ends and not scan.ends_with_flag and is_followed:
+        if (
+            split == "marks"
+            and roles.has_ends
+            and not scan.ends_with_flag
+            and is_followed
+            and not scan.structure.has_bare_rows
+        ):
             notes.warn(
                 "Some files stop within an episode. With no episode id, the next file's rows are not joined "
                 f"to it. If a column holds ids, name it with {mapped('eps_id')}."
@@ -189,14 +247,16 @@ def _numbers(scans: Sequence[TableSurvey]) -> StepNumbers | None:
     least, place = min(found, key=lambda each: each[0])
     greatest, rows = (
         max(scan.greatest_step for scan in scans),
-        sum(scan.rows - scan.file.first_row for scan in scans),
+        sum(scan.rows - scan.file.first_row - scan.evidence.bare for scan in scans),
     )
     has_several = any(scan.episode_count > 1 for scan in scans)
     may_lack_0 = sum(scan.unplaced for scan in scans) >= sum(scan.ones for scan in scans)
     return StepNumbers(scans[0].roles.columns["t"][0], least, greatest, rows, has_several, may_lack_0, place)
 
 
-def _rules(scans: Sequence[TableSurvey], numbering: Rules, options: ReadOptions) -> Rules:
+def _rules(
+    scans: Sequence[TableSurvey], numbering: Rules, options: ReadOptions, structure: Structure
+) -> Rules:
     roles = scans[0].roles
     for scan in scans:
         for role in ("t", "sequence_number"):
@@ -208,7 +268,10 @@ def _rules(scans: Sequence[TableSurvey], numbering: Rules, options: ReadOptions)
                     place=lacking.file.location,
                 )
     by_time = split_of(roles) == "ids" and all(scan.has_times for scan in scans)
-    return rules_of([scan.roles for scan in scans], numbering, options, by_time)
+    if structure.autoreset == "next-step":  # Filler rows take up step numbers.
+        numbering = Rules("", "order")
+    rules = rules_of([scan.roles for scan in scans], numbering, options, by_time)
+    return replace(rules, is_interleaved=structure.is_interleaved and rules.split in ("marks", "breaks"))
 
 
 def _goes_on(before: TableSurvey, scan: TableSurvey) -> bool:
@@ -234,11 +297,13 @@ def _is_in_order(scans: Sequence[TableSurvey], rules: Rules) -> bool:
 
 
 def _start(scan: TableSurvey) -> Cut:
-    return Cut(None, scan.file.first_row, 0)
+    return Cut(None, 0 if scan.structure.needs_earlier_rows else scan.file.first_row, 0)
 
 
 def _stretch(survey: Survey, cut: Cut, stop: int) -> TableRange:
-    return TableRange(survey.detail.file, survey.detail.roles, survey.identity, cut.position, cut.row, stop)
+    scan: TableSurvey = survey.detail
+    file = replace(scan.file, start=None, first_row=0) if scan.structure.needs_earlier_rows else scan.file
+    return TableRange(file, scan.roles, survey.identity, cut.position, cut.row, stop, scan.converted)
 
 
 def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> Iterator[Reading]:
@@ -247,7 +312,7 @@ def _in_file_order(surveys: Sequence[Survey], layout: TableLayout, rules: Rules)
     size, continued = 0, dict[int, Earlier]()
 
     def reading(is_last: bool) -> Reading:
-        closes = rules.closes or (rules.split != "ids" and not is_last)
+        closes = rules.closes or (rules.split not in ("ids", "numbers") and not is_last)
         return Reading(stretches, layout, replace(rules, closes=closes, earlier=continued))
 
     for before, survey in itertools.pairwise([None, *surveys]):

@@ -2,29 +2,33 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from rollbeam.episodes.batch import Episodes
+from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.columns import with_nulls
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.formats.tables.delimited import Delimited
+from rollbeam.io.formats.tables.documents import JsonDocument, is_lines
 from rollbeam.io.formats.tables.files import (
+    ArrowTable,
     JsonLines,
     NotATable,
     ParquetTable,
     Position,
     TableFile,
     TextOptions,
-    has_object_lines,
 )
 from rollbeam.io.formats.tables.planning import Reading, plan_tasks
 from rollbeam.io.formats.tables.survey import TableSurvey, filled_times, scan_file
+from rollbeam.io.formats.tables.workbooks import Workbook
 from rollbeam.io.formats.tables.writer import JsonLinesWriter
 from rollbeam.io.formats.text import open_text
 from rollbeam.io.sources.contract import (
@@ -38,24 +42,29 @@ from rollbeam.io.sources.contract import (
     Source,
     Survey,
     Task,
-    content_hash,
     some,
 )
 from rollbeam.io.sources.discovery import extension, folder_values, is_compressed
 from rollbeam.io.sources.logs import Scanned, log_key, survey_log
 from rollbeam.io.steps.assembly import Assembler
+from rollbeam.io.steps.bare_rows import without_bare_rows
 from rollbeam.io.steps.cells import TooManyKeys
 from rollbeam.io.steps.names import KEYS, find_roles
-from rollbeam.io.steps.rows import Origin, has_ended, read_keys, read_times
+from rollbeam.io.steps.rows import Origin, env_ids, has_ended, read_keys, read_times
 from rollbeam.io.steps.sorting import in_order
+from rollbeam.io.steps.structure import FillerRows, Structure
 from rollbeam.io.steps.typed import TypedSteps, read_steps, share_of
-from rollbeam.io.storage.location import Entry, Location
+from rollbeam.io.storage.location import Entry
 
-_PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson")
-_TABLES = ("csv", "tsv", "tab", *_PARQUET, *_JSON_LINES)
+_PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson", "dsjson")
+_ARROW, _WORKBOOKS = ("arrow", "feather"), ("xlsx", "xlsm")
+_TABLES = ("csv", "tsv", "tab", *_PARQUET, *_JSON_LINES, *_ARROW, *_WORKBOOKS)
+# What Hugging Face keeps beside a saved dataset: its description, and the results of `map` and `filter`.
+_HUGGING_FACE = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-[0-9a-f_of]+\.arrow")
 _HEAD_BYTES = 1 << 20
+_FIRST_OBJECT = re.compile(rb'\s*\[?\{[ \t]*"')
 _FILES_TRIED = 3
-_RESUME = ("rows", "last", "keys", "has_ids", "decimal", "episode_row")
+_RESUME = ("rows", "last", "keys", "has_ids", "decimal", "episode_row", "structure")
 
 
 class Counted(NamedTuple):
@@ -91,7 +100,7 @@ def counted_episodes(file: TableFile, options: ReadOptions) -> Counted:
 
 
 class Table(Format):
-    """The reader of CSV, TSV, JSON Lines and Parquet tables.
+    """The reader of tables: CSV, JSON, Parquet, Arrow and Excel.
 
     A part's detail is the number of parts in its source. A survey's is a `TableSurvey`, or why there is none.
     """
@@ -108,16 +117,30 @@ class Table(Format):
         if any(extension(part.location) in _TABLES for part in parts):
             return True
         largest = sorted((part.files[0] for part in parts), key=lambda entry: -entry.size)
-        return any(map(self.holds_steps, largest[:_FILES_TRIED]))
+        for entry in largest[:_FILES_TRIED]:
+            try:
+                if self._begins_with_steps(entry):
+                    return True
+            except DataError as error:  # Of a damaged document, this format says more than detection does.
+                if not isinstance(error, NotATable) and extension(entry.location) == "json":
+                    return True
+        return False
 
     def holds_steps(self, entry: Entry) -> bool:
         with contextlib.suppress(DataError):
-            if block := next(self._open(entry.location).blocks(), None):
-                return find_roles(block.rows.batch.schema.names, self.options.mapping).looks_like_steps
+            return self._begins_with_steps(entry)
         return False
 
+    def _begins_with_steps(self, entry: Entry) -> bool:
+        file = self._open(Part((entry,), 1))
+        block = next(file.survey_blocks(), None)
+        names = [*file.known_types, *block.rows.batch.schema.names] if block else []
+        return find_roles(list(dict.fromkeys(names)), file.mapping).looks_like_steps
+
     def is_log(self, part: Part) -> bool:
-        return extension(part.location) not in _PARQUET and not is_compressed(part.location)
+        return extension(part.location) not in (*_PARQUET, *_ARROW, *_WORKBOOKS) and not is_compressed(
+            part.location
+        )
 
     def parts(self, source: Source) -> list[Part]:
         # An empty file is left unlisted, so that it is new once it has rows.
@@ -127,12 +150,21 @@ class Table(Format):
             if entry.size
             and (entry.location == source.root or extension(entry.location) in (*_TABLES, "json", "log"))
         ]
+        if source.ending_in(".arrow"):
+            files = [entry for entry in files if not _HUGGING_FACE.fullmatch(entry.location.name)]
         return [Part((entry,), len(files)) for entry in files]
 
-    def _open(self, location: Location) -> TableFile:
-        suffix = extension(location)
-        if suffix in _PARQUET:
-            return ParquetTable(location)
+    def _open(self, part: Part) -> TableFile:
+        file = self._file(part.files[0])
+        file.mapping, file.rows_are = self.options.mapping, self.format_options.rows
+        return file
+
+    def _file(self, entry: Entry) -> TableFile:
+        location, suffix = entry.location, extension(entry.location)
+        if suffix in (*_PARQUET, *_ARROW):
+            return ParquetTable(location) if suffix in _PARQUET else ArrowTable(location)
+        if suffix in _WORKBOOKS:
+            return Workbook.open(entry, self.format_options, self.options.mapping)
         with open_text(location, self.format_options.encoding) as stream:
             head = stream.peek(_HEAD_BYTES)
             if head.startswith(b"PAR1") and stream.can_seek:
@@ -144,10 +176,10 @@ class Table(Format):
                 f"Name its encoding with {option('encoding')}.",
                 place=f"{location}, line 1",
             )
-        if suffix in _JSON_LINES or not head.strip() or has_object_lines(head if is_json else head[:16]):
+        if suffix == "json" and head.strip() and not is_lines(head, self.options.mapping):
+            return JsonDocument(location, self.format_options.encoding)
+        if is_json or not head.strip() or _FIRST_OBJECT.match(head):
             return JsonLines(location, self.format_options.encoding)
-        if is_json:
-            raise NotATable("it is not JSON Lines", "If it holds steps, write one object a line.")
         return Delimited.of(location, head, self.format_options, self.options.mapping)
 
     def waits_for(self, part: Part, earlier: Part) -> bool:
@@ -160,15 +192,17 @@ class Table(Format):
         if part.files not in self._counted:
             self._counted[part.files] = Counted()
             with contextlib.suppress(DataError, NotATable):
-                self._counted[part.files] = counted_episodes(self._open(part.location), self.options)
+                self._counted[part.files] = counted_episodes(self._open(part), self.options)
         return self._counted[part.files]
 
     def survey(self, part: Part) -> Survey:
         try:
             file = self._open_steps(part)
-            if isinstance(file, ParquetTable):
+            if not file.is_log:
                 found = scan_file(file, self.options)
-                return Survey(part, content_hash(part.files) if found else "", found)
+                return Survey(
+                    part, file.fingerprint(part) if found else "", found, rows=found.rows if found else None
+                )
             found, log = survey_log(
                 part, self.format_options.encoding, self.known, functools.partial(self._scan, file)
             )
@@ -182,7 +216,7 @@ class Table(Format):
         is_doubtful = extension(part.location) == "log" and part.location not in self.roots
         if is_doubtful and not self.holds_steps(part.files[0]):
             raise NotATable("it does not begin with steps", "If it has some, name it as a source of its own.")
-        return self._open(part.location)
+        return self._open(part)
 
     def _scan(self, file: TableFile, base: Json | None, stop: int) -> tuple[TableSurvey | None, Scanned]:
         """Survey a text file up to `stop`, but for the rows that the record `base` has converted."""
@@ -198,7 +232,10 @@ class Table(Format):
             file.first_row = converted if base.get("has_ids") else file.start.row
             if isinstance(file, Delimited):
                 file.decimal = file.decimal or base.get("decimal")
-        scan = scan_file(file, self.options, tuple(base.get("keys", ())) if base else (), converted)
+        names, known = (
+            (tuple(base.get("keys", ())), Structure(**base.get("structure", {}))) if base else ((), None)
+        )
+        scan = scan_file(file, self.options, names, converted, known)
         if scan is None or scan.rows == converted:
             return None, as_it_was
         scan.episode_row, roles = episode_row, scan.roles
@@ -209,6 +246,7 @@ class Table(Format):
             "last": list(file.last or ()),
             "has_ids": "eps_id" in roles,
         }
+        resume |= {"structure": asdict(scan.structure)} if scan.structure != Structure() else {}
         resume |= {"decimal": file.decimal} if isinstance(file, Delimited) else {"keys": keys}
         return scan, Scanned(resume, header, "eps_id" in roles and (roles.has_steps or scan.has_times))
 
@@ -240,19 +278,22 @@ class Table(Format):
     def read_with_places(self, task: Task, notes: Notes) -> Iterator[tuple[Episodes, Places]]:
         reading: Reading = task.detail
         origins = [
-            Origin(
-                str(each.file.location),
-                "row" if isinstance(each.file, ParquetTable) else "line",
-                each.identity,
-            )
-            for each in reading.stretches
+            Origin(str(each.file.location), each.file.unit, each.identity) for each in reading.stretches
         ]
         reject = functools.partial(self.reject, notes=notes)
-        steps = self._steps(reading, notes)
+        rules, structure, steps = reading.rules, reading.structure, self._steps(reading, notes)
+        steps = in_order(steps, by_step=not rules.is_interleaved) if reading.shares else steps
+        if structure.has_bare_rows:
+            steps = without_bare_rows(steps, structure, rules, origins, reject, notes)
+            if rules.split == "ids":
+                converted = np.array([each.converted for each in reading.stretches])
+                steps = (
+                    each.take(np.flatnonzero(each["reach"] >= converted[each["table"]])) for each in steps
+                )
         folders = [folder_values(each.file.location, self.roots) for each in reading.stretches]
         assembler = Assembler(reading.layout, reading.rules, origins, reject, notes, folders)
-        for batch in assembler.episodes(in_order(steps) if reading.shares else steps):
-            yield batch, assembler.places
+        for batch in assembler.episodes(steps):
+            yield _without_finals(batch) if structure.autoreset == "same-step" else batch, assembler.places
         last = reading.stretches[-1]
         if reading.rules.split != "ids" and last.file.last and last.stop > last.file.last.row:
             notes.records[log_key(last.identity)] = {"episode_row": assembler.episode_row}
@@ -262,16 +303,21 @@ class Table(Format):
     def _steps(self, reading: Reading, notes: Notes) -> Iterator[TypedSteps]:
         reject, rules = functools.partial(self.reject, notes=notes), reading.rules
         for table, stretch in enumerate(reading.stretches):
+            fillers = FillerRows()
             for block in replace(stretch.file).blocks(stretch.position):
-                rows = block.rows
-                keys, numbers = read_keys(rows, stretch.roles), rows.first + np.arange(len(rows))
+                rows, numbers = block.rows, block.rows.first + np.arange(len(block.rows))
+                keys = read_keys(rows, stretch.roles, has_bare_rows=reading.structure.extra_row is not None)
+                if reading.structure.autoreset == "next-step":
+                    keys = replace(keys, bare=fillers.among(env_ids(rows, stretch.roles), keys.endings))
+                if rules.is_interleaved:
+                    keys = replace(keys, ids=env_ids(rows, stretch.roles))
                 if rules.steps == "time":
                     keys = replace(keys, steps=filled_times(*read_times(rows, stretch.roles)))
                 among = (numbers >= stretch.start) & (numbers < stretch.stop)
                 among &= share_of(keys, reading.shares or 1) == reading.share
                 read, old = (
                     functools.partial(read_steps, rows, keys, stretch.roles, reading.layout),
-                    numbers < rules.converted,
+                    numbers < stretch.converted,
                 )
                 try:
                     steps = read(reject, table, among & ~old)
@@ -290,6 +336,13 @@ class Table(Format):
                 raise DataError(
                     "the file changed while it was being read", "Run again.", place=stretch.file.location
                 )
+
+
+def _without_finals(batch: Episodes) -> Episodes:
+    """With same-step autoreset, the `new_obs` at an end is the next episode's first observation."""
+    finals = np.zeros(batch.num_steps, bool)
+    finals[batch.offsets[1:] - 1] = batch.endings != Ending.OPEN
+    return batch.with_column("new_obs", with_nulls(batch.steps["new_obs"], finals))
 
 
 class JsonLinesTable(Table):

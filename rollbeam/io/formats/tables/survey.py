@@ -1,7 +1,7 @@
 """Surveying a table's file: its columns, their types, and where its episodes lie."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +9,20 @@ import numpy as np
 from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError
 from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile
-from rollbeam.io.sources.contract import Notes, ReadOptions
+from rollbeam.io.sources.contract import Notes, ReadOptions, typed_options
 from rollbeam.io.steps.assembly import (
     broken_starts,
     marked_starts,
     same_ids,
     split_of,
 )
-from rollbeam.io.steps.inference import TableContents, decide_layout, tally_rows
-from rollbeam.io.steps.names import Roles, find_roles
+from rollbeam.io.steps.inference import FLOAT, TableContents, decide_layout, tally_rows
+from rollbeam.io.steps.names import FLAGS, Roles, UserMapping, by_role, find_roles
 from rollbeam.io.steps.rows import Faults, Keys, RawRows, fail, has_ended, read_keys, read_times
+from rollbeam.io.steps.structure import Evidence, Structure, StructureOptions
 from rollbeam.io.steps.typed import read_values
 
 TASK_BYTES = 32 << 20
@@ -75,6 +77,8 @@ class TableSurvey:
     last_time: int = 0
     converted: int = 0
     episode_row: int | None = None
+    evidence: Evidence = field(default_factory=Evidence)
+    structure: Structure = field(default_factory=Structure)
 
     @property
     def contents(self) -> TableContents:
@@ -82,20 +86,25 @@ class TableSurvey:
 
 
 def scan_file(
-    file: TableFile, options: ReadOptions, names: tuple[str, ...] = (), converted: int = 0
+    file: TableFile,
+    options: ReadOptions,
+    names: tuple[str, ...] = (),
+    converted: int = 0,
+    known: Structure | None = None,
 ) -> TableSurvey | None:
-    """Survey one table.
+    """Survey one table. `names` are columns that it is known to have, and `known` is its structure so far.
 
-    Returns None for a file without rows. `names` are columns that it is known to have.
+    Returns None for a file without rows.
 
     Raises:
         NotATable: The columns are not those of steps.
     """
-    blocks = file.blocks()
+    blocks, known, types = file.survey_blocks(), known or Structure(), file.known_types
     if (first := next(blocks, None)) is None:
         return None
-    names = tuple(dict.fromkeys([*names, *first.rows.batch.schema.names]))
-    scan = TableSurvey(file, find_roles(names, options.mapping), rows=file.first_row, converted=converted)
+    names = tuple(dict.fromkeys([*names, *types, *first.rows.batch.schema.names]))
+    mapping = {**known.mapping, **file.mapping}
+    scan = TableSurvey(file, find_roles(names, mapping), rows=file.first_row, converted=converted)
     if fault := scan.roles.fault:
         if names == ("",):  # No line had any key.
             read_keys(first.rows, scan.roles).faults.report(fail)
@@ -110,24 +119,64 @@ def scan_file(
                 raise DataError(
                     f"it has over the limit of {MAX_COLUMNS:,} keys", "Use lists.", place=file.location
                 )
-            roles = find_roles(tuple(seen), options.mapping)
+            roles = find_roles(tuple(seen), mapping)
             is_stale |= roles.columns != scan.roles.columns
             scan.roles = roles
         if not is_stale:
             _add(scan, block, options)
+    if not is_stale and not converted and (shown := _roles_shown(scan, mapping)):
+        known, is_stale = replace(known, mapping=known.mapping | shown), True
     if is_stale:
-        return scan_file(file, options, tuple(seen), converted)
+        return scan_file(file, options, tuple(seen), converted, known)
     if scan.episodes:
         scan.episodes = [np.concatenate(scan.episodes)]
+    scan.tallies |= types
+    _settle(scan, typed_options(StructureOptions, options.format_options), known)
     return scan
+
+
+def _roles_shown(scan: TableSurvey, mapping: UserMapping) -> dict[str, str]:
+    """A mapping for the columns whose values show that they are not what their names say."""
+    roles, evidence, chosen = scan.roles, scan.evidence, by_role(mapping)
+    is_constant = scan.least_step == scan.greatest_step and evidence.has_long_episodes
+    if (
+        is_constant
+        and "t" in roles
+        and "t" not in chosen
+        and "sequence_number" in find_roles(roles.names, {**mapping, "t": "none"})
+    ):
+        return {"t": "none"}
+    if evidence.restarts and not evidence.shares_ids and "eps_id" not in chosen:
+        return {"episode_counter": roles.columns["eps_id"][0]}
+    return {}
+
+
+def _settle(scan: TableSurvey, options: StructureOptions, known: Structure) -> None:
+    """Decide the table's structure, and what follows from it for its columns and cuts."""
+    roles, evidence = scan.roles, scan.evidence
+    scan.structure = structure = evidence.structure(roles, options, known)
+    scan.file.remarks.update(evidence.remarks(structure, roles, options))
+    if structure.needs_earlier_rows and (structure.autoreset == "next-step" or split_of(roles) != "ids"):
+        scan.cuts = []
+    if structure.extra_row:  # One empty cell makes pandas write whole numbers as floats.
+        for tally in (scan.tallies.get(name, TypeCounts()) for name in roles.columns["actions"]):
+            if not tally.has_fractions and (count := tally.counts.pop(FLOAT, 0)):
+                tally.counts[Tensor("int64", ())] += count
+    if evidence.has_inner_flags:
+        flags = [name for role in FLAGS for name in roles.columns.get(role, ())]
+        scan.roles = replace(roles, extras={**roles.extras, **{f"source_{name}": name for name in flags}})
+        scan.tallies |= {name: TypeCounts.of(Tensor("bool", ())) for name in flags}
 
 
 def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
     rows = block.rows
-    keys = read_keys(rows, scan.roles)
+    keys = read_keys(rows, scan.roles, has_bare_rows=True)
+    scan.evidence.add(rows, keys, scan.roles)
     if options.on_error == "fail":
         keys.faults.report(fail, rows.first + np.arange(len(rows)) >= scan.converted)
-    tallies = tally_rows(rows, scan.roles, options.columns)
+    known = scan.file.known_types
+    unknown = rows.batch.drop_columns([name for name in rows.batch.schema.names if name in known])
+    tallies = tally_rows(replace(rows, batch=unknown), scan.roles, options.columns)
     for name, tally in tallies.items():
         scan.tallies.setdefault(name, TypeCounts()).add(tally)
     if block.position or scan.rows == scan.file.first_row:
@@ -136,17 +185,17 @@ def _add(scan: TableSurvey, block: TableBlock, options: ReadOptions) -> None:
     if len(placed):
         # An early cut lets a task stop soon after the episode that runs on from the file before.
         if scan.entrance and (not scan.cuts or scan.size - scan.cuts[-1].size >= TASK_BYTES):
-            contents = TableContents(rows.origin.name, scan.roles, tallies)
+            contents = TableContents(rows.origin.name, scan.roles, tallies | known)
             starts = placed[
                 np.append(_starts_first(scan, keys, placed[0]), _starts(rows, keys, placed, contents))
             ]
             if len(starts):
                 scan.cuts.append(Cut(scan.entrance.position, rows.first + int(starts[0]), scan.size))
                 scan.entrance = None
-        if keys.steps is not None:
-            _follow_steps(scan, rows, keys.steps[placed], placed)
+        if keys.steps is not None and len(stepped := placed[~keys.bare[placed]]):
+            _follow_steps(scan, rows, keys.steps[stepped], stepped)
         if keys.ids is not None:
-            if keys.steps is None:
+            if keys.steps is None and "eps_id" in scan.roles:
                 _follow_times(scan, rows, keys, placed)
             _follow_ids(scan, keys, placed, block.size)
         scan.ends_with_flag = bool(has_ended(keys.endings[placed[-1:]])[0])
@@ -160,7 +209,7 @@ def _starts_first(scan: TableSurvey, keys: Keys, row: int) -> bool:
     if keys.ids is not None:
         return scan.last is not None and scan.last.id != keys.ids[row].as_py()
     starts_again = keys.steps is not None and scan.last_step is not None and keys.steps[row] <= scan.last_step
-    return scan.ends_with_flag or bool(starts_again)
+    return scan.ends_with_flag or bool(starts_again or keys.firsts[row])
 
 
 def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -> Array:
@@ -168,7 +217,8 @@ def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -
     if keys.ids is not None:
         return ~same_ids(keys.ids.take(placed))
     if split == "marks":
-        return marked_starts(keys.endings[placed], None if keys.steps is None else keys.steps[placed])
+        steps = None if keys.steps is None else keys.steps[placed]
+        return marked_starts(keys.endings[placed], steps, keys.firsts[placed])
     if split == "rows":
         return np.ones(len(placed) - 1, bool)
     layout, faults = decide_layout([contents], {}, Notes(), wanted=()), Faults(rows)
