@@ -33,7 +33,7 @@ lint: $(VENV)/.dev
 
 check: lint test
 
-test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .venv-tfds/.installed .tools/seaweedfs/.installed
+test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .venv-tfds/.installed .tools/seaweedfs/.installed .tools/layouts/.installed
 	$(BIN)/python -m pytest -q -m peers
 
 test-faults: $(VENV)/.dev $(SERVERS)
@@ -125,6 +125,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 .tools/minari/.installed: tests/e2e/peers/requirements-minari.txt | $(BIN)/python
 	rm -rf .tools/minari
 	$(call INSTALL,$(VENV)) --no-deps --target .tools/minari -r $<
+	touch $@
+
+.tools/layouts/.installed: tests/e2e/peers/requirements-layouts.txt | $(BIN)/python
+	rm -rf .tools/layouts
+	$(call INSTALL,$(VENV)) --no-deps --target .tools/layouts -r $<
 	touch $@
 
 # Only its data is read, so it needs none of its dependencies.

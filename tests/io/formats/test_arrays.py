@@ -208,6 +208,24 @@ def test_rows_that_are_padded_to_the_final_observation(tmp_path, style, flat):
     assert len(read_source(tmp_path, format_options={"extra_row": "none"}).rows) == LENGTHS.sum() + 6
 
 
+def test_dreamer_3_chunks_are_joined_as_they_fill(tmp_path):
+    trees = [padded(each) | {"stepid": np.zeros((len(each["obs"]), 2), np.uint8)} for each in EPISODES]
+    whole = {key: np.concatenate([tree[key] for tree in trees]) for key in trees[0]}
+    (tmp_path / "replay").mkdir()
+    for written in (3, 9, len(whole["reward"])):
+        for number, start in enumerate(range(0, written, 5)):
+            rows = min(5, written - start)
+            chunk = {
+                key: np.resize(each[start : start + rows], (5, *each.shape[1:]))
+                for key, each in whole.items()
+            }
+            successor = f"c{number + 1}" if rows == 5 else "0000"
+            path = tmp_path / "replay" / f"20270131T000000F{number:06}-c{number}-{successor}-{rows}.npz"
+            path.exists() or save(path, chunk)
+        rb.convert(tmp_path / "replay", tmp_path / "out")
+    assert stored(read_source(tmp_path / "replay")) == stored(read_source(tmp_path / "out")) == WITH_FINALS
+
+
 def test_ogbench_flags_its_final_observations(tmp_path):
     trees = [padded(each) for each in EPISODES]
     tree = {

@@ -194,6 +194,8 @@ def _in_rows(columns: Columns, hints: Hints, origin: Origin, remarks: set[str]) 
     is_whole = not (roles.has_ends or "episode_starts" in roles) and (has_marks or not hints.time_limit)
     if not (ended[-1] or is_counted or is_whole or last == hints.time_limit):
         bounds.endings[-1] = Ending.OPEN
+    if "is_first" in columns.arrays and not firsts[0]:
+        remarks.add(f"{origin.name} begins within an episode, whose steps are counted from there.")
     flags = [name for role in FLAGS for name in roles.columns.get(role, ())]
     if flags == ["terminals"] and "rewards" in roles and not hints.time_limit:
         remarks.add(
@@ -228,14 +230,17 @@ def _padding(columns: Columns, bounds: Bounds, hints: Hints) -> tuple[str, tuple
     is_marked = bool(names & {"is_first", "is_last", "discount"}) and "new_obs" not in columns.roles
     if side is None and hints.is_npz and {"observations", "actions", "terminals"} <= names <= _OGBENCH:
         return "last", ()
-    if side is None and is_marked and rewards and _are_blank(actions + rewards, bounds.starts):
+    is_dreamer_3 = is_marked and "is_last" in names and bool(names & {"stepid", "reset"})
+    if side is None and is_dreamer_3:
+        side = "last"
+    elif side is None and is_marked and rewards and _are_blank(actions + rewards, bounds.starts):
         side = "first"
     elif side is None and is_marked and "is_last" in names and len(lasts) and _are_blank(actions, lasts):
         side = "last"
     if side == "first":
         return side, ("actions", "action_logp", "action_prob", *_OUTCOMES)
     # DreamerV3 gives a reward with the observation that it came with, and RLDS with the action.
-    is_late = "stepid" in names or (_are_blank(rewards, bounds.starts) and not _are_blank(rewards, lasts))
+    is_late = is_dreamer_3 or (_are_blank(rewards, bounds.starts) and not _are_blank(rewards, lasts))
     return (side, _OUTCOMES if is_late else FLAGS) if side == "last" else None
 
 

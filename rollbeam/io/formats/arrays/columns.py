@@ -31,7 +31,9 @@ BOUNDS = (
     "episode_returns",
 )
 _NOT_COLUMNS = ("metadata", "meta", "compress_len", "discrete_action", "version")
-_NOT_OBSERVED = re.compile(r"discount|physics|success|stage|stepid|id|log.*|time.*|episode.*", re.IGNORECASE)
+_NOT_OBSERVED = re.compile(
+    r"discount|physics|success|stage|stepid|id|reset|log.*|time.*|episode.*", re.IGNORECASE
+)
 _D3RLPY = re.compile(r"([a-z_]+?)_(\d+)(?:_(\d+))?")
 
 

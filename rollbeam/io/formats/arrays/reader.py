@@ -3,6 +3,7 @@
 import bisect
 from typing import ClassVar
 
+from rollbeam.io.formats.arrays import dreamer
 from rollbeam.io.formats.arrays.bounds import Hints
 from rollbeam.io.formats.arrays.table import ArrayTable
 from rollbeam.io.formats.arrays.zarr_stores import GROUP_FILES
@@ -56,9 +57,9 @@ class Arrays(Table):
             self.format_options,
         )
         images = None if location in self.roots else location.parent
-        return ArrayTable(location, self.container, hints, images, mapping=options.mapping).outlined(
-            options.columns
-        )
+        chain = next(iter(dreamer.chains(part.files)), ())
+        table = ArrayTable(location, self.container, hints, images, chain=chain, mapping=options.mapping)
+        return table.outlined(options.columns)
 
 
 class Hdf5(Arrays):
@@ -68,6 +69,10 @@ class Hdf5(Arrays):
 class Npz(Arrays):
     container, suffixes = "npz", (".npz",)
     has_sidecars = True  # Images may lie beside an archive.
+
+    def parts(self, source: Source) -> list[Part]:
+        groups = dreamer.grouped([part.files[0] for part in super().parts(source)])
+        return [Part(files, len(groups)) for files in groups]
 
 
 class Zarr(Arrays):

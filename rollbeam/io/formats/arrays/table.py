@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf
 from rollbeam.errors import DataError, mapped
 from rollbeam.io.formats import flat
-from rollbeam.io.formats.arrays import npz
+from rollbeam.io.formats.arrays import dreamer, npz
 from rollbeam.io.formats.arrays.bounds import Bounds, Hints, find_bounds
 from rollbeam.io.formats.arrays.columns import (
     Columns,
@@ -60,6 +60,7 @@ class ArrayTable(TableFile):
     Attributes:
         container: `hdf5`, `npz` or `zarr`.
         images: The folder in which image files may be looked for.
+        chain: The chunks that are read as one archive, if it is DreamerV3's.
         given: The user's mapping, as seen from the groups.
         has_finals: The next observation is made from the arrays of observations.
     """
@@ -72,6 +73,7 @@ class ArrayTable(TableFile):
     given: Mapping[str, Any] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)
     has_finals: bool = False
+    chain: Sequence[dreamer.Chunk] = ()
 
     @property
     def known_types(self) -> dict[str, TypeCounts]:
@@ -82,7 +84,7 @@ class ArrayTable(TableFile):
         return Origin(str(self.location.parent if self.location.name in GROUP_FILES else self.location))
 
     def fingerprint(self, part: Part) -> str:
-        if self.container != "npz":
+        if self.container != "npz" or self.chain:
             return super().fingerprint(part)
         with located(self.location), npz.open_archive(self.location) as members:
             return npz.fingerprint(members)
@@ -141,6 +143,9 @@ class ArrayTable(TableFile):
             "zarr": functools.partial(open_zarr, remarks=self.remarks),
         }
         try:
+            if self.chain:
+                yield dreamer.open_chain(self.chain)
+                return
             with openers[self.container](self.location) as root:
                 yield root
         except NotATable:

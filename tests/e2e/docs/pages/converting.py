@@ -14,6 +14,7 @@ import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import zarr
 
 from rollbeam.formats import Format
 from tests.e2e.docs import inputs
@@ -194,11 +195,21 @@ def a_missing_bucket_gives_that_error(scratch):
     assert (result.status, result.err) == (2, error)
 
 
-@before("docs/formats/d4rl.md")
-def hopper_file(scratch):
+@before("docs/formats/arrays.md")
+def array_sources(scratch):
     t = np.arange(6)
     arrays = {"observations": np.ones((6, 11)), "actions": np.ones((6, 3)), "rewards": t / 2}
     array_files.write_hdf5(Path("hopper_medium-v2.hdf5"), arrays | {"terminals": t == 2, "timeouts": t == 5})
+    starts = np.arange(400) % 200 == 0
+    arrays = {"obs": np.ones((400, 3)), "actions": np.ones((400, 1)), "rewards": np.ones(400)}
+    np.savez("expert_pendulum.npz", **arrays, episode_starts=starts, episode_returns=[200.0, 200.0])
+    store = zarr.open_group("pusht.zarr", zarr_format=2)
+    store["data/img"], store["data/state"], store["data/action"] = (
+        np.ones((6, 4, 4, 3)),
+        t[:, None],
+        np.ones((6, 2)),
+    )
+    store["meta/episode_ends"] = np.array([2, 6])
 
 
 @before("docs/formats/minari.md")
@@ -207,22 +218,39 @@ def hopper_folder(scratch):
     array_files.write_minari(folder, "hdf5", [array_files.episode(3), array_files.episode(3, base=3)])
 
 
-@after("docs/formats/d4rl.md", "data/hopper")
+@after("docs/formats/arrays.md", "data/hopper")
 @after("docs/formats/minari.md", "data/hopper")
 def two_episodes_of_three_steps(scratch):
     assert column("data/hopper", "t") == [0, 1, 2] * 2
 
 
-@before("docs/formats/npz.md")
-def pendulum_archive(scratch):
-    starts = np.arange(400) % 200 == 0
-    arrays = {"obs": np.ones((400, 3)), "actions": np.ones((400, 1)), "rewards": np.ones(400)}
-    np.savez("expert_pendulum.npz", **arrays, episode_starts=starts, episode_returns=[200.0, 200.0])
-
-
-@after("docs/formats/npz.md", "--time-limit")
+@after("docs/formats/arrays.md", "--time-limit")
 def the_limit_truncates(scratch):
     assert sum(column("data/pendulum", "truncateds")) == 2
+
+
+@after("docs/formats/arrays.md", "pusht.zarr")
+def the_mapped_arrays_form_a_dict(scratch):
+    assert [(sorted(obs), obs["state"]) for obs in column("data/pusht", "obs")] == [
+        (["img", "state"], [t]) for t in range(6)
+    ]
+
+
+@after("docs/layouts.md", "resets.csv")
+def each_action_has_the_observation_before_it(scratch):
+    assert [column("data/resets", name) for name in ("obs", "actions", "new_obs")] == [
+        [10, 11],
+        [1, 0],
+        [11, 12],
+    ]
+
+
+@after("docs/layouts.md", "episodes.jsonl")
+def the_lists_are_steps(scratch):
+    assert (column("data/episodes", "new_obs"), column("data/episodes", "task")) == (
+        [[0, 1], [0, 2]],
+        ["lift"] * 2,
+    )
 
 
 @before("docs/formats/lerobot.md")
