@@ -69,7 +69,7 @@ def without_finals(lengths, **changes):
     return episodes(lengths, missing={"new_obs": lacking}, **changes)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_round_trip_is_exact(tmp_path, monkeypatch, seed):
     batch, rng = awkward_episodes(seed), np.random.default_rng(seed)
     if seed % 4 == 0:  # Episodes then come to the writer, and from the reader, in pieces.

@@ -122,13 +122,14 @@ class Example:
         return self._features[key]
 
 
-def _packed(data: bytes) -> bytes | None:
-    """A list's values if they are one packed run, as every usual writer leaves them."""
-    chunks = _parse("Chunks", data).value
-    run = chunks[0] if len(chunks) == 1 else None
-    # The tag and the length come before it. Anything more is a value outside the run.
-    if run is not None and len(data) - len(run) == 1 + max(1, (len(run).bit_length() + 6) // 7):
-        return bytes(run)
+def _packed(data: bytes) -> memoryview | None:
+    """A list's values if they are one packed run, as every usual writer leaves them. Nothing is copied."""
+    length = 0
+    for place, digit in enumerate(data[1 : 1 + _LONGEST_VARINT] if data.startswith(b"\n") else b""):
+        length |= (digit & 0x7F) << 7 * place
+        if digit < 0x80:
+            # The tag and the length come before it. Anything more is a value outside the run.
+            return memoryview(data)[place + 2 :] if len(data) == place + 2 + length else None
     return None
 
 
@@ -149,7 +150,7 @@ def _integers(data: bytes) -> Iterator[Array]:
         stop = start + _VARINT_RUN_BYTES
         for _ in range(_LONGEST_VARINT):  # A byte with its top bit set is not a number's last.
             stop += stop < len(run) and run[stop - 1] >= 0x80
-        part = _classes()["Chunks"](value=[run[start:stop]]).SerializeToString()
+        part = _classes()["Chunks"](value=[bytes(run[start:stop])]).SerializeToString()
         yield np.fromiter(_parse("Integers", part).value, np.int64)
         start = stop
 

@@ -1,7 +1,6 @@
 """TFRecord files, and encoding arrays as the `tf.train.Example` of a record."""
 
 import functools
-import io
 import math
 import struct
 import zlib
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, require
+from rollbeam.io.formats.images import encode_images
 from rollbeam.io.formats.rlds.features import Leaf
 from rollbeam.io.limits import check_size
 from rollbeam.io.sources.contract import CutShort
@@ -123,7 +123,7 @@ def encoded(leaf: Leaf, values: Any) -> Encoded:
     if isinstance(values, pa.Array):
         return _cells(values)
     if leaf.encoding == "image":
-        return _cells_of(map(_png, values))
+        return _cells_of(encode_images(values))
     rows = np.ascontiguousarray(values, leaf.dtype).reshape(len(values), math.prod(leaf.shape))
     if leaf.encoding == "zlib":
         return _cells_of(zlib.compress(row.tobytes(), 1) for row in rows)
@@ -173,9 +173,3 @@ def _cells(cells: pa.Array) -> Encoded:
     joined = pc.binary_join_element_wise(tag, heads, cells.cast(pa.large_binary()), nothing)
     offsets = offsets_of(1 + sizes + lengths)
     return Encoded(joined.buffers()[2][: offsets[-1]].to_pybytes(), offsets)
-
-
-def _png(frame: Array) -> bytes:
-    pillow, file = require("PIL.Image", extra="formats", purpose="Encoding images"), io.BytesIO()
-    pillow.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame).save(file, "PNG", compress_level=1)
-    return file.getvalue()
