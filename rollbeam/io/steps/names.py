@@ -1,6 +1,7 @@
 """Matching a table's column names to ours: by the user's mapping, by usual names and by prefixes."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import TypeAlias
 
 from rollbeam.episodes.nests import natural_key
 from rollbeam.episodes.schema import RESERVED_COLUMNS, STEP_FROM_1
-from rollbeam.errors import DataError, UsageError, mapped
+from rollbeam.errors import DataError, UsageError, Wording, mapped, wording
 
 UserMapping: TypeAlias = Mapping[str, str | Sequence[str]]
 FLAGS = ("terminateds", "truncateds", "dones", "not_dones")
@@ -198,9 +199,18 @@ def find_roles(names: Sequence[str], mapping: UserMapping) -> Roles:
 
     The user's mapping first, then usual names, then numbered columns, then columns with a usual prefix.
     """
+    pairs = tuple((ours, each if isinstance(each, str) else tuple(each)) for ours, each in mapping.items())
+    return _find_roles(tuple(names), pairs, wording.get())
+
+
+@functools.lru_cache(maxsize=32)
+def _find_roles(
+    names: tuple[str, ...], pairs: tuple[tuple[str, str | Sequence[str]], ...], _: Wording
+) -> Roles:
+    """Many small files or groups have the same columns. The remarks depend on the wording."""
     chosen: dict[str, list[str]] = {}
     unmatched, remarks = [], []
-    for ours, theirs in mapping.items():
+    for ours, theirs in pairs:
         role, patterns = _role_named(ours), _patterns(theirs, names)
         found = [_matches(pattern, names) for pattern in patterns]
         unmatched += [(ours, pattern) for pattern, hits in zip(patterns, found, strict=True) if not hits]

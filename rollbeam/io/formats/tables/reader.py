@@ -152,6 +152,14 @@ class Table(Format):
         ]
         if source.ending_in(".arrow"):
             files = [entry for entry in files if not _HUGGING_FACE.fullmatch(entry.location.name)]
+        # A workbook beside a CSV file of its name is most likely what that was saved from.
+        saved = {entry.location.url.rpartition(".")[0] for entry in source.ending_in(".csv", ".tsv")}
+        files = [
+            entry
+            for entry in files
+            if extension(entry.location) not in _WORKBOOKS
+            or entry.location.url.rpartition(".")[0] not in saved
+        ]
         return [Part((entry,), len(files)) for entry in files]
 
     def _open(self, part: Part) -> TableFile:

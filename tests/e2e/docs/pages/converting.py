@@ -236,7 +236,7 @@ def the_mapped_arrays_form_a_dict(scratch):
     ]
 
 
-@after("docs/layouts.md", "resets.csv")
+@after("docs/layouts.md", "data/resets")
 def each_action_has_the_observation_before_it(scratch):
     assert [column("data/resets", name) for name in ("obs", "actions", "new_obs")] == [
         [10, 11],
@@ -245,7 +245,7 @@ def each_action_has_the_observation_before_it(scratch):
     ]
 
 
-@after("docs/layouts.md", "episodes.jsonl")
+@after("docs/layouts.md", "data/episodes")
 def the_lists_are_steps(scratch):
     assert (column("data/episodes", "new_obs"), column("data/episodes", "task")) == (
         [[0, 1], [0, 2]],

@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -227,6 +228,13 @@ def test_a_workbook(tmp_path):
     records[2]["reward"] = "#DIV/0!"
     with pytest.raises(DataError, match="column 'Reward': '#DIV/0!'"):
         read_source(workbook(tmp_path / "steps.xlsx", {"steps": records}))
+
+
+def test_a_workbook_and_its_csv_count_once(tmp_path):
+    workbook(tmp_path / "steps.xlsx", {"steps": FLAT})
+    pd.DataFrame(FLAT).to_csv(tmp_path / "steps.csv")
+    read = read_source(tmp_path)
+    assert stored(read) == transitions(EPISODES, finals=False) and warned(read, "steps.xlsx")
 
 
 def test_several_sheets(tmp_path):
