@@ -1,6 +1,6 @@
 """A batch of a table's rows as they were found, and the keys that place each in an episode."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -117,6 +117,11 @@ class Faults:
         if (fresh := wrong & ~self.mask).any():
             self._found.append((fresh, column, complaint, remedy))
             self.mask |= fresh
+
+    def in_columns(self, names: Collection[str]) -> Array:
+        """The rows whose fault is in one of these columns."""
+        found = [wrong for wrong, column, *_ in self._found if column in names]
+        return np.asarray(np.logical_or.reduce([np.zeros_like(self.mask), *found]))
 
     def add_unread(self) -> None:
         self.mask[list(self._rows.faults)] = True

@@ -98,7 +98,9 @@ def read_steps(
     faults = Faults(some)
     faults.mask |= (lost := keys.faults.mask[picked])
     values = read_values(some, roles, layout, faults)
-    faults.mask &= lost | ~keys.bare[picked]
+    if keys.bare.any():  # Only their observation counts.
+        seen = roles.columns.get("obs", ()) if "new_obs" not in roles else ()
+        faults.mask &= lost | ~keys.bare[picked] | faults.in_columns(seen)
     faults.report(reject, ~lost)
     keys.faults.remarks |= faults.remarks
     columns = [
@@ -177,10 +179,12 @@ def _read(rows: RawRows, names: tuple[str, ...], kind: Kind, faults: Faults, rol
         faults.add(np.ones(len(rows), bool), names[0], *complaint)
         return read_cells(pa.nulls(len(rows)), kind, None)[0]
     values, known = np.empty((len(rows), len(names)), kind.dtype), np.empty((len(names), len(rows)), bool)
+    sound = np.ones(len(rows), bool)
     for index, name in enumerate(names):
         values[:, index], known[index], misfits = read_scalars(rows.column(name), kind.dtype, decimal)
         faults.add(misfits, name, *_complaint(Tensor(kind.dtype, ()), role, rows.origin))
-    whole, some = np.asarray(known.all(axis=0)), np.asarray(known.any(axis=0))
+        sound &= ~misfits
+    whole, some = np.asarray(known.all(axis=0)), np.asarray(known.any(axis=0)) & sound
     if values.dtype.kind == "f" and (whole != some).any():  # pandas writes NaN as an empty cell.
         values[~known.T], whole = np.nan, some
         faults.remarks.add(f"Some cells of {role} are empty beside others that are not, and are read as NaN.")

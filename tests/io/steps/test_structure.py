@@ -130,6 +130,19 @@ def test_skipping_a_row_shifts_no_observation(tmp_path, habit, damage, keys):
         assert row["obs"] in (obs, None) and row["new_obs"] in (new_obs, None)
 
 
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_bad_number_in_an_observation_never_reaches_a_step(tmp_path, row):
+    records = [
+        {"obs_0": each["obs"][0], "obs_1": each.pop("obs")[1], **each}
+        for each in log(played(0, 4, 3), "reset", ())
+    ]
+    records[row]["obs_1"] = "#REF!"
+    with pytest.raises(DataError, match=f"line {row + 2}, column 'obs_1'"):
+        read_source(saved(tmp_path / "log.csv", records))
+    rows = read_source(tmp_path / "log.csv", on_error="skip").rows.to_pylist()
+    assert [each["obs"] for each in rows if each["rewards"] == row + 1] == [None]
+
+
 def test_one_empty_row_among_ordinary_episodes_is_damage(tmp_path):
     records = log(played(0, 6, shortest=3), "plain", KEYS[3])
     records[0] |= {"action": None, "reward": None}

@@ -79,7 +79,8 @@ class JsonDocument(JsonLines):
         try:
             return json.loads(text)
         except (ValueError, RecursionError) as error:
-            if kind is DataError and not text.rstrip().endswith((b"]", b"}")):
+            is_cut = text.lstrip().startswith((b"[", b"{")) and not text.rstrip().endswith((b"]", b"}"))
+            if kind is DataError and is_cut:
                 raise CutShort("the JSON document is cut short", "Restore it.") from error
             raise kind(
                 f"it is neither JSON Lines nor a JSON document ({describe(error)})", "Correct it."
