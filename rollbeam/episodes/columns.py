@@ -1,6 +1,8 @@
 """Nested numpy arrays to Arrow columns and back, without copying where the layouts agree."""
 
 import functools
+from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,10 @@ from rollbeam.errors import DataError, describe
 # Vectors stay lists for longer because other tools can use them as they are.
 _LONGEST_LISTED_VECTOR = 4096
 _LARGEST_LISTED_TENSOR = 256
+
+
+# A column's name, and then those of the members that lead to one of its arrays.
+Path: TypeAlias = tuple[str, ...]
 
 
 def _is_raw(space: Tensor) -> bool:
@@ -120,6 +126,15 @@ def with_nulls(column: pa.Array, missing: Array) -> pa.Array:
     if not missing.any():
         return column
     return column.take(pa.array(np.arange(len(column)), mask=missing))
+
+
+def leaf_columns(column: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array]]:
+    """The arrays that the column at `path` is made of."""
+    if not pa.types.is_struct(column.type):
+        yield path, column
+        return
+    for name, member in zip(column.type.names, column.flatten(), strict=True):
+        yield from leaf_columns(member, (*path, name))
 
 
 def is_known(column: pa.Array) -> Array:

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import functools
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import Episodes, offsets_of
-from rollbeam.episodes.columns import is_known, same_bytes, with_nulls
+from rollbeam.episodes.columns import Path, is_known, same_bytes, with_nulls
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
 from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
@@ -202,19 +202,45 @@ class DataFile:
         others = {path: codec for path, codec in codecs.items() if codec != "zstd"}
         return WriteOptions.create(layout="compact" if self._compact else "full", compress=others).encoding
 
-    def read(self, group: int, columns: Container[str] | None = None) -> Episodes:
-        """One row group. Of the standard step columns, those not in `columns` come back null."""
+    def read(
+        self, group: int, columns: Container[str] | None = None, leaves: Collection[Path] | None = None
+    ) -> Episodes:
+        """One row group. Of the standard step columns, those not in `columns` come back null.
+
+        So do the members that are not among the `leaves`, in a column that has some there.
+        """
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
         restore = self._compact and "new_obs" in names
         needed = dict.fromkeys([*PIECE_COLUMNS, *names, *(["obs"] if restore else [])])
         with self._reading():
-            table = self._file.read_row_group(group, columns=list(needed), use_threads=False)
+            wanted = {
+                *(leaves or ()),
+                *(("obs", *path[1:]) for path in leaves or () if restore and path[0] == "new_obs"),
+            }
+            paths = [[".".join(path) for path in wanted if path[0] == name] or [name] for name in needed]
+            table = self._file.read_row_group(
+                group, columns=[each for own in paths for each in own], use_threads=False
+            )
             table = table.select(list(needed))  # A name with a dot also selects the struct before the dot.
-            rows = pa.record_batch([_one_array(column) for column in table.columns], names=list(needed))
+            kinds = {field.name: field.type for field in self.schema.fields}
+            arrays = [with_members(_one_array(table[name]), kinds.get(name)) for name in needed]
+            rows = pa.record_batch(arrays, names=list(needed))
             batch = from_transitions(rows, self.schema.spec)
         if restore:
             batch = with_next_observations(batch)
         return batch.conformed(self.schema.select(columns))
+
+
+def with_members(column: pa.Array, kind: pa.DataType | None) -> pa.Array:
+    """A struct of which only some members were read, with nulls for the others."""
+    if kind is None or column.type == kind or not pa.types.is_struct(kind):
+        return column
+    read = dict(zip(column.type.names, column.flatten(), strict=True))
+    members = [
+        with_members(read[each.name], each.type) if each.name in read else pa.nulls(len(column), each.type)
+        for each in kind
+    ]
+    return pa.StructArray.from_arrays(members, fields=list(kind), mask=column.is_null())
 
 
 def _one_array(column: pa.ChunkedArray) -> pa.Array:

@@ -52,7 +52,7 @@ class FileRecord:
     """A finished file: `staged` under `_staging/`, and `name` under `data/` once it is committed.
 
     `staged` identifies it for good. docs/dataset-format.md describes the other fields, of which the last
-    two are None for a file of format version 1.
+    four are None for a file of format version 1.
     """
 
     staged: str
@@ -66,6 +66,8 @@ class FileRecord:
     name: str = ""
     encoding: Json | None = None
     has_received_actions: bool | None = None
+    columns: int | None = None
+    gaps: list[str] | None = None
 
     def to_json(self) -> Json:
         return vars(self) | {"totals": self.totals.to_json()}

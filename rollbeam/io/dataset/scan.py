@@ -5,12 +5,13 @@ import concurrent.futures
 import contextlib
 import functools
 import threading
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.columns import Path
 from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
@@ -53,6 +54,7 @@ class Scan:
         shard: `(i, n)` takes the `i`th of `n` runs of rows in the log's order, so it depends on no seed.
         by_episode: A shard takes the episodes that begin in its run. Those in several pieces are shared
             out by id instead, since their pieces may lie in anyone's run.
+        leaves: As in `DataFile.read`.
     """
 
     root: Location
@@ -61,6 +63,7 @@ class Scan:
     columns: Container[str] | None = None
     shard: tuple[int, int] = (0, 1)
     by_episode: bool = False
+    leaves: Collection[Path] | None = None
 
     @classmethod
     def of(
@@ -124,7 +127,7 @@ class Scan:
                 keep &= np.where(outline.whole, begins_here, by_id)
             if not keep.any():
                 return None
-        batch = data.read(group, self.columns)
+        batch = data.read(group, self.columns, self.leaves)
         if not self.by_episode and (low, high) != (0, rows):
             first = int(np.searchsorted(batch.offsets, low, "right")) - 1
             batch = batch.slice_rows(low, high)

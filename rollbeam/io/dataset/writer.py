@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes, concat
-from rollbeam.episodes.columns import misfit
+from rollbeam.episodes.columns import leaf_columns, misfit
 from rollbeam.episodes.expressions.facts import Statistics, merged, statistics_of
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
@@ -88,6 +88,7 @@ class OpenFile:
         self.groups = self.partial_pieces = 0
         self.statistics: Statistics = {}
         self._has_received_actions = False
+        self._columns, self._gaps = 0, set[str]()
         self._follower = _Follower(self.path, sync=target.is_local)
         with self._writing():
             os.makedirs(folder, exist_ok=True)
@@ -139,6 +140,11 @@ class OpenFile:
         self.statistics = merged(self.statistics, statistics_of(batch))
         self.totals += totals
         self._has_received_actions = not batch.spec.actions_as_logged
+        self._columns = len(batch.columns)
+        for name, column in zip(batch.columns, batch.steps.columns, strict=True):
+            self._gaps.update(
+                ".".join(path) for path, leaf in leaf_columns(column, (name,)) if leaf.null_count
+            )
         if (begins := batch.first_t == 0).any():
             smallest = pc.min(batch.id_column if begins.all() else batch.id_column.filter(begins)).as_py()
             self.first_id = min(filter(None, (self.first_id, smallest)), default=None)
@@ -161,6 +167,8 @@ class OpenFile:
             self.statistics,
             encoding=self.encoder.encoding,
             has_received_actions=self._has_received_actions,
+            columns=self._columns,
+            gaps=sorted(self._gaps),
         )
 
     def discard(self) -> None:
