@@ -121,7 +121,9 @@ def _is_otherwise(file: FileRecord, asked: WriteOptions, given: Json) -> bool:
         file.encoding is None
         or steps > (asked.max_rows_per_file or steps)
         or ("max_file_size" in given and file.bytes > asked.max_file_size and steps > 1)
-        or any(file.encoding[name] != value for name, value in asked.encoding.items() if name in given)
+        or any(
+            file.encoding.get(name, value) != value for name, value in asked.encoding.items() if name in given
+        )
     )
 
 

@@ -18,12 +18,24 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
 from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe
+from rollbeam.io.dataset.images.cells import (
+    ENCODINGS,
+    FileImages,
+    NoImages,
+    checksum_of_rows,
+    choose_encodings,
+    encoded_cells,
+    image_leaves,
+    open_cells,
+    with_leaves,
+)
+from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages
 from rollbeam.io.dataset.options import Codec, WriteOptions
 from rollbeam.io.dataset.rolling import FOOTER_BYTES_PER_CHUNK
 
 FORMAT_VERSION = 2
 # A commit or a file lists what its reader must know beyond the version, so additions need no new one.
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES = frozenset(ENCODINGS)
 FOOTER_KEY = b"rollbeam"
 _CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
 
@@ -51,8 +63,18 @@ class DataFileWriter:
 
     def __init__(self, sample: Episodes, options: WriteOptions) -> None:
         self._compact = options.layout == "compact"
-        self.encoding = options.encoding
-        footer = {"format_version": FORMAT_VERSION, "features": [], "layout": options.layout}
+        self._options, self._images = options, _image_encodings(sample, options)
+        self.encoding = _recorded(options, sample.spec)
+        self.features = sorted({encoding.name for encoding in self._images.values()})
+        footer: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "features": self.features,
+            "layout": options.layout,
+        }
+        if self._images:
+            footer["images"] = [
+                {"path": leaf.path, "encoding": each.name} for leaf, each in self._images.items()
+            ]
         footer |= sample.spec.to_json()
         fields = to_transitions(sample.slice_rows(0, 1)).schema
         stored = fields.with_metadata({FOOTER_KEY: json.dumps(footer)})
@@ -60,9 +82,14 @@ class DataFileWriter:
         self._footer = {**stored.metadata, b"ARROW:schema": base64.b64encode(stored.serialize())}
         self._schema = to_coded_transitions(sample.slice_rows(0, 1)).schema
         columns = [(field, leaf) for field in fields for leaf in _leaf_columns(field)]
-        self._settings = _settings(columns, options)
+        self._codecs = _codecs(columns, options)
+        self._settings = _settings(columns, self._codecs, options.layout)
         self.group_footer_bytes = len(columns) * FOOTER_BYTES_PER_CHUNK
         self.footer_bytes = self.file_size(None)
+
+    def suits(self, batch: Episodes) -> bool:
+        """Whether the batch's images call for this file's encodings."""
+        return _image_encodings(batch, self._options) == self._images
 
     def open(self, sink: Any) -> pq.ParquetWriter:
         writer = pq.ParquetWriter(
@@ -72,8 +99,17 @@ class DataFileWriter:
         return writer
 
     def write(self, writer: pq.ParquetWriter, batch: Episodes) -> None:
-        rows = to_coded_transitions(_without_repeats(batch) if self._compact else batch)
-        writer.write_batch(rows, row_group_size=len(rows))
+        stored = self._with_encoded_images(batch) if self._images else batch
+        if self._compact:
+            stored = stored.with_column("new_obs", with_nulls(stored.steps["new_obs"], _repeats(batch)))
+        writer.write_batch(to_coded_transitions(stored), row_group_size=batch.num_steps)
+
+    def _with_encoded_images(self, batch: Episodes) -> Episodes:
+        checksum = checksum_of_rows(to_coded_transitions(batch))
+        cells: dict[Path, pa.Array] = {}
+        for leaf, encoding in self._images.items():
+            cells |= encoded_cells(batch, leaf, encoding, self._codecs[".".join(leaf.path)], checksum)
+        return with_leaves(batch, cells)
 
     def file_size(self, batch: Episodes | None) -> int:
         """The exact size of a file that holds only `batch`."""
@@ -82,6 +118,15 @@ class DataFileWriter:
             if batch is not None:
                 self.write(writer, batch)
         return int(sink.size())
+
+
+def _image_encodings(batch: Episodes, options: WriteOptions) -> dict[ImageLeaf, ImageEncoding]:
+    return choose_encodings(batch) if options.images == "auto" else {}
+
+
+def _recorded(options: WriteOptions, spec: Spec) -> dict[str, Any]:
+    """What the log keeps of the options. `images` means nothing for rows without any."""
+    return {name: value for name, value in options.encoding.items() if name != "images" or image_leaves(spec)}
 
 
 def _leaf_columns(field: pa.Field) -> list[Any]:
@@ -95,7 +140,7 @@ def _leaf_columns(field: pa.Field) -> list[Any]:
     return list(pq.read_metadata(pa.BufferReader(sink.getvalue())).schema)
 
 
-def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) -> dict[str, Any]:
+def _codecs(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) -> dict[str, Codec]:
     paths = [leaf.path for _, leaf in columns]
     codecs = dict.fromkeys(paths, options.compress.get("*", Codec.parse("zstd")))
     for name in sorted(options.compress.keys() - {"*"}, key=len):  # The longest name wins.
@@ -106,6 +151,13 @@ def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) ->
                 f"compression is set for {name!r}, but there is no such column", f"Choose from {names}."
             )
         codecs.update(dict.fromkeys(chosen, options.compress[name]))
+    return codecs
+
+
+def _settings(
+    columns: Sequence[tuple[pa.Field, Any]], codecs: Mapping[str, Codec], layout: str
+) -> dict[str, Any]:
+    paths = [leaf.path for _, leaf in columns]
     # Keys with dots in them can give two leaves one path; those keep the plain encoding.
     shared = {path for path, count in collections.Counter(paths).items() if count > 1}
     encodings, dictionary, statistics = {}, [], []
@@ -117,7 +169,7 @@ def _settings(columns: Sequence[tuple[pa.Field, Any]], options: WriteOptions) ->
             encodings["t"] = "DELTA_BINARY_PACKED"
         elif leaf.physical_type in ("FLOAT", "DOUBLE"):
             # Splitting saves about a tenth, but Spark cannot read it before 4.3.
-            encodings[leaf.path] = "BYTE_STREAM_SPLIT" if options.layout == "compact" else "PLAIN"
+            encodings[leaf.path] = "BYTE_STREAM_SPLIT" if layout == "compact" else "PLAIN"
         else:
             dictionary.append(leaf.path)
         if not pa.types.is_nested(field.type) and field.name != "infos":
@@ -140,11 +192,12 @@ def _has_successor(batch: Episodes) -> Array:
     return inside
 
 
-def _without_repeats(batch: Episodes) -> Episodes:
+def _repeats(batch: Episodes) -> Array:
+    """The rows whose `new_obs` the compact layout leaves out."""
     obs, new_obs = batch.steps["obs"], batch.steps["new_obs"]
     repeats = _has_successor(batch)
     repeats[:-1] &= same_bytes(new_obs[:-1], obs[1:], batch.spec.observation)
-    return batch.with_column("new_obs", with_nulls(new_obs, repeats))
+    return repeats
 
 
 def with_next_observations(batch: Episodes) -> Episodes:
@@ -184,6 +237,13 @@ class DataFile:
             self._compact = footer["layout"] == "compact"
             steps = [field for field in self._file.schema_arrow if field.name not in PIECE_COLUMNS]
             self.schema = RowSchema(pa.schema(steps), Spec.from_json(footer))
+            leaves = {leaf.path: leaf for leaf in image_leaves(self.schema.spec)}
+            self._images = {
+                leaves[tuple(each["path"])]: ENCODINGS[each["encoding"]] for each in footer.get("images", ())
+            }
+        self._types = {field.name: field.type for field in steps}
+        self._leaf_at = {path: leaf for leaf in self._images for path in leaf.paths}
+        self.encoded_leaves = frozenset(self._leaf_at)
         self.metadata = self._file.metadata
         self.groups = int(self.metadata.num_row_groups)
 
@@ -200,7 +260,8 @@ class DataFile:
             each.path_in_schema: _CODECS.get(each.compression, each.compression.lower()) for each in chunks
         }
         others = {path: codec for path, codec in codecs.items() if codec != "zstd"}
-        return WriteOptions.create(layout="compact" if self._compact else "full", compress=others).encoding
+        layout, images = "compact" if self._compact else "full", "auto" if self._images else "raw"
+        return _recorded(WriteOptions.create(layout=layout, compress=others, images=images), self.schema.spec)
 
     def read(
         self, group: int, columns: Container[str] | None = None, leaves: Collection[Path] | None = None
@@ -210,25 +271,55 @@ class DataFile:
         So do the members that are not among the `leaves`, in a column that has some there.
         """
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
+        asked = [
+            path for name in names for path in [each for each in leaves or () if each[0] == name] or [(name,)]
+        ]
+        decoded = {path for path in self.encoded_leaves if any(path[: len(each)] == each for each in asked)}
         restore = self._compact and "new_obs" in names
-        needed = dict.fromkeys([*PIECE_COLUMNS, *names, *(["obs"] if restore else [])])
+        needed = [*asked, *(("obs", *path[1:]) for path in asked if restore and path[0] == "new_obs")]
         with self._reading():
-            wanted = {
-                *(leaves or ()),
-                *(("obs", *path[1:]) for path in leaves or () if restore and path[0] == "new_obs"),
-            }
-            paths = [[".".join(path) for path in wanted if path[0] == name] or [name] for name in needed]
-            table = self._file.read_row_group(
-                group, columns=[each for own in paths for each in own], use_threads=False
+            rows = self._rows(
+                group, [*needed, *(each for path in decoded for each in self._leaf_at[path].paths)]
             )
-            table = table.select(list(needed))  # A name with a dot also selects the struct before the dot.
-            kinds = {field.name: field.type for field in self.schema.fields}
-            arrays = [with_members(_one_array(table[name]), kinds.get(name)) for name in needed]
-            rows = pa.record_batch(arrays, names=list(needed))
             batch = from_transitions(rows, self.schema.spec)
+            cells = self._decoded(rows, decoded)
         if restore:
             batch = with_next_observations(batch)
-        return batch.conformed(self.schema.select(columns))
+        unasked = {
+            path: pa.nulls(len(rows), pa.large_binary())
+            for path in self.encoded_leaves - decoded
+            if path[0] in batch.columns
+        }
+        return with_leaves(batch, cells | unasked).conformed(self.schema.select(columns))
+
+    def images(self, group: int, path: Path) -> StoredImages | None:
+        """A leaf's images in one row group, still encoded. None if the leaf is plain in this file."""
+        if (leaf := self._leaf_at.get(path)) is None:
+            return None
+        with self._reading():
+            rows = self._rows(group, leaf.paths)
+            opened = open_cells(rows, leaf, self._images[leaf])
+        if opened is None:
+            return NoImages(leaf.space, len(rows))
+        return FileImages(opened[leaf.paths.index(path)], self._reading)
+
+    def _rows(self, group: int, paths: Sequence[Path]) -> pa.RecordBatch:
+        """The stored cells of the piece columns and of these columns or members."""
+        names = list(dict.fromkeys([*PIECE_COLUMNS, *(path[0] for path in paths)]))
+        dotted = list(dict.fromkeys([*PIECE_COLUMNS, *(".".join(path) for path in paths)]))
+        table = self._file.read_row_group(group, columns=dotted, use_threads=False)
+        # By name, as a name with a dot also selects the struct before the dot.
+        arrays = [with_members(_one_array(table[name]), self._types.get(name)) for name in names]
+        return pa.record_batch(arrays, names=names)
+
+    def _decoded(self, rows: pa.RecordBatch, paths: Container[Path]) -> dict[Path, pa.Array]:
+        cells: dict[Path, pa.Array] = {}
+        for leaf, encoding in self._images.items():
+            wanted = [path for path in leaf.paths if path in paths]
+            if wanted and (opened := open_cells(rows, leaf, encoding)):
+                images = [opened[leaf.paths.index(path)] for path in wanted]
+                cells.update(zip(wanted, encoding.decode(images), strict=True))
+        return cells
 
 
 def with_members(column: pa.Array, kind: pa.DataType | None) -> pa.Array:

@@ -51,8 +51,8 @@ def later_next_t(held: dict[str, int], more: Mapping[str, int]) -> dict[str, int
 class FileRecord:
     """A finished file: `staged` under `_staging/`, and `name` under `data/` once it is committed.
 
-    `staged` identifies it for good. docs/dataset-format.md describes the other fields, of which the last
-    four are None for a file of format version 1.
+    `staged` identifies it for good. docs/dataset-format.md describes the other fields, of which those
+    that may be None are so for a file of format version 1.
     """
 
     staged: str
@@ -68,6 +68,7 @@ class FileRecord:
     has_received_actions: bool | None = None
     columns: int | None = None
     gaps: list[str] | None = None
+    features: list[str] = field(default_factory=list)
 
     def to_json(self) -> Json:
         return vars(self) | {"totals": self.totals.to_json()}
@@ -75,7 +76,7 @@ class FileRecord:
     @classmethod
     def from_json(cls, document: Json) -> "FileRecord":
         _check_names([document["name"], document["staged"]])
-        return cls(**_known_keys(cls, document) | _totals_from_json(document))
+        return cls(**_known_keys(cls, {"features": []} | document) | _totals_from_json(document))
 
 
 class Rewrite(NamedTuple):
@@ -240,9 +241,10 @@ def _check_names(names: Iterable[str]) -> None:
 
 
 def _to_json(record: Commit | LogState) -> Json:
+    files = record.state.files if isinstance(record, Commit) and record.state else record.files
     return {
         "format_version": FORMAT_VERSION,
-        "features": [],
+        "features": sorted({feature for file in files for feature in file.features}),
         **vars(record),
         "files": [file.to_json() for file in record.files],
         "totals": record.totals.to_json(),

@@ -1,4 +1,4 @@
-"""The options for writing rows: limits on files, compression, layout and tags."""
+"""The options for writing rows: limits on files, compression, layout, images and tags."""
 
 import math
 import re
@@ -14,6 +14,7 @@ from rollbeam.errors import UsageError, as_dict, option
 
 CODECS = ("zstd", "snappy", "gzip", "lz4", "brotli", "none")
 LAYOUTS = ("full", "compact")
+IMAGES = ("auto", "raw")
 DEFAULT_FILE_SIZE = 256 << 20
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -52,6 +53,7 @@ class WriteOptions:
     compress: Mapping[str, Codec] = field(default_factory=dict)
     layout: str = "full"
     tags: Mapping[str, str] = field(default_factory=dict)
+    images: str = "auto"
 
     @property
     def origin(self) -> dict[str, dict[str, str]]:
@@ -60,9 +62,9 @@ class WriteOptions:
 
     @property
     def encoding(self) -> dict[str, Any]:
-        """The layout and codecs, as keywords for `create`. The log keeps them with each file."""
+        """The layout, codecs and `images`, as keywords for `create`. The log keeps them with each file."""
         codecs = {"*": "zstd:1"} | {name: str(codec) for name, codec in sorted(self.compress.items())}
-        return {"layout": self.layout, "compress": codecs}
+        return {"layout": self.layout, "compress": codecs, "images": self.images}
 
     @classmethod
     def create(
@@ -72,6 +74,7 @@ class WriteOptions:
         max_file_size: int | str | None = None,
         compress: Mapping[str, str] | None = None,
         layout: str = "full",
+        images: str = "auto",
         tags: Mapping[str, str] | None = None,
     ) -> "WriteOptions":
         """Checked options from what a user typed."""
@@ -82,6 +85,8 @@ class WriteOptions:
             )
         if layout not in LAYOUTS:
             raise UsageError(f"layout {layout!r} is unknown", f"Choose {' or '.join(LAYOUTS)}.")
+        if images not in IMAGES:
+            raise UsageError(f"{option('images')} is {images!r}", f"Choose {' or '.join(IMAGES)}.")
         tags, compress = as_dict(tags, "tags"), as_dict(compress, "compress")
         for key in tags:
             if not key or key.lower() in RESERVED_COLUMNS:
@@ -92,6 +97,7 @@ class WriteOptions:
             {column: Codec.parse(str(codec)) for column, codec in compress.items()},
             layout,
             {key: str(value) for key, value in tags.items()},
+            images,
         )
 
 

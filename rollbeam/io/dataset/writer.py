@@ -169,6 +169,7 @@ class OpenFile:
             has_received_actions=self._has_received_actions,
             columns=self._columns,
             gaps=sorted(self._gaps),
+            features=self.encoder.features,
         )
 
     def discard(self) -> None:
@@ -360,7 +361,7 @@ class StagingWriter:
         rows = concat([self._conformed(batch) for batch in self._pending]).joined()
         rows = with_next_observations(rows)
         self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
-        if self._encoder is None:
+        if self._encoder is None or not self._encoder.suits(rows):
             self._rotate()
             self._encoder = DataFileWriter(rows, self._options)
         start = 0

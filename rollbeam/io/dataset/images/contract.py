@@ -1,0 +1,87 @@
+"""What an image encoding does for a data file, and what it gives a reader."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.columns import Path
+from rollbeam.episodes.nests import Array
+from rollbeam.episodes.spaces import Tensor
+from rollbeam.io.dataset.options import Codec
+
+
+@dataclass(frozen=True)
+class ImageLeaf:
+    """An array in a column whose plain form is one binary cell a row, and which has at least two axes."""
+
+    path: Path
+    space: Tensor
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The leaves that are encoded together: one of `obs` goes with the same one of `new_obs`."""
+        return (self.path, ("new_obs", *self.path[1:])) if self.path[0] == "obs" else (self.path,)
+
+    def columns(self, batch: Episodes | pa.RecordBatch) -> list[pa.Array]:
+        """The cells at each of `paths`, null also where a parent is."""
+        steps = batch.steps if isinstance(batch, Episodes) else batch
+        return [functools.reduce(_member, members, steps[name]) for name, *members in self.paths]
+
+
+def _member(column: pa.Array, name: str) -> pa.Array:
+    return pc.struct_field(column, [column.type.get_field_index(name)])
+
+
+class StoredImages(abc.ABC):
+    """One leaf's images in one row group, still encoded. It needs no open file.
+
+    Attributes:
+        known: Per row, whether it has an image.
+        nbytes: The memory held. `obs` and `new_obs` each count the bytes that they share.
+    """
+
+    known: Array
+    nbytes: int
+
+    @abc.abstractmethod
+    def take(self, rows: Array) -> Array:
+        """A new array of these rows' images, in any order and with any repeats. Unknown ones are zeros."""
+
+
+class ImageEncoding(abc.ABC):
+    """Turns a leaf's images in one row group into bytes, and back.
+
+    `name` is what the footer calls it, and the feature that a reader must know.
+    """
+
+    name: str
+
+    @abc.abstractmethod
+    def suits(self, batch: Episodes, leaf: ImageLeaf) -> bool:
+        """Whether to store these rows' images so. A file ends where the answer changes."""
+
+    @abc.abstractmethod
+    def encode(self, batch: Episodes, leaf: ImageLeaf, codec: Codec) -> bytes:
+        """All that `open` needs, nulls included. Parquet then compresses it with the column's `codec`."""
+
+    @abc.abstractmethod
+    def open(self, data: pa.Buffer, leaf: ImageLeaf, rows: int) -> Sequence[StoredImages]:
+        """The images at each of `leaf.paths`. It decodes no pixels, and raises ValueError for bad data."""
+
+    def decode(self, images: Sequence[StoredImages]) -> list[pa.Array]:
+        """The plain columns of some results of one `open`."""
+        return [plain_cells(each.take(np.flatnonzero(each.known)), each.known) for each in images]
+
+
+def plain_cells(images: Array, known: Array) -> pa.Array:
+    """A column of binary cells that shares the memory of `images`, which has only the known rows."""
+    offsets = offsets_of(known) * (images.nbytes // max(len(images), 1))
+    valid = None if known.all() else pa.py_buffer(np.packbits(known, bitorder="little"))
+    data = pa.py_buffer(np.ascontiguousarray(images).reshape(-1).view(np.uint8))
+    return pa.Array.from_buffers(pa.large_binary(), len(known), [valid, pa.py_buffer(offsets), data])
