@@ -7,21 +7,9 @@ import sys
 
 import gymnasium as gym
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader
 
 import rollbeam as rb
-
-
-class Epoch(IterableDataset):
-    """Every row once, in batches. Each worker reads its own shard."""
-
-    def __init__(self, dataset, columns, seed):
-        self.dataset, self.columns, self.seed = dataset, columns, seed
-
-    def __iter__(self):
-        worker = get_worker_info()
-        shard = (worker.id, worker.num_workers) if worker else None
-        return self.dataset.transitions(128, columns=self.columns, shuffle=True, seed=self.seed, shard=shard)
 
 
 def play(policy, seed):
@@ -40,10 +28,10 @@ def main(path):
     policy = torch.nn.Linear(4, 2)
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.1)
 
+    loader = DataLoader(dataset.steps(columns=["obs", "actions"]), 128, shuffle=True, num_workers=4)
     for epoch in range(3):
         rows = 0
-        # Rollbeam makes the batches, so the DataLoader must not.
-        for batch in DataLoader(Epoch(dataset, ["obs", "actions"], epoch), batch_size=None, num_workers=4):
+        for batch in loader:
             loss = torch.nn.functional.cross_entropy(policy(batch["obs"]), batch["actions"])
             optimizer.zero_grad()
             loss.backward()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rollbeam.episodes.infos import decode_info
     from rollbeam.episodes.transitions import to_transitions
     from rollbeam.errors import RollbeamError
-    from rollbeam.io.dataset.loading import open_dataset
+    from rollbeam.io.dataset.loading.dataset import open_dataset
     from rollbeam.io.steps.events.wire import encode_step
     from rollbeam.pipelines.compact import compact
     from rollbeam.pipelines.convert import convert
@@ -77,7 +77,7 @@ _MODULES = {
     "WriteTransitions": "transforms.write",
     "decode_info": "episodes.infos",
     "encode_step": "io.steps.events.wire",
-    "open_dataset": "io.dataset.loading",
+    "open_dataset": "io.dataset.loading.dataset",
     "rllib_recorder": "recording.rllib",
     "sb3_recorder": "recording.sb3",
     "to_transitions": "episodes.transitions",

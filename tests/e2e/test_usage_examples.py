@@ -11,9 +11,7 @@ from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
-from torch.utils.data import DataLoader
 
-import rollbeam as rb
 from rollbeam.cli.main import run
 from tests.e2e.test_examples import example
 from tests.support.cli import PROJECT, stored_rows
@@ -114,22 +112,12 @@ def test_the_cloned_policy_beats_random(mixed, train_torch, capsys):
     assert number("Mean return:", capsys.readouterr().out) > 10 * random_return()
 
 
-def steps_seen(train_torch, dataset, seed, start_method):
-    epoch = train_torch.Epoch(dataset, ["eps_id", "t", "obs"], seed)
-    loader = DataLoader(epoch, batch_size=None, num_workers=4, multiprocessing_context=start_method)
-    return [step for batch in loader for step in steps_of(batch)]
+def test_td3_bc_beats_the_policy_that_it_learns_from(tmp_path, train_torch, capsys):
+    importlib.import_module("train_td3_bc").main(tmp_path)
+    shown = capsys.readouterr().out
+    assert number("Learned return:", shown) > max(-300, number("Logged return:", shown) + 200)
 
 
-def steps_of(batch):
-    return zip(batch["eps_id"].tolist(), batch["t"].tolist(), batch["obs"].tolist(), strict=True)
-
-
-def test_four_workers_see_each_row_once_an_epoch_with_fork_and_spawn(mixed, train_torch):
-    rows = stored_rows(mixed[0] / "mixture").to_pylist()
-    expected = [(row["eps_id"], row["t"], row["obs"]) for row in rows if row["skill"] == "medium"]
-    dataset = rb.open_dataset(mixed[0] / "mixture", where="skill = 'medium'")
-
-    first, second = (steps_seen(train_torch, dataset, seed, "fork") for seed in (0, 1))
-    assert sorted(first) == sorted(second) == expected
-    assert first != second
-    assert steps_seen(train_torch, dataset, 0, "spawn") == first
+def test_cloning_from_windows_of_images_catches_the_ball(tmp_path, train_torch, capsys):
+    importlib.import_module("train_images").main(tmp_path)
+    assert number("Share caught:", capsys.readouterr().out) > 0.95

@@ -16,7 +16,7 @@ import rollbeam as rb
 from rollbeam import formats
 from rollbeam.acting.policies.base import OUTPUT_KINDS, PolicyOptions
 from rollbeam.cli.main import app, run
-from rollbeam.io.dataset.loading import Dataset
+from rollbeam.io.dataset.loading.dataset import Dataset
 from rollbeam.io.sources.contract import Task
 from rollbeam.io.sources.registry import format_names, writable_formats
 from rollbeam.learning.settings import Settings

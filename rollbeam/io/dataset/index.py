@@ -6,7 +6,7 @@ Both are looked up in caches under `_index/`, which writers keep up to date afte
 import functools
 import itertools
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.columns import Path
 from rollbeam.episodes.ids import combined, hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError
@@ -155,10 +156,14 @@ class EpisodeIndex:
         notes = self.notes(hashes).filter(pc.field("timed_out"))
         return np.sort(combined(notes["hash"].to_numpy(), notes["reached"].to_numpy() - 1))
 
-    def read(self, pieces: pa.Table, columns: Container[str] | None) -> Iterator[Episodes]:
+    def read(
+        self, pieces: pa.Table, columns: Container[str] | None, leaves: Collection[Path] | None = None
+    ) -> Iterator[Episodes]:
         """The rows of these pieces' episodes that lie in their row groups. No other group is read."""
         state, hashes = self.log.state, np.unique(pieces["hash"].to_numpy())
-        for batch in Scan(self._root, selected_groups(state.files, pieces), state.schema, columns):
+        for batch in Scan(
+            self._root, selected_groups(state.files, pieces), state.schema, columns, leaves=leaves
+        ):
             if batch := batch.filter(among(hash_ids(batch.id_column), hashes)):
                 yield batch
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pytest
 
 import rollbeam as rb
-from rollbeam.io.dataset import loading, writer
+from rollbeam.io.dataset import writer
 from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.loading import shuffling
 from tests.support.datasets import episodes, write
 
 LENGTHS = [5, 30, 1, 17, 2, 9, 40, 3]
@@ -45,7 +46,7 @@ def test_shards_hold_everything_once_whatever_their_seeds(path, count, where):
 
 
 def test_a_seed_repeats_the_order_and_a_small_pool_still_mixes_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "SHUFFLE_BYTES", 5000)
+    monkeypatch.setattr(shuffling, "POOL_GROUPS", 5)
     write(tmp_path, [episodes([20] * 40)], max_rows_per_file=20)
     dataset = rb.open_dataset(tmp_path)
     orders = [steps_of(dataset.transitions(shuffle=True, seed=seed)) for seed in (1, 1, 2)]
@@ -125,3 +126,100 @@ def test_a_dataset_in_use_survives_fork_and_spawn_on_any_store(store, method):
     with multiprocessing.get_context(method).Pool(2) as pool:
         halves = pool.starmap_async(read_shard, [(dataset, 0), (dataset, 1)]).get(120)
     assert halves[0] + halves[1] == STEPS and len(list(running)) == len(STEPS) - 1
+
+
+@pytest.mark.parametrize(("shards", "pool"), [(1, 1024), (4, 1024), (1, 500)])
+def test_shuffled_batches_mix_as_uniform_ones_do(tmp_path, monkeypatch, shards, pool):
+    monkeypatch.setattr(shuffling, "POOL_GROUPS", pool)
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 1500 if pool < 1024 else 300_000)
+    write(tmp_path, [episodes([400] * 100)])  # The second half is the expert's.
+    dataset = rb.open_dataset(tmp_path)
+    for shard in range(shards):
+        batches = dataset.transitions(columns=["obs"], shuffle=True, seed=shard, shard=(shard, shards))
+        shares = np.array([(each["obs"][:, 0] >= 50).mean() for each in batches if len(each["obs"]) == 256])
+        assert np.sqrt(np.mean((shares - 0.5) ** 2)) < 1.3 * 0.5 / 16
+
+
+def test_the_order_does_not_depend_on_the_columns_or_the_batch_size(tmp_path):
+    write(tmp_path, [episodes([300] * 9, width=500)], max_rows_per_file=1000)
+    dataset = rb.open_dataset(tmp_path)
+    few = steps_of(dataset.transitions(7, columns=["eps_id", "t"], shuffle=True, seed=1))
+    assert few == steps_of(dataset.transitions(shuffle=True, seed=1))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 5, 64, 65, 70_000])
+def test_a_permutation_has_each_number_once(count):
+    order = np.concatenate([[], *shuffling.permutation(count, 1000, np.random.default_rng(0))])
+    assert sorted(order) == list(range(count))
+    assert count < 1000 or abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_column_has_one_type_in_every_batch(tmp_path, shuffle):
+    write(tmp_path, [episodes([9], missing={"new_obs": np.arange(9) == 8})])
+    write(tmp_path, [episodes([9], "later", extras={"value": np.ones(9)})])
+    batches = list(rb.open_dataset(tmp_path).transitions(2, shuffle=shuffle))
+    for name, unknown in {"obs": 0, "terminateds": 0, "new_obs": 2, "value": 9}.items():
+        assert {np.ma.isMaskedArray(each[name]) for each in batches} == {bool(unknown)}
+        assert sum(np.ma.count_masked(each[name]) for each in batches) == unknown
+
+
+@pytest.fixture
+def robot(tmp_path):
+    chance = np.random.default_rng(0)
+    obs = {
+        "state": chance.normal(3, 2, (300, 2)),
+        "camera": chance.integers(0, 256, (300, 12, 12, 3), np.uint8),
+    }
+    obs["state"][7, 1] = np.nan
+    write(tmp_path, [episodes([100] * 3, obs=obs, new_obs=obs)], max_rows_per_file=70)
+    return rb.open_dataset(tmp_path), obs
+
+
+def test_columns_may_name_members(robot):
+    dataset, obs = robot
+    for batch in (
+        next(dataset.transitions(300, columns=["obs.state"])),
+        dataset.steps(columns=["obs.state"])[:],
+    ):
+        assert list(batch) == ["obs.state"]
+        np.testing.assert_array_equal(batch["obs.state"], obs["state"])
+    assert (
+        dataset.to_arrow(columns=["obs.state"]).read_all()["obs.state"][0].as_py() == obs["state"][0].tolist()
+    )
+    for episode in (
+        next(dataset.episodes(columns=["obs.state"])),
+        dataset.episode("e0", columns=["obs.state"]),
+    ):
+        assert (
+            episode.obs["camera"].mask.all() and episode.obs["state"][0].tolist() == obs["state"][0].tolist()
+        )
+    assert dataset.observation_space["camera"].shape == (12, 12, 3) and dataset.action_space.shape == ()
+
+
+def test_statistics_are_numpys(robot):
+    dataset, obs = robot
+    found = dataset.statistics()
+    functions = {
+        "mean": np.nanmean,
+        "std": np.nanstd,
+        "min": np.nanmin,
+        "max": np.nanmax,
+        "q50": np.nanmedian,
+    }
+    for name, function in functions.items():
+        np.testing.assert_allclose(found["obs"]["state"][name], function(obs["state"], axis=0))
+        np.testing.assert_allclose(
+            found["obs"]["camera"][name], function(obs["camera"], axis=(0, 1, 2))[None, None]
+        )
+        assert found["rewards"][name] == pytest.approx(function(np.arange(100)))
+    assert found["obs"]["state"]["count"].tolist() == [300, 299]
+
+
+def test_quantiles_of_many_values_come_from_a_sample(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollbeam.io.dataset.loading.statistics.SAMPLED_VALUES", 5000)
+    write(tmp_path, [episodes([50_000])])
+    found = rb.open_dataset(tmp_path).statistics(columns=["rewards"])["rewards"]
+    assert [found["q10"], found["q90"]] == pytest.approx([5000, 45_000], abs=700) and found[
+        "mean"
+    ] == 24_999.5

@@ -1,0 +1,1 @@
+"""Loading a dataset without Beam, for training and analysis."""
