@@ -14,7 +14,7 @@ TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
+.PHONY: bench-loading demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -68,6 +68,9 @@ bench-scale: $(VENV)/.simulators .tools/emulators/.installed
 
 bench-maintenance: $(VENV)/.dev
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.maintenance
+
+bench-loading: $(VENV)/.simulators .tools/loaders/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.loading
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -130,6 +133,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 .tools/layouts/.installed: tests/e2e/peers/requirements-layouts.txt | $(BIN)/python
 	rm -rf .tools/layouts
 	$(call INSTALL,$(VENV)) --no-deps --target .tools/layouts -r $<
+	touch $@
+
+.tools/loaders/.installed: benchmarks/loading-requirements.txt | $(BIN)/python
+	rm -rf .tools/loaders
+	$(call INSTALL,$(VENV)) --no-deps --target .tools/loaders -r $<
 	touch $@
 
 # Only its data is read, so it needs none of its dependencies.

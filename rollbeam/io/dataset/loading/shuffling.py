@@ -14,8 +14,8 @@ from rollbeam.io.dataset.loading.pieces import RowGroup, find_pieces
 from rollbeam.io.dataset.scan import SelectedFile
 from rollbeam.io.storage.location import Location
 
-# Rows are mixed among this many row groups, which bounds the cache. So many are a fair sample of any dataset.
-POOL_GROUPS = 1024
+# Rows are mixed among this many row groups, which bounds the cache.
+POOL_GROUPS = 512
 _ROUNDS = 6
 
 
@@ -25,8 +25,10 @@ def pools(
     """Random sets of row groups, each with the shard's rows in them, which are every `n`th."""
     counts, (index, stride) = [each.file.row_groups for each in files], shard
     offsets, first_rows = offsets_of(counts), offsets_of([each.file.totals.steps for each in files])
-    for pool in np.array_split(rng.permutation(offsets[-1]), max(1, -(-offsets[-1] // POOL_GROUPS))):
-        pool = np.sort(pool)
+    # Neighbouring groups are dealt out to different pools, so that each has its share of every part.
+    count = max(1, -(-offsets[-1] // POOL_GROUPS))
+    for dealt in rng.permuted(np.arange(-(-offsets[-1] // count) * count).reshape(-1, count), axis=1).T:
+        pool = dealt[dealt < offsets[-1]]
         owners = np.searchsorted(offsets, pool, "right") - 1
         pairs = zip(owners.tolist(), (pool - offsets[owners]).tolist(), strict=True)
         chosen = [

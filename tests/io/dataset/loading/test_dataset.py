@@ -128,10 +128,10 @@ def test_a_dataset_in_use_survives_fork_and_spawn_on_any_store(store, method):
     assert halves[0] + halves[1] == STEPS and len(list(running)) == len(STEPS) - 1
 
 
-@pytest.mark.parametrize(("shards", "pool"), [(1, 1024), (4, 1024), (1, 500)])
+@pytest.mark.parametrize(("shards", "pool"), [(1, 1024), (4, 1024), (1, 40)])
 def test_shuffled_batches_mix_as_uniform_ones_do(tmp_path, monkeypatch, shards, pool):
     monkeypatch.setattr(shuffling, "POOL_GROUPS", pool)
-    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 1500 if pool < 1024 else 300_000)
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 6000 if pool < 1024 else 300_000)
     write(tmp_path, [episodes([400] * 100)])  # The second half is the expert's.
     dataset = rb.open_dataset(tmp_path)
     for shard in range(shards):

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending, build_episodes
-from rollbeam.errors import StorageError
+from rollbeam.errors import StorageError, UsageError
 from rollbeam.io.dataset import writer
 from rollbeam.io.dataset.loading import cache, steps
 from tests.support.datasets import episodes, write
@@ -49,7 +49,8 @@ def tangled(path, seed):
             else [0, length, length, length]
         )
         for commit, start, stop in zip(chance.permutation(3), cuts, cuts[1:], strict=False):
-            pieces[commit] += [whole.slice_rows(int(start), int(stop))] * bool(start < stop)
+            if start < stop:
+                pieces[commit].append(whole.slice_rows(int(start), int(stop)))
     for own in filter(None, pieces):
         write(path, own, max_rows_per_file=17, layout=["full", "compact"][seed % 2])
     return played
@@ -182,9 +183,9 @@ def test_other_unknown_values_are_marked(tmp_path):
     write(tmp_path, [episodes([2], rewards=None)])
     write(tmp_path, [episodes([2], "later", extras={"value": np.ones(2)})])
     found = rb.open_dataset(tmp_path).steps()
-    assert {name: each.tolist() for name, each in found[:]["known"].items()} == dict.fromkeys(
-        ("rewards", "value"), [False, False, True, True]
-    )
+    assert {name: each.tolist() for name, each in found[:]["known"].items()} == {
+        name: [False, False, True, True] for name in ("rewards", "value")
+    }
     assert found[[3]]["known"].keys() == {"rewards", "value"}
 
 
@@ -201,7 +202,7 @@ def test_other_unknown_values_are_marked(tmp_path):
 )
 def test_options_that_make_no_sense_are_refused(tmp_path, options):
     write(tmp_path, [episodes([2])])
-    with pytest.raises(rb.UsageError):
+    with pytest.raises(UsageError):
         rb.open_dataset(tmp_path).steps(**options)
 
 
