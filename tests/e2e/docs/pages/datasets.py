@@ -52,6 +52,24 @@ def the_printed_returns_are_the_stored_ones(scratch):
     assert "(256, 4)" in scratch.out
 
 
+@after("docs/loading.md", "DataLoader(steps")
+def three_steps_are_summed(scratch):
+    assert "torch.Size([256])" in scratch.out and f"{0.99**3:.4f}" in scratch.out
+
+
+@after("docs/loading.md", "windows.sample")
+def windows_have_an_axis_for_their_steps(scratch):
+    assert scratch.out == "(32, 16, 4) (32, 16) (32, 16)\n"
+
+
+@after("docs/loading.md", "dataset.statistics()")
+def the_mean_is_the_selections(scratch):
+    rows = [
+        row["obs"] for row in stored_rows("data/cartpole").to_pylist() if row["eps_id"] in scratch.returns
+    ]
+    assert scratch.names["statistics"]["mean"] == pytest.approx(np.mean(rows, axis=0))
+
+
 @after("docs/loading.md", "duckdb.sql")
 def both_engines_see_the_selection(scratch):
     query = eval(scratch.text.splitlines()[0], scratch.names)
