@@ -173,7 +173,7 @@ class EnvMaker:
     def inspect(self) -> EnvFacts:
         env = self.make()
         with contextlib.closing(env):
-            spec, rate = self.spec_of(env), env.metadata.get("render_fps")
+            spec, rate = self.spec_of(env), (env.metadata or {}).get("render_fps")
             fps = float(rate) if isinstance(rate, Real) and 0 < float(rate) < math.inf else None
             if isinstance(env, VectorEnv):
                 if autoreset_mode(env) is None:

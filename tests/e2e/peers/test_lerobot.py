@@ -14,6 +14,7 @@ from tests.io.formats.test_lerobot_export import (
     assert_described_alike,
     assert_same_episodes,
     frames_of,
+    language_dataset,
     simple,
 )
 from tests.support.lerobot_exports import awkward_episodes, info_of, table_in
@@ -127,6 +128,13 @@ def test_lerobot_loads_and_edits_awkward_exports(lerobot, tmp_path):
         left = concat(read_source(tmp_path / f"{seed}-fewer").episodes)
         kept = batches[seed].slice(1, len(batches[seed]))
         assert_same_episodes([replace(left, id_column=kept.id_column)], kept)
+
+
+def test_lerobot_loads_language_annotations(lerobot, tmp_path):
+    rb.convert(language_dataset(tmp_path / "source"), tmp_path / "out", to="lerobot")
+    (loaded,) = lerobot(["load", tmp_path / "out"])
+    (event,), none = (frame["language_events"] for frame in loaded["frames"])
+    assert (event["content"], event["tool_calls"], none) == ("up", [{"a": 1}], [])
 
 
 def test_we_read_what_lerobots_loader_gives(lerobot, tmp_path):

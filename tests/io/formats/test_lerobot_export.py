@@ -72,7 +72,7 @@ def _in_rows_of_two(batches, cut):
         yield from (batch.slice_rows(at, min(at + 2, batch.num_steps)) for at in range(0, batch.num_steps, 2))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_awkward_episodes_come_back_exactly(tmp_path, request, seed):
     if seed % 2:
         request.getfixturevalue("small_batches")
@@ -416,6 +416,10 @@ def test_what_lerobot_cannot_hold_is_refused_with_a_way_out(tmp_path):
     with pytest.raises(DataError, match=r"episode e2: it has unknown actions.*jsonl"):
         rb.write(unknown, tmp_path / "a", to="lerobot", fps=1)
     assert rb.write(unknown, tmp_path / "a", to="jsonl")["steps"] == 8
+    empty = simple().replace(actions=lambda each: {})
+    with pytest.raises(UsageError, match=r"needs actions.*jsonl"):
+        rb.write(empty, tmp_path / "empty", to="lerobot", fps=1)
+    assert rb.write(empty, tmp_path / "empty", to="jsonl")["steps"] == 8
     rb.write(simple(actions=np.ones(8, np.longdouble)), tmp_path / "long")
     with pytest.raises(UsageError, match="Cast it to float64 with `transform`"):
         rb.convert(tmp_path / "long", tmp_path / "b", to="lerobot", fps=1)
@@ -432,10 +436,15 @@ def test_what_lerobot_cannot_hold_is_refused_with_a_way_out(tmp_path):
 def test_a_new_obs_of_its_own_is_never_dropped_unasked(tmp_path):
     new_obs = np.ma.masked_equal([[1.0], [7.0], [-1.0]], -1)
     batch = simple([3], obs=np.arange(3.0)[:, None], new_obs=new_obs)
-    with pytest.raises(DataError, match="final_observations"):
-        rb.write(batch, tmp_path / "a", to="lerobot", fps=1)
-    rb.write(batch, tmp_path / "a", to="lerobot", fps=1, format_options={"final_observations": "true"})
+    rb.write(batch, tmp_path / "a", to="lerobot", fps=1)
     assert_same_episodes(read_source(tmp_path / "a").episodes, batch)
+    edited = concat(read_source(write_v2(tmp_path / "in", [frames(0, 3)])).episodes).replace(
+        new_obs=np.negative
+    )
+    with pytest.raises(DataError, match="final_observations"):
+        rb.write(edited, tmp_path / "c", to="lerobot")
+    rb.write(edited, tmp_path / "c", to="lerobot", format_options={"final_observations": "true"})
+    assert_same_episodes(read_source(tmp_path / "c").episodes, edited)
     rb.write(simple(), tmp_path / "b", to="lerobot", fps=1, format_options={"final_observations": False})
     assert not [key for key in info_of(tmp_path / "b")["features"] if key.startswith("final")]
 

@@ -188,9 +188,9 @@ def plan_export(
     for key in added:
         space = Tensor("bool" if key in FLAGS else "float32" if key == TIMESTAMP else "int64", ())
         planner.features[key] = Stored("numbers", space, _declared(space))
-    stored = contents.stored
-    has_only_next_frames = stored.missing_new_obs == stored.episodes
-    if not has_only_next_frames if options.final_observations is None else options.final_observations:
+    # Rows from LeRobot have no final observations, and keep their source's features without them.
+    needs_finals = not kept or contents.stored.missing_new_obs != contents.stored.episodes
+    if needs_finals if options.final_observations is None else options.final_observations:
         planner.add_finals()
     if is_retimed and (rate := spec.attributes.get("fps")):
         planner.warnings.append(

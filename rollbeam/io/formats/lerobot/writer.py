@@ -203,7 +203,7 @@ class LeRobotWriter(ShardedWriter):
         has_room = any(each.kind == "final" for each in self._layout.features.values())
         if not has_room and any(is_known(each).any() for each in finals):
             raise DataError(
-                "only a few rows have a new_obs of their own, and the export was planned without them",
+                "some new_obs differ from the next frame, though the rows came from LeRobot",
                 f"Keep them with {option('format_options', {'final_observations': 'true'})}.",
             )
         return finals
