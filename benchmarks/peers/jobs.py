@@ -74,10 +74,15 @@ def _form(entry: _Entry, task: str, _: int) -> dict[str, Any]:
     return entry.form(task)
 
 
+def _raw_files(harness: Harness, task: str, steps: int) -> list[str]:
+    """Our datasets as bare pyarrow can write and read them."""
+    return harness.files("ours", task, (1, steps), **({"images": "raw"} if task == "pong" else {}))
+
+
 def write(harness: Harness, tasks: Sequence[str]) -> None:
     def more(entry: _Entry, task: str, steps: int) -> dict[str, Any]:
         if entry.module == "floor":
-            return {"like": harness.files("ours", task, (1, steps))[1]}
+            return {"like": _raw_files(harness, task, steps)[1]}
         return entry.form(task)
 
     entries = [
@@ -102,8 +107,10 @@ def live(harness: Harness, tasks: Sequence[str]) -> None:
 
 def read(harness: Harness, tasks: Sequence[str]) -> None:
     def more(entry: _Entry, task: str, steps: int) -> dict[str, Any]:
-        writer, form = "ours" if entry.module == "floor" else entry.module, entry.form(task)
-        return {"folders": harness.files(writer, task, (1, steps), **form), **form}
+        if entry.module == "floor":
+            return {"folders": _raw_files(harness, task, steps)}
+        form = entry.form(task)
+        return {"folders": harness.files(entry.module, task, (1, steps), **form), **form}
 
     minari = [_Entry("minari", f"minari/{storage}", storage) for storage in ("hdf5", "arrow")]
     entries = [_Entry("ours", "all"), _Entry("floor", "all"), *minari, _Entry("rllib", "read, rllib")]

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.peers.checks import VALUES, check_rows
 from benchmarks.peers.tasks import Rows, Source, spaces
+from tests.support.frames import raw_groups
 
 Numbering = Callable[[pa.Array], np.ndarray]
 
@@ -27,6 +28,9 @@ def row_groups(folder: Path, columns: Sequence[str] | None = None) -> Iterator[p
 
 def _row_groups_of(path: Path, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
     with pq.ParquetFile(path) as file:
+        if columns is None:
+            yield from raw_groups(file)
+            return
         for group in range(file.num_row_groups):
             yield file.read_row_group(group, columns=columns, use_threads=False)
 

@@ -45,12 +45,12 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
 
 def _speed_targets(results: Results) -> Iterator[Target]:
     for part, measure, top, bottom, relation, bounds in (
-        ("write", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.7, 0.7, 0.7)),
+        ("write", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.7, 0.7, 1)),
         ("write", "Rate over tuned RLlib's", "rollbeam", "rllib", "at least", (60, 30, 15)),
         ("record", "Rate over the bare environment's", "rollbeam", "floor", "at least", (0.2, 0.9, 0.9)),
         ("live", "Time over the bare loop's", "floor", "rollbeam", "at most", (1.4, 1.08, 1.08)),
         ("read", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.7, 0.7, 0.7)),
-        ("read", "Rate over Minari's best", "rollbeam", "minari/", "over", (1, 1, 1)),
+        ("read", "Rate over Minari's best", "rollbeam", "minari/", "over", (1, 1, 2)),
         ("packed", "Rate over RLlib's reader's", "rollbeam", "rllib", "at least", (20, 20, 5)),
     ):
         for task, bound in zip(TITLES, bounds, strict=True):
@@ -76,6 +76,8 @@ def _size_targets(results: Results) -> Iterator[Target]:
     for measure, peer in (("RLlib's best", "rllib/"), ("RLlib's default rows", "rllib/packed, snappy")):
         measured = ratio("pong", "rollbeam/full", peer)
         yield Target("bytes", f"Full layout over {measure}", "Pong", "at most", 0.25, measured)
+    size = best(results, "bytes", "pong", "rollbeam/full", "bytes_per_row", min)
+    yield Target("bytes", "Bytes a row with default options", "Pong", "at most", 45, size)
 
 
 def targets(results: Results) -> Iterator[Target]:

@@ -42,12 +42,13 @@ def compact(
     layout: Annotated[
         str | None, option("--layout", "full|compact", "By default, files keep theirs.")
     ] = None,
+    images: Annotated[str | None, option("--images", "auto|raw", "By default, files keep theirs.")] = None,
     storage: opt.Storage = None,
     workers: opt.Workers = 1,
     as_json: opt.AsJson = False,
 ) -> None:
     """Merge a dataset's small files, and join its episodes' pieces."""
-    writing = opt.write_options(max_rows, max_size, compress) | {"layout": layout}
+    writing = opt.write_options(max_rows, max_size, compress) | {"layout": layout, "images": images}
     del writing["tags"]
     running = {"workers": workers, "beam_args": context.obj or ()}
     _run("compact", "compaction_text", storage, as_json, dataset=dataset, where=where, **writing, **running)

@@ -123,6 +123,10 @@ def write_options(
     layout: Annotated[
         str, option("--layout", "full|compact", "compact leaves out each new_obs that the next row repeats.")
     ] = "full",
+    images: Annotated[
+        str,
+        option("--images", "auto|raw", "auto stores each frame once, and raw gives plain cells of pixels."),
+    ] = "auto",
     tags: Annotated[list[str] | None, option("--tag", "KEY=VALUE", "Add a constant text column.")] = None,
 ) -> Keywords:
     return {
@@ -130,6 +134,7 @@ def write_options(
         "max_file_size": max_size,
         "compress": pairs(compress, "compress", "COLUMN=CODEC[:LEVEL]"),
         "layout": layout,
+        "images": images,
         "tags": pairs(tags, "tags", "KEY=VALUE"),
     }
 

@@ -25,6 +25,7 @@ def compact(
     max_file_size: int | str | None = None,
     compress: Mapping[str, str] | None = None,
     layout: str | None = None,
+    images: str | None = None,
     storage_options: StorageOptions = None,
     workers: int = 1,
     beam_args: Sequence[str] = (),
@@ -32,7 +33,7 @@ def compact(
     """Merge a dataset's small files, and join the episodes that lie in several. No row is added or lost.
 
     Only the files that gain from it are written again. The arguments not listed here are those of
-    `rollbeam.write`, except that files keep their `layout` and `compress` unless these are given.
+    `rollbeam.write`, except that files keep their `layout`, `images` and `compress` unless these are given.
 
     Args:
         dataset: A local path or a cloud URL.
@@ -43,7 +44,12 @@ def compact(
     Returns:
         What `rollbeam compact --json` prints.
     """
-    given = {"max_rows_per_file": max_rows_per_file, "max_file_size": max_file_size, "layout": layout}
+    given = {
+        "max_rows_per_file": max_rows_per_file,
+        "max_file_size": max_file_size,
+        "layout": layout,
+        "images": images,
+    }
     given = {name: value for name, value in given.items() if value is not None}
     options = CompactOptions(
         given | ({"compress": compress} if compress else {}), None if where is None else Where.parse(where)

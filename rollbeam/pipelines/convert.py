@@ -57,6 +57,7 @@ def convert(
     max_file_size: int | str | None = None,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
     workers: int = 1,

@@ -28,7 +28,7 @@ _FORMAT_KEYWORDS = {
     "pack": (),
     "fps": None,
 }
-_WRITE_KEYWORDS = ("max_rows_per_file", "max_file_size", "compress", "layout", "tags")
+_WRITE_KEYWORDS = ("max_rows_per_file", "max_file_size", "compress", "layout", "images", "tags")
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 

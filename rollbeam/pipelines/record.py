@@ -49,6 +49,7 @@ def record(
     max_file_size: int | str | None = None,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
     workers: int = 1,

@@ -37,6 +37,7 @@ def train(
     max_file_size: int | str | None = None,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
 ) -> Json:

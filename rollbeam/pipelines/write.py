@@ -15,7 +15,7 @@ from rollbeam.io.dataset.merging import Conflict, Merge
 from rollbeam.io.dataset.metadata import Json, LogState, text_digest
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.transaction import Committer, OnConflict, Outcome
-from rollbeam.io.dataset.writer import Receipt, StagingWriter
+from rollbeam.io.dataset.writer import Receipt, StagingWriter, appending
 from rollbeam.io.export.build import ExportBuilder, ShardReceipt, ShardTask
 from rollbeam.io.export.publish import Built, ExportTarget
 from rollbeam.io.export.writer import ExportOptions
@@ -58,9 +58,13 @@ class Stager:
 
     def process(self, item: Any) -> None:
         if self._writer is None:
-            schema = self.open_log(self.root).state.schema
+            state = self.open_log(self.root).state
             self._writer = StagingWriter(
-                self.root, self.options, schema, find_breaks=self.find_breaks, overlap=self.overlap
+                self.root,
+                appending(self.options, state),
+                state.schema,
+                find_breaks=self.find_breaks,
+                overlap=self.overlap,
             )
         for batch in self.produce(item, self._writer.receipt):
             if self.export is not None:
@@ -162,6 +166,7 @@ def write(
     max_file_size: int | str | None = None,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
 ) -> Json:
@@ -182,6 +187,7 @@ def write(
         max_file_size: Bytes, or text such as "64MB". Only a single larger row exceeds it. 256 MiB by default.
         compress: `CODEC` or `CODEC:LEVEL` by column; "*" sets the default, which is zstd.
         layout: "compact" leaves out each `new_obs` that the next row's `obs` repeats.
+        images: "auto" stores each frame once, unless the dataset's images are raw. "raw" gives plain cells.
         tags: Constant text columns to add.
         storage_options: For the store's fsspec client.
 

@@ -11,7 +11,7 @@ from rollbeam.errors import DataError
 from rollbeam.io.dataset.data_file import DataFileWriter
 from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.options import WriteOptions, checked_seconds
-from rollbeam.io.dataset.writer import check_tags, tagged
+from rollbeam.io.dataset.writer import appending, check_tags, tagged
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.recording.background import Background, LiveSettings, RecordingStats
 from rollbeam.recording.spool import check_writable, publish_abandoned, spool_home
@@ -37,6 +37,7 @@ class LiveWriter:
         max_file_seconds: float = _FILE_SECONDS,
         compress: Mapping[str, str] | None = None,
         layout: str = "full",
+        images: str = "auto",
         tags: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,
         spool: PathLike | None = None,
@@ -46,6 +47,7 @@ class LiveWriter:
             max_file_size=max_file_size,
             compress=compress,
             layout=layout,
+            images=images,
             tags=tags,
         )
         seconds = checked_seconds(max_file_seconds, "max_file_seconds")
@@ -66,7 +68,7 @@ class LiveWriter:
         if publish_abandoned(root, home):
             log.refresh()
         plain_origin = json.loads(json.dumps(to_json_value(origin)))
-        self._settings = LiveSettings(root, plain_origin, options, seconds, home)
+        self._settings = LiveSettings(root, plain_origin, appending(options, log.state), seconds, home)
         self._background = Background(self._settings, log.state.schema)
         self._codecs_checked = not options.compress
 

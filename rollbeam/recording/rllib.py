@@ -424,6 +424,7 @@ def rllib_recorder(
     max_file_seconds: float = 60,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
     spool: str | os.PathLike[str] | None = None,
@@ -444,6 +445,7 @@ def rllib_recorder(
         "max_file_size": max_file_size,
         "compress": compress,
         "layout": layout,
+        "images": images,
         "tags": tags,
     }
     WriteOptions.create(**files)  # So that a typing mistake is reported here, not from inside an actor.

@@ -29,6 +29,7 @@ def sb3_recorder(
     max_file_seconds: float = 60,
     compress: Mapping[str, str] | None = None,
     layout: str = "full",
+    images: str = "auto",
     tags: Mapping[str, str] | None = None,
     storage_options: StorageOptions = None,
     spool: PathLike | None = None,

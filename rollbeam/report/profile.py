@@ -187,7 +187,7 @@ class Profile:
             for path, member in _members(field.name, pa.nulls(0, field.type))
             for _ in range(_leaf_count(member.type))
         ]
-        for group in map(file.metadata.row_group, range(file.groups)):
+        for group in map(file.metadata.row_group, range(file.metadata.num_row_groups)):
             for position, path in enumerate(owners):
                 self.stored_bytes[path] += group.column(position).total_compressed_size
 

@@ -72,6 +72,7 @@ class WriteTransitions(beam.PTransform):
         shards: int = 1,
         compress: Mapping[str, str] | None = None,
         layout: str = "full",
+        images: str = "auto",
         tags: Mapping[str, str] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:

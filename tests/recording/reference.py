@@ -5,10 +5,10 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import pyarrow.parquet as pq
 
 import rollbeam as rb
 from rollbeam.episodes.nests import map_nest
+from tests.support.frames import read_raw
 
 
 def plain(value):
@@ -61,7 +61,7 @@ def recorded(path):
 def rows(path):
     """Every row that a plain Parquet reader finds."""
     files = sorted(Path(path).glob("data/*.parquet"))
-    found = [row for file in files for row in pq.read_table(file).to_pylist()]
+    found = [row for file in files for row in read_raw(file).to_pylist()]
     assert len({(row["eps_id"], row["t"]) for row in found}) == len(found)
     return found
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+
+from tests.support.frames import read_raw
 
 PROJECT = Path(__file__).resolve().parents[2]
 
@@ -42,6 +43,6 @@ def data_files(dataset):
 
 
 def stored_rows(dataset):
-    tables = [pq.read_table(path).replace_schema_metadata(None) for path in data_files(dataset)]
+    tables = [read_raw(path).replace_schema_metadata(None) for path in data_files(dataset)]
     rows = pa.concat_tables(tables, promote_options="default")
     return rows.sort_by([("eps_id", "ascending"), ("t", "ascending")])

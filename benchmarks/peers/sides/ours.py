@@ -63,9 +63,9 @@ def _command(*arguments: object) -> int:
     return json.loads(printed.getvalue())["steps"]
 
 
-def make_files(_: Meter, task: str, folders: dict[str, int]) -> None:
+def make_files(_: Meter, task: str, folders: dict[str, int], images: str = "auto") -> None:
     for folder, steps in folders.items():
-        _write(_batches(task, load(task, steps)), Path(folder))
+        _write(_batches(task, load(task, steps)), Path(folder), images=images)
 
 
 def write(meter: Meter, task: str, steps: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.episodes.batch import Episodes, offsets_of
+from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import Path, is_known, same_bytes, with_nulls
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
@@ -22,7 +22,6 @@ from rollbeam.io.dataset.images.cells import (
     ENCODINGS,
     FileImages,
     NoImages,
-    checksum_of_rows,
     choose_encodings,
     encoded_cells,
     image_leaves,
@@ -32,6 +31,7 @@ from rollbeam.io.dataset.images.cells import (
 from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages
 from rollbeam.io.dataset.options import Codec, WriteOptions
 from rollbeam.io.dataset.rolling import FOOTER_BYTES_PER_CHUNK
+from rollbeam.io.dataset.segments import SegmentWriter, row_group_offsets, segment_offsets
 
 FORMAT_VERSION = 2
 # A commit or a file lists what its reader must know beyond the version, so additions need no new one.
@@ -59,7 +59,7 @@ def check_version(document: Mapping[str, Any], place: object) -> None:
 
 
 class DataFileWriter:
-    """Writes batches of one schema as row groups."""
+    """Writes batches of one schema as segments."""
 
     def __init__(self, sample: Episodes, options: WriteOptions) -> None:
         self._compact = options.layout == "compact"
@@ -91,24 +91,23 @@ class DataFileWriter:
         """Whether the batch's images call for this file's encodings."""
         return _image_encodings(batch, self._options) == self._images
 
-    def open(self, sink: Any) -> pq.ParquetWriter:
+    def open(self, sink: Any) -> SegmentWriter:
         writer = pq.ParquetWriter(
             sink, self._schema, write_page_checksum=True, store_schema=False, **self._settings
         )
         writer.add_key_value_metadata(self._footer)
-        return writer
+        return SegmentWriter(writer, share=bool(self._images))
 
-    def write(self, writer: pq.ParquetWriter, batch: Episodes) -> None:
+    def write(self, writer: SegmentWriter, batch: Episodes) -> None:
         stored = self._with_encoded_images(batch) if self._images else batch
         if self._compact:
             stored = stored.with_column("new_obs", with_nulls(stored.steps["new_obs"], _repeats(batch)))
-        writer.write_batch(to_coded_transitions(stored), row_group_size=batch.num_steps)
+        writer.add(stored)
 
     def _with_encoded_images(self, batch: Episodes) -> Episodes:
-        checksum = checksum_of_rows(to_coded_transitions(batch))
         cells: dict[Path, pa.Array] = {}
         for leaf, encoding in self._images.items():
-            cells |= encoded_cells(batch, leaf, encoding, self._codecs[".".join(leaf.path)], checksum)
+            cells |= encoded_cells(batch, leaf, encoding, self._codecs[".".join(leaf.path)])
         return with_leaves(batch, cells)
 
     def file_size(self, batch: Episodes | None) -> int:
@@ -226,7 +225,10 @@ def reading(place: object, remedy: str = "Restore it from a copy.") -> Iterator[
 
 
 class DataFile:
-    """Reads a file that `DataFileWriter` wrote, a row group at a time, from its own footer alone."""
+    """Reads a file that `DataFileWriter` wrote, a group at a time, from its own footer alone.
+
+    A group is a Parquet row group or, in a file with encoded images, a segment of one.
+    """
 
     def __init__(self, opened: IO[bytes], place: object, *remedy: str) -> None:
         self._reading = functools.partial(reading, place, *remedy)
@@ -241,15 +243,21 @@ class DataFile:
             self._images = {
                 leaves[tuple(each["path"])]: ENCODINGS[each["encoding"]] for each in footer.get("images", ())
             }
+            self.metadata = self._file.metadata
+            self._segments = segment_offsets(self.metadata, self._row_groups) if self._images else None
         self._types = {field.name: field.type for field in steps}
         self._leaf_at = {path: leaf for leaf in self._images for path in leaf.paths}
         self.encoded_leaves = frozenset(self._leaf_at)
-        self.metadata = self._file.metadata
-        self.groups = int(self.metadata.num_row_groups)
+        self.groups = int(self.metadata.num_row_groups) if self._segments is None else len(self._segments) - 1
+        self._last_read: tuple[int, dict[tuple[Path, ...], Episodes]] = -1, {}
 
     @functools.cached_property
+    def _row_groups(self) -> Array:
+        return row_group_offsets(self.metadata)
+
+    @property
     def group_offsets(self) -> Array:
-        return offsets_of([self.metadata.row_group(group).num_rows for group in range(self.groups)])
+        return self._row_groups if self._segments is None else self._segments
 
     @property
     def encoding(self) -> dict[str, Any]:
@@ -266,7 +274,7 @@ class DataFile:
     def read(
         self, group: int, columns: Container[str] | None = None, leaves: Collection[Path] | None = None
     ) -> Episodes:
-        """One row group. Of the standard step columns, those not in `columns` come back null.
+        """One group. Of the standard step columns, those not in `columns` come back null.
 
         So do the members that are not among the `leaves`, in a column that has some there.
         """
@@ -278,41 +286,52 @@ class DataFile:
         restore = self._compact and "new_obs" in names
         needed = [*asked, *(("obs", *path[1:]) for path in asked if restore and path[0] == "new_obs")]
         with self._reading():
-            rows = self._rows(
+            batch = self._stored(
                 group, [*needed, *(each for path in decoded for each in self._leaf_at[path].paths)]
             )
-            batch = from_transitions(rows, self.schema.spec)
-            cells = self._decoded(rows, decoded)
+            cells = self._decoded(batch, decoded)
         if restore:
             batch = with_next_observations(batch)
         unasked = {
-            path: pa.nulls(len(rows), pa.large_binary())
+            path: pa.nulls(batch.num_steps, pa.large_binary())
             for path in self.encoded_leaves - decoded
             if path[0] in batch.columns
         }
         return with_leaves(batch, cells | unasked).conformed(self.schema.select(columns))
 
     def images(self, group: int, path: Path) -> StoredImages | None:
-        """A leaf's images in one row group, still encoded. None if the leaf is plain in this file."""
+        """A leaf's images in one group, still encoded. None if the leaf is plain in this file."""
         if (leaf := self._leaf_at.get(path)) is None:
             return None
         with self._reading():
-            rows = self._rows(group, leaf.paths)
+            rows = self._stored(group, leaf.paths)
             opened = open_cells(rows, leaf, self._images[leaf])
         if opened is None:
-            return NoImages(leaf.space, len(rows))
+            return NoImages(leaf.space, rows.num_steps)
         return FileImages(opened[leaf.paths.index(path)], self._reading)
 
-    def _rows(self, group: int, paths: Sequence[Path]) -> pa.RecordBatch:
-        """The stored cells of the piece columns and of these columns or members."""
+    def _stored(self, group: int, paths: Sequence[Path]) -> Episodes:
+        """A group with only these columns or members, whose cells are as stored."""
+        if self._segments is None:
+            return self._row_group(group, paths)
+        number = int(self._row_groups.searchsorted(self._segments[group], "right")) - 1
+        start, stop = (self._segments[group : group + 2] - self._row_groups[number]).tolist()
+        last, by_paths = self._last_read
+        by_paths = by_paths if last == number else {}
+        rows = by_paths.get(tuple(paths)) or self._row_group(number, paths)
+        if stop - start < rows.num_steps:  # Its other segments are likely to be read next.
+            self._last_read = number, by_paths | {tuple(paths): rows}
+        return rows.slice_rows(start, stop)
+
+    def _row_group(self, group: int, paths: Sequence[Path]) -> Episodes:
         names = list(dict.fromkeys([*PIECE_COLUMNS, *(path[0] for path in paths)]))
         dotted = list(dict.fromkeys([*PIECE_COLUMNS, *(".".join(path) for path in paths)]))
         table = self._file.read_row_group(group, columns=dotted, use_threads=False)
         # By name, as a name with a dot also selects the struct before the dot.
         arrays = [with_members(_one_array(table[name]), self._types.get(name)) for name in names]
-        return pa.record_batch(arrays, names=names)
+        return from_transitions(pa.record_batch(arrays, names=names), self.schema.spec)
 
-    def _decoded(self, rows: pa.RecordBatch, paths: Container[Path]) -> dict[Path, pa.Array]:
+    def _decoded(self, rows: Episodes, paths: Container[Path]) -> dict[Path, pa.Array]:
         cells: dict[Path, pa.Array] = {}
         for leaf, encoding in self._images.items():
             wanted = [path for path in leaf.paths if path in paths]

@@ -47,8 +47,11 @@ class RollingPolicy:
 
 def parquet_bytes(nbytes: int, room: float, encode: Callable[[], int]) -> int:
     """A `measure` for rows of `nbytes` in memory, which only calls `encode` when they might not fit."""
-    most = 5 * nbytes + (1 << 16)  # Parquet stores a byte in four at worst.
-    return most if most <= room else encode()
+    return most if (most := most_parquet_bytes(nbytes)) <= room else encode()
+
+
+def most_parquet_bytes(nbytes: int) -> int:
+    return 5 * nbytes + (1 << 16)  # Parquet stores a byte in four at worst.
 
 
 @dataclass

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +22,9 @@ from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.concurrency import BackgroundTask
 from rollbeam.io.dataset.data_file import DataFileWriter, with_next_observations
 from rollbeam.io.dataset.identity import StepRule
+from rollbeam.io.dataset.images.cells import image_leaves
 from rollbeam.io.dataset.log import STAGING
-from rollbeam.io.dataset.metadata import FileRecord, Json, later_next_t
+from rollbeam.io.dataset.metadata import FileRecord, Json, LogState, later_next_t
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.rolling import RollingPolicy, parquet_bytes
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
@@ -34,7 +35,7 @@ from rollbeam.io.storage.location import Location
 _FOLLOW_BYTES = 4 << 20
 # Encoding takes time by the bytes stored. Below this, a thread costs more than it saves.
 _OVERLAP_BYTES = 1 << 20
-# Readers take a row group at a time, so this bounds their memory as well as ours.
+# Decoded. Readers take a row group, or a segment of one, at a time, so this bounds their memory and ours.
 ROW_GROUP_BYTES = BATCH_BYTES
 # Fetching or continuing one episode decodes all the ids of its row group.
 _GROUP_EPISODES = 1 << 16
@@ -76,8 +77,10 @@ class OpenFile:
     With `overlap`, `write` returns while its rows are still being encoded, and a later call may raise.
     """
 
-    def __init__(self, target: Location, encoder: DataFileWriter, *, overlap: bool = False) -> None:
-        self.target, self.encoder = target, encoder
+    def __init__(
+        self, target: Location, encoder: DataFileWriter, max_bytes: int, *, overlap: bool = False
+    ) -> None:
+        self.target, self.encoder, self._max_bytes = target, encoder, max_bytes
         self._overlap, self._encoding = overlap, BackgroundTask()
         self._in_use = threading.Lock()  # Closing a Parquet writer in mid-write would crash the process.
         self._bytes_per_row = 0.0
@@ -110,9 +113,11 @@ class OpenFile:
     def size(self) -> int:
         """At least what the file would take if closed now."""
         self._encoding.wait()
-        return (
-            int(self._sink.tell()) + self.encoder.footer_bytes + self.groups * self.encoder.group_footer_bytes
-        )
+        return self._size()
+
+    def _size(self) -> int:
+        footer = self.encoder.footer_bytes + self._writer.row_groups * self.encoder.group_footer_bytes
+        return int(self._sink.tell()) + footer + self._writer.bytes_to_come
 
     @property
     def bytes_per_row(self) -> float:
@@ -122,9 +127,15 @@ class OpenFile:
 
     def _encode(self, batch: Episodes) -> None:
         with self._in_use, self._writing():
-            before = self._sink.tell()
-            self.encoder.write(self._writer, batch)
-            self._bytes_per_row = (self._sink.tell() - before) / batch.num_steps
+            writer = self._writer
+            before, rows_before, held_before = self._sink.tell(), writer.rows_written, writer.held_bytes
+            self.encoder.write(writer, batch)
+            if 2 * writer.bytes_to_come > self._max_bytes - self._size():  # Too rough so near the limit.
+                writer.flush()
+            if rows := writer.rows_written - rows_before:
+                self._bytes_per_row = (self._sink.tell() - before) / rows
+            elif not rows_before:
+                self._bytes_per_row = (writer.held_bytes - held_before) / batch.num_steps
             self._follower.follow(self._sink.tell())
 
     def write(self, batch: Episodes, stats: EpisodeStats) -> None:
@@ -227,6 +238,14 @@ class Receipt:
     def add_rule(self, prefix: str, rule: StepRule) -> None:
         """Where sources disagree, the strictest rule holds: steps are what their `t` says."""
         self.rules[prefix] = rule if self.rules.get(prefix, rule) == rule else StepRule()
+
+
+def appending(options: WriteOptions, state: LogState) -> WriteOptions:
+    """The options for adding to a dataset. If all its images are raw, its readers may know no other kind."""
+    if state.schema is None or not state.files or not image_leaves(state.schema.spec):
+        return options
+    is_raw = all((file.encoding or {}).get("images") != "auto" for file in state.files)
+    return replace(options, images="raw") if is_raw else options
 
 
 def check_cells(batch: Episodes) -> None:
@@ -393,7 +412,7 @@ class StagingWriter:
             count = max(count, 1)
             if self._file is None:
                 target = self._root / STAGING / f"{uuid.uuid4().hex}.staged"
-                self._file = OpenFile(target, encoder, overlap=self._overlap)
+                self._file = OpenFile(target, encoder, self._policy.max_bytes, overlap=self._overlap)
             self._file.write(rows.slice_rows(start, start + count), self.receipt.stats)
         if full or self._file_rows == self._policy.max_rows:
             self._rotate()

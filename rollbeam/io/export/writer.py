@@ -38,9 +38,11 @@ class ExportOptions:
     def __post_init__(self) -> None:
         self.writer.check_installed()
         self.destination.check_writable()
-        if self.writing.layout != "full" or self.writing.compress:
-            given = option("compress") if self.writing.compress else option("layout")
-            raise UsageError(f"{given} applies to transitions, not to {self.format}", "Leave it out.")
+        for name in ("compress", "layout", "images"):
+            if getattr(self.writing, name) != getattr(WriteOptions(), name):
+                raise UsageError(
+                    f"{option(name)} applies to transitions, not to {self.format}", "Leave it out."
+                )
         capped = self.writing.max_rows_per_file or self.writing.max_file_size != DEFAULT_FILE_SIZE
         if capped and not self.writer.rotates:
             raise UsageError(f"{self.format} keeps its rows in one file", "Leave out the limits on files.")

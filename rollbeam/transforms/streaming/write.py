@@ -23,7 +23,7 @@ from rollbeam.io.dataset.destination import SkippedList, open_destination
 from rollbeam.io.dataset.log import CommitLog
 from rollbeam.io.dataset.options import WriteOptions, checked_seconds
 from rollbeam.io.dataset.rolling import PendingFile
-from rollbeam.io.dataset.writer import Receipt, StagingWriter
+from rollbeam.io.dataset.writer import Receipt, StagingWriter, appending
 from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.executors.beam import METRICS_NAMESPACE, BeamMetrics, measured
 from rollbeam.pipelines.write import Append
@@ -106,8 +106,10 @@ class _StageFn(_DatasetFn):
 
     def _stage(self, pending: PendingFile, held: Any) -> Receipt:
         with measured():
-            schema = self.current_log().state.schema
-            writer = StagingWriter(self._root, pending.applicable(self._options), schema)
+            state = self.current_log().state
+            writer = StagingWriter(
+                self._root, appending(pending.applicable(self._options), state), state.schema
+            )
             try:
                 for encoded in LargeBag(held).read():
                     writer.write(Episodes.from_bytes(encoded))

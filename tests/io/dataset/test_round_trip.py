@@ -147,7 +147,8 @@ def test_compact_layout_stores_only_final_observations(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["full", "compact"])
-def test_other_tools_read_the_files(tmp_path, layout):
+@pytest.mark.parametrize("images", ["auto", "raw"])
+def test_other_tools_read_the_files(tmp_path, layout, images):
     rng = np.random.default_rng(0)
     pool = {
         "image": rng.integers(0, 255, (11, 20, 20), np.uint8),
@@ -156,7 +157,13 @@ def test_other_tools_read_the_files(tmp_path, layout):
         "word": np.array(list("abcdefghijk"), object),
     }
     obs, new_obs = (map_nest(lambda leaf, part=part: leaf[part], pool) for part in (slice(10), slice(1, 11)))
-    write(tmp_path, [episodes([4, 6], obs=obs, new_obs=new_obs)], layout=layout, max_rows_per_file=6)
+    write(
+        tmp_path,
+        [episodes([4, 6], obs=obs, new_obs=new_obs)],
+        layout=layout,
+        images=images,
+        max_rows_per_file=6,
+    )
     data = tmp_path / "data"
     readers = {
         "pyarrow": pq.read_table(data).to_pylist(),
@@ -167,7 +174,7 @@ def test_other_tools_read_the_files(tmp_path, layout):
     for name, rows in readers.items():
         assert [row["t"] for row in rows] == [0, 1, 2, 3, 0, 1, 2, 3, 4, 5], name
         for index, row in enumerate(rows):
-            assert row["obs"]["image"] == pool["image"][index].tobytes(), name
+            assert (row["obs"]["image"] == pool["image"][index].tobytes()) == (images == "raw"), name
             assert list(row["obs"]["pair"]["0"]) == pool["pair"][0][index].tolist(), name
             assert (row["obs"]["half"], row["obs"]["word"]) == (index, pool["word"][index]), name
         assert rows[-1]["new_obs"]["word"] == "k" and rows[-1]["terminateds"], name

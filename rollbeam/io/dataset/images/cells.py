@@ -1,4 +1,4 @@
-"""Choosing each image leaf's encoding, and keeping its bytes in the cells of a row group."""
+"""Choosing each image leaf's encoding, and keeping its bytes in the cells of a segment."""
 
 import contextlib
 import zlib
@@ -13,10 +13,11 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
 from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages
+from rollbeam.io.dataset.images.frames import FRAMES
 from rollbeam.io.dataset.options import Codec
 
 # By name. A leaf gets the first that suits it.
-ENCODINGS: dict[str, ImageEncoding] = {each.name: each for each in list[ImageEncoding]()}
+ENCODINGS: dict[str, ImageEncoding] = {each.name: each for each in (FRAMES,)}
 _CHECKSUM_BYTES = 4
 
 
@@ -42,7 +43,7 @@ def choose_encodings(batch: Episodes) -> dict[ImageLeaf, ImageEncoding]:
 
 
 def encoded_cells(
-    batch: Episodes, leaf: ImageLeaf, encoding: ImageEncoding, codec: Codec, rows_checksum: int
+    batch: Episodes, leaf: ImageLeaf, encoding: ImageEncoding, codec: Codec
 ) -> dict[Path, pa.Array]:
     """The stored cells at the leaf's paths. Nulls stay, and the first other cell holds all the images."""
     cells, is_stored = {}, False
@@ -50,16 +51,19 @@ def encoded_cells(
         known, sizes, data = is_known(column), np.zeros(len(column), np.int64), b""
         if known.any() and not is_stored:
             data = encoding.encode(batch, leaf, codec)
-            data += zlib.crc32(data, rows_checksum).to_bytes(_CHECKSUM_BYTES, "little")
+            data += _checksum(batch, data)
             sizes[known.argmax()], is_stored = len(data), True
         buffers = np.packbits(known, bitorder="little"), offsets_of(sizes), data
         cells[path] = pa.Array.from_buffers(pa.large_binary(), len(known), [*map(pa.py_buffer, buffers)])
     return cells
 
 
-def checksum_of_rows(rows: pa.RecordBatch) -> int:
-    """Of the ids and steps, so that images are refused once another tool has filtered or sorted the rows."""
-    return zlib.crc32(rows["t"].to_numpy(), zlib.crc32(_joined(rows["eps_id"].cast(pa.large_string()))))
+def _checksum(rows: Episodes, data: bytes | pa.Buffer) -> bytes:
+    """It covers the ids and steps too, so that images are refused once another tool has moved their rows."""
+    rows, checksum = rows.joined(), 0
+    for part in ("".join(rows.ids).encode(), rows.t.tobytes(), data):
+        checksum = zlib.crc32(part, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")
 
 
 def _joined(cells: pa.Array) -> pa.Buffer:
@@ -68,22 +72,19 @@ def _joined(cells: pa.Array) -> pa.Buffer:
     return data[start:stop]
 
 
-def open_cells(
-    rows: pa.RecordBatch, leaf: ImageLeaf, encoding: ImageEncoding
-) -> Sequence[StoredImages] | None:
-    """The images at each of the leaf's paths in a stored row group, or None if all are null."""
+def open_cells(rows: Episodes, leaf: ImageLeaf, encoding: ImageEncoding) -> Sequence[StoredImages] | None:
+    """The images at each of the leaf's paths in a stored segment, or None if all are null."""
     holder = next((cells for cells in leaf.columns(rows) if cells.null_count < len(cells)), None)
     if holder is None:
         return None
-    stored = _joined(holder)
+    stored = pa.py_buffer(_joined(holder).to_pybytes())  # A view would keep the whole row group in memory.
     data = stored[: max(stored.size - _CHECKSUM_BYTES, 0)]
-    checksum = zlib.crc32(data, checksum_of_rows(rows)).to_bytes(_CHECKSUM_BYTES, "little")
-    if stored[data.size :].to_pybytes() != checksum:
+    if stored[data.size :].to_pybytes() != _checksum(rows, data):
         raise ValueError(
             f"the images of {'.'.join(leaf.path)} are damaged, or another tool has changed the rows' order "
             "or number"
         )
-    return encoding.open(data, leaf, len(rows))
+    return encoding.open(data, leaf, rows.num_steps)
 
 
 def with_leaves(batch: Episodes, cells: Mapping[Path, pa.Array]) -> Episodes:
@@ -102,7 +103,7 @@ def _replaced(column: pa.Array, path: Path, cells: Mapping[Path, pa.Array]) -> p
 
 
 class NoImages(StoredImages):
-    """A leaf that is null in all of a row group."""
+    """A leaf that is null in all of a segment."""
 
     def __init__(self, space: Tensor, rows: int) -> None:
         self._space, self.known, self.nbytes = space, np.zeros(rows, bool), rows

@@ -28,10 +28,9 @@ class ImageLeaf:
         """The leaves that are encoded together: one of `obs` goes with the same one of `new_obs`."""
         return (self.path, ("new_obs", *self.path[1:])) if self.path[0] == "obs" else (self.path,)
 
-    def columns(self, batch: Episodes | pa.RecordBatch) -> list[pa.Array]:
+    def columns(self, batch: Episodes) -> list[pa.Array]:
         """The cells at each of `paths`, null also where a parent is."""
-        steps = batch.steps if isinstance(batch, Episodes) else batch
-        return [functools.reduce(_member, members, steps[name]) for name, *members in self.paths]
+        return [functools.reduce(_member, members, batch.steps[name]) for name, *members in self.paths]
 
 
 def _member(column: pa.Array, name: str) -> pa.Array:

@@ -132,7 +132,8 @@ def the_step_has_its_output(scratch):
 
 @before("docs/dataset-format.md")
 def a_dataset_of_images(scratch):
-    inputs.recording("data/images", env="tests.support.envs:image", episodes=1)
+    inputs.recording("data/steps", env="tests.support.envs:image", episodes=1)
+    rb.convert("data/steps", "data/images", images="raw")
     file = pq.ParquetFile(data_files("data/images")[0])
     space = json.loads(file.metadata.metadata[b"rollbeam"])["spaces"]["obs"]
     scratch.names.update(numpy=np, cell=file.read()["obs"][0].as_py(), space=space)
@@ -147,6 +148,12 @@ def those_are_a_datasets_folders(scratch):
     answer("delete", "data/logs", "--where=eps_id = '3'", "--yes")
     verified("data/logs")
     assert set(re.findall(r"DATASET/(\w+)/", scratch.text)) == {p.name for p in Path("data/logs").iterdir()}
+
+
+@after("docs/dataset-format.md", "--images raw")
+def plain_readers_see_the_pixels(scratch):
+    (episode,) = rb.open_dataset("data/steps").episodes()
+    assert pq.read_table("data/plain/data")["obs"].to_pylist() == [each.tobytes() for each in episode.obs]
 
 
 @after("docs/dataset-format.md", "frombuffer")
