@@ -1,5 +1,7 @@
 """What the stored datasets hold, as formulas. Each value follows from its episode and step alone."""
 
+import hashlib
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -64,6 +66,18 @@ class EverySpace(gym.Env):
         last = self.t == LENGTHS[episode]
         ends = last and episode == 0, last and episode == 1
         return observation(episode, t + 1), episode + t / 2, *ends, info(episode, t)
+
+
+STACKED_LENGTHS = (70, 2)
+
+
+def stacks(episode, t):
+    """Four frames of a dot on a still scene, stacked on either axis, and a noisy camera."""
+    scene = (np.arange(64 * 64) ** 2 % 251).astype(np.uint8)
+    seen = [np.where(np.arange(64 * 64) == 7 * max(n, 0) + episode, 255, scene) for n in range(t - 3, t + 1)]
+    frames = np.array(seen).reshape(4, 64, 64)
+    noise = np.frombuffer(hashlib.shake_128(bytes([episode, t])).digest(300), np.uint8).reshape(10, 10, 3)
+    return {"camera": noise, "first": frames, "last": frames[::-1].transpose(1, 2, 0)}
 
 
 HOURS = 22  # One commit each, which is enough for a checkpoint.

@@ -77,6 +77,16 @@ def test_a_stored_dataset_takes_new_rows(stored, cli, layout):
     assert (checked["episodes"], checked["steps"]) == (6, 2 * sum(contents.LENGTHS))
 
 
+@pytest.mark.parametrize("stored", ["v2"], indirect=True)
+def test_frames_that_were_stored_once_are_stacked_again(stored):
+    for number, length in enumerate(contents.STACKED_LENGTHS):
+        episode = rb.open_dataset(stored / "stacks").episode(str(number))
+        assert episode.num_steps == length
+        for t in range(length):
+            assert_row(episode.obs, t, contents.stacks(number, t))
+            assert_row(episode.new_obs, t, contents.stacks(number, t + 1))
+
+
 def logged_rows(hours):
     steps = [step for hour in range(hours) for step in contents.logged_steps(hour)]
     for step in steps:

@@ -9,6 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 import rollbeam as rb
 from rollbeam.cli.main import run
 from tests import conftest  # noqa: F401  It keeps the cloud clients from looking anything up.
@@ -24,6 +26,16 @@ def play(env):
             env.step(contents.action(episode, t))
 
 
+def stacked_episodes():
+    for episode, length in enumerate(contents.STACKED_LENGTHS):
+        seen = [contents.stacks(episode, t) for t in range(length + 1)]
+        obs = {key: np.array([each[key] for each in seen]) for key in seen[0]}
+        zeros = np.zeros(length)
+        yield rb.Episodes.from_arrays(
+            obs=obs, actions=zeros, rewards=zeros, terminated=True, ids=str(episode)
+        )
+
+
 def checksums(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != "SHA256SUMS")
     return "".join(
@@ -37,6 +49,8 @@ def main(folder, scratch):
     for layout in ("full", "compact"):
         with rb.RecordEpisodes(contents.EverySpace(), folder / layout, layout=layout, **live) as env:
             play(env)
+
+    rb.write(stacked_episodes(), folder / "stacks")
 
     # A recorder whose store fails leaves its rows in the spool.
     env = rb.RecordEpisodes(contents.EverySpace(), scratch / "broken" / "data", **live)

@@ -76,7 +76,7 @@ class FileRecord:
     @classmethod
     def from_json(cls, document: Json) -> "FileRecord":
         _check_names([document["name"], document["staged"]])
-        return cls(**_known_keys(cls, {"features": []} | document) | _totals_from_json(document))
+        return cls(**_known_keys(cls, document) | _totals_from_json(document))
 
 
 class Rewrite(NamedTuple):

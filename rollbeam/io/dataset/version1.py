@@ -35,7 +35,8 @@ def upgraded(commit: Json) -> Json:
 def _upgraded_file(file: Json) -> Json:
     # A column's range covered first rows only, which cannot tell whether it varies within episodes.
     ranges = {name: None if name.startswith(".") else known for name, known in file["statistics"].items()}
-    return file | {"statistics": ranges, "encoding": None, "has_received_actions": None}
+    unknown = dict.fromkeys(("encoding", "has_received_actions", "columns", "gaps"))
+    return file | {"statistics": ranges, "features": [], **unknown}
 
 
 def no_episodes() -> Json:
