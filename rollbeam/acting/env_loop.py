@@ -224,9 +224,8 @@ class EnvironmentLoop:
             with self._located():
                 while not self._buffer.full and self._steps < enough and self._playing_count:
                     self._step()
-                batch = self._buffer.flush(keep_short=rows == math.inf)
-            if batch is not None:
-                yield batch
+                batches = self._buffer.flush(keep_short=rows == math.inf)
+            yield from batches
 
     def _step(self) -> None:
         stepper, actor = self._stepper, self._actor

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.coerce import cast
-from rollbeam.episodes.nests import Array, Nest
+from rollbeam.episodes.nests import Array, Nest, leaves
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
 
@@ -17,6 +17,8 @@ from rollbeam.errors import DataError, describe
 # Vectors stay lists for longer because other tools can use them as they are.
 _LONGEST_LISTED_VECTOR = 4096
 _LARGEST_LISTED_TENSOR = 256
+# From this size, a recording gains by not copying an observation for both `obs` and `new_obs`.
+LARGE_OBSERVATION_BYTES = 4096
 
 
 # A column's name, and then those of the members that lead to one of its arrays.
@@ -68,6 +70,14 @@ def encode(values: Nest, space: Space, rows: int, name: str) -> pa.Array:
         return pa.array(flat)
     starts = pa.array(np.arange(rows + 1, dtype=np.int64) * space.size, pa.int32())
     return pa.ListArray.from_arrays(starts, pa.array(flat), type=arrow_type(space))
+
+
+def encode_overlapping(observations: Nest, space: Space, steps: int) -> tuple[pa.Array, pa.Array]:
+    """`obs` and `new_obs` as views of one episode's `steps + 1` observations, which become read-only."""
+    for leaf in leaves(observations):
+        leaf.setflags(write=False)
+    column = encode(observations, space, steps + 1, "obs")
+    return column[:-1], column[1:]
 
 
 def _encode_masked(values: Array, space: Space, rows: int, name: str) -> pa.Array:

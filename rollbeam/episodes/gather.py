@@ -124,7 +124,7 @@ class Gatherer:
 
     def _hold(self, batch: Episodes) -> list[str]:
         chunk = _Chunk(batch, len(batch))
-        self._held += batch.nbytes
+        self._held += _memory(batch)
         self.waiting_steps += batch.num_steps
         step_bytes = batch.nbytes // batch.num_steps + 1
         touched: dict[str, _Episode] = {}
@@ -198,7 +198,7 @@ class Gatherer:
             if piece.chunk.waiting:
                 continue
             if piece.chunk.batch is not None:
-                self._held -= piece.chunk.batch.nbytes
+                self._held -= _memory(piece.chunk.batch)
                 piece.chunk.batch = None
             else:
                 self._spilled -= 1
@@ -234,6 +234,11 @@ class Gatherer:
         self._spilled += 1
         chunk = _Chunk(None, 1, (start, len(data)))
         return _Piece(int(piece.first_t[0]), piece.num_steps, piece.nbytes, chunk, 0)
+
+
+def _memory(batch: Episodes) -> int:
+    """Less than `nbytes` where `obs` and `new_obs` are views of one array."""
+    return int(batch.nbytes - max(0, batch.steps.nbytes - batch.steps.get_total_buffer_size()))
 
 
 def _check_order(eps_id: str, episode: _Episode) -> None:

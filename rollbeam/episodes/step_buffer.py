@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
+from rollbeam.episodes.columns import encode_overlapping
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.schema import STEP_COLUMNS, Spec
 from rollbeam.episodes.spaces import space_of
@@ -16,6 +17,8 @@ from rollbeam.errors import DataError
 _ROW_OVERHEAD = 10
 # Room for the first steps. It doubles from there, so a short run never allocates a whole batch.
 _FIRST_CAPACITY = 16
+# Each slot that has batches of its own needs room for one.
+_MOST_SLOTS_APART = 4
 
 
 class _Column:
@@ -41,6 +44,11 @@ class _Column:
             self.values[time] = values
             return self.step_bytes
         return self.step_bytes + self._put(self.values, time, values)
+
+    def skip(self, time: int) -> int:
+        """As `put`, for a step whose values are held elsewhere."""
+        self.given[time] = True
+        return self.step_bytes
 
     def _put(self, held: Nest, time: int, values: Nest) -> int:
         if isinstance(held, np.ndarray):
@@ -96,9 +104,16 @@ class StepBuffer:
     The `n`th episode of a slot, from 0, has the id `<id_prefix><slot>-<n>`. An episode that is running at a
     flush comes out as an open piece and goes on in the next one. Memory is bounded if the caller flushes
     whenever the buffer is `full`.
+
+    `chained` saves copying large observations twice. The caller then promises that a slot is valid at every
+    step of an episode, and that its `obs` is the last step's `new_obs`. Few slots then get a batch each.
     """
 
-    def __init__(self, spec: Spec, slots: int, id_prefix: str, max_bytes: int = BATCH_BYTES) -> None:
+    def __init__(
+        self, spec: Spec, slots: int, id_prefix: str, max_bytes: int = BATCH_BYTES, *, chained: bool = False
+    ) -> None:
+        self._chained, self._apart = chained, chained and slots <= _MOST_SLOTS_APART
+        max_bytes *= slots if self._apart else 1
         self.t = np.zeros(slots, np.int64)
         """Per slot, the step of its episode that comes next."""
         self._spec, self._slots, self._id_prefix, self._max_bytes = spec, slots, id_prefix, max_bytes
@@ -131,7 +146,10 @@ class StepBuffer:
         for name, values in columns.items():
             if name not in self._columns:
                 self._columns[name] = _Column(name, values, len(self._valid), self._slots)
-            added += self._columns[name].put(time, values)
+            if self._chained and name == "obs" and time > self._kept and self.t[valid].all():
+                added += self._columns[name].skip(time)
+            else:
+                added += self._columns[name].put(time, values)
         self._valid[time] = valid
         self._time, self._bytes, self._step_bytes = time + 1, self._bytes + added, added
         self.t += valid
@@ -150,8 +168,8 @@ class StepBuffer:
         for column in self._columns.values():
             column.grow(capacity)
 
-    def flush(self, *, keep_short: bool = False) -> Episodes | None:
-        """The rows held, by slot and then by time. None if there is no valid row.
+    def flush(self, *, keep_short: bool = False) -> list[Episodes]:
+        """The valid rows held, by slot and then by time, as one batch unless the slots get one each.
 
         With `keep_short`, the running episodes that began after the last flush stay for the next one, unless
         they are most of the rows. Short episodes then come out whole, and nobody has to join their pieces.
@@ -160,7 +178,9 @@ class StepBuffer:
         valid = self._valid[:stop]
         staying = self._short_and_running(valid) if keep_short else np.zeros_like(valid)
         slot, time = np.nonzero(np.ascontiguousarray((valid & ~staying).T))
-        batch = self._pieces(slot, time) if len(slot) else None
+        cuts = np.flatnonzero(np.diff(slot)) + 1 if self._apart else slot[:0]
+        parts = zip(np.split(slot, cuts), np.split(time, cuts), strict=True)
+        batches = [self._pieces(*part) for part in parts] if len(slot) else []
 
         rows = np.flatnonzero(staying)
         start = int(rows[0]) // self._slots if len(rows) else stop
@@ -171,13 +191,26 @@ class StepBuffer:
         self._episode_at_flush = self._episode.copy()
         for column in self._columns.values():
             column.keep(rows, start, stop)
-        return batch
+        return batches
 
     def _short_and_running(self, valid: Array) -> Array:
         times = np.arange(1, len(valid) + 1, dtype=np.int32)[:, None]
         running = valid & (times > (times * (self._endings[: len(valid)] != 0)).max(axis=0, initial=0))
         running &= running[self._kept :].sum(axis=0, dtype=np.int32) == self.t
         return np.asarray(running & (2 * np.count_nonzero(running) <= np.count_nonzero(valid)))
+
+    def _observations(self, rows: Array, firsts: Array) -> dict[str, Nest]:
+        """`obs` and `new_obs` of chained rows, whose pieces begin at `firsts`."""
+        obs, new_obs = self._columns["obs"], self._columns["new_obs"]
+        before = rows - self._slots
+        seen = new_obs.take(np.append(before, rows[-1]) if len(firsts) == 1 else before)
+        for leaf, first in zip(leaves(seen), leaves(obs.take(rows[firsts])), strict=True):
+            leaf[firsts] = first
+        if len(firsts) > 1:
+            return {"obs": seen}
+        return dict(
+            zip(("obs", "new_obs"), encode_overlapping(seen, self._spec.observation, len(rows)), strict=True)
+        )
 
     def _pieces(self, slot: Array, time: Array) -> Episodes:
         rows = time * self._slots + slot
@@ -190,7 +223,8 @@ class StepBuffer:
         rank_in_slot = np.arange(len(lasts)) - np.searchsorted(piece_slot, piece_slot)
         numbers = self._episode_at_flush[piece_slot] + rank_in_slot
         slot_text, number_text = (pa.array(values).cast(pa.string()) for values in (piece_slot, numbers))
-        values = {name: column.take(rows) for name, column in self._columns.items()}
+        values = self._observations(rows, np.append(0, lasts[:-1] + 1)) if self._chained else {}
+        values |= {name: column.take(rows) for name, column in self._columns.items() if name not in values}
         standard = {name: values.pop(name) for name in STEP_COLUMNS}
         return build_episodes(
             ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),

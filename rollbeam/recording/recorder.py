@@ -1,6 +1,7 @@
 """What the recording wrappers share: freezing and queueing each step's values, and making episodes."""
 
 import itertools
+import operator
 import os
 import struct
 import warnings
@@ -14,7 +15,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.coerce import cast
-from rollbeam.episodes.columns import encode
+from rollbeam.episodes.columns import LARGE_OBSERVATION_BYTES, encode, encode_overlapping
 from rollbeam.episodes.env_values import zeros
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.nests import Array, Nest, map_nest
@@ -225,17 +226,38 @@ class StepQueue:
             in_order = self._slots == 1 and len(rows) == len(others)
             return values if in_order else map_nest(lambda leaf: leaf.take(rows, 0), values)
 
+        is_large = row_bytes(self._spaces["obs"]) >= LARGE_OBSERVATION_BYTES
+        before, after = (
+            self._observations(obs, new_obs, slot, time)
+            if is_large
+            else (column("obs", obs), column("obs", new_obs))
+        )
         return build_episodes(
             ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),
             lengths=lengths,
             endings=endings[rows[firsts + lengths - 1]],
             first_t=t[rows[firsts]],
-            obs=column("obs", obs),
+            obs=before,
             actions=column("actions", actions),
             rewards=rewards[rows],
-            new_obs=column("obs", new_obs),
+            new_obs=after,
             extras={name: self._optional(name, others, slot, time) for name in names},
             spaces={name: self._spaces[name] for name in ("obs", "actions", *names)},
+        )
+
+    def _observations(
+        self, obs: Sequence[Any], new_obs: Sequence[Any], slot: Array, time: Array
+    ) -> tuple[Nest, Nest]:
+        """The rows' `obs` and `new_obs`, thawing only once a `new_obs` that is the next step's `obs`."""
+        space = self._spaces["obs"]
+        is_new = np.array([True, *map(operator.is_not, obs[1:], new_obs)])
+        if self._slots == 1 and len(time) == len(obs) and not is_new[1:].any():
+            return encode_overlapping(thaw(space, [obs[0], *new_obs], 1), space, len(obs))
+        pool = thaw(space, [*new_obs, *itertools.compress(obs, is_new)], self._slots)
+        source = np.where(is_new, len(obs) + np.cumsum(is_new), np.arange(len(obs))) - 1
+        before, after = source[time] * self._slots + slot, time * self._slots + slot
+        return map_nest(lambda leaf: leaf.take(before, 0), pool), map_nest(
+            lambda leaf: leaf.take(after, 0), pool
         )
 
     def _optional(self, name: str, others: Sequence[Any], slot: Array, time: Array) -> pa.Array:

@@ -23,6 +23,20 @@ def test_recorded_actions_reproduce_every_row(env, kwargs, amount):
     assert_replays(play(planned, batch_bytes=4000), planned.origin(), env_kwargs=kwargs)
 
 
+@pytest.mark.parametrize("amount", [{"episodes": 23}, {"steps": 150}], ids=str)
+@pytest.mark.parametrize("batch_bytes", [1, 70_000, 300_000])
+@pytest.mark.parametrize("slots", [1, 3, 6])
+def test_large_observations_that_are_copied_once_replay(slots, batch_bytes, amount):
+    planned = plan(f"{ENVS}:camera", num_envs=slots, **amount)
+    assert_replays(play(planned, batch_bytes=batch_bytes), planned.origin())
+
+
+def test_obs_and_new_obs_of_a_long_episode_share_memory_that_nobody_can_change():
+    batch, *_ = play(plan(f"{ENVS}:camera", env_kwargs={"length": 30}, episodes=2, num_envs=2))
+    obs, new_obs = batch.obs["pixels"], batch.new_obs["pixels"]
+    assert np.shares_memory(obs, new_obs) and not obs.flags.writeable and not new_obs.flags.writeable
+
+
 @pytest.mark.parametrize(
     ("env", "options"),
     [

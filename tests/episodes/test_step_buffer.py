@@ -55,11 +55,11 @@ def test_rows_match_a_list_kept_one_step_at_a_time(seed, slots, steps, max_bytes
         buffer.add({**columns_of(numbers), **extra}, endings if endings.any() else None, ~invalid)
         numbers[:] = -1
         if buffer.full:
-            batches.append(buffer.flush(keep_short=rng.random() < 0.8))
-    batches.append(buffer.flush())
-    rows = [{"score": None, **row} for batch in batches if batch for row in to_transitions(batch).to_pylist()]
+            batches += buffer.flush(keep_short=rng.random() < 0.8)
+    batches += buffer.flush()
+    rows = [{"score": None, **row} for batch in batches for row in to_transitions(batch).to_pylist()]
     assert sorted(rows, key=lambda row: row["actions"]) == expected
-    assert buffer.flush() is None
+    assert buffer.flush() == []
 
 
 def test_a_short_running_episode_waits_for_its_end_but_only_through_one_flush():
@@ -68,7 +68,7 @@ def test_a_short_running_episode_waits_for_its_end_but_only_through_one_flush():
     for ends in ([[True, False], [True, False]], [[True, False]], [[False, True]]):
         for terminated in ends:
             buffer.add(columns_of(np.arange(2)), np.array(terminated, np.uint8), ~no)
-        batch = buffer.flush(keep_short=True)
+        (batch,) = buffer.flush(keep_short=True)
         pieces.append(list(zip(batch.ids, batch.first_t.tolist(), batch.lengths.tolist(), strict=True)))
     assert pieces == [[("0-0", 0, 1), ("0-1", 0, 1)], [("0-2", 0, 1), ("1-0", 0, 3)], [("1-0", 3, 1)]]
 
@@ -88,4 +88,4 @@ def test_a_column_that_changes_type_is_refused_and_earlier_steps_are_kept(change
     buffer.add({**columns_of(np.arange(2)), "score": np.array([5, 6])}, None, ~no)
     with pytest.raises(DataError, match="score: expected a row of int64 for each slot"):
         buffer.add({**columns_of(np.arange(2)), "score": changed}, None, ~no)
-    assert buffer.flush().column("score").tolist() == [5, 6]
+    assert buffer.flush()[0].column("score").tolist() == [5, 6]

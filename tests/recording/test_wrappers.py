@@ -21,6 +21,7 @@ def words():
 MAKERS = {
     "nested": envs.nested,
     "image": lambda: envs.image(size=10),
+    "camera": envs.camera,
     "text": words,
     "limited": lambda: envs.countdown(limit=5),
     "discrete": lambda: gym.make("FrozenLake-v1"),

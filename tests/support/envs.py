@@ -114,6 +114,19 @@ def image(size=24, length=None):
     return Image(size, length)
 
 
+def camera(length=None):
+    """Observations large enough that a recording copies each only once."""
+    env = Image(40, length)
+    space = spaces.Dict(
+        {"pixels": env.observation_space, "more": spaces.Tuple([spaces.Text(3), spaces.Discrete(256)])}
+    )
+
+    def observe(frame):
+        return {"pixels": frame, "more": (str(frame[-1, -1, 0]), int(frame[0, 0, 0]))}
+
+    return gym.wrappers.TransformObservation(env, observe, space)
+
+
 def countdown(lengths=(1, 2, 5, 9), limit=None, api_token=None):
     env = Countdown(lengths)
     return env if limit is None else gym.wrappers.TimeLimit(env, limit)

@@ -105,9 +105,10 @@ def unstack(stacking: Stacking, obs: Array, new_obs: Array, known: Array) -> tup
     `obs` and `new_obs` are rows of bytes, and `known` is `[rows, 2]`.
     """
     repeated, shifted = np.zeros(len(obs), bool), np.ones(len(obs), bool)
+    overlaps = new_obs.ctypes.data == obs.ctypes.data + obs.shape[1]  # As a recording gives them.
     for rows in _chunks(obs):
         later = slice(max(rows.start, 1), rows.stop)
-        repeated[later] = _is_equal(new_obs[later.start - 1 : later.stop - 1], obs[later])
+        repeated[later] = overlaps or _is_equal(new_obs[later.start - 1 : later.stop - 1], obs[later])
         if stacking.depth > 1:
             shifted[rows] = stacking.is_shifted(obs[rows], new_obs[rows])
     repeated[1:] &= known[:-1, 1]
