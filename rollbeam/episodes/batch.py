@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.columns import arrow_type, decode, encode, is_known, with_nulls
+from rollbeam.episodes.media import NO_MEDIA, Media
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.episodes.schema import RESERVED_COLUMNS, OutcomeFilter, RowSchema, Spec, decode_spec
 from rollbeam.episodes.spaces import Space, Tensor, Text, space_of
@@ -54,6 +55,7 @@ class Episodes:
     The last `new_obs` of an episode is its final observation; never bootstrap from it if `terminated`.
 
     Rows are held as Arrow columns and read as nested numpy arrays, masked where values are unknown.
+    `media` has the JPEG, PNG or video that images came from, which writers keep for unchanged pixels.
     """
 
     spec: Spec
@@ -62,6 +64,7 @@ class Episodes:
     offsets: Array
     endings: Array
     steps: pa.RecordBatch
+    media: Media = NO_MEDIA
 
     @staticmethod
     def from_arrays(
@@ -203,6 +206,10 @@ class Episodes:
             )
         return dataclasses.replace(self, spec=spec, steps=self.steps.append_column(name, column))
 
+    def with_media(self, media: Media) -> "Episodes":
+        """The same rows, with those of these encoded frames that they can use."""
+        return dataclasses.replace(self, media=media.within(self.steps)) if media or self.media else self
+
     def replace(
         self, *, observation_space: Any = None, action_space: Any = None, **columns: Any
     ) -> "Episodes":
@@ -221,7 +228,9 @@ class Episodes:
         """
         from rollbeam.episodes.editing import replaced
 
-        return replaced(self, columns, {"obs": observation_space, "actions": action_space})
+        return replaced(self, columns, {"obs": observation_space, "actions": action_space}).with_media(
+            self.media
+        )
 
     def slice(self, start: int, stop: int) -> "Episodes":
         """Pieces `start:stop`, sharing memory."""
@@ -235,6 +244,7 @@ class Episodes:
             offsets - offsets[0],
             self.endings[start:stop],
             self.steps.slice(offsets[0], offsets[-1] - offsets[0]),
+            self.media,
         )
 
     def slice_rows(self, start: int, stop: int) -> "Episodes":
@@ -249,7 +259,7 @@ class Episodes:
             endings[-1] = Ending.OPEN
         offsets = np.clip(self.offsets[first : last + 1], start, stop) - start
         steps = self.steps.slice(start, stop - start)
-        return Episodes(self.spec, self.id_column[first:last], first_t, offsets, endings, steps)
+        return Episodes(self.spec, self.id_column[first:last], first_t, offsets, endings, steps, self.media)
 
     def take(self, pieces: Array) -> "Episodes":
         """A copy of the pieces at these positions, in this order."""
@@ -261,7 +271,7 @@ class Episodes:
             offsets_of(lengths),
             self.endings[pieces],
             self.steps.take(spans(self.offsets[pieces], lengths)),
-        )
+        ).with_media(self.media)
 
     def filter(self, keep: Array) -> "Episodes":
         return self if keep.all() else self.take(np.flatnonzero(keep))
@@ -277,7 +287,8 @@ class Episodes:
         has_last = rows[offsets[1:] - 1] + 1 == self.offsets[own + 1]
         first_t = self.first_t[own] + rows[firsts] - self.offsets[own]
         endings = np.where(has_last, self.endings[own], Ending.OPEN).astype(np.uint8)
-        return Episodes(self.spec, self.id_column.take(own), first_t, offsets, endings, self.steps.take(rows))
+        kept = Episodes(self.spec, self.id_column.take(own), first_t, offsets, endings, self.steps.take(rows))
+        return kept.with_media(self.media)
 
     def split(self, max_bytes: int = BATCH_BYTES) -> Iterator["Episodes"]:
         """Batches of about `max_bytes`. Only a piece larger than that is cut."""
@@ -305,7 +316,9 @@ class Episodes:
         firsts = np.flatnonzero(np.concatenate([[True], ~continues]))
         bounds = np.append(firsts, len(self))
         ids, endings = self.id_column.take(firsts), self.endings[bounds[1:] - 1]
-        return Episodes(self.spec, ids, self.first_t[firsts], self.offsets[bounds], endings, self.steps)
+        return Episodes(
+            self.spec, ids, self.first_t[firsts], self.offsets[bounds], endings, self.steps, self.media
+        )
 
     def to_bytes(self, compression: str | None = None) -> bytes:
         pieces = pa.record_batch(
@@ -313,6 +326,8 @@ class Episodes:
         )
         parts = [self.spec.encoded, to_stream(pieces), to_stream(self.steps, compression)]
         marks = self.spec.outcome_filter, self.spec.ends_assumed
+        if media := self.media.within(self.steps):
+            return bytes(msgpack.packb([*parts, *marks, media.to_bytes()]))
         return bytes(msgpack.packb([*parts, *marks] if any(marks) else parts))
 
     @staticmethod
@@ -324,7 +339,8 @@ class Episodes:
                 spec, outcome_filter=parts[2] and OutcomeFilter(*parts[2]), ends_assumed=parts[3]
             )
         first_t, lengths, endings = (pieces[name].to_numpy() for name in ("first_t", "length", "ending"))
-        return Episodes(spec, pieces["id"], first_t, offsets_of(lengths), endings, steps)
+        media = Media.from_bytes(parts[4]) if parts[4:] else NO_MEDIA
+        return Episodes(spec, pieces["id"], first_t, offsets_of(lengths), endings, steps, media)
 
 
 def to_stream(batch: pa.RecordBatch, compression: str | None = None) -> memoryview:
@@ -351,6 +367,7 @@ def concat(batches: Sequence[Episodes]) -> Episodes:
         offsets_of(np.concatenate([batch.lengths for batch in batches])),
         np.concatenate([batch.endings for batch in batches]),
         pa.concat_batches([schema.conform(batch.steps) for batch in batches]),
+        Media.merged(batch.media for batch in batches),
     )
 
 

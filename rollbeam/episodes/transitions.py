@@ -1,11 +1,14 @@
 """Episodes as flat rows, and back."""
 
+import base64
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import arrow_type, is_known, unpacked
+from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import (
     PIECE_COLUMNS,
@@ -18,11 +21,22 @@ from rollbeam.episodes.schema import (
 from rollbeam.errors import DataError
 
 SPEC_KEY = b"rollbeam.spec"
+MEDIA_KEY = b"rollbeam.media"
 
 
 def to_transitions(episodes: Episodes) -> pa.RecordBatch:
     """One row per step, with the dataset's columns. The schema's metadata carries the spaces."""
     return _rows(episodes, episodes.id_column.take(_piece_of_row(episodes)))
+
+
+def to_transitions_with_media(episodes: Episodes) -> pa.RecordBatch:
+    """The same for a writer: the metadata also has the bytes that the rows' images were decoded from."""
+    rows, media = to_transitions(episodes), episodes.media.within(episodes.steps)
+    if not media:
+        return rows
+    return rows.replace_schema_metadata(
+        {**rows.schema.metadata, MEDIA_KEY: base64.b64encode(media.to_bytes())}
+    )
 
 
 def to_coded_transitions(episodes: Episodes) -> pa.RecordBatch:
@@ -85,7 +99,9 @@ def from_transitions(rows: pa.RecordBatch, spec: Spec | None = None) -> Episodes
     steps = rows.select([name for name in rows.schema.names if name not in PIECE_COLUMNS])
     steps = steps.replace_schema_metadata(None)
     piece_ids = ids.take(starts).dictionary_decode() if coded else ids.take(starts)
-    return Episodes(spec, piece_ids, t[starts], offsets, endings[offsets[1:] - 1], steps)
+    batch = Episodes(spec, piece_ids, t[starts], offsets, endings[offsets[1:] - 1], steps)
+    media = (rows.schema.metadata or {}).get(MEDIA_KEY)
+    return batch.with_media(Media.from_bytes(base64.b64decode(media))) if media else batch
 
 
 def row_endings(terminateds: pa.Array, truncateds: pa.Array) -> Array:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.transitions import from_transitions, to_transitions
+from rollbeam.episodes.transitions import from_transitions, to_transitions_with_media
 from rollbeam.errors import UsageError
 from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
@@ -34,7 +34,7 @@ class ToTransitions(beam.PTransform):
         self.with_input_types(Episodes).with_output_types(pa.RecordBatch)
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:
-        return episodes | beam.Map(to_transitions)
+        return episodes | "ToRows" >> beam.Map(to_transitions_with_media)
 
 
 def _commit(receipts: list[Any], append: Append, run: str | None) -> dict[str, Any]:

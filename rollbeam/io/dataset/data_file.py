@@ -3,6 +3,7 @@
 import base64
 import collections
 import contextlib
+import dataclasses
 import functools
 import json
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
@@ -12,6 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollbeam.episodes.media import NO_MEDIA, Media
+from rollbeam.io.dataset.images.contract import Segment
+from rollbeam.io.dataset.images.cells import stored_bytes
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import Path, is_known, same_bytes, with_nulls
 from rollbeam.episodes.nests import Array
@@ -89,7 +93,8 @@ class DataFileWriter:
 
     def suits(self, batch: Episodes) -> bool:
         """Whether the batch's images call for this file's encodings."""
-        return _image_encodings(batch, self._options) == self._images
+        kept = {leaf: encoding for leaf, encoding in self._images.items() if encoding.suits_any}
+        return _image_encodings(batch, self._options) | kept == self._images
 
     def open(self, sink: Any) -> SegmentWriter:
         writer = pq.ParquetWriter(
@@ -99,16 +104,17 @@ class DataFileWriter:
         return SegmentWriter(writer, share=bool(self._images))
 
     def write(self, writer: SegmentWriter, batch: Episodes) -> None:
-        stored = self._with_encoded_images(batch) if self._images else batch
+        stored = self._with_encoded_images(writer, batch) if self._images else batch
         if self._compact:
             stored = stored.with_column("new_obs", with_nulls(stored.steps["new_obs"], _repeats(batch)))
         writer.add(stored)
 
-    def _with_encoded_images(self, batch: Episodes) -> Episodes:
+    def _with_encoded_images(self, writer: SegmentWriter, batch: Episodes) -> Episodes:
         cells: dict[Path, pa.Array] = {}
-        for leaf, encoding in self._images.items():
+        for leaf, each in self._images.items():
+            encoding = each.in_segment(Segment(writer.segments, writer.memories[leaf]))
             cells |= encoded_cells(batch, leaf, encoding, self._codecs[".".join(leaf.path)])
-        return with_leaves(batch, cells)
+        return with_leaves(batch.with_media(NO_MEDIA), cells)
 
     def file_size(self, batch: Episodes | None) -> int:
         """The exact size of a file that holds only `batch`."""
@@ -248,6 +254,7 @@ class DataFile:
         self._types = {field.name: field.type for field in steps}
         self._leaf_at = {path: leaf for leaf in self._images for path in leaf.paths}
         self.encoded_leaves = frozenset(self._leaf_at)
+        self._memories = {leaf: dict[str, Any]() for leaf in self._images}
         self.groups = int(self.metadata.num_row_groups) if self._segments is None else len(self._segments) - 1
         self._last_read: tuple[int, dict[tuple[Path, ...], Episodes]] = -1, {}
 
@@ -289,7 +296,7 @@ class DataFile:
             batch = self._stored(
                 group, [*needed, *(each for path in decoded for each in self._leaf_at[path].paths)]
             )
-            cells = self._decoded(batch, decoded)
+            cells, opened = self._decoded(group, batch, decoded)
         if restore:
             batch = with_next_observations(batch)
         unasked = {
@@ -297,7 +304,9 @@ class DataFile:
             for path in self.encoded_leaves - decoded
             if path[0] in batch.columns
         }
-        return with_leaves(batch, cells | unasked).conformed(self.schema.select(columns))
+        batch = with_leaves(batch, cells | unasked).conformed(self.schema.select(columns))
+        media = Media.merged(self._images[leaf].media(batch, leaf, each) for leaf, each in opened.items())
+        return dataclasses.replace(batch, media=media) if media else batch
 
     def images(self, group: int, path: Path) -> StoredImages | None:
         """A leaf's images in one group, still encoded. None if the leaf is plain in this file."""
@@ -305,7 +314,7 @@ class DataFile:
             return None
         with self._reading():
             rows = self._stored(group, leaf.paths)
-            opened = open_cells(rows, leaf, self._images[leaf])
+            opened = self._open(group, rows, leaf)
         if opened is None:
             return NoImages(leaf.space, rows.num_steps)
         return FileImages(opened[leaf.paths.index(path)], self._reading)
@@ -331,14 +340,27 @@ class DataFile:
         arrays = [with_members(_one_array(table[name]), self._types.get(name)) for name in names]
         return from_transitions(pa.record_batch(arrays, names=names), self.schema.spec)
 
-    def _decoded(self, rows: Episodes, paths: Container[Path]) -> dict[Path, pa.Array]:
+    def _open(self, group: int, rows: Episodes, leaf: ImageLeaf) -> Sequence[StoredImages] | None:
+        def read(earlier: int) -> pa.Buffer:
+            data = stored_bytes(self._stored(earlier, leaf.paths), leaf) if 0 <= earlier < group else None
+            if data is None:
+                raise ValueError(f"segment {group} needs images that segment {earlier} lacks")
+            return data
+
+        return open_cells(rows, leaf, self._images[leaf].in_segment(Segment(group, self._memories[leaf], read)))
+
+    def _decoded(
+        self, group: int, rows: Episodes, paths: Container[Path]
+    ) -> tuple[dict[Path, pa.Array], dict[ImageLeaf, Sequence[StoredImages]]]:
+        """The plain cells at these paths, and the stored images of their leaves."""
         cells: dict[Path, pa.Array] = {}
+        stored = {}
         for leaf, encoding in self._images.items():
             wanted = [path for path in leaf.paths if path in paths]
-            if wanted and (opened := open_cells(rows, leaf, encoding)):
-                images = [opened[leaf.paths.index(path)] for path in wanted]
+            if wanted and (opened := self._open(group, rows, leaf)):
+                images, stored[leaf] = [opened[leaf.paths.index(path)] for path in wanted], opened
                 cells.update(zip(wanted, encoding.decode(images), strict=True))
-        return cells
+        return cells, stored
 
 
 def with_members(column: pa.Array, kind: pa.DataType | None) -> pa.Array:

@@ -65,7 +65,11 @@ class _GroupEdit:
             values[changes["place"]] = changes[name]
         batch = batch.with_column("new_obs", with_nulls(batch.steps["new_obs"], unlinks))
         ids = batch.id_column.take(np.repeat(np.arange(len(batch)), batch.lengths))
-        return Episodes(batch.spec, ids, t, np.arange(len(t) + 1), endings, batch.steps).filter(keep).joined()
+        return (
+            Episodes(batch.spec, ids, t, np.arange(len(t) + 1), endings, batch.steps, batch.media)
+            .filter(keep)
+            .joined()
+        )
 
 
 def _row_endings(batch: Episodes) -> Array:

@@ -4,8 +4,10 @@ Encoded images can be a thousand times smaller than decoded ones. A row group fo
 them would be mostly footer, and a segment as large as a row group would not fit in memory.
 """
 
+import collections
 import contextlib
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -29,6 +31,11 @@ class SegmentWriter(contextlib.AbstractContextManager["SegmentWriter"]):
         self._lengths: list[int] = []
         self._held: list[Episodes] = []
         self.held_bytes = self.row_groups = self.rows_written = 0
+        self.memories = collections.defaultdict[object, dict[str, Any]](dict)  # Of the encodings, by leaf.
+
+    @property
+    def segments(self) -> int:
+        return len(self._lengths)
 
     @property
     def bytes_to_come(self) -> int:

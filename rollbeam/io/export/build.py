@@ -16,6 +16,7 @@ from typing import Any
 
 from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.gather import gathered
+from rollbeam.episodes.media import NO_MEDIA
 from rollbeam.errors import DataError, RollbeamError, StorageError, describe
 from rollbeam.io.dataset.data_file import with_next_observations
 from rollbeam.io.dataset.metadata import Json, LogState
@@ -113,6 +114,8 @@ class ExportBuilder:
         source = ExportSource(root, state, state.schema)
         shards, unfinished = source.divided(self.options)
         contents = source.contents(shards)
+        if kind.surveys_media and self.options.writing.images != "raw":
+            contents = replace(contents, media=source.media(shards))
         if issubclass(kind, ShardedWriter):
             shared = kind.survey(self.options, contents, functools.partial(source.batches, shards))
             contents = replace(contents, shared=shared)
@@ -135,7 +138,7 @@ class ExportBuilder:
         with self._attempt() as output, contextlib.closing(kind(self.options, contents, output)) as writer:
             for batch in _with_every_new_obs(batches):
                 kind.check_rows(batch)
-                writer.add(batch)
+                writer.add(batch.with_media(NO_MEDIA) if self.options.writing.images == "raw" else batch)
                 ended += int((batch.endings != Ending.OPEN).sum())
                 advance(batch.num_steps)
             result = writer.finish()

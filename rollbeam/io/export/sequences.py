@@ -106,6 +106,10 @@ class SequenceWriter(Writer):
     def abandon(self) -> None:
         """Take back the episode that was begun."""
 
+    def observations(self, column: pa.Array, batch: Episodes) -> Nest:
+        """What to write for some of the batch's observations."""
+        return decode(column, batch.spec.observation)
+
     def add(self, batch: Episodes) -> None:
         self.write(batch)  # It counts only the episodes that it keeps.
 
@@ -129,8 +133,8 @@ class SequenceWriter(Writer):
             self._write_sound(batch.filter(~broken))
 
     def _write_sound(self, batch: Episodes) -> None:
-        columns, obs = self.arrays(batch), batch.obs
-        finals = decode(batch.steps["new_obs"].take(batch.offsets[1:] - 1), batch.spec.observation)
+        columns, obs = self.arrays(batch), self.observations(batch.steps["obs"], batch)
+        finals = self.observations(batch.steps["new_obs"].take(batch.offsets[1:] - 1), batch)
         offsets, endings = batch.offsets.tolist(), list(map(Ending, batch.endings.tolist()))
         for piece, (eps_id, ending) in enumerate(zip(batch.ids, endings, strict=True)):
             start, stop = offsets[piece : piece + 2]

@@ -12,10 +12,13 @@ import pyarrow.compute as pc
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import STEP_COLUMNS, RowSchema
+from rollbeam.io.dataset.images.cells import image_leaves
+from rollbeam.io.dataset.log import open_committed
 from rollbeam.io.dataset.metadata import FileRecord, Json, LogState
 from rollbeam.io.dataset.rewriting import described
 from rollbeam.io.dataset.scan import Scan, SelectedFile
 from rollbeam.io.dataset.stats import EpisodeStats, PieceStats, Totals
+from rollbeam.io.export.media import MediaSurvey
 from rollbeam.io.export.writer import ExportContents, ExportOptions, Shard, ShardedWriter, lacks_value
 from rollbeam.io.sources.registry import format_class, format_names
 from rollbeam.io.storage.location import Location
@@ -48,11 +51,15 @@ class ShardRows:
             by_file.setdefault(file, []).append(group)
         files = [SelectedFile(self.files[file], groups=chosen) for file, chosen in by_file.items()]
         for place, batch in zip(groups, Scan(root, files, schema, columns), strict=True):
-            (start, stop), pieces, whole = self.groups[place], np.arange(len(batch)), batch.whole
-            keep = whole & (start <= pieces) & (pieces < stop)
-            if not whole.all():
-                keep |= ~whole & pc.is_in(batch.id_column, pieced).to_numpy(zero_copy_only=False)
-            yield batch.filter(keep)
+            yield batch.filter(self.keeps(place, batch, pieced))
+
+    def keeps(self, group: RowGroup, batch: Episodes, pieced: pa.StringArray) -> Array:
+        """Per piece of the row group, whether it is the shard's. `pieced` is the attribute as an array."""
+        (start, stop), pieces, whole = self.groups[group], np.arange(len(batch)), batch.whole
+        keep = whole & (start <= pieces) & (pieces < stop)
+        if not whole.all():
+            keep |= ~whole & pc.is_in(batch.id_column, pieced).to_numpy(zero_copy_only=False)
+        return np.asarray(keep)
 
 
 class _Division:
@@ -138,6 +145,27 @@ class ExportSource:
     def batches(self, shards: Iterable[ShardRows], columns: Collection[str]) -> Iterator[Episodes]:
         for shard in shards:
             yield from shard.batches(self.root, self.schema, columns)
+
+    def media(self, shards: Sequence[ShardRows]) -> dict[str, MediaSurvey]:
+        """What the frames of each image leaf came in. None is decoded."""
+        surveys = {leaf: MediaSurvey(leaf.space) for leaf in image_leaves(self.schema.spec)}
+        # Shards that follow each other share a file, whose footer can be large.
+        by_file: dict[int, list[tuple[ShardRows, pa.StringArray, int]]] = {}
+        for shard in shards:
+            pieced = pa.array(shard.pieced, pa.string())
+            for file, group in sorted(shard.groups):
+                by_file.setdefault(file, []).append((shard, pieced, group))
+        for file, parts in by_file.items():
+            if all(survey.is_settled for survey in surveys.values()):
+                break
+            with open_committed(self.root, self.state.files[file]) as data:
+                for shard, pieced, group in parts:
+                    if not (unsettled := [leaf for leaf, each in surveys.items() if not each.is_settled]):
+                        break
+                    keep = shard.keeps((file, group), outline := data.read(group, ()), pieced)
+                    for leaf in unsettled:
+                        surveys[leaf].add(outline, keep, [data.images(group, path) for path in leaf.paths])
+        return {".".join(leaf.path): survey for leaf, survey in surveys.items()}
 
     def contents(self, shards: Sequence[ShardRows]) -> ExportContents:
         optional = [name for name in self.schema.fields.names if name not in STEP_COLUMNS]

@@ -21,6 +21,7 @@ from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.options import DEFAULT_FILE_SIZE, WriteOptions
 from rollbeam.io.dataset.stats import Totals
+from rollbeam.io.export.media import MediaSurvey
 from rollbeam.io.sources.contract import NoOptions, typed_options
 from rollbeam.io.sources.registry import writable_formats, writer_class
 from rollbeam.io.storage.location import Location
@@ -154,6 +155,7 @@ class ExportContents:
     `has_received_actions` says that some rows are known to hold what the environment received.
     `stored` counts the rows of the source, with those of episodes that are left out.
     `shared` is the result of a sharded writer's `survey`.
+    `media` says, by a leaf's dotted path, what its frames came in, if the writer `surveys_media`.
     """
 
     schema: RowSchema
@@ -163,6 +165,7 @@ class ExportContents:
     stored: Totals
     shared: Any = None
     shard: Shard = Shard()
+    media: Mapping[str, MediaSurvey] = field(default_factory=dict)
 
 
 class Writer(abc.ABC):
@@ -181,6 +184,7 @@ class Writer(abc.ABC):
         holds_unknown_endings: Whether an unknown reason for an end is let through in any case.
         needs_final_observation: Whether episodes that lack it are refused.
         warns_of_unknowns: Whether it says itself what became of unknown values, so that no one else need.
+        surveys_media: Whether it must know beforehand which images are all JPEG, or all video.
     """
 
     name: ClassVar[str] = ""  # The registry sets it.
@@ -194,6 +198,7 @@ class Writer(abc.ABC):
     holds_unknown_endings: ClassVar[bool] = False
     needs_final_observation: ClassVar[bool] = False
     warns_of_unknowns: ClassVar[bool] = False
+    surveys_media: ClassVar[bool] = False
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         self.options, self.contents, self.output = options, contents, output

@@ -315,13 +315,15 @@ class Hdf5File:
                 self._append_array(group, name, values, is_all)
 
     def _append_array(self, group: Any, name: str, values: Array, is_all: bool) -> None:
-        is_text = values.dtype == object
+        has_files = values.dtype == object and isinstance(values[0], np.ndarray)
+        is_text = values.dtype == object and not has_files
         if is_text and "\0" in "".join(values):
             raise DataError(
                 "HDF5 cannot hold text with a NUL character", "Export to jsonl instead.", place=name
             )
         dtype, shape = self._h5py.string_dtype() if is_text else values.dtype, values.shape[1:]
-        if is_all and values.nbytes < _SMALL_BYTES:
+        dtype = self._h5py.vlen_dtype(np.uint8) if has_files else dtype
+        if is_all and values.nbytes < _SMALL_BYTES and not has_files:
             group.create_dataset(name, data=values, dtype=dtype)
             return
         if name not in group:
@@ -337,7 +339,11 @@ class Hdf5File:
             )
         array = group[name]
         array.resize(len(array) + len(values), axis=0)
-        array[-len(values) :] = values
+        if has_files:  # h5py would take several files of one length for a table.
+            for row, file in enumerate(values, len(array) - len(values)):
+                array[row] = file
+        else:
+            array[-len(values) :] = values
 
     def finish(self) -> str:
         with _as_os_error():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.io.dataset.images.media import MediaEncoding
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import Path, arrow_type, is_known
 from rollbeam.episodes.nests import Array
@@ -17,7 +18,7 @@ from rollbeam.io.dataset.images.frames import FRAMES
 from rollbeam.io.dataset.options import Codec
 
 # By name. A leaf gets the first that suits it.
-ENCODINGS: dict[str, ImageEncoding] = {each.name: each for each in (FRAMES,)}
+ENCODINGS: dict[str, ImageEncoding] = {each.name: each for each in (MediaEncoding(), FRAMES)}
 _CHECKSUM_BYTES = 4
 
 
@@ -74,6 +75,12 @@ def _joined(cells: pa.Array) -> pa.Buffer:
 
 def open_cells(rows: Episodes, leaf: ImageLeaf, encoding: ImageEncoding) -> Sequence[StoredImages] | None:
     """The images at each of the leaf's paths in a stored segment, or None if all are null."""
+    data = stored_bytes(rows, leaf)
+    return None if data is None else encoding.open(data, leaf, rows.num_steps)
+
+
+def stored_bytes(rows: Episodes, leaf: ImageLeaf) -> pa.Buffer | None:
+    """What the leaf's encoding made of a segment, once checked."""
     holder = next((cells for cells in leaf.columns(rows) if cells.null_count < len(cells)), None)
     if holder is None:
         return None
@@ -84,7 +91,7 @@ def open_cells(rows: Episodes, leaf: ImageLeaf, encoding: ImageEncoding) -> Sequ
             f"the images of {'.'.join(leaf.path)} are damaged, or another tool has changed the rows' order "
             "or number"
         )
-    return encoding.open(data, leaf, rows.num_steps)
+    return data
 
 
 def with_leaves(batch: Episodes, cells: Mapping[Path, pa.Array]) -> Episodes:
@@ -107,6 +114,7 @@ class NoImages(StoredImages):
 
     def __init__(self, space: Tensor, rows: int) -> None:
         self._space, self.known, self.nbytes = space, np.zeros(rows, bool), rows
+        self.frames = [None] * rows
 
     def take(self, rows: Array) -> Array:
         return np.zeros((len(rows), *self._space.shape), self._space.dtype)
@@ -119,7 +127,7 @@ class FileImages(StoredImages):
         self, images: StoredImages, reading: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> None:
         self._images, self._reading = images, reading
-        self.known, self.nbytes = images.known, images.nbytes
+        self.known, self.nbytes, self.frames = images.known, images.nbytes, images.frames
 
     def take(self, rows: Array) -> Array:
         with self._reading():

@@ -2,8 +2,9 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import Path
+from rollbeam.episodes.media import NO_MEDIA, EncodedFrame, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.io.dataset.options import Codec
@@ -37,16 +39,31 @@ def _member(column: pa.Array, name: str) -> pa.Array:
     return pc.struct_field(column, [column.type.get_field_index(name)])
 
 
+@dataclass(frozen=True)
+class Segment:
+    """A segment of an open file, for an encoding whose segments refer to earlier ones.
+
+    The encoding may keep anything in `memory`, which all the file's segments share for one leaf. In a file
+    that is being read, `read` gives an earlier segment's bytes for that leaf.
+    """
+
+    number: int
+    memory: dict[str, Any]
+    read: Callable[[int], pa.Buffer] | None = None
+
+
 class StoredImages(abc.ABC):
     """One leaf's images in one row group, still encoded. It needs no open file.
 
     Attributes:
         known: Per row, whether it has an image.
         nbytes: The memory held. `obs` and `new_obs` each count the bytes that they share.
+        frames: Each row's frame, if the images are stored as the bytes that they came in.
     """
 
     known: Array
     nbytes: int
+    frames: Sequence[EncodedFrame | None] | None = None
 
     @abc.abstractmethod
     def take(self, rows: Array) -> Array:
@@ -56,10 +73,16 @@ class StoredImages(abc.ABC):
 class ImageEncoding(abc.ABC):
     """Turns a leaf's images in one row group into bytes, and back.
 
-    `name` is what the footer calls it, and the feature that a reader must know.
+    `name` is what the footer calls it, and the feature that a reader must know. With `suits_any`, a
+    writer that has chosen it keeps it for whatever rows follow.
     """
 
     name: str
+    suits_any = False
+
+    def in_segment(self, segment: Segment) -> "ImageEncoding":
+        """The encoding with which to `encode` or `open` that segment."""
+        return self
 
     @abc.abstractmethod
     def suits(self, batch: Episodes, leaf: ImageLeaf) -> bool:
@@ -76,6 +99,10 @@ class ImageEncoding(abc.ABC):
     def decode(self, images: Sequence[StoredImages]) -> list[pa.Array]:
         """The plain columns of some results of one `open`."""
         return [plain_cells(each.take(np.flatnonzero(each.known)), each.known) for each in images]
+
+    def media(self, batch: Episodes, leaf: ImageLeaf, images: Sequence[StoredImages]) -> Media:
+        """The bytes that the leaf's decoded images in `batch` came in, if the encoding has kept them."""
+        return NO_MEDIA
 
 
 def plain_cells(images: Array, known: Array) -> pa.Array:

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rollbeam.episodes.media import NO_MEDIA, STILL, Decoding, Media
 from rollbeam.episodes.nests import Array, Nest
 from rollbeam.errors import DataError
 from rollbeam.io.formats.images import LOSSY, decode_images, is_image, is_jpeg
 from rollbeam.io.limits import MAX_CELL_BYTES, check_nesting, check_size
+from rollbeam.io.media import arranged
 from rollbeam.io.sources.contract import open_source
 from rollbeam.io.storage.location import Entry
 
@@ -117,7 +119,10 @@ class Counting(StoredArray):
 
 
 class Images(StoredArray):
-    """The decoded frames of an array of JPEG or PNG cells. One that fails is masked, and is in `errors`."""
+    """The decoded frames of an array of JPEG or PNG cells. One that fails is masked, and is in `errors`.
+
+    `media` has the files of the frames that were read last.
+    """
 
     def __init__(self, array: StoredArray, remarks: set[str], *, is_bgr: bool = False) -> None:
         self._array, self._is_bgr = array, is_bgr
@@ -132,7 +137,8 @@ class Images(StoredArray):
         except DataError as error:
             raise DataError(error, place=f"{self.path}, row 0") from error
         remarks.update([LOSSY] * is_jpeg(encoded))
-        self._stored_shape, self.dtype, self.row_bytes = first.shape, first.dtype, first.nbytes
+        self.dtype, self.row_bytes, self.media = first.dtype, first.nbytes, NO_MEDIA
+        self._decoding = Decoding(STILL, first.dtype.name, first.shape, self._channels(first.shape))
         self.shape = self._arranged(first[np.newaxis]).shape[1:]
 
     @staticmethod
@@ -147,18 +153,25 @@ class Images(StoredArray):
     def _bytes(self, cell: Any) -> bytes:
         return bytes(cell)
 
+    def _channels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The order in which to take a decoded image's channels, if it is not their own."""
+        return (2, 1, 0) if self._is_bgr and shape[2:] == (3,) else ()
+
     def _arranged(self, frames: Array) -> Array:
-        return frames[..., ::-1] if self._is_bgr and frames.shape[3:] == (3,) else frames
+        return arranged(frames, self._decoding)
 
     def read(self, start: int, stop: int) -> Array:
-        frames = np.zeros((stop - start, *self._stored_shape), self.dtype)
-        failed = np.zeros(stop - start, bool)
+        frames = np.zeros((stop - start, *self._decoding.shape), self.dtype)
+        failed, files = np.zeros(stop - start, bool), {}
         for index, cell in enumerate(self._array.read(start, stop)):
             try:
-                frames[index] = decode_images([self._bytes(cell)], self._stored_shape, self.dtype.name)[0]
+                file = self._bytes(cell)
+                frames[index] = decode_images([file], self._decoding.shape, self.dtype.name)[0]
+                files[index] = file.rstrip(b"\0")  # Neither a JPEG nor a PNG ends in a zero.
             except DataError as error:
                 self.errors[start + index], failed[index] = DataError(error, place=self.path), True
         frames = self._arranged(frames)
+        self.media = Media.of_files(files.values(), (frames[index] for index in files), self._decoding)
         if failed.any():
             frames = np.ma.array(frames)
             frames[failed] = np.ma.masked
@@ -189,8 +202,9 @@ class ImageFiles(Images):
             "Put the images' folder beside the npz file, and give the folder that holds both as the source.",
         )
 
-    def _arranged(self, frames: Array) -> Array:
-        if frames.ndim == 3:
-            return frames[..., np.newaxis]
+    def _channels(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         # The recorder hands four channels to OpenCV as they are, which takes them for BGRA.
-        return frames[..., [2, 1, 0, 3]] if frames.shape[-1] == 4 else frames
+        return (2, 1, 0, 3) if shape[2:] == (4,) else ()
+
+    def _arranged(self, frames: Array) -> Array:
+        return frames[..., np.newaxis] if frames.ndim == 3 else super()._arranged(frames)

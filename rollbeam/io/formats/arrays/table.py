@@ -13,6 +13,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import Ending, offsets_of
 from rollbeam.episodes.coerce import TypeCounts
 from rollbeam.episodes.columns import with_nulls
+from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf
 from rollbeam.errors import DataError, mapped
@@ -343,7 +344,7 @@ class ArrayTable(TableFile):
                 )
             block = RawRows(pa.record_batch(cells), self.origin, rows, start, window.faults)
             position = None if None in chunks else Position(start, start, start)
-            yield TableBlock(block, int(len(rows) * row_bytes * weight), position)
+            yield TableBlock(block, int(len(rows) * row_bytes * weight), position, Media.merged(window.media))
 
 
 class _Window:
@@ -354,6 +355,7 @@ class _Window:
         self._steps, self._states = bounds.starts[episodes] + t, bounds.states[episodes] + t
         self._held: dict[int, tuple[int, Array]] = {}
         self.faults: dict[int, DataError] = {}
+        self.media: list[Media] = []
 
     def column(self, nest: Nest, role: str) -> pa.Array:
         def values(array: StoredArray) -> Array:
@@ -387,6 +389,7 @@ class _Window:
             self._held[id(array)] = first, array.read(first, min(array.rows, int(rows[-1]) + 2))
         first, values = self._held[id(array)]
         if isinstance(array, Images):
+            self.media.append(array.media)
             for place in np.flatnonzero(
                 np.isin(rows, list(array.errors))
                 & ((rows == self._steps) | (rows == self._states) | self.lasts)
@@ -452,6 +455,7 @@ def _joined(blocks: list[TableBlock]) -> TableBlock:
         RawRows(batch, first.origin, lines, first.first, faults),
         sum(each.size for each in blocks),
         blocks[0].position,
+        Media.merged(each.media for each in blocks),
     )
 
 

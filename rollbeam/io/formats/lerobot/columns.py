@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.columns import encode, is_known
 from rollbeam.episodes.infos import encode_info
+from rollbeam.episodes.media import STILL, Decoding, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor, Text
 from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.images import ImageError, decode_images
-from rollbeam.io.formats.lerobot.cells import from_text, read_frames
+from rollbeam.io.formats.lerobot.cells import frame_shape, from_text, is_channels_first, read_frames
 from rollbeam.io.formats.lerobot.depth import DepthScale
 from rollbeam.io.formats.lerobot.metadata import Feature
 from rollbeam.io.sources.contract import is_number
@@ -84,13 +85,15 @@ class FeatureColumn:
     """How one feature is stored.
 
     The kind `json` is for whatever has no fixed numeric shape, and `encoded` for values that an export
-    stored as text. `arrow` is the type of those values, where no space describes them.
+    stored as text. `arrow` is the type of those values, where no space describes them. `info` is
+    what info.json says of a video.
     """
 
     kind: Literal["numbers", "text", "json", "encoded", "image", "video"]
     space: Tensor | Text
     depth: DepthScale | None = None
     arrow: pa.DataType | None = None
+    info: Any = None
 
     @property
     def is_number(self) -> bool:
@@ -206,14 +209,17 @@ def as_numbers(column: pa.Array) -> Array:
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool) -> pa.Array:
+def converted(
+    name: str, stored: pa.Array, column: FeatureColumn, nullable: bool, media: list[Media]
+) -> pa.Array:
+    """The feature as a step column. The files of its images are added to `media`."""
     stored = _plain(stored)
     if column.kind == "encoded":
         return _decoded(name, stored, column.space if column.arrow is None else column.arrow)
     if stored.null_count and nullable:
         known = is_known(stored)
         try:
-            present = converted(name, stored.drop_null(), column, False)
+            present = converted(name, stored.drop_null(), column, False, media)
         except RowError as error:
             raise RowError(error, row=int(np.flatnonzero(known)[error.row])) from error
         return present.take(pa.array(np.cumsum(known) - 1, mask=~known))
@@ -225,7 +231,12 @@ def converted(name: str, stored: pa.Array, column: FeatureColumn, nullable: bool
     if column.kind == "numbers":
         return encode(numbers(name, stored, column.space), column.space, len(stored), name)
     try:
-        pixels = read_frames(_image_cells(name, stored), column.space)
+        pixels = read_frames(files := _image_cells(name, stored), column.space)
     except ImageError as error:
         raise RowError(error, place=name, row=error.index) from error
+    shape = column.space.shape
+    decoding = Decoding(
+        STILL, column.space.dtype, frame_shape(shape), channels_first=is_channels_first(shape)
+    )
+    media.append(Media.of_files(files, pixels, decoding))
     return encode(pixels, column.space, len(stored), name)

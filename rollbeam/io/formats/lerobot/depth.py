@@ -48,6 +48,12 @@ class DepthScale:
             low, high, shift, bool(use_log), "m" if info.get("depth_unit") == "m" else "mm", bool(stated)
         )
 
+    @property
+    def info(self) -> dict[str, Any]:
+        """What a feature's `info` says of this scale."""
+        stated = {f"video.{name}": getattr(self, name) for name in _PARAMETERS}
+        return stated | {"is_depth_map": True, "depth_unit": self.unit}
+
     def depths(self) -> Array:
         """Each code's depth in `unit`. Millimetres are whole numbers, unless that would merge two codes."""
         ends = [

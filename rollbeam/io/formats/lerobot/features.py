@@ -15,6 +15,7 @@ from rollbeam.episodes.schema import STEP_COLUMNS, Spec
 from rollbeam.episodes.spaces import Space, Tensor, Text, leaf_spaces
 from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.export.media import SourceVideo
 from rollbeam.io.export.sequences import plain_space
 from rollbeam.io.export.writer import ExportContents
 from rollbeam.io.formats.lerobot import annotation
@@ -22,6 +23,7 @@ from rollbeam.io.formats.lerobot.annotation import NO_TASK, Annotation, Group
 from rollbeam.io.formats.lerobot.attributes import kept_features, leaf_name, spare_tasks
 from rollbeam.io.formats.lerobot.cells import frame_shape, is_channels_first, looks_like_image, type_from_text
 from rollbeam.io.formats.lerobot.columns import FeatureColumn, as_numbers
+from rollbeam.io.formats.lerobot.copying import copied_info
 from rollbeam.io.formats.lerobot.encoding import Encoding
 from rollbeam.io.formats.lerobot.layout import (
     EPISODE,
@@ -43,6 +45,8 @@ _LANGUAGE = ("language_persistent", "language_events")
 # LeRobot's loader and processors give these keys a meaning.
 _RESERVED = (*NUMBERING, *FLAGS, *_LANGUAGE, TASK, "info", "subtask", "messages", "prediction", "next.reward")
 _MAX_AXES = 5
+# A video's key becomes one.
+_FOLDER_NAME = re.compile(r"\w[\w .-]{0,200}")
 # LeRobot looks for a video's frame within 1e-4 s of the timestamp.
 _TIME_TOLERANCE = 5e-5
 
@@ -80,6 +84,7 @@ class Stored:
 
     It holds the leaf at position `leaf` of `column`. With no column, the writer makes its values.
     The kinds `encoded` and `final` are text. `arrow` is the values' type, where no space describes them.
+    A video with a `source` is copied from that stream, as the frames of the leaf with the dotted `path`.
     """
 
     kind: Literal["numbers", "text", "image", "video", "encoded", "final", "language"]
@@ -88,6 +93,8 @@ class Stored:
     column: str | None = None
     leaf: int = 0
     arrow: pa.DataType | None = None
+    source: SourceVideo | None = None
+    path: str = ""
 
 
 @dataclass(frozen=True)
@@ -220,7 +227,7 @@ class _Planner:
     """Collects an export's features, one column after the other."""
 
     def __init__(self, options: WriterOptions, contents: ExportContents, fps: float) -> None:
-        self._contents, self._spec = contents, contents.schema.spec
+        self._contents, self._spec, self._fps = contents, contents.schema.spec, fps
         self._kept = kept_features(self._spec)
         self.encoding = Encoding(options.video_codec, options.crf, fps) if options.video_codec else None
         self.features: dict[str, Stored] = {}
@@ -269,6 +276,7 @@ class _Planner:
                 stored = Stored("encoded", leaf, _declared(Text()))
             else:
                 stored = self._stored(keys[-1], column, leaf, kept if is_same else {}, is_image)
+                stored = self._copied(stored, keys[-1], leaf_name(column, path))
             if stored.declared["names"] is None and not path and stored.kind == "numbers":
                 stored.declared["names"] = list(self._spec.names.get(column, ())) or None
             if is_image and not is_same and kept.get("is_camera") and kept.get("others"):
@@ -313,12 +321,25 @@ class _Planner:
             shape, names = [channels, *sides], ["channels", "height", "width"]
         declared |= {"dtype": "image", "shape": shape, "names": declared["names"] or names}
         if self.encoding and column == "obs":
-            # The key becomes a folder's name.
-            if self.encoding.takes(leaf) and re.fullmatch(r"\w[\w .-]{0,200}", key):
+            if self.encoding.takes(leaf) and _FOLDER_NAME.fullmatch(key):
                 info = declared.get("info", {}) | self.encoding.info(leaf)
                 return Stored("video", leaf, declared | {"dtype": "video", "info": info})
             self._unfilmed.append(key)
         return Stored("image", leaf, declared)
+
+    def _copied(self, stored: Stored, key: str, path: str) -> Stored:
+        """An image feature as a video, if its frames still are one."""
+        survey = self._contents.media.get(path)
+        if (
+            stored.kind != "image"
+            or survey is None
+            or survey.video is None
+            or not _FOLDER_NAME.fullmatch(key)
+        ):
+            return stored
+        info = stored.declared.get("info", {}) | copied_info(survey.video, self._fps)
+        declared = stored.declared | {"dtype": "video", "info": info}
+        return replace(stored, kind="video", declared=declared, source=survey.video, path=path)
 
     def add_finals(self) -> None:
         for key in self.groups["obs"].features:

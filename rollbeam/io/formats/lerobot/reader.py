@@ -5,6 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,12 @@ import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.columns import encode, is_known, with_nulls
+from rollbeam.episodes.media import EncodedFrame, Media, checksum
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, option
 from rollbeam.io.formats.lerobot.annotation import join_leaves
-from rollbeam.io.formats.lerobot.attributes import with_spare_tasks
+from rollbeam.io.formats.lerobot.attributes import leaf_name, with_spare_tasks
 from rollbeam.io.formats.lerobot.columns import RowCursor, RowError, as_numbers, converted, cut, numbers
 from rollbeam.io.formats.lerobot.layout import (
     FLAGS,
@@ -50,13 +52,27 @@ _TASK_DECODED_BYTES = 256 << 20
 _TASKS_PER_GROUP = 16
 
 
+class FilmedFrame(NamedTuple):
+    """A camera's frame for a row of the file, with the checksum of its pixels."""
+
+    camera: str
+    row: int
+    checksum: int
+    frame: EncodedFrame
+
+
 @dataclass(frozen=True)
 class FrameBlock:
-    """Rows `start:stop` of a file, decoded, by feature."""
+    """Rows `start:stop` of a file, decoded, by feature.
+
+    `images` has the files of embedded images, and `filmed` the frames that came from videos.
+    """
 
     start: int
     stop: int
     features: Mapping[str, pa.Array]
+    images: Media
+    filmed: Sequence[FilmedFrame] = ()
 
 
 class Decoder:
@@ -66,7 +82,9 @@ class Decoder:
         self._contents: DataFileSurvey = survey.detail
         self._fingerprint, self._matches = survey.fingerprint, matches
         layout = self._contents.layout
-        self._cameras = {name: Camera(layout.columns[name].depth) for name in layout.cameras}
+        self._cameras = {
+            name: Camera(layout.columns[name].depth, layout.columns[name].info) for name in layout.cameras
+        }
         self._times = RowCursor(file, [TIMESTAMP], 1 << 16) if TIMESTAMP in file.schema_arrow.names else None
         self._episode_times: tuple[int, Array] | None = None
 
@@ -74,18 +92,21 @@ class Decoder:
         for camera in self._cameras.values():
             camera.close()
 
-    def stored(self, stored: Mapping[str, pa.Array], start: int, stop: int) -> dict[str, pa.Array]:
+    def stored(
+        self, stored: Mapping[str, pa.Array], start: int, stop: int
+    ) -> tuple[dict[str, pa.Array], Media]:
         """The features that the data file holds. Raises `RowError`, counting from `start`."""
-        layout = self._contents.layout
+        layout, media = self._contents.layout, list[Media]()
         needed = layout.features("obs", "actions")
-        return {
-            name: converted(name, column[start:stop], layout.columns[name], nullable=name not in needed)
+        features = {
+            name: converted(name, column[start:stop], layout.columns[name], name not in needed, media)
             for name, column in stored.items()
         }
+        return features, Media.merged(media)
 
-    def filmed(self, episode: int, start: int, stop: int) -> dict[str, pa.Array]:
+    def filmed(self, episode: int, start: int, stop: int) -> tuple[dict[str, pa.Array], list[FilmedFrame]]:
         """The video features for the file's rows `start:stop`, which are in one episode."""
-        table, features = self._contents.table, {}
+        table, features, frames = self._contents.table, {}, []
         first = int(table.offsets[episode])
         for name, camera in self._cameras.items():
             clip = self._contents.clips[int(table.numbers[episode])][name]
@@ -106,8 +127,10 @@ class Decoder:
             pixels = np.empty((stop - start, *space.shape), space.dtype)
             for row, stamp in enumerate(self._matches[name][1][start - first : stop - first].tolist()):
                 pixels[row] = video.pixels(stamp)
+                if frame := camera.video(clip.entry, "stamps").encoded(stamp):
+                    frames.append(FilmedFrame(name, start + row, checksum(pixels[row]), frame))
             features[name] = encode(pixels, space, stop - start, name)
-        return features
+        return features, frames
 
     def _timestamps(self, episode: int) -> Array:
         if self._episode_times is None or self._episode_times[0] != episode:
@@ -203,7 +226,33 @@ def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) ->
         extras=columns,
         spaces=spaces,
     )
-    return replace(batch, spec=replace(batch.spec, **contents.marks))
+    media = _media(batch, layout, block, following, block.start + rows)
+    return replace(batch, spec=replace(batch.spec, **contents.marks), media=media)
+
+
+def _media(
+    batch: Episodes, layout: LeRobotLayout, block: FrameBlock, following: FrameBlock | None, rows: Array
+) -> Media:
+    """The encoded frames of a batch that has these rows of the file, and of the observation after each."""
+    images = Media.merged([block.images, following.images] if following else [block.images])
+    if not block.filmed:
+        return images
+    paths = {
+        key: leaf_name(name, path)
+        for name, group in layout.groups.items()
+        for key, path, _ in (group.leaves if group.features else ())
+    }
+    ids, t = batch.id_column.take(np.repeat(np.arange(len(batch)), batch.lengths)).to_pylist(), batch.t
+    steps: dict[int, tuple[str, int]] = dict(
+        zip((rows + 1).tolist(), zip(ids, (t + 1).tolist(), strict=True), strict=True)
+    )
+    steps |= zip(rows.tolist(), zip(ids, t.tolist(), strict=True), strict=True)
+    filmed = Media.of(
+        (each.checksum, (*steps[each.row], paths.get(each.camera, "")), each.frame)
+        for each in (*block.filmed, *(following.filmed if following else ()))
+        if each.row in steps
+    )
+    return Media.merged([images, filmed])
 
 
 class LeRobot(Format):
@@ -314,11 +363,11 @@ class LeRobot(Format):
                 stored = cursor.take(first, last)
                 if not layout.cameras and not table.problems and table.at(first) not in rejected:
                     try:
-                        features = decoder.stored(stored, 0, last - first)
+                        features, images = decoder.stored(stored, 0, last - first)
                     except RowError:
                         pass  # Found again below, where it costs only its own episode.
                     else:
-                        yield FrameBlock(first, last, features)
+                        yield FrameBlock(first, last, features, images)
                         continue
                 bounds = np.clip(table.offsets, first, last).tolist()
                 for episode in range(table.at(first), table.at(last - 1) + 1):
@@ -355,8 +404,9 @@ def _episode_block(
     try:
         if number in table.problems:
             raise DataError(table.problems[number])
-        features = decoder.stored(stored, rows.start - first, rows.stop - first)
-        return FrameBlock(rows.start, rows.stop, features | decoder.filmed(episode, rows.start, rows.stop))
+        features, images = decoder.stored(stored, rows.start - first, rows.stop - first)
+        cameras, filmed = decoder.filmed(episode, rows.start, rows.stop)
+        return FrameBlock(rows.start, rows.stop, features | cameras, images, filmed)
     except RowError as error:
         raise DataError(error, place=f"{place}, row {rows.start + error.row}") from error
     except DataError as error:

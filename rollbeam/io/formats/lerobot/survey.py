@@ -84,7 +84,7 @@ def scan(
     for start in range(0, rows, _SCAN_ROWS):
         stop = min(rows, start + _SCAN_ROWS)
         read = {
-            name: as_numbers(converted(name, stored, columns[name], nullable=True))
+            name: as_numbers(converted(name, stored, columns[name], True, []))
             for name, stored in cursor.take(start, stop).items()
         }
         # Each array starts with the row before the range.
@@ -335,8 +335,9 @@ def _with_videos(
     if first_error and (options.on_error == "fail" or not clips):
         raise first_error
     for camera, space in spaces.items():
-        columns[camera] = FeatureColumn("video", space, data.dataset.features[camera].depth)
-        if (data.dataset.features[camera].shape or ())[:2] != space.shape[:2]:
+        feature = data.dataset.features[camera]
+        columns[camera] = FeatureColumn("video", space, feature.depth, info=feature.body.get("info"))
+        if (feature.shape or ())[:2] != space.shape[:2]:
             warn(f"{camera} has frames of shape {list(space.shape)}, not as declared, and was read so.")
     layout, table = replace(contents.layout, columns=columns), replace(contents.table, problems=problems)
     return replace(contents, layout=layout, table=table, clips=clips)

@@ -1,13 +1,17 @@
 """An episode's frames from an MP4 file, one for each row."""
 
 import contextlib
+import functools
+import io
 import itertools
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from rollbeam.episodes.media import Decoding, EncodedFrame, PacketRun
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, RollbeamError, describe, option, require
@@ -15,6 +19,7 @@ from rollbeam.io.formats.images import MAX_PIXELS
 from rollbeam.io.formats.lerobot.clips import Clip
 from rollbeam.io.formats.lerobot.depth import CODES, DepthScale
 from rollbeam.io.formats.lerobot.metadata import only_cameras
+from rollbeam.io.media import COLOURS, VIDEO_DECODERS
 from rollbeam.io.sources.contract import CutShort, open_source
 from rollbeam.io.storage.location import Entry
 
@@ -23,6 +28,8 @@ _OPTIONS = {"enable_drefs": "0", "protocol_whitelist": "none", "max_pixels": str
 # Up to this far ahead, decoding on is likely to cost less than starting again from a key frame.
 _DECODE_ON_SECONDS = 1.0
 _BOXES_CHECKED = 16
+# Every batch carries the runs of its frames whole, and reading one frame may decode all of its run.
+_MOST_RUN_PACKETS, _MOST_RUN_BYTES = 2048, 32 << 20
 
 
 class _Bounded:
@@ -61,15 +68,17 @@ class Video:
     """One open file. Frames are named by their time stamp, in the stream's own ticks.
 
     With `depth`, codes are decoded to depths. `depths` then has each code's, unless the video holds no codes.
+    `info` is what info.json says of the video, which goes with its packets for an export.
     """
 
-    def __init__(self, entry: Entry, depth: DepthScale | None = None) -> None:
+    def __init__(self, entry: Entry, depth: DepthScale | None = None, info: Any = None) -> None:
         self.entry = entry
         self._av = require(
             "av", extra="formats", purpose=f"Reading video (or pass {option('videos', False)})"
         )
         self._frames: Iterator[Any] = iter(())
         self._position: int | None = None
+        self._run: dict[int, EncodedFrame | None] = {}
         with contextlib.ExitStack() as stack, self._reading():
             opened = stack.enter_context(open_source(entry.location))
             _check_whole(opened, entry)
@@ -94,6 +103,10 @@ class Video:
             is_coded = depth and (self._layout.endswith("12le") or (self._is_grey and depth.is_stated))
             self.depths = depth.depths() if depth and is_coded else None
             self.space = self._space(self._stream.codec_context)
+            self._output = self._layout if self._is_grey else "rgb24" if self.depths is None else "gray12le"
+            self._context = self._stream.codec_context
+            self._info = (info if isinstance(info, dict) else {}) | {"video.pix_fmt": self._layout}
+            self._info |= depth.info if depth and is_coded else {}
             # Without this, a decoder paints over damage.
             self._stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
             self.close = stack.pop_all().close
@@ -110,6 +123,29 @@ class Video:
             return Tensor(self.depths.dtype.name, (codec.height, codec.width, 1))
         dtype, channels = ("uint16", 1) if self._is_grey else ("uint8", 3)
         return Tensor(dtype, (codec.height, codec.width, channels))
+
+    @functools.cached_property
+    def _decoding(self) -> Decoding:
+        context = self._context
+        return Decoding(
+            context.codec.canonical_name,
+            self.space.dtype,
+            self.space.shape,
+            extradata=context.extradata or b"",
+            pixel_format=self._output,
+            colours=tuple(int(getattr(context, name)) for name in COLOURS),
+            depths=b"" if self.depths is None else self.depths.tobytes(),
+            header=self._header(),
+            info=json.dumps(self._info),
+        )
+
+    def _header(self) -> bytes:
+        """An MP4 file of this stream without frames, from which PyAV can make another such stream."""
+        options = {"movflags": "empty_moov", "fflags": "bitexact", "write_btrt": "0"}
+        with self._av.open(header := io.BytesIO(), "w", format="mp4", options=options) as container:
+            container.add_stream_from_template(self._stream, opaque=True)
+            container.start_encoding()
+        return header.getvalue()
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -157,6 +193,39 @@ class Video:
                     found.append(packet.pts)
         return np.unique(np.array(found, np.int64))
 
+    def encoded(self, stamp: int) -> EncodedFrame | None:
+        """The frame with the packets that it needs, unless they are too many or of an unusual codec."""
+        if stamp not in self._run and self._context.codec.canonical_name in VIDEO_DECODERS:
+            with self._reading():
+                self._run = self._frames_of_run(self._packets_from(stamp))
+        return self._run.get(stamp)
+
+    def _frames_of_run(self, packets: Iterator[Any]) -> dict[int, EncodedFrame | None]:
+        """By their stamps, the frames that are shown from the first packet's up to the next key frame."""
+        stamps: list[int] = []
+        data: list[bytes] = []
+        size, is_open, next_key = 0, False, None
+        for packet in (each for each in packets if each.pts is not None):
+            if next_key is not None and packet.pts >= next_key.pts:
+                break
+            if stamps and next_key is None and packet.is_keyframe:
+                next_key = packet
+            elif stamps and packet.pts < stamps[0]:  # It needs the run before, which has it.
+                is_open = True
+            else:
+                needs_key = next_key is not None and next_key.pts not in stamps
+                for each in (next_key, packet) if next_key is not None and needs_key else (packet,):
+                    stamps.append(each.pts)
+                    size += each.size
+                    data.append(bytes(each) if size <= _MOST_RUN_BYTES else b"")
+                is_open |= needs_key
+        if len(stamps) > _MOST_RUN_PACKETS or size > _MOST_RUN_BYTES:
+            return dict.fromkeys(stamps)
+        order = tuple(np.argsort(np.argsort(stamps)).tolist())
+        run = PacketRun(self._decoding, tuple(data), order, is_open)
+        last = None if next_key is None else next_key.pts
+        return {stamp: EncodedFrame(run, packet) for packet, stamp in enumerate(stamps) if stamp != last}
+
     def seconds(self, stamps: Array) -> Array:
         return np.asarray((stamps - self._origin) * self._tick)
 
@@ -170,8 +239,7 @@ class Video:
             if (frame.height, frame.width) != self.space.shape[:2]:
                 raise ValueError(f"the frame size changes to {frame.height} by {frame.width}")
             self._position = stamp
-            layout = self._layout if self._is_grey else "rgb24" if self.depths is None else "gray12le"
-            pixels = frame.to_ndarray(format=layout)
+            pixels = frame.to_ndarray(format=self._output)
             if self.depths is not None:
                 if pixels.max() >= CODES:
                     raise ValueError(f"{pixels.max()} is no 12-bit code for a depth")
@@ -219,15 +287,15 @@ def match_frames(video: Video, clip: Clip, times: Array, fps: float) -> Array:
 class Camera:
     """One video feature, read forwards. Looking up frames has a handle of its own, so decoding goes on."""
 
-    def __init__(self, depth: DepthScale | None) -> None:
-        self._depth = depth
+    def __init__(self, depth: DepthScale | None, info: Any) -> None:
+        self._depth, self._info = depth, info
         self._open: dict[str, Video] = {}
 
     def video(self, entry: Entry, purpose: str) -> Video:
         if purpose in self._open and self._open[purpose].entry != entry:
             self._open.pop(purpose).close()
         if purpose not in self._open:
-            self._open[purpose] = Video(entry, self._depth)
+            self._open[purpose] = Video(entry, self._depth, self._info)
         return self._open[purpose]
 
     def close(self) -> None:

@@ -13,15 +13,24 @@ import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes
 from rollbeam.episodes.columns import decode, is_known, same_bytes, with_nulls
+from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Tensor, leaf_spaces
 from rollbeam.errors import DataError, UsageError, option, require
 from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.export.media import image_files
 from rollbeam.io.export.writer import ExportContents, ExportFiles, ExportOptions, ShardedWriter, lacks_value
-from rollbeam.io.formats.images import encode_images
 from rollbeam.io.formats.lerobot.annotation import NO_TASK, split_leaves
-from rollbeam.io.formats.lerobot.cells import frame_shape, from_text, looks_like_image, to_frames, to_text
+from rollbeam.io.formats.lerobot.cells import (
+    frame_shape,
+    from_text,
+    is_channels_first,
+    looks_like_image,
+    to_frames,
+    to_text,
+)
+from rollbeam.io.formats.lerobot.copying import VideoCopier
 from rollbeam.io.formats.lerobot.encoding import VideoWriter
 from rollbeam.io.formats.lerobot.features import ExportLayout, Stored, WriterOptions, plan_export
 from rollbeam.io.formats.lerobot.layout import (
@@ -66,6 +75,7 @@ class LeRobotWriter(ShardedWriter):
 
     Options = WriterOptions
     holds_unknown_rewards = True
+    surveys_media = True
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         super().__init__(options, contents, output)
@@ -81,7 +91,7 @@ class LeRobotWriter(ShardedWriter):
         }
         self._open = contextlib.ExitStack()
         self._tables: dict[str, tuple[str, pq.ParquetWriter]] = {}
-        self._videos: dict[str, VideoWriter] = {}
+        self._videos: dict[str, VideoWriter | VideoCopier] = {}
         self._waiting: Episodes | None = None
         self._episodes = self._steps = 0
         self._open_tasks = np.zeros(0, np.int64)  # Those of the episode that goes on in the next batch.
@@ -143,7 +153,7 @@ class LeRobotWriter(ShardedWriter):
         ended, made = batch.endings != Ending.OPEN, self._made(batch)
         leaves = {name: split_leaves(batch.steps[name], batch.spec.space(name)) for name in batch.columns}
         finals = self._finals(batch, following)
-        columns, statistics = {}, {}
+        columns, statistics, shown = {}, {}, {}
         for key, stored in self._layout.features.items():
             if stored.kind == "final":
                 columns[key] = to_text(finals[stored.leaf], stored.space)
@@ -161,16 +171,16 @@ class LeRobotWriter(ShardedWriter):
                     values = values.reshape(len(values), *stored.declared["shape"])
                     columns[key] = _lists(values)
                 elif stored.kind == "image":
-                    columns[key] = _images(values := to_frames(values))
+                    columns[key], values = _images(values, batch.media), to_frames(values)
                 else:
-                    self._video(key, stored.space).write(values)
+                    shown[key] = self._film(key, stored, values, batch)
                 if key in self._statistics:
                     with np.errstate(all="ignore"):  # Infinite values give what they give in numpy.
                         statistics[key] = self._statistics[key].add(values, batch.offsets, batch.whole, ended)
         self._append("data", pa.table(columns))
         tasks = self._tasks_of_episodes(batch, made[TASK_INDEX], ended)
         if ended.any():
-            self._append("episodes", self._listing(batch, ended, tasks, statistics))
+            self._append("episodes", self._listing(batch, ended, tasks, statistics, shown))
         self._episodes, self._steps = self._episodes + int(ended.sum()), self._steps + batch.num_steps
 
     def _made(self, batch: Episodes) -> dict[str, Array]:
@@ -218,9 +228,17 @@ class LeRobotWriter(ShardedWriter):
         return pa.ListArray.from_arrays(offsets.astype(np.int32), self._tasks.take(tasks[: offsets[-1]]))
 
     def _listing(
-        self, batch: Episodes, ended: Array, tasks: pa.Array, statistics: Mapping[str, Array]
+        self,
+        batch: Episodes,
+        ended: Array,
+        tasks: pa.Array,
+        statistics: Mapping[str, Array],
+        shown: Mapping[str, Array],
     ) -> pa.Table:
-        """The rows of meta/episodes for the episodes that end in the batch."""
+        """The rows of meta/episodes for the episodes that end in the batch.
+
+        `shown` has, for each video, the number of each row's frame.
+        """
         shard, fps = self.contents.shard, self._layout.fps
         lengths, stops = (batch.first_t + batch.lengths)[ended], self._steps + batch.offsets[1:][ended]
         place = {name: np.full(len(lengths), number) for name, number in self._place.items()}
@@ -232,8 +250,9 @@ class LeRobotWriter(ShardedWriter):
             "dataset_from_index": shard.first_step + stops - lengths,
             "dataset_to_index": shard.first_step + stops,
         }
-        for key in self._videos:
-            clip = place | {"from_timestamp": (stops - lengths) / fps, "to_timestamp": stops / fps}
+        for key, numbers in shown.items():
+            ends = numbers[batch.offsets[1:][ended] - 1] + 1
+            clip = place | {"from_timestamp": (ends - lengths) / fps, "to_timestamp": ends / fps}
             columns |= {f"videos/{key}/{name}": values for name, values in clip.items()}
         for key, found in statistics.items():
             named = _named(np.moveaxis(found, -1, 1), self._layout.features[key]) | {
@@ -253,11 +272,19 @@ class LeRobotWriter(ShardedWriter):
             self._tables[name] = path, self._open.enter_context(writer)
         self._tables[name][1].write_table(table)
 
-    def _video(self, key: str, space: Tensor) -> VideoWriter:
-        if key not in self._videos and self._layout.encoding:
-            self._videos[key] = VideoWriter(self.output.new_path(), self._layout.encoding, space)
+    def _film(self, key: str, stored: Stored, frames: Array, batch: Episodes) -> Array:
+        """Add the batch's frames to a camera's video. Returns their numbers in it."""
+        if key not in self._videos:
+            path, layout = self.output.new_path(), self._layout
+            if stored.source is not None:
+                self._videos[key] = VideoCopier(path, stored.source, stored.path, layout.fps)
+            elif layout.encoding and isinstance(stored.space, Tensor):
+                self._videos[key] = VideoWriter(path, layout.encoding, stored.space)
             self._open.callback(self._videos[key].close)
-        return self._videos[key]
+        if isinstance(video := self._videos[key], VideoCopier):
+            return video.write(frames, batch)
+        video.write(frames)
+        return self._steps + np.arange(len(frames))
 
     def finish(self) -> Any:
         if self._waiting is None:
@@ -366,6 +393,8 @@ def _lists(values: Array) -> pa.Array:
     return flat if values.shape[1] == 1 else pa.FixedSizeListArray.from_arrays(flat, values.shape[1])
 
 
-def _images(frames: Array) -> pa.Array:
-    cells = pa.array(encode_images(frames), pa.binary())
+def _images(images: Array, media: Media) -> pa.Array:
+    first = is_channels_first(images.shape[1:])
+    files = image_files(images if first else to_frames(images), media, channels_first=first)
+    cells = pa.array(files, pa.binary())
     return pa.StructArray.from_arrays([cells, pa.nulls(len(cells), pa.string())], ["bytes", "path"])

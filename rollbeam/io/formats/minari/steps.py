@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from rollbeam.episodes import spaces
 from rollbeam.episodes.batch import Ending, Episodes, build_episodes
+from rollbeam.episodes.media import STILL, Decoding, Media
 from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
@@ -194,20 +195,22 @@ def to_episodes(window: Window, ids: pa.StringArray, spaces: tuple[Space, Space]
         )
     if not window.has_final:
         notes.warn(NO_FINAL)
-    seen = _arranged(stored["observations"], spaces[0], "observations", first_t, notes)
-    return build_episodes(
+    media: list[Media] = []
+    seen = _arranged(stored["observations"], spaces[0], "observations", first_t, notes, media)
+    batch = build_episodes(
         ids=ids,
         first_t=[first_t],
         lengths=[len(rewards)],
         endings=[int(terminated[-1]) + 2 * int(truncated[-1]) if window.is_last else Ending.OPEN],
         obs=map_nest(lambda values: values[:-1], seen),
-        actions=_arranged(stored["actions"], spaces[1], "actions", first_t, notes),
+        actions=_arranged(stored["actions"], spaces[1], "actions", first_t, notes, media),
         rewards=rewards,
         new_obs=map_nest(lambda values: values[1:], seen),
         missing={} if window.has_final else {"new_obs": np.arange(len(rewards)) == len(rewards) - 1},
         extras={} if window.infos is None else {"infos": window.infos},
         spaces={"obs": spaces[0], "actions": spaces[1]},
     )
+    return replace(batch, media=Media.merged(media))
 
 
 def one_array(stored: Nest, name: str) -> Array:
@@ -216,10 +219,11 @@ def one_array(stored: Nest, name: str) -> Array:
     return stored
 
 
-def _arranged(stored: Nest, space: Space, name: str, first_t: int, notes: Notes) -> Nest:
+def _arranged(stored: Nest, space: Space, name: str, first_t: int, notes: Notes, media: list[Media]) -> Nest:
+    """The values of `space`. The files of the images among them are added to `media`."""
     if isinstance(space, DictOf | TupleOf):
         values = {
-            key: _arranged(member, inner, f"{name}.{key}", first_t, notes)
+            key: _arranged(member, inner, f"{name}.{key}", first_t, notes, media)
             for key, member, inner in _members(stored, space, name)
         }
         return values if isinstance(space, DictOf) else tuple(values.values())
@@ -228,7 +232,7 @@ def _arranged(stored: Nest, space: Space, name: str, first_t: int, notes: Notes)
         return array
     # Versions differ on when they use JPEG and on whether they say so, but the stored values tell.
     if _is_picture(space) and (array.dtype == object or _is_encoded(array, space)):
-        return _decoded(array, space, name, first_t, notes)
+        return _decoded(array, space, name, first_t, notes, media)
     is_flat = array.ndim <= 2 and math.prod(array.shape[1:]) == space.size
     return array.reshape(len(array), *space.shape) if is_flat else array
 
@@ -255,13 +259,15 @@ def _is_encoded(array: Array, space: Tensor) -> bool:
     )
 
 
-def _decoded(array: Array, space: Tensor, name: str, first_t: int, notes: Notes) -> Array:
+def _decoded(array: Array, space: Tensor, name: str, first_t: int, notes: Notes, media: list[Media]) -> Array:
     cells = [cell.tobytes() if isinstance(cell, np.ndarray) else cell for cell in array]
     if not all(isinstance(cell, bytes) for cell in cells):
         raise DataError(f"{name} holds neither pixels nor images", "Correct the data or its space.")
     if is_jpeg(cells[0]):
         notes.warn(LOSSY)
     try:
-        return decode_images(cells, space.shape)
+        images = decode_images(cells, space.shape)
     except ImageError as error:
         raise DataError(error, place=f"{name}, step {first_t + error.index}") from error
+    media.append(Media.of_files(cells, images, Decoding(STILL, "uint8", space.shape)))
+    return images

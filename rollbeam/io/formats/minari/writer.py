@@ -8,14 +8,16 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.gym_spaces import to_gymnasium
-from rollbeam.episodes.nests import Nest
+from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.schema import Spec
-from rollbeam.episodes.spaces import Tensor, Text, leaf_spaces
-from rollbeam.errors import UsageError, option
+from rollbeam.episodes.spaces import Space, Tensor, Text, leaf_spaces
+from rollbeam.errors import DataError, UsageError, option
 from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.export.media import source_files
 from rollbeam.io.export.sequences import EpisodeSlice, SequenceWriter
 from rollbeam.io.export.writer import ExportContents, ExportFiles, ExportOptions
 from rollbeam.io.formats.hdf5 import Hdf5File, import_h5py, info_columns, unusable_name
@@ -23,13 +25,17 @@ from rollbeam.io.storage.location import Location
 
 # Older releases refuse this version. Some of them would take raw frames for JPEG.
 MINARI_VERSION = "0.5.4"
+_SMALLEST_IMAGE_SIDE = 32
 
 
 class MinariWriter(SequenceWriter):
+    surveys_media = True
+
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         super().__init__(options, contents, output)
         self._infos = info_columns(self)
         self._episodes = 0
+        self._as_jpeg = _keeps_jpeg(contents)
         self._file = Hdf5File(self.name, output.new_path())
 
     @classmethod
@@ -48,6 +54,26 @@ class MinariWriter(SequenceWriter):
     def arrays(self, batch: Episodes) -> dict[str, Nest]:
         infos = {name: extra.values(batch) for name, extra in self._infos.items()}
         return {"actions": batch.actions, "rewards": batch.rewards, **({"infos": infos} if infos else {})}
+
+    def observations(self, column: pa.Array, batch: Episodes) -> Nest:
+        values, leaves = super().observations(column, batch), iter(leaf_spaces(batch.spec.observation))
+
+        def stored(images: Array) -> Array:
+            if not _is_image(next(leaves)[1]):
+                return images
+            # Only a new_obs inside an episode can be unknown, and that is not written.
+            unknown = np.ma.getmaskarray(images).reshape(len(images), -1)[:, 0]
+            cells = np.empty(len(images), object)
+            for row, file in enumerate(source_files(np.ma.getdata(images), batch.media, ["JPEG"])):
+                if file is None and not unknown[row]:
+                    raise DataError(
+                        "a JPEG does not give the same pixels each time",
+                        f"Export the pixels themselves with {option('images', 'raw')}.",
+                    )
+                cells[row] = np.frombuffer(file or b"", np.uint8)
+            return cells
+
+        return map_nest(stored, values) if self._as_jpeg else values
 
     def extend(self, stretch: EpisodeSlice) -> None:
         group, ends = (
@@ -87,7 +113,7 @@ class MinariWriter(SequenceWriter):
             "dataset_id": dataset_id,
             "minari_version": MINARI_VERSION,
             "data_format": "hdf5",
-            "jpeg_encoding": False,
+            "jpeg_encoding": self._as_jpeg,
             "total_episodes": self._episodes,
             "total_steps": self.totals.steps,
             "dataset_size": round(self.output.files[-1].bytes / 1e6, 1),
@@ -110,6 +136,28 @@ class MinariWriter(SequenceWriter):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _is_image(space: Space) -> bool:
+    """Whether Minari takes the space's values for JPEG files, in a dataset that has any."""
+    if not isinstance(space, Tensor) or space.dtype != "uint8" or len(space.shape) not in (2, 3):
+        return False
+    box = to_gymnasium(space)
+    is_full = isinstance(box, gym.spaces.Box) and (box.low == 0).all() and (box.high == 255).all()
+    return bool(is_full) and min(space.shape[:2]) >= _SMALLEST_IMAGE_SIDE
+
+
+def _keeps_jpeg(contents: ExportContents) -> bool:
+    """Minari has one switch for all images, so each must still be the JPEG that it came in."""
+    spec = contents.schema.spec
+    if any(_is_image(leaf) for _, leaf in leaf_spaces(spec.action)):
+        return False
+    images = {path: leaf for path, leaf in leaf_spaces(spec.observation, "obs") if _is_image(leaf)}
+    # Minari's releases differ on whether one channel on an axis of its own makes an image.
+    return bool(images) and all(
+        path in contents.media and contents.media[path].is_jpeg and getattr(leaf, "shape", ())[2:] != (1,)
+        for path, leaf in images.items()
+    )
 
 
 def _dataset_id(destination: Location) -> str:

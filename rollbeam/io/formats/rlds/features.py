@@ -227,8 +227,8 @@ def features_json(leaves: Iterable[Leaf]) -> dict[str, Any]:
             members = {name: described(each, node is top and name == "steps") for name, each in node.items()}
             return feature("features_dict.FeaturesDict", "featuresDict", {"features": members})
         body = {"shape": {"dimensions": list(map(str, node.shape))}, "dtype": node.dtype}
-        if node.encoding == "image":
-            return feature("image_feature.Image", "image", body | {"encodingFormat": "png"})
+        if node.encoding == "image":  # No encodingFormat: each frame is a JPEG or a PNG, and TFDS reads both.
+            return feature("image_feature.Image", "image", body)
         return feature("tensor_feature.Tensor", "tensor", body | {"encoding": node.encoding})
 
     top: dict[str, Any] = {}

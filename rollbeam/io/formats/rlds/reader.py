@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes
+from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError
 from rollbeam.io.formats.manifests import PathTemplate, datasets_in, interpreting, read_json
@@ -252,7 +253,7 @@ class Rlds(Format):
                     batch = batch_of(pieces, ids, shard.layout, shard.split)
                 else:
                     batch = restored(pieces, ids, shard.columns, self.options.columns)
-            yield batch
+            yield batch.with_media(Media.merged(piece.media for piece in pieces))
 
     def _ids(self, survey: Survey, pieces: Sequence[Piece]) -> pa.StringArray:
         if not survey.part.detail.layout.is_marked:

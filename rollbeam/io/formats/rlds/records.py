@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import offsets_of
+from rollbeam.episodes.media import NO_MEDIA, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, require
-from rollbeam.io.formats.images import encode_images
+from rollbeam.io.export.media import image_files
 from rollbeam.io.formats.rlds.features import Leaf
 from rollbeam.io.limits import check_size
 from rollbeam.io.sources.contract import CutShort
@@ -118,12 +119,12 @@ class Encoded(NamedTuple):
         return self.data[self.offsets[start] : self.offsets[stop]]
 
 
-def encoded(leaf: Leaf, values: Any) -> Encoded:
+def encoded(leaf: Leaf, values: Any, media: Media = NO_MEDIA) -> Encoded:
     """Encode an array of numbers or an Arrow array of bytes, which has one value for each step."""
     if isinstance(values, pa.Array):
         return _cells(values)
     if leaf.encoding == "image":
-        return _cells_of(encode_images(values))
+        return _cells_of(image_files(values, media))
     rows = np.ascontiguousarray(values, leaf.dtype).reshape(len(values), math.prod(leaf.shape))
     if leaf.encoding == "zlib":
         return _cells_of(zlib.compress(row.tobytes(), 1) for row in rows)

@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow as pa
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes, offsets_of
 from rollbeam.episodes.columns import with_nulls
 from rollbeam.episodes.infos import encode_info
+from rollbeam.episodes.media import NO_MEDIA, STILL, Decoding, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe
 from rollbeam.io.formats.flat import as_numbers
@@ -41,11 +42,13 @@ class Values:
     """One field's values in a record, decoded on demand.
 
     `take(start, stop)` gives those steps. `count` is None when the values have no size to tell it by.
+    Each `take` of images adds their files to `media`.
     """
 
     count: int | None
     step_bytes: int
     take: Callable[[int, int], Array]
+    media: list[Media] = field(default_factory=list)
 
 
 def values_of(example: Example, leaf: Leaf) -> Values:
@@ -202,13 +205,15 @@ def _images(cells: Sequence[bytes], leaf: Leaf) -> Values:
         shape = tuple(found[axis] if size == -1 else size for axis, size in enumerate(shape))
     if is_float and shape[2:] not in ((), (1,)):
         raise _mismatch(leaf, "more channels than the one that a float image can hold")
+    decoding = Decoding(STILL, "uint8", (*shape[:2], 4)) if is_float else Decoding(STILL, leaf.dtype, shape)
+    media: list[Media] = []
 
     def take(start: int, stop: int) -> Array:
-        if is_float:
-            return decoded(start, stop, (*shape[:2], 4)).view("<f4").reshape(stop - start, *shape)
-        return decoded(start, stop, shape)
+        images = decoded(start, stop, decoding.shape)
+        media.append(Media.of_files(cells[start:stop], images, decoding))
+        return images.view("<f4").reshape(stop - start, *shape) if is_float else images
 
-    return Values(len(cells), math.prod(shape) * np.dtype(leaf.dtype).itemsize, take)
+    return Values(len(cells), math.prod(shape) * np.dtype(leaf.dtype).itemsize, take, media)
 
 
 @dataclass(frozen=True)
@@ -227,6 +232,7 @@ class Piece:
     nbytes: int
     eps_id: str
     has_final: bool
+    media: Media
 
     @property
     def form(self) -> object:
@@ -313,14 +319,14 @@ class RldsEpisode:
     def _check_unused(self, delays: dict[Leaf, int], warn: Callable[[str], None]) -> None:
         """Padding is zero or NaN. Anything else in the step that makes no row may have been meant."""
         reward = (self._layout.reward,) if self._layout.reward else ()
-        for field, leaves in (("action", self._layout.action), ("reward", reward)):
+        for name, leaves in (("action", self._layout.action), ("reward", reward)):
             for leaf in (leaf for leaf in leaves if leaf in self._values):
                 step = 0 if delays[leaf] else self.steps - 1
                 value = self._values[leaf].take(step, step + 1)
                 if value.dtype != object and value.any() and value[value == value].any():
                     warn(
                         f"the {'first' if delays[leaf] else 'last'} step of some episodes has a non-zero "
-                        f"{field}, which may be real. RLDS defines it as padding, so it is in no row."
+                        f"{name}, which may be real. RLDS defines it as padding, so it is in no row."
                     )
 
     def _marked(self) -> _Outline:
@@ -350,6 +356,7 @@ class RldsEpisode:
         flags, observation = set(self._layout.flags.values()), set(self._layout.observation)
         size = max(1, BATCH_BYTES // 2 // self.row_bytes)
         arrays: dict[Leaf, Array] = {}
+        first_media = media = NO_MEDIA
         for start in range(0, rows, size):
             stop, before, arrays = min(rows, start + size), arrays, {}
             for leaf, values in self._values.items():
@@ -366,6 +373,8 @@ class RldsEpisode:
                     parts += [values.take(first, min(stop + 1, self.steps))] if first < self.steps else []
                     parts += [parts[-1][-1:]] if stop == self.steps else []
                     arrays[leaf] = np.concatenate(parts) if parts[1:] else parts[0]
+            earlier, media = media, self._decoded_media()
+            first_media = first_media if start else media  # It has the images that are one for the episode.
             yield Piece(
                 record,
                 first_t + start,
@@ -376,7 +385,15 @@ class RldsEpisode:
                 (stop - start) * self.row_bytes,
                 eps_id,
                 has_final or stop < rows,
+                Media.merged([first_media, earlier, media]),
             )
+
+    def _decoded_media(self) -> Media:
+        """The files of the images that were decoded since the last call."""
+        media = Media.merged(each for values in self._values.values() for each in values.media)
+        for values in self._values.values():
+            values.media.clear()
+        return media
 
 
 def _joined(pieces: Sequence[Piece], leaves: Iterable[Leaf], steps: slice = slice(None)) -> dict[Leaf, Array]:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from rollbeam.episodes.batch import Ending, Episodes, offsets_of
 from rollbeam.episodes.columns import is_known, same_bytes
+from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import UsageError, option, require
 from rollbeam.io.dataset.metadata import Json
@@ -156,15 +157,17 @@ class RldsWriter(ShardedWriter):
         widest = max((math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in listed), default=0)
         return 1 + self._limit * widest // (MAX_DECOMPRESSED_BYTES - widest)
 
-    def _encoded(self, name: str, column: pa.Array) -> dict[Leaf, Encoded]:
-        return {leaf: encoded(leaf, values) for leaf, values in self._columns.nodes[name].values(column)}
+    def _encoded(self, name: str, column: pa.Array, media: Media) -> dict[Leaf, Encoded]:
+        return {
+            leaf: encoded(leaf, values, media) for leaf, values in self._columns.nodes[name].values(column)
+        }
 
     def write(self, batch: Episodes) -> None:
         steps, space = batch.steps, batch.spec.observation
         features = {
             leaf: each
             for name in self._columns.nodes
-            for leaf, each in self._encoded(name, steps[name]).items()
+            for leaf, each in self._encoded(name, steps[name], batch.media).items()
         }
         sizes = sum((np.diff(each.offsets) for each in features.values()), np.zeros(len(steps), np.int64))
         ends = offsets_of(np.maximum(sizes, self._least_step_bytes))
@@ -178,7 +181,7 @@ class RldsWriter(ShardedWriter):
             *self._within_limit(np.union1d(batch.offsets[1:], breaks).tolist(), ends), strict=True
         )
         lasts = steps["new_obs"].take(np.array(stops) - 1)
-        finals, known = self._encoded("obs", lasts), is_known(lasts)
+        finals, known = self._encoded("obs", lasts, batch.media), is_known(lasts)
         pieces, ids, t = np.searchsorted(batch.offsets, stops) - 1, batch.ids, batch.t
         for run, ((start, stop), piece) in enumerate(
             zip(itertools.pairwise([0, *stops]), pieces.tolist(), strict=True)

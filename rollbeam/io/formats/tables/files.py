@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.coerce import TypeCounts
+from rollbeam.episodes.media import NO_MEDIA, Media
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
 from rollbeam.io import limits
 from rollbeam.io.formats import text as streams
@@ -80,6 +81,7 @@ class TableBlock(NamedTuple):
     rows: RawRows
     size: int
     position: Position | None
+    media: Media = NO_MEDIA
 
 
 @dataclass
@@ -188,7 +190,7 @@ class JsonLines(TableFile):
 
     def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
         blocks = self._text_blocks(start or Position(0, 1, 0), self.encoding, last_line_end, self._parse)
-        for rows, size, position in blocks:
+        for rows, size, position, _ in blocks:
             for number, part in enumerate(unpacked(rows)):
                 yield TableBlock(part, size * len(part) // len(rows), None if number else position)
 

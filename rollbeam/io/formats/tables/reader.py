@@ -12,6 +12,7 @@ import numpy as np
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.columns import with_nulls
 from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.media import RecentMedia
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
 from rollbeam.io.dataset.metadata import Json
@@ -289,7 +290,8 @@ class Table(Format):
             Origin(str(each.file.location), each.file.unit, each.identity) for each in reading.stretches
         ]
         reject = functools.partial(self.reject, notes=notes)
-        rules, structure, steps = reading.rules, reading.structure, self._steps(reading, notes)
+        media = RecentMedia()
+        rules, structure, steps = reading.rules, reading.structure, self._steps(reading, notes, media)
         steps = in_order(steps, by_step=not rules.is_interleaved) if reading.shares else steps
         if structure.has_bare_rows:
             steps = without_bare_rows(steps, structure, rules, origins, reject, notes)
@@ -301,6 +303,7 @@ class Table(Format):
         folders = [folder_values(each.file.location, self.roots) for each in reading.stretches]
         assembler = Assembler(reading.layout, reading.rules, origins, reject, notes, folders)
         for batch in assembler.episodes(steps):
+            batch = batch.with_media(media)
             yield _without_finals(batch) if structure.autoreset == "same-step" else batch, assembler.places
         last = reading.stretches[-1]
         if reading.rules.split != "ids" and last.file.last and last.stop > last.file.last.row:
@@ -308,11 +311,12 @@ class Table(Format):
         elif reading.rules.split == "ids" and not reading.marks_ends:
             notes.records |= {key: {"lacks_ends": True} for key in task.parts}
 
-    def _steps(self, reading: Reading, notes: Notes) -> Iterator[TypedSteps]:
+    def _steps(self, reading: Reading, notes: Notes, media: RecentMedia) -> Iterator[TypedSteps]:
         reject, rules = functools.partial(self.reject, notes=notes), reading.rules
         for table, stretch in enumerate(reading.stretches):
             fillers = FillerRows()
             for block in replace(stretch.file).blocks(stretch.position):
+                media.add(block.media)
                 rows, numbers = block.rows, block.rows.first + np.arange(len(block.rows))
                 keys = read_keys(rows, stretch.roles, has_bare_rows=reading.structure.extra_row is not None)
                 if reading.structure.autoreset == "next-step":
