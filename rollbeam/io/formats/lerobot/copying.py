@@ -39,6 +39,7 @@ class VideoCopier:
         with self._av.open(io.BytesIO(video.decoding.header), "r", format="mp4") as header:
             self._stream = self._container.add_stream_from_template(header.streams.video[0], opaque=True)
         self._stream.time_base = self._tick
+        self._stream.codec_context.height, self._stream.codec_context.width = video.decoding.shape[:2]
         self._last: EncodedFrame | None = None
         self._frames = 0
         self._checksums: dict[int, int] = {}  # Of the rows' pixels, by their frame's number.
