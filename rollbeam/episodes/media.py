@@ -41,14 +41,15 @@ class Decoding(NamedTuple):
 class PacketRun(NamedTuple):
     """Packets that decode without any others: an image file, or video from one key frame up to the next.
 
-    `order` has each packet's position in time. An open run ends in frames that need the next key frame, or
-    has lost those that needed the one before, so runs of that kind cannot be played end to end.
+    `order` has each packet's position in time. An open run has frames that need the next key frame, so it
+    holds that too. A video can go on with a run that `is_entry` whatever came before it.
     """
 
     decoding: Decoding
     packets: tuple[bytes, ...]
     order: tuple[int, ...] = (0,)
     is_open: bool = False
+    is_entry: bool = True
 
 
 class EncodedFrame(NamedTuple):
@@ -127,13 +128,15 @@ class Media:
 
     def candidate(self, key: int, place: Place | None = None) -> EncodedFrame | None:
         """A frame whose pixels had the checksum `key`: the one that was at `place`, or else any."""
-        if (frames := self._frames.get(key)) is None:
-            return None
-        if place in frames:
-            return frames[place]
-        # The episode may have been given another id.
-        alike = (frame for own, frame in frames.items() if own and place and own[1:] == place[1:])
-        return next(alike, None) or next(iter(frames.values()))
+        frames = self._frames.get(key)
+        return None if frames is None else frames.get(place) or next(iter(frames.values()))
+
+    def with_prefix(self, prefix: str) -> "Media":
+        """For episodes whose ids have been given this prefix."""
+        return Media.of(
+            (key, place and (prefix + place[0], place[1], place[2]), frame)
+            for key, place, frame in self._items()
+        )
 
     def within(self, steps: pa.RecordBatch) -> "Media":
         """The frames whose pixels these rows may have."""

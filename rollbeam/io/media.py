@@ -85,7 +85,10 @@ def _pictures(av: Any, run: PacketRun) -> Iterator[Any]:
     context = av.CodecContext.create(VIDEO_DECODERS[decoding.codec], "r")
     # Threads would not survive a loader's fork. A strict decoder does not guess how far frames are reordered.
     context.thread_count = 1
-    context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS), "strict": "strict"}
+    context.options = {"max_pixels": str(MAX_PIXELS), "strict": "strict"}
+    # Without this it paints over damage. But H.264 would object to any mention of frames before the run.
+    if run.is_entry or decoding.codec != "h264":
+        context.options["err_detect"] = "explode"
     context.extradata = decoding.extradata or None
     for name, value in zip(COLOURS, decoding.colours, strict=True):
         setattr(context, name, value)

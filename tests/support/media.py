@@ -90,7 +90,9 @@ def lerobot_images(folder, files, shape=SHAPE):
 def rlds_images(folder, episodes, shape=SHAPE):
     """`episodes` has the files of each, with the final observation's."""
     camera = rlds_files.tensor("uint8", *shape, kind="image")
-    features = rlds_files.declared(observation=rlds_files.members(top=camera, state=rlds_files.tensor("float32")))
+    features = rlds_files.declared(
+        observation=rlds_files.members(top=camera, state=rlds_files.tensor("float32"))
+    )
     records = [
         rlds_files.episode(
             len(files),
@@ -117,7 +119,7 @@ def stored_bytes(dataset):
     """All the binary cells of the data files, as a plain Parquet reader finds them."""
     found = []
     for path in data_files(dataset):
-        table = pq.read_table(path).flatten()
+        table = pq.read_table(path).flatten().flatten()
         cells = (column.to_pylist() for column in table.columns if pa.types.is_large_binary(column.type))
         found += [cell for column in cells for cell in column if cell]
     return b"".join(found)

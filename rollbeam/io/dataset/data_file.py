@@ -13,11 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollbeam.episodes.media import NO_MEDIA, Media
-from rollbeam.io.dataset.images.contract import Segment
-from rollbeam.io.dataset.images.cells import stored_bytes
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.columns import Path, is_known, same_bytes, with_nulls
+from rollbeam.episodes.media import NO_MEDIA, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
 from rollbeam.episodes.transitions import from_transitions, to_coded_transitions, to_transitions
@@ -30,9 +28,10 @@ from rollbeam.io.dataset.images.cells import (
     encoded_cells,
     image_leaves,
     open_cells,
+    stored_bytes,
     with_leaves,
 )
-from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages
+from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, Segment, StoredImages
 from rollbeam.io.dataset.options import Codec, WriteOptions
 from rollbeam.io.dataset.rolling import FOOTER_BYTES_PER_CHUNK
 from rollbeam.io.dataset.segments import SegmentWriter, row_group_offsets, segment_offsets
@@ -347,7 +346,9 @@ class DataFile:
                 raise ValueError(f"segment {group} needs images that segment {earlier} lacks")
             return data
 
-        return open_cells(rows, leaf, self._images[leaf].in_segment(Segment(group, self._memories[leaf], read)))
+        return open_cells(
+            rows, leaf, self._images[leaf].in_segment(Segment(group, self._memories[leaf], read))
+        )
 
     def _decoded(
         self, group: int, rows: Episodes, paths: Container[Path]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.media import STILL, Decoding, EncodedFrame, Media
+from rollbeam.episodes.media import STILL, Decoding, EncodedFrame, Media, PacketRun
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import require
@@ -31,7 +31,17 @@ def follows(earlier: EncodedFrame, later: EncodedFrame) -> bool:
     """Whether a video can show `later` right after `earlier`."""
     if later.position:
         return later.position == earlier.position + 1 and later.run == earlier.run
-    return earlier.position == len(earlier.run.packets) - 1
+    return earlier.position + 1 == _shown(earlier.run) and (
+        not earlier.run.is_open or _next_key(earlier.run) == later.run.packets[0]
+    )
+
+
+def _shown(run: PacketRun) -> int:
+    return len(run.packets) - run.is_open
+
+
+def _next_key(run: PacketRun) -> bytes:
+    return run.packets[run.order.index(_shown(run))]
 
 
 class MediaSurvey:
@@ -73,6 +83,8 @@ class MediaSurvey:
         if len(frames) < len(own) or not all(map(follows, frames, frames[1:])):
             return False
         first, last, (eps_id,), t = frames[0], frames[-1], piece.ids, int(piece.first_t[0])
+        if not (t or first.run.is_entry):
+            return False
         edges = {t: _edge(first, first.position)} if t else {}
         if not piece.endings[0]:
             edges[t + len(frames)] = _edge(last, last.position + 1)
@@ -85,7 +97,7 @@ class MediaSurvey:
 
     def _fits(self, frame: EncodedFrame) -> bool:
         decoding, order = frame.run.decoding, frame.run.order
-        if decoding.codec not in VIDEO_DECODERS or frame.run.is_open:
+        if decoding.codec not in VIDEO_DECODERS:
             return False
         known = self.video or SourceVideo(decoding, 0)
         delay = int(np.max(np.arange(len(order)) - order))
@@ -96,7 +108,7 @@ class MediaSurvey:
 
 def _edge(frame: EncodedFrame, position: int) -> int | None:
     """Names a place inside the frame's run. All places between runs are alike."""
-    return hash((frame.run, position)) if 0 < position < len(frame.run.packets) else None
+    return hash((frame.run, position)) if 0 < position < _shown(frame.run) else None
 
 
 def plain_file(

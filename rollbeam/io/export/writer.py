@@ -39,7 +39,7 @@ class ExportOptions:
     def __post_init__(self) -> None:
         self.writer.check_installed()
         self.destination.check_writable()
-        for name in ("compress", "layout", "images"):
+        for name in ("compress", "layout", *["images"] * (not self.writer.reuses_media)):
             if getattr(self.writing, name) != getattr(WriteOptions(), name):
                 raise UsageError(
                     f"{option(name)} applies to transitions, not to {self.format}", "Leave it out."
@@ -184,6 +184,7 @@ class Writer(abc.ABC):
         holds_unknown_endings: Whether an unknown reason for an end is let through in any case.
         needs_final_observation: Whether episodes that lack it are refused.
         warns_of_unknowns: Whether it says itself what became of unknown values, so that no one else need.
+        reuses_media: Whether it writes the bytes in a batch's `media`, unless `images` is raw.
         surveys_media: Whether it must know beforehand which images are all JPEG, or all video.
     """
 
@@ -198,6 +199,7 @@ class Writer(abc.ABC):
     holds_unknown_endings: ClassVar[bool] = False
     needs_final_observation: ClassVar[bool] = False
     warns_of_unknowns: ClassVar[bool] = False
+    reuses_media: ClassVar[bool] = False
     surveys_media: ClassVar[bool] = False
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:

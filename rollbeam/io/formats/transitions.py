@@ -161,7 +161,8 @@ class Transitions(Format):
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         part, share, shares, prefix = task.detail
         for batch in self._batches(part, share, shares):
-            yield replace(batch, id_column=pc.binary_join_element_wise(prefix, batch.id_column, ""))
+            ids = pc.binary_join_element_wise(prefix, batch.id_column, "")
+            yield replace(batch, id_column=ids, media=batch.media.with_prefix(prefix))
 
     def _batches(self, part: Part, share: int, shares: int) -> Iterator[Episodes]:
         def groups(count: int) -> range:

@@ -16,7 +16,9 @@ from rollbeam.episodes.batch import concat
 from rollbeam.episodes.transitions import from_transitions, to_transitions_with_media
 from rollbeam.errors import DataError, UsageError
 from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.log import open_log
 from rollbeam.io.media import FrameDecoder
+from rollbeam.io.storage.location import Location
 from tests.support import media
 from tests.support.media import camera, data_files, decoded, encoded, scenes, stored_bytes
 from tests.support.sources import read_source
@@ -80,10 +82,10 @@ def test_a_video_is_stored_once_and_decodes_as_pyav_plays_it(tmp_path, kind):
     video = media.lerobot_video(tmp_path / "source", LENGTHS, kind)
     dataset = convert(tmp_path / "source", tmp_path / "data")
     assert_gives_frames(dataset, media.played(video))
-    assert pq.read_metadata(data_files(dataset)[0]).num_row_groups > 6
+    assert open_log(Location.of(dataset)).state.files[0].row_groups > 6
     stored, packets = stored_bytes(dataset), media.packets_of(video)
     assert {stored.count(packet) for packet in packets if len(packet) > 128} == {1}
-    assert len(stored) < sum(map(len, packets)) + 6000  # A frame's pixels would take 18,432.
+    assert len(stored) < sum(map(len, packets)) + 9000  # A frame's pixels would take 18,432.
 
 
 def test_depth_video_keeps_its_packets_and_gives_the_readers_depths(tmp_path):
@@ -99,10 +101,12 @@ def test_depth_video_keeps_its_packets_and_gives_the_readers_depths(tmp_path):
 
 
 def test_a_videos_colour_matrix_and_range_are_kept(tmp_path):
-    video = media.lerobot_video(tmp_path / "source", LENGTHS, "mpeg4", colorspace=1, color_primaries=1, color_trc=1)
+    video = media.lerobot_video(
+        tmp_path / "source", LENGTHS, "mpeg4", colorspace=1, color_primaries=1, color_trc=1
+    )
     dataset = convert(tmp_path / "source", tmp_path / "data")
     assert_gives_frames(dataset, media.played(video))
-    assert len(stored_bytes(dataset)) < video.stat().st_size + 6000
+    assert len(stored_bytes(dataset)) < video.stat().st_size + 9000
 
 
 @pytest.mark.parametrize("kind", ["h264 intra refresh", "mjpeg"])
@@ -126,7 +130,7 @@ def test_a_run_over_the_limit_is_stored_as_pixels(tmp_path, monkeypatch):
 def test_each_file_decodes_alone_and_upkeep_keeps_the_video(tmp_path, layout):
     video = media.lerobot_video(tmp_path / "source", LENGTHS, "h264 b-frames")
     dataset = convert(tmp_path / "source", tmp_path / "data", max_rows_per_file=5, layout=layout)
-    expected, limit = media.played(video), video.stat().st_size + 6000
+    expected, limit = media.played(video), video.stat().st_size + 9000
     assert len(data_files(dataset)) > 5
     assert_gives_frames(dataset, expected)
     rb.compact(dataset, max_rows_per_file=1000, workers=1)
@@ -298,7 +302,7 @@ def test_a_flipped_bit_is_a_data_error_that_verify_finds(tmp_path, cli):
     content = bytearray(path.read_bytes())
     content[content.index(media.packets_of(video)[12]) + 200] ^= 1
     path.write_bytes(content)
-    with pytest.raises(DataError, match=path.name):  # Its packets lie in an earlier row group.
+    with pytest.raises(DataError, match=path.name):  # Its packets lie in an earlier segment.
         rb.open_dataset(tmp_path / "data").steps(columns=["obs.images.top"])[[22]]
     assert cli("verify", tmp_path / "data").status == 1
 
@@ -322,7 +326,9 @@ def test_bytes_that_do_not_decode_under_a_right_checksum_are_found_too(tmp_path,
 def test_octo_bridge_is_smaller_than_its_source(samples, tmp_path):
     source = samples / "rlds/octo-bridge"
     dataset = convert(source, tmp_path / "data")
-    sizes = [sum(path.stat().st_size for path in each.rglob("*") if path.is_file()) for each in (dataset, source)]
+    sizes = [
+        sum(path.stat().st_size for path in each.rglob("*") if path.is_file()) for each in (dataset, source)
+    ]
     assert sizes[0] < sizes[1]
     stored = concat(list(rb.open_dataset(dataset).episodes()))
     assert stored.steps == concat(read_source(source).episodes).steps

@@ -32,7 +32,9 @@ def clips(export, layout="rgb24"):
     """Each episode's frames, as PyAV plays them between the timestamps that LeRobot goes by."""
     found = []
     for row in pq.read_table(export / "meta/episodes").to_pylist():
-        clip = {name: row[f"videos/{CAMERA}/{name}"] for name in ("file_index", "from_timestamp", "to_timestamp")}
+        clip = {
+            name: row[f"videos/{CAMERA}/{name}"] for name in ("file_index", "from_timestamp", "to_timestamp")
+        }
         frames = media.played(export / f"videos/{CAMERA}/chunk-000/file-{clip['file_index']:03d}.mp4", layout)
         found.append(frames[round(clip["from_timestamp"] * FPS) : round(clip["to_timestamp"] * FPS)])
     return found
@@ -47,9 +49,15 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("kind", ["av1 as in lerobot", "h264 b-frames", "depth as in lerobot", "mpeg4"])
-def test_a_video_comes_back_packet_for_packet(tmp_path, kind):
-    video = media.lerobot_video(tmp_path / "source", LENGTHS, kind)
+@pytest.mark.parametrize(
+    ("kind", "lengths"),
+    [
+        *((kind, LENGTHS) for kind in ("av1 as in lerobot", "h264 b-frames", "mpeg4")),
+        *((kind, [19]) for kind in ("h264 open", "hevc open", "depth as in lerobot")),
+    ],
+)
+def test_a_video_comes_back_packet_for_packet(tmp_path, kind, lengths):
+    video = media.lerobot_video(tmp_path / "source", lengths, kind)
     dataset = convert(tmp_path / "source", tmp_path / "data")
     export = convert(dataset, tmp_path / "export", to="lerobot")
     assert media.packets_of(export / video.relative_to(tmp_path / "source")) == media.packets_of(video)
@@ -93,6 +101,7 @@ def one_pixel_changed(batch):
         ("h264 b-frames", {"transform": reversed_in_time}, {}),
         ("h264 b-frames", {"transform": one_pixel_changed}, {}),
         ("h264 b-frames", {}, {"images": "raw"}),
+        ("hevc open", {}, {}),  # Its later episodes begin where no video can.
     ],
 )
 def test_frames_that_no_longer_are_a_video_become_exact_images(tmp_path, kind, options, exporting):
@@ -115,7 +124,7 @@ def test_a_copy_that_plays_other_pixels_is_not_published(tmp_path, monkeypatch):
     media.lerobot_video(tmp_path / "source", [6], "mpeg4")
     dataset = convert(tmp_path / "source", tmp_path / "data")
     monkeypatch.setattr("rollbeam.io.formats.lerobot.copying.PixelConverter", lambda av: lambda *_: scenes(1))
-    with pytest.raises(DataError, match='same pixels.*images="raw"'):
+    with pytest.raises(DataError, match=r'same pixels.*images="raw"'):
         convert(dataset, tmp_path / "export", to="lerobot")
     assert not list((tmp_path / "export").rglob("*.mp4"))
 
@@ -133,7 +142,13 @@ def test_lerobot_gets_the_files_that_any_reader_decodes_alike(tmp_path):
     source = media.lerobot_images(tmp_path / "source", files)
     dataset = convert(source, tmp_path / "data", transform=one_pixel_changed)
     found = embedded(convert(dataset, tmp_path / "export", to="lerobot"))
-    assert [ours == theirs for ours, theirs in zip(found, files, strict=True)] == [False, True, True, False, False]
+    assert [ours == theirs for ours, theirs in zip(found, files, strict=True)] == [
+        False,
+        True,
+        True,
+        False,
+        False,
+    ]
     np.testing.assert_array_equal(decoded(found), camera(dataset)[0])
 
 
@@ -148,7 +163,9 @@ def test_rlds_and_minari_get_the_jpegs_back(tmp_path, images):
     assert json.loads((minari / "data/metadata.json").read_text())["jpeg_encoding"] == (images == "auto")
     with h5py.File(minari / "data/main_data.hdf5") as file:
         stored = [[cell.tobytes() for cell in file[f"episode_{n}/observations/top"]] for n in range(2)]
-    assert stored == (files if images == "auto" else [[one.tobytes() for one in decoded(each)] for each in files])
+    assert stored == (
+        files if images == "auto" else [[one.tobytes() for one in decoded(each)] for each in files]
+    )
     for export in (rlds, minari):
         again = convert(export, tmp_path / f"{export.name}-again")
         assert_same(camera(again, "new_obs"), [decoded(each[1:]) for each in files])

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from rollbeam.io.dataset.images.media import MediaEncoding
 from rollbeam.episodes.batch import Episodes, offsets_of
 from rollbeam.episodes.columns import Path, arrow_type, is_known
 from rollbeam.episodes.nests import Array
@@ -15,6 +14,7 @@ from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
 from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages
 from rollbeam.io.dataset.images.frames import FRAMES
+from rollbeam.io.dataset.images.media import MediaEncoding
 from rollbeam.io.dataset.options import Codec
 
 # By name. A leaf gets the first that suits it.

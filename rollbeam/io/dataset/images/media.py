@@ -177,13 +177,15 @@ class _Reader:
         return [MediaImages(leaf, column, nbytes) for column in frames]
 
     def _run(self, blob: Callable[[int, int], bytes], segment: int, position: int) -> PacketRun:
-        address, packets, order, is_open = _unpacked(blob(segment, position))
+        address, packets, order, is_open, is_entry = _unpacked(blob(segment, position))
         if address not in self._decodings:
             decoding = Decoding(*_unpacked(blob(*address)))
             if decoding.codec not in (_RAW, STILL, *VIDEO_DECODERS):
                 raise ValueError(f"the codec {decoding.codec!r:.40} is unknown")
             self._decodings[address] = decoding
-        return PacketRun(self._decodings[address], tuple(blob(*each) for each in packets), order, is_open)
+        return PacketRun(
+            self._decodings[address], tuple(blob(*each) for each in packets), order, is_open, is_entry
+        )
 
     def _blob(self, read: Callable[[int], pa.Buffer], segment: int, position: int) -> bytes:
         if segment not in self._segments:

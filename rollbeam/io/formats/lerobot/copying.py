@@ -53,16 +53,21 @@ class VideoCopier:
             if frame is None or (t[row] and not goes_on):
                 raise self._failure()
             if not (goes_on and frame.position):
-                self._copy(frame)
+                self._copy(frame, has_key=goes_on and self._last is not None and self._last.run.is_open)
             self._last, numbers[row] = frame, self._frames - len(frame.run.packets) + frame.position
             self._checksums[int(numbers[row])] = key
         return numbers
 
-    def _copy(self, frame: EncodedFrame) -> None:
+    def _copy(self, frame: EncodedFrame, *, has_key: bool) -> None:
+        """With `has_key`, the run before has brought this one's key frame."""
+        self._frames -= has_key
         for index, (data, position) in enumerate(zip(frame.run.packets, frame.run.order, strict=True)):
+            if has_key and not index:
+                continue
             packet = self._av.Packet(len(data))
             packet.update(data)
-            packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, not index
+            packet.stream, packet.time_base = self._stream, self._tick
+            packet.is_keyframe = position in (0, len(frame.run.packets) - 1 if frame.run.is_open else 0)
             packet.pts, packet.dts = self._frames + position, self._frames + index - self._video.delay
             packet.duration = 1
             self._container.mux(packet)

@@ -210,10 +210,8 @@ class Video:
                 break
             if stamps and next_key is None and packet.is_keyframe:
                 next_key = packet
-            elif stamps and packet.pts < stamps[0]:  # It needs the run before, which has it.
-                is_open = True
-            else:
-                needs_key = next_key is not None and next_key.pts not in stamps
+            elif not stamps or packet.pts > stamps[0]:  # An earlier one is the run before's.
+                needs_key = next_key is not None and not is_open
                 for each in (next_key, packet) if next_key is not None and needs_key else (packet,):
                     stamps.append(each.pts)
                     size += each.size
@@ -222,9 +220,23 @@ class Video:
         if len(stamps) > _MOST_RUN_PACKETS or size > _MOST_RUN_BYTES:
             return dict.fromkeys(stamps)
         order = tuple(np.argsort(np.argsort(stamps)).tolist())
-        run = PacketRun(self._decoding, tuple(data), order, is_open)
+        run = PacketRun(self._decoding, tuple(data), order, is_open, bool(data) and self._is_entry(data[0]))
         last = None if next_key is None else next_key.pts
         return {stamp: EncodedFrame(run, packet) for packet, stamp in enumerate(stamps) if stamp != last}
+
+    def _is_entry(self, key_frame: bytes) -> bool:
+        """In H.264 and HEVC, a key frame that is no IDR picture goes on numbering from the frames before."""
+        codec, extradata = self._decoding.codec, self._decoding.extradata
+        if codec not in ("h264", "hevc"):
+            return True
+        # The packet is a row of units, each after its length. The extradata says how wide that is.
+        width, at = 1 + int.from_bytes(extradata[4 if codec == "h264" else 21 :][:1]) % 4, 0
+        while at + width < len(key_frame):
+            header = key_frame[at + width]
+            if header & 31 == 5 if codec == "h264" else header >> 1 in (19, 20):
+                return True
+            at += width + int.from_bytes(key_frame[at : at + width])
+        return False
 
     def seconds(self, stamps: Array) -> Array:
         return np.asarray((stamps - self._origin) * self._tick)

@@ -75,7 +75,7 @@ class LeRobotWriter(ShardedWriter):
 
     Options = WriterOptions
     holds_unknown_rewards = True
-    surveys_media = True
+    reuses_media = surveys_media = True
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         super().__init__(options, contents, output)

@@ -29,7 +29,7 @@ _SMALLEST_IMAGE_SIDE = 32
 
 
 class MinariWriter(SequenceWriter):
-    surveys_media = True
+    reuses_media = surveys_media = True
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         super().__init__(options, contents, output)

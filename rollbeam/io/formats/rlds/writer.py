@@ -98,6 +98,7 @@ class RldsWriter(ShardedWriter):
     holds_unknown_rewards = True
     holds_unknown_endings = True
     warns_of_unknowns = True
+    reuses_media = True
 
     def __init__(self, options: ExportOptions, contents: ExportContents, output: ExportFiles) -> None:
         super().__init__(options, contents, output)
