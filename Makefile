@@ -14,7 +14,7 @@ TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: bench-loading demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
+.PHONY: bench-loading bench-media demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -71,6 +71,9 @@ bench-maintenance: $(VENV)/.dev
 
 bench-loading: $(VENV)/.simulators .tools/loaders/.installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.loading
+
+bench-media: $(VENV)/.dev .venv-lerobot/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.media $(BENCH)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Rollbeam needs Python 3.11 or later: make PYTHON=python3.11")'

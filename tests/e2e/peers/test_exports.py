@@ -7,9 +7,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+import rollbeam as rb
 from rollbeam.episodes.batch import Ending
 from tests.io.export.cases import ENVS, as_batch, assert_same, play, rows_of, write_in_pieces
-from tests.support import envs
+from tests.support import envs, media
 from tests.support.cli import stored_rows
 from tests.support.datasets import write
 
@@ -69,6 +70,17 @@ def test_minari_loads_equal_arrays(cli, peer, tmp_path, monkeypatch):
     assert sum(each["rewards"].sum() for each in found["recorded-v0"]) == pytest.approx(
         recorded["reward_sum"]
     )
+
+
+def test_minari_decodes_an_exports_jpegs_to_the_same_pixels(peer, tmp_path):
+    files = [[media.encoded(image) for image in media.scenes(5)], [media.encoded(media.scenes(1)[0])] * 3]
+    rb.convert(media.rlds_images(tmp_path / "source", files), tmp_path / "minari/jpeg-v0", to="minari")
+    assert files[0][0] in (tmp_path / "minari/jpeg-v0/data/main_data.hdf5").read_bytes()
+    peer("minari_load.py", tmp_path / "minari", tmp_path / "found.pickle", "jpeg-v0")
+    for episode, own in zip(
+        pickle.loads((tmp_path / "found.pickle").read_bytes())["jpeg-v0"], files, strict=True
+    ):
+        np.testing.assert_array_equal(episode["observations"]["top"], media.decoded(own), strict=True)
 
 
 def test_d3rlpy_fits_from_the_d4rl_file(cli, d3rlpy_peer, tmp_path):

@@ -161,8 +161,19 @@ def test_we_read_what_lerobots_loader_gives(lerobot, tmp_path):
     assert batch.column("task").tolist() == [frame["task"] for frame in frames]
     np.testing.assert_array_equal(DepthScale.of({"info": {"is_depth_map": True}}).depths(), depths)
 
-    rb.convert(source, out, to="lerobot")
-    (again,) = lerobot(["load", out])
+    rb.convert(source, out, to="lerobot", max_rows_per_file=20)
+    again, *_, edited = lerobot(
+        ["load", out],
+        ["merge", [source, out], tmp_path / "merged"],
+        ["load", tmp_path / "merged"],
+    )
+    theirs, ours = (info_of(each)["features"] for each in (source, out))
+    assert {key: each.get("info") for key, each in ours.items() if each["dtype"] == "video"} == {
+        key: each.get("info") for key, each in theirs.items() if each["dtype"] == "video"
+    }
+    for key in ("top", "far"):
+        found = stacked(edited["frames"], f"observation.images.{key}")
+        np.testing.assert_array_equal(found[27:], stacked(frames, f"observation.images.{key}"))
     for key in frames[0]:
         tolerance = {"atol": 0.501} if key.endswith("far_metres") else {"rtol": 0}
         if key == "task":

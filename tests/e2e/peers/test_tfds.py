@@ -11,6 +11,7 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.episodes.nests import leaves, map_nest
 from rollbeam.episodes.spaces import DictOf, Tensor
 from tests.io.export.cases import ENVS, as_batch, assert_same, play, rows_of
+from tests.support import media
 from tests.support.awkward import DTYPES, SHAPES, awkward_episodes
 from tests.support.datasets import episodes
 from tests.support.peers import open_peer, peer_python
@@ -109,3 +110,16 @@ def test_tfds_reads_a_robots_splits(through_tfds):
         assert episode["steps"]["observation"].tolist() == [[number, t] for t in range(15)]
         assert episode["steps"]["action"].tolist() == [t % 2 for t in range(15)]
         assert "reward" not in episode["steps"]
+
+
+def test_tfds_reads_jpegs_and_pngs_in_one_feature(tmp_path):
+    source = tmp_path / "source"
+    files = [media.encoded(image, format) for image in media.scenes(2) for format in ("JPEG", "PNG")]
+    rb.convert(media.rlds_images(source, [files]), tmp_path / "out", to="rlds")
+    with open_peer(peer_python(".venv-tfds")) as peer:
+        peer("tfds_load.py", tmp_path / "found", tmp_path / "out")
+    (episode,) = pickle.loads((tmp_path / "found").read_bytes())["out"]["train"]
+    found, ours = episode["steps"]["observation"]["top"], media.decoded(files)
+    np.testing.assert_array_equal(found[1::2], ours[1::2])
+    print("DIFF", np.abs(found.astype(int) - ours).max(), np.abs(found[::2].astype(int) - ours[::2]).mean())
+    assert np.abs(found[::2].astype(int) - ours[::2]).mean() < 2  # TensorFlow rounds a JPEG otherwise.

@@ -390,12 +390,13 @@ def test_video_is_written_only_when_asked_for_and_lines_up(tmp_path, small_batch
     assert list(read_source(tmp_path, videos=False).episodes[0].new_obs) == ["odd"]
 
 
-def test_decoded_video_is_exported_as_exact_images(tmp_path):
+@pytest.mark.parametrize(("images", "dtype"), [("auto", "video"), ("raw", "image")])
+def test_decoded_video_is_exported_with_exact_pixels(tmp_path, images, dtype):
     source = write_v2(
         tmp_path / "in", [frames(0, 3, observation__state=None)], "mpeg4", {"observation.state": None}
     )
-    rb.convert(source, tmp_path / "out", to="lerobot")
-    assert info_of(tmp_path / "out")["features"][CAMERA]["dtype"] == "image"
+    rb.convert(source, tmp_path / "out", to="lerobot", images=images)
+    assert info_of(tmp_path / "out")["features"][CAMERA]["dtype"] == dtype
     assert_same_episodes(read_source(tmp_path / "out").episodes, concat(read_source(source).episodes))
 
 

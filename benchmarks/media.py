@@ -1,0 +1,82 @@
+"""Video and JPEG kept in their own bytes: size over the source's, and random frames beside LeRobot's loader.
+
+Usage: python -m benchmarks.media [RLDS FOLDER]. Rates are by CPU time: the best of three rounds, in turns.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import rollbeam as rb
+
+ROOT = Path(__file__).resolve().parents[1]
+BRIDGE = ROOT.parent / "shared/samples/rlds/octo-bridge"
+CAMERA, EPISODES, LENGTH, FRAMES, BATCH = "obs.images.top", 4, 150, 192, 32
+
+
+def lerobot(*arguments):
+    command = [ROOT / ".venv-lerobot/bin/python", Path(__file__).with_name("media_lerobot.py"), *arguments]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "SVT_LOG": "1"}
+    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def size(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def converted(name, source, folder, to):
+    """Prints the sizes of a source, of its dataset and of that dataset's export."""
+    rb.convert(source, dataset := folder / f"{to}-dataset", workers=1)
+    rb.convert(dataset, export := folder / f"{to}-export", to=to, workers=1)
+    ratios = " | ".join(f"{size(each) / size(source):.2f}" for each in (dataset, export))
+    print(f"| {name} | {size(source) / 1e6:.1f} MB | {ratios} |", flush=True)
+    return dataset
+
+
+def our_frames(dataset, rows):
+    """Opened anew, so that no bytes are held from the round before."""
+    steps = rb.open_dataset(dataset).steps(columns=[CAMERA])
+    checksums = [zlib.crc32(frame) for frame in steps[rows[:8]][CAMERA]]
+    start = time.process_time()
+    for batch in np.split(rows, FRAMES // BATCH):
+        steps[batch]
+    return {"seconds": time.process_time() - start, "checksums": checksums}
+
+
+def main(rlds, folder):
+    print("| Source | Its size | Dataset | Export |\n|---|---|---|---|")
+    bridge = converted("RLDS", rlds, folder, "rlds")
+    episodes = rb.open_dataset(bridge).episodes()
+    np.save(folder / "frames.npy", np.concatenate([each.obs["image_0"] for each in episodes]))
+    lerobot("make", source := folder / "lerobot", folder / "frames.npy", EPISODES, LENGTH)
+    dataset = converted("LeRobot", source, folder, "lerobot")
+
+    best = {"Rollbeam": 0.0, "LeRobot": 0.0}
+    for seed in range(3):
+        rows = np.random.default_rng(seed).choice(EPISODES * LENGTH, FRAMES, replace=False)
+        np.save(folder / "rows.npy", rows)
+        theirs = json.loads(lerobot("load", source, folder / "rows.npy").splitlines()[-1])
+        ours = our_frames(dataset, rows)
+        if ours["checksums"] != theirs["checksums"]:
+            sys.exit("The two loaders give different pixels.")
+        for name, found in zip(best, (ours, theirs), strict=True):
+            best[name] = max(best[name], FRAMES / found["seconds"])
+    print("\n| Loader | Random frames a second |\n|---|---|")
+    print(*(f"| {name} | {rate:.0f} |" for name, rate in best.items()), sep="\n")
+
+
+if __name__ == "__main__":
+    logging.getLogger("rollbeam").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="rollbeam-") as temporary:
+        main(Path(sys.argv[1]) if sys.argv[1:] else BRIDGE, Path(temporary))
