@@ -16,7 +16,7 @@ from rollbeam.errors import DataError, describe
 # Parquet spends time on each list element, so large tensors are one cell of raw bytes instead.
 # Vectors stay lists for longer because other tools can use them as they are.
 _LONGEST_LISTED_VECTOR = 4096
-_LARGEST_LISTED_TENSOR = 256
+LARGEST_LISTED_TENSOR = 256
 # From this size, a recording gains by not copying an observation for both `obs` and `new_obs`.
 LARGE_OBSERVATION_BYTES = 4096
 
@@ -26,7 +26,7 @@ Path: TypeAlias = tuple[str, ...]
 
 
 def _is_raw(space: Tensor) -> bool:
-    limit = _LONGEST_LISTED_VECTOR if len(space.shape) == 1 else _LARGEST_LISTED_TENSOR
+    limit = _LONGEST_LISTED_VECTOR if len(space.shape) == 1 else LARGEST_LISTED_TENSOR
     return space.size > limit or np.dtype(space.dtype).itemsize > 8  # Arrow has no long double.
 
 

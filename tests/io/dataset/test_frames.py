@@ -65,7 +65,7 @@ def opened(path):
 
 def encodings(dataset):
     footers = [json.loads(pq.read_metadata(path).metadata[b"rollbeam"]) for path in data_files(dataset)]
-    return {feature for footer in footers for feature in footer["features"] or ["raw"]}
+    return {feature for footer in footers for feature in footer.get("features") or ["raw"]}
 
 
 def restored(dataset):
@@ -141,6 +141,37 @@ def test_every_value_comes_back_bit_for_bit(tmp_path, monkeypatch, seed):
             assert images.known.tolist() == known[start:stop].tolist()
             assert (taken.dtype, taken.shape) == (side.dtype, (len(rows), *side.shape[1:]))
             assert taken.tobytes() == values[start + rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        ("longdouble", (1, 1)),
+        ("longdouble", (17, 17)),
+        ("bool", (2, 129)),
+        ("int64", (1, 257)),
+        ("uint8", (64, 5, 1)),
+    ],
+)
+def test_odd_tensors_come_back(tmp_path, dtype, shape):
+    seen = np.random.default_rng(0).integers(0, 2, (6, *shape)).astype(dtype)
+    write(tmp_path, [episodes([5], obs=seen[:-1], new_obs=seen[1:])])
+    (read,) = rb.open_dataset(tmp_path).episodes()
+    assert (
+        read.obs.dtype == dtype
+        and np.array_equal(read.obs, seen[:-1])
+        and np.array_equal(read.new_obs, seen[1:])
+    )
+
+
+def test_changing_a_batchs_obs_never_changes_its_new_obs(tmp_path):
+    dots = moving_dot([9])
+    rb.write(dots, tmp_path)
+    (episode,), (batch,) = rb.open_dataset(tmp_path).episodes(), rb.open_dataset(tmp_path).transitions()
+    batch["obs"][:] = 0
+    assert np.array_equal(batch["new_obs"], dots.new_obs)
+    with pytest.raises(ValueError, match="read-only"):
+        episode.obs[:] = 0
 
 
 def test_only_the_images_and_blocks_that_are_asked_for_are_decoded(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes, offsets_of
-from rollbeam.episodes.columns import Path, arrow_type, is_known
+from rollbeam.episodes.columns import LARGEST_LISTED_TENSOR, Path, is_known
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members
@@ -30,7 +30,7 @@ def _image_leaves(space: Space, path: Path) -> Iterator[ImageLeaf]:
     if isinstance(space, DictOf | TupleOf):
         for name, member in named_members(space):
             yield from _image_leaves(member, (*path, name))
-    elif isinstance(space, Tensor) and len(space.shape) > 1 and arrow_type(space) == pa.large_binary():
+    elif isinstance(space, Tensor) and len(space.shape) > 1 and space.size > LARGEST_LISTED_TENSOR:
         yield ImageLeaf(path, space)
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes, offsets_of
-from rollbeam.episodes.columns import decode, is_known
+from rollbeam.episodes.columns import decode, encode_overlapping, is_known
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor, row_bytes
 from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages, plain_cells
-from rollbeam.io.dataset.images.stacks import NULL, Stacking, find_stacking, frame_numbers, unstack
+from rollbeam.io.dataset.images.stacks import NULL, REPEATED, Stacking, find_stacking, frame_numbers, unstack
 from rollbeam.io.dataset.options import Codec
 
 # The codec's name, runs, frames in a block, depth, whether the newest frame is first, and has a background.
@@ -62,20 +62,29 @@ class Frames(ImageEncoding):
 
     def decode(self, images: Sequence[StoredImages]) -> list[pa.Array]:
         stored = [each for each in images if isinstance(each, _StoredFrames)]
-        blocks, columns = stored[0].blocks, []
+        blocks = stored[0].blocks
         frames = blocks.frames(np.arange(blocks.count))
-        for each in stored:
-            numbers = each.numbers[each.known]
+
+        def stacked(numbers: Array) -> Array:
+            size = row_bytes(blocks.space)
             # Arrow's allocator reuses its pages, where numpy's would fault in new ones.
-            out = np.frombuffer(pa.allocate_buffer(len(numbers) * row_bytes(blocks.space)), np.uint8)
-            out = out.reshape(len(numbers), row_bytes(blocks.space))
+            out = np.frombuffer(pa.allocate_buffer(len(numbers) * size), np.uint8).reshape(len(numbers), size)
             blocks.stacking.stack(frames, numbers, out)
-            columns.append(plain_cells(out, each.known))
-        return columns
+            return out
+
+        if len(stored) == 2 and blocks.codes.all() and (blocks.codes[1:, 0] == REPEATED).all():
+            seen = stacked(np.concatenate([blocks.numbers[:1, 0], blocks.numbers[:, 1]]))
+            return list(encode_overlapping(seen[:, None], _as_bytes(blocks.space), len(blocks.codes)))
+        return [plain_cells(stacked(each.numbers[each.known]), each.known) for each in stored]
+
+
+def _as_bytes(space: Tensor) -> Tensor:
+    """A space of bytes whose cells are those of `space`."""
+    return Tensor("uint8", (1, row_bytes(space)))
 
 
 def _rows_of_bytes(column: pa.Array, space: Tensor) -> Array:
-    cells = Tensor("uint8", (1, row_bytes(space)))
+    cells = _as_bytes(space)
     if not column.null_count:
         return np.asarray(decode(column, cells))[:, 0]
     rows = np.zeros((len(column), cells.size), np.uint8)

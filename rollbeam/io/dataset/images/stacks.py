@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from rollbeam.episodes.columns import unpacked
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 
@@ -14,7 +17,7 @@ NULL, REPEATED, SHIFTED = 0, 1, 2
 # A longer axis is taken for a height or a width.
 _LONGEST_STACK_AXIS = 64
 _SAMPLED_ROWS = 5
-# Rows are compared this many bytes at a time, so that each is fetched from memory once.
+# Work that passes over rows several times takes this many bytes at once, so that they stay in the cache.
 _CHUNK_BYTES = 512 << 10
 
 
@@ -43,12 +46,17 @@ class Stacking:
         """Per row of bytes, whether `after` is `before` without its oldest frame and with one more."""
         if self.newest_first:
             before, after = after, before
-        word = _word(self.run_bytes)
-        step = self.run_bytes // word.itemsize
-        same = before.view(word)[:, step:] == after.view(word)[:, :-step]
-        if self.runs > 1:  # Flat rows compare far faster, so mask where the newest frame meets the next run.
-            same |= np.tile(np.arange(self.depth * step) >= (self.depth - 1) * step, self.runs)[:-step]
-        return np.asarray(same.all(axis=1))
+        if self.runs == 1:
+            return _is_equal(before, after, self.run_bytes)
+        # As integers, NaN equals itself and -0.0 is not 0.0.
+        word = np.dtype(f"u{math.gcd(self.run_bytes, 8)}")
+        step, shifted = self.run_bytes // word.itemsize, np.empty(len(before), bool)
+        # Flat rows compare far faster than runs, so pass over where the newest frame meets the next run.
+        is_newest = np.tile(np.arange(self.depth * step) >= (self.depth - 1) * step, self.runs)[:-step]
+        for rows in _chunks(before):
+            same = before[rows].view(word)[:, step:] == after[rows].view(word)[:, :-step]
+            shifted[rows] = np.logical_or(same, is_newest, out=same).all(axis=1)
+        return shifted
 
     def stack(self, frames: Array, numbers: Array, out: Array) -> None:
         """Fill the rows of bytes `out` with the `frames` that each row of `numbers` lists, oldest first."""
@@ -63,14 +71,18 @@ class Stacking:
                 slots[rows, slot] = runs[numbers[rows, slot]]
 
 
-def _word(nbytes: int) -> np.dtype[np.unsignedinteger]:
-    """The widest integer that divides so many bytes. As integers, NaN equals itself and -0.0 is not 0.0."""
-    return np.dtype(f"u{math.gcd(nbytes, 8)}")
-
-
-def _is_equal(left: Array, right: Array) -> Array:
-    word = _word(left.shape[1])
-    return np.asarray((left.view(word) == right.view(word)).all(axis=1))
+def _is_equal(left: Array, right: Array, shift: int = 0) -> Array:
+    """Per row of bytes, whether `left[shift:]` is how `right` begins. Arrow does it at memcmp's speed."""
+    rows, size = left.shape
+    offsets = np.repeat(np.arange(rows) * size, 2)
+    offsets[1::2] += size - shift  # Every other cell is what lies between two rows' compared parts.
+    sides = (
+        pa.Array.from_buffers(
+            pa.large_binary(), max(2 * rows - 1, 0), [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+        )
+        for data in (left.reshape(-1)[shift:], right.reshape(-1))
+    )
+    return unpacked(pc.equal(*sides))[::2].copy()
 
 
 def _chunks(images: Array) -> Iterator[slice]:
@@ -81,11 +93,13 @@ def _chunks(images: Array) -> Iterator[slice]:
 def find_stacking(space: Tensor, obs: Array, new_obs: Array, known: Array) -> Stacking:
     """The stacking under which most of a few sampled steps shift by a frame. Any answer is lossless."""
     rows, nbytes = np.flatnonzero(known.all(axis=1)), obs.shape[1]
-    sampled = rows[len(rows) // (2 * _SAMPLED_ROWS) :: max(1, len(rows) // _SAMPLED_ROWS)][:_SAMPLED_ROWS]
-    pairs = [(obs[row : row + 1], new_obs[row : row + 1]) for row in sampled.tolist()]
-    pairs = [pair for pair in pairs if not _is_equal(*pair)[0]] or pairs  # A blank image fits any stacking.
-    for stacking in _candidates(space, nbytes) if pairs else ():
-        if 2 * sum(bool(stacking.is_shifted(*pair)[0]) for pair in pairs) >= len(pairs):
+    count = min(len(rows), _SAMPLED_ROWS, max(1, _CHUNK_BYTES // nbytes))
+    sampled = rows[len(rows) * np.arange(1, count + 1) // (count + 1)]
+    before, after = obs[sampled], new_obs[sampled]
+    if (moves := ~_is_equal(before, after)).any():  # A blank image fits any stacking.
+        before, after = before[moves], after[moves]
+    for stacking in _candidates(space, nbytes) if count else ():
+        if 2 * stacking.is_shifted(before, after).sum() >= len(before):
             return stacking
     return Stacking(1, 1, nbytes)
 
@@ -104,20 +118,18 @@ def unstack(stacking: Stacking, obs: Array, new_obs: Array, known: Array) -> tup
 
     `obs` and `new_obs` are rows of bytes, and `known` is `[rows, 2]`.
     """
-    repeated, shifted = np.zeros(len(obs), bool), np.ones(len(obs), bool)
     overlaps = new_obs.ctypes.data == obs.ctypes.data + obs.shape[1]  # As a recording gives them.
-    for rows in _chunks(obs):
-        later = slice(max(rows.start, 1), rows.stop)
-        repeated[later] = overlaps or _is_equal(new_obs[later.start - 1 : later.stop - 1], obs[later])
-        if stacking.depth > 1:
-            shifted[rows] = stacking.is_shifted(obs[rows], new_obs[rows])
+    repeated = np.arange(len(obs)) > 0
+    if not overlaps:
+        repeated[1:] = _is_equal(new_obs[:-1], obs[1:])
+    shifted = stacking.is_shifted(obs, new_obs) if stacking.depth > 1 else True
     repeated[1:] &= known[:-1, 1]
     codes = np.full(known.shape, SHIFTED + stacking.depth, np.uint8)
     codes[repeated, 0], codes[shifted & known[:, 0], 1], codes[~known] = REPEATED, SHIFTED, NULL
     sides = stacking.frames(obs), stacking.frames(new_obs)
     for side, frames in enumerate(sides):
-        rows_whole = np.flatnonzero(codes[:, side] > SHIFTED)
-        codes[rows_whole, side] -= _padding(frames, rows_whole)
+        if len(whole := np.flatnonzero(codes[:, side] > SHIFTED)):
+            codes[whole, side] -= _padding(frames, whole)
 
     added = _added(codes)
     ends = added.cumsum().reshape(added.shape)
@@ -125,7 +137,8 @@ def unstack(stacking: Stacking, obs: Array, new_obs: Array, known: Array) -> tup
     for side, frames in enumerate(sides):
         for age in range(int(added[:, side].max())):
             adding = np.flatnonzero(added[:, side] > age)
-            stored[ends[adding, side] - 1 - age] = frames[adding, -1 - age]
+            for part in _chunks(stored.view(np.uint8)[: len(adding)]):
+                stored[ends[adding[part], side] - 1 - age] = frames[adding[part], -1 - age]
     return codes, stored.view(np.uint8)
 
 
