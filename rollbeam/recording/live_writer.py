@@ -8,7 +8,7 @@ from typing import Any, Self
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.errors import DataError
-from rollbeam.io.dataset.data_file import DataFileWriter
+from rollbeam.io.dataset.data_file_writer import DataFileWriter
 from rollbeam.io.dataset.destination import open_destination
 from rollbeam.io.dataset.options import WriteOptions, checked_seconds
 from rollbeam.io.dataset.writer import appending, check_tags, tagged

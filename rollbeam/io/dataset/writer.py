@@ -20,7 +20,8 @@ from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import DataError, StorageError, describe
 from rollbeam.io.concurrency import BackgroundTask
-from rollbeam.io.dataset.data_file import DataFileWriter, with_next_observations
+from rollbeam.io.dataset.data_file import with_next_observations
+from rollbeam.io.dataset.data_file_writer import DataFileWriter
 from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.images.cells import image_leaves
 from rollbeam.io.dataset.log import STAGING

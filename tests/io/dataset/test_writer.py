@@ -16,7 +16,8 @@ import rollbeam as rb
 from rollbeam.episodes.gather import Gatherer
 from rollbeam.episodes.spaces import Discrete
 from rollbeam.errors import DataError, UsageError
-from rollbeam.io.dataset.data_file import DataFile, DataFileWriter
+from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.data_file_writer import DataFileWriter
 from rollbeam.io.dataset.options import WriteOptions, parse_size
 from rollbeam.io.dataset.writer import StagingWriter
 from tests.support.cli import data_files, stored_rows
