@@ -20,7 +20,7 @@ OPTION = r"(?<![\w-])--[a-z][\w-]*"
 OTHER_PROGRAMS = ("pip ", "dask ", "python -m apache_beam.")
 # The scripts whose options a page describes, besides the commands'.
 SCRIPTS = {"docs/dataflow.md": "templates/flex.py", "docs/benchmarks.md": "benchmarks/peers/__main__.py"}
-ONNX_METADATA = ("rollbeam.output", "rollbeam.bounds")
+METADATA_KEYS = ("rollbeam.output", "rollbeam.bounds", "rollbeam.segments")
 
 
 def inline(tokens):
@@ -62,7 +62,7 @@ def faults_in_code(page, text):
         yield from set(re.findall(OPTION, text)) - known_options(page, text)
     for module, first, rest in re.findall(r"(?<![\w/.])(rb|rollbeam)\.(\w+)((?:\.\w+)*)", text):
         name = f"rollbeam.{first}{rest}"
-        if (module == "rb" and first not in rb.__all__) or not (name in ONNX_METADATA or is_importable(name)):
+        if (module == "rb" and first not in rb.__all__) or not (name in METADATA_KEYS or is_importable(name)):
             yield f"{module}.{first}{rest}"
     for target in re.findall(r"^make ([\w-]+)", text):
         if f"\n{target}:" not in (PROJECT / "Makefile").read_text():
