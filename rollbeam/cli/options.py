@@ -125,7 +125,7 @@ def write_options(
     ] = "full",
     images: Annotated[
         str,
-        option("--images", "auto|raw", "auto stores each frame once, and raw gives plain cells of pixels."),
+        option("--images", "auto|raw", "auto stores each frame once, as it came; raw gives plain pixels."),
     ] = "auto",
     tags: Annotated[list[str] | None, option("--tag", "KEY=VALUE", "Add a constant text column.")] = None,
 ) -> Keywords:

@@ -228,9 +228,10 @@ class Episodes:
         """
         from rollbeam.episodes.editing import replaced
 
-        return replaced(self, columns, {"obs": observation_space, "actions": action_space}).with_media(
-            self.media
-        )
+        edited = replaced(self, columns, {"obs": observation_space, "actions": action_space})
+        if not self.media:
+            return edited
+        return dataclasses.replace(edited, media=self.media.after_edit(self.steps, edited.steps))
 
     def slice(self, start: int, stop: int) -> "Episodes":
         """Pieces `start:stop`, sharing memory."""

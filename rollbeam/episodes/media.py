@@ -6,7 +6,7 @@ them. A checksum only finds candidates: whoever stores the bytes first decodes t
 
 import collections
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgpack
@@ -136,6 +136,17 @@ class Media:
         return Media.of(
             (key, place and (prefix + place[0], place[1], place[2]), frame)
             for key, place, frame in self._items()
+        )
+
+    def without(self, runs: Container[int]) -> "Media":
+        """Less the runs with these hashes, so that their other frames are stored as pixels."""
+        return Media.of(item for item in self._items() if hash(item[2].run) not in runs)
+
+    def after_edit(self, old: pa.RecordBatch, new: pa.RecordBatch) -> "Media":
+        """For rows that were changed. A run that shows a frame as it was before goes whole."""
+        before, after = self.within(old), self.within(new)
+        return after.without(
+            {hash(frame.run) for key, _, frame in before._items() if key not in after._frames}
         )
 
     def within(self, steps: pa.RecordBatch) -> "Media":

@@ -69,6 +69,7 @@ class EverySpace(gym.Env):
 
 
 STACKED_LENGTHS = (70, 2)
+FILMED = 15
 
 
 def stacks(episode, t):

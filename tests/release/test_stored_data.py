@@ -16,6 +16,7 @@ from rollbeam.episodes.gym_spaces import to_gymnasium
 from tests.release import contents
 from tests.release.write import checksums, play
 from tests.support.cli import data_files, stored_rows
+from tests.support.lerobot_files import painted_numbers
 from tests.support.servers import Store
 from tests.support.upkeep import everything_in
 
@@ -85,6 +86,15 @@ def test_frames_that_were_stored_once_are_stacked_again(stored):
         for t in range(length):
             assert_row(episode.obs, t, contents.stacks(number, t))
             assert_row(episode.new_obs, t, contents.stacks(number, t + 1))
+
+
+@pytest.mark.parametrize("stored", ["v2"], indirect=True)
+@pytest.mark.parametrize("name", ["video", "png"])
+def test_frames_that_were_kept_in_their_own_bytes_decode(stored, name):
+    (episode,) = rb.open_dataset(stored / name).episodes()
+    assert episode.media
+    assert painted_numbers(episode.obs["images.top"]) == list(range(contents.FILMED))
+    assert painted_numbers(episode.new_obs["images.top"][:-1]) == list(range(1, contents.FILMED))
 
 
 def logged_rows(hours):

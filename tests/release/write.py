@@ -15,6 +15,8 @@ import rollbeam as rb
 from rollbeam.cli.main import run
 from tests import conftest  # noqa: F401  It keeps the cloud clients from looking anything up.
 from tests.release import contents
+from tests.support import media
+from tests.support.lerobot_files import painted
 from tests.support.servers import running_store
 
 
@@ -36,6 +38,16 @@ def stacked_episodes():
         )
 
 
+def write_media(folder, scratch):
+    """Frame `t` shows the number `t`, as video and as PNG."""
+    images = np.stack([painted(number) for number in range(contents.FILMED)])
+    media.lerobot_video(scratch / "video", [contents.FILMED], "h264 b-frames", images)
+    media.lerobot_images(scratch / "png", [media.encoded(image, "PNG") for image in images])
+    for name in ("video", "png"):  # Through `write`, as the log would keep a source's path.
+        rb.convert(scratch / name, scratch / f"{name}-rows", workers=1)
+        rb.write(rb.open_dataset(scratch / f"{name}-rows").episodes(), folder / name)
+
+
 def checksums(folder):
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != "SHA256SUMS")
     return "".join(
@@ -51,6 +63,7 @@ def main(folder, scratch):
             play(env)
 
     rb.write(stacked_episodes(), folder / "stacks")
+    write_media(folder, scratch)
 
     # A recorder whose store fails leaves its rows in the spool.
     env = rb.RecordEpisodes(contents.EverySpace(), scratch / "broken" / "data", **live)

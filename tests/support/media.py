@@ -125,5 +125,13 @@ def stored_bytes(dataset):
     return b"".join(found)
 
 
+def camera_bytes(dataset):
+    """What the camera's columns take in the data files."""
+    footers = map(pq.read_metadata, data_files(dataset))
+    groups = (footer.row_group(number) for footer in footers for number in range(footer.num_row_groups))
+    chunks = (group.column(number) for group in groups for number in range(group.num_columns))
+    return sum(chunk.total_compressed_size for chunk in chunks if chunk.path_in_schema.endswith("top"))
+
+
 def info_of(export):
     return json.loads((export / "meta/info.json").read_text())

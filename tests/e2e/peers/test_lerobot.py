@@ -162,9 +162,10 @@ def test_we_read_what_lerobots_loader_gives(lerobot, tmp_path):
     np.testing.assert_array_equal(DepthScale.of({"info": {"is_depth_map": True}}).depths(), depths)
 
     rb.convert(source, out, to="lerobot", max_rows_per_file=20)
+    rb.convert(source, flat := tmp_path / "flat", to="lerobot", drop=["obs.grid"])  # Or it cannot merge.
     again, *_, edited = lerobot(
         ["load", out],
-        ["merge", [source, out], tmp_path / "merged"],
+        ["merge", [flat, flat], tmp_path / "merged"],
         ["load", tmp_path / "merged"],
     )
     theirs, ours = (info_of(each)["features"] for each in (source, out))

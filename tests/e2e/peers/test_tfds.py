@@ -121,5 +121,4 @@ def test_tfds_reads_jpegs_and_pngs_in_one_feature(tmp_path):
     (episode,) = pickle.loads((tmp_path / "found").read_bytes())["out"]["train"]
     found, ours = episode["steps"]["observation"]["top"], media.decoded(files)
     np.testing.assert_array_equal(found[1::2], ours[1::2])
-    print("DIFF", np.abs(found.astype(int) - ours).max(), np.abs(found[::2].astype(int) - ours[::2]).mean())
-    assert np.abs(found[::2].astype(int) - ours[::2]).mean() < 2  # TensorFlow rounds a JPEG otherwise.
+    assert np.abs(found[::2].astype(int) - ours[::2]).max() <= 4  # TensorFlow rounds a JPEG otherwise.

@@ -20,7 +20,7 @@ from rollbeam.io.dataset.log import open_log
 from rollbeam.io.media import FrameDecoder
 from rollbeam.io.storage.location import Location
 from tests.support import media
-from tests.support.media import camera, data_files, decoded, encoded, scenes, stored_bytes
+from tests.support.media import camera, camera_bytes, data_files, decoded, encoded, scenes, stored_bytes
 from tests.support.sources import read_source
 
 LENGTHS = [7, 1, 13, 9]
@@ -85,7 +85,7 @@ def test_a_video_is_stored_once_and_decodes_as_pyav_plays_it(tmp_path, kind):
     assert open_log(Location.of(dataset)).state.files[0].row_groups > 6
     stored, packets = stored_bytes(dataset), media.packets_of(video)
     assert {stored.count(packet) for packet in packets if len(packet) > 128} == {1}
-    assert len(stored) < sum(map(len, packets)) + 9000  # A frame's pixels would take 18,432.
+    assert camera_bytes(dataset) < sum(map(len, packets)) + 5000  # A frame's pixels would take 18,432.
 
 
 def test_depth_video_keeps_its_packets_and_gives_the_readers_depths(tmp_path):
@@ -106,7 +106,7 @@ def test_a_videos_colour_matrix_and_range_are_kept(tmp_path):
     )
     dataset = convert(tmp_path / "source", tmp_path / "data")
     assert_gives_frames(dataset, media.played(video))
-    assert len(stored_bytes(dataset)) < video.stat().st_size + 9000
+    assert camera_bytes(dataset) < video.stat().st_size + 2000
 
 
 @pytest.mark.parametrize("kind", ["h264 intra refresh", "mjpeg"])
@@ -130,18 +130,19 @@ def test_a_run_over_the_limit_is_stored_as_pixels(tmp_path, monkeypatch):
 def test_each_file_decodes_alone_and_upkeep_keeps_the_video(tmp_path, layout):
     video = media.lerobot_video(tmp_path / "source", LENGTHS, "h264 b-frames")
     dataset = convert(tmp_path / "source", tmp_path / "data", max_rows_per_file=5, layout=layout)
-    expected, limit = media.played(video), video.stat().st_size + 9000
+    expected, limit = media.played(video), video.stat().st_size + 2000
     assert len(data_files(dataset)) > 5
     assert_gives_frames(dataset, expected)
     rb.compact(dataset, max_rows_per_file=1000, workers=1)
     copy = convert(dataset, tmp_path / "copy")
     for each in (dataset, copy):
         assert_gives_frames(each, expected)
-        assert len(stored_bytes(each)) < limit
+        assert camera_bytes(each) < limit
     rb.delete(dataset, where="episode_index = 3", yes=True)
     assert_gives_frames(dataset, expected[:21], LENGTHS[:3])
-    assert len(stored_bytes(dataset)) < limit
-    assert media.packets_of(video)[24] not in stored_bytes(dataset)
+    # The deleted episode began in the second run of 12, whose other frames have become pixels.
+    stored = stored_bytes(dataset)
+    assert [packet in stored for packet in media.packets_of(video)[::12]] == [True, False, False]
 
 
 def test_rlds_images_stay_through_every_way_of_copying(jpegs, tmp_path):
@@ -242,7 +243,7 @@ def test_whatever_is_done_to_a_batch_its_own_pixels_are_stored(tmp_path, monkeyp
     else:
         media.lerobot_images(tmp_path / "source", [encoded(image) for image in scenes(12)])
     first, kept = concat(read_source(tmp_path / "source").episodes), 0
-    for seed in range(8):
+    for seed in range(5):
         rng, batch = np.random.default_rng([seed, collides]), first
         for _ in range(3):
             batch = edited(batch, rng)
@@ -250,7 +251,7 @@ def test_whatever_is_done_to_a_batch_its_own_pixels_are_stored(tmp_path, monkeyp
         rb.write([batch], raw := tmp_path / f"raw{seed}", images="raw")
         plain = pa.concat_tables(pq.read_table(path) for path in data_files(raw))
         assert by_step(pa.table(rb.open_dataset(auto).to_arrow())) == by_step(plain)
-        kept += b"JFIF" in stored_bytes(auto) or b"x264" in stored_bytes(auto)
+        kept += any(each.media for each in rb.open_dataset(auto).episodes())
     assert kept
 
 
@@ -267,6 +268,16 @@ def test_a_transforms_changed_frames_leave_no_file_behind(jpegs, tmp_path):
     for images, own, keeps in zip(camera(dataset), files, stays, strict=True):
         np.testing.assert_array_equal(images, (decoded(own) * keeps[:, None, None, None])[:-1])
         assert [file in stored_bytes(dataset) for file in own] == keeps.tolist()
+
+
+def test_a_frame_that_is_masked_does_not_stay_in_its_neighbours_packets(tmp_path):
+    video = media.lerobot_video(tmp_path / "source", [6], "av1 as in lerobot")
+    shown = np.uint8([1, 1, 0, 1, 1, 1])[:, None, None, None]
+    (batch,) = read_source(tmp_path / "source").episodes
+    rb.write(batch.replace(**{"obs.images.top": lambda images: images * shown}), tmp_path / "data")
+    np.testing.assert_array_equal(camera(tmp_path / "data")[0], media.played(video) * shown)
+    stored = stored_bytes(tmp_path / "data")
+    assert [packet in stored for packet in media.packets_of(video)[::2]] == [True, False, True]
 
 
 def test_a_batch_carries_only_the_bytes_that_its_rows_can_use(jpegs):

@@ -97,6 +97,8 @@ class _Writer:
 
     def encode(self, batch: Episodes, leaf: ImageLeaf, segment: int) -> bytes:
         self._earlier, self._addresses, self._blobs, self._segment = self._addresses, {}, [], segment
+        # Each segment has its own, which spares a reader the file's first row group, and compresses away.
+        self._decodings = {}
         rows = [
             [None if frame is None else (*self._run(frame.run), frame.packet) for frame in frames]
             for frames in self._frames(batch, leaf)
@@ -161,6 +163,7 @@ class _Reader:
 
     def open(self, data: pa.Buffer, leaf: ImageLeaf, segment: Segment) -> list[MediaImages]:
         assert segment.read is not None
+        self._decodings = {}
         self._segments[segment.number], rows = _unpacked(data)
         run_at = functools.cache(functools.partial(self._run, functools.partial(self._blob, segment.read)))
         frames = [
