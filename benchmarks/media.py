@@ -19,11 +19,12 @@ import rollbeam as rb
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIDGE = ROOT.parent / "shared/samples/rlds/octo-bridge"
+LEROBOT_PYTHON = os.environ.get("LEROBOT_PYTHON", ROOT / ".venv-lerobot/bin/python")
 CAMERA, EPISODES, LENGTH, FRAMES, BATCH = "obs.images.top", 4, 150, 192, 32
 
 
 def lerobot(*arguments):
-    command = [ROOT / ".venv-lerobot/bin/python", Path(__file__).with_name("media_lerobot.py"), *arguments]
+    command = [LEROBOT_PYTHON, Path(__file__).with_name("media_lerobot.py"), *arguments]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "SVT_LOG": "1"}
     done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -45,13 +46,15 @@ def converted(name, source, folder, to):
 
 
 def our_frames(dataset, rows):
-    """Opened anew, so that no bytes are held from the round before."""
+    """The seconds for these rows of a dataset that was just opened, and then for the same rows again."""
     steps = rb.open_dataset(dataset).steps(columns=[CAMERA])
     checksums = [zlib.crc32(frame) for frame in steps[rows[:8]][CAMERA]]
-    start = time.process_time()
-    for batch in np.split(rows, FRAMES // BATCH):
-        steps[batch]
-    return {"seconds": time.process_time() - start, "checksums": checksums}
+    times = [time.process_time()]
+    for _ in range(2):
+        for batch in np.split(rows, FRAMES // BATCH):
+            steps[batch]
+        times.append(time.process_time())
+    return np.diff(times), checksums
 
 
 def main(rlds, folder):
@@ -62,16 +65,17 @@ def main(rlds, folder):
     lerobot("make", source := folder / "lerobot", folder / "frames.npy", EPISODES, LENGTH)
     dataset = converted("LeRobot", source, folder, "lerobot")
 
-    best = {"Rollbeam": 0.0, "LeRobot": 0.0}
+    best = {}
     for seed in range(3):
         rows = np.random.default_rng(seed).choice(EPISODES * LENGTH, FRAMES, replace=False)
         np.save(folder / "rows.npy", rows)
         theirs = json.loads(lerobot("load", source, folder / "rows.npy").splitlines()[-1])
-        ours = our_frames(dataset, rows)
-        if ours["checksums"] != theirs["checksums"]:
+        ours, checksums = our_frames(dataset, rows)
+        if checksums != theirs["checksums"]:
             sys.exit("The two loaders give different pixels.")
-        for name, found in zip(best, (ours, theirs), strict=True):
-            best[name] = max(best[name], FRAMES / found["seconds"])
+        names = "Rollbeam, just opened", "Rollbeam, bytes in memory", f"LeRobot, {theirs['backend']}"
+        for name, seconds in zip(names, (*ours, theirs["seconds"]), strict=True):
+            best[name] = max(best.get(name, 0), FRAMES / seconds)
     print("\n| Loader | Random frames a second |\n|---|---|")
     print(*(f"| {name} | {rate:.0f} |" for name, rate in best.items()), sep="\n")
 

@@ -12,6 +12,7 @@ import zlib
 import numpy as np
 import torch
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.utils.import_utils import get_safe_default_video_backend
 from PIL import Image
 
 CAMERA, HEIGHT, WIDTH = "observation.images.top", 480, 640
@@ -42,7 +43,15 @@ def load(root: str, rows_path: str) -> None:
     for row in rows:
         dataset[row]
     seconds = time.process_time() - start
-    print(json.dumps({"seconds": seconds, "checksums": [zlib.crc32(frame) for frame in first]}))
+    print(
+        json.dumps(
+            {
+                "seconds": seconds,
+                "backend": get_safe_default_video_backend(),
+                "checksums": [zlib.crc32(frame) for frame in first],
+            }
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -27,13 +27,14 @@ def arranged(images: Array, decoding: Decoding) -> Array:
 class FrameDecoder:
     """Decodes frames in any order. It goes on from the last one where that saves work.
 
-    Each run gets a new decoder, so a frame's pixels never depend on what was asked for before.
+    Each run starts from a blank state, so a frame's pixels never depend on what was asked for before.
     """
 
     def __init__(self) -> None:
         self._last: tuple[EncodedFrame, Array] | None = None
         self._pictures: Iterator[Any] = iter(())
         self._convert: PixelConverter | None = None
+        self._av1: tuple[Decoding, Any] | None = None
 
     def pixels(self, frame: EncodedFrame) -> Array:
         """The frame's image, which the caller must not change. Raises DataError if it does not decode."""
@@ -52,7 +53,8 @@ class FrameDecoder:
     def _video_frame(self, frame: EncodedFrame, *, restart: bool) -> Array:
         av, decoding = require("av", extra="formats", purpose=_PURPOSE), frame.run.decoding
         try:
-            self._pictures = _pictures(av, frame.run) if restart else self._pictures
+            if restart:
+                self._pictures = _pictures(av, self._blank_context(av, frame.run), frame.run)
             picture = next((each for each in self._pictures if each.pts == frame.packet), None)
             if picture is None or picture.is_corrupt:
                 raise ValueError("its packets do not give it")
@@ -60,6 +62,15 @@ class FrameDecoder:
             return self._convert(picture, decoding)
         except (av.FFmpegError, ValueError, OverflowError, IndexError) as error:
             raise DataError(f"a video frame is damaged ({describe(error)})", "Restore the file.") from error
+
+    def _blank_context(self, av: Any, run: PacketRun) -> Any:
+        """Flushing makes AV1's decoder forget all, and is quicker. The others would keep parameter sets."""
+        if run.decoding.codec != "av1":
+            return _new_context(av, run)
+        if self._av1 is None or self._av1[0] != run.decoding:
+            self._av1 = run.decoding, _new_context(av, run)
+        self._av1[1].flush_buffers()
+        return self._av1[1]
 
 
 class PixelConverter:
@@ -79,8 +90,7 @@ class PixelConverter:
         return np.asarray(pixels).reshape(decoding.shape)
 
 
-def _pictures(av: Any, run: PacketRun) -> Iterator[Any]:
-    """The run's pictures in time order. Each has its packet's position as `pts`."""
+def _new_context(av: Any, run: PacketRun) -> Any:
     decoding = run.decoding
     context = av.CodecContext.create(VIDEO_DECODERS[decoding.codec], "r")
     # Threads would not survive a loader's fork. A strict decoder does not guess how far frames are reordered.
@@ -92,6 +102,11 @@ def _pictures(av: Any, run: PacketRun) -> Iterator[Any]:
     context.extradata = decoding.extradata or None
     for name, value in zip(COLOURS, decoding.colours, strict=True):
         setattr(context, name, value)
+    return context
+
+
+def _pictures(av: Any, context: Any, run: PacketRun) -> Iterator[Any]:
+    """The run's pictures in time order. Each has its packet's position as `pts`."""
     for position, data in enumerate(run.packets):
         packet = av.Packet(len(data))  # FFmpeg reads past the end, so it must allocate the memory itself.
         packet.update(data)
