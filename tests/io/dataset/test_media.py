@@ -307,6 +307,14 @@ def test_reading_without_the_extra_names_it(jpegs, monkeypatch):
             read()
 
 
+def test_reading_video_without_the_extra_names_it(tmp_path, monkeypatch):
+    media.lerobot_video(tmp_path / "source", [3], "mpeg4")
+    dataset = convert(tmp_path / "source", tmp_path / "data")
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(UsageError, match="'formats' extra"):
+        camera(dataset)
+
+
 def test_a_flipped_bit_is_a_data_error_that_verify_finds(tmp_path, cli):
     video = media.lerobot_video(tmp_path / "source", LENGTHS, "h264 b-frames")
     (path,) = data_files(convert(tmp_path / "source", tmp_path / "data", compress={"*": "none"}))
