@@ -111,7 +111,7 @@ class Merge:
                 yield unit, group, batch
 
     def _unsettled_pieces(self) -> pa.Table:
-        """All pieces of the episodes in which steps overlap, follow an end or are replaced."""
+        """All pieces of the episodes in which steps overlap, follow an end or a timeout, or are replaced."""
         # The ids of a large receipt are read twice rather than held.
         is_small = (
             sum(file.totals.episodes + file.partial_pieces for file in self._receipt.files) < _ROWS_AT_ONCE
@@ -130,7 +130,12 @@ class Merge:
             tables.append(rows.append_column("unit", pa.repeat(pa.scalar(unit, pa.int32()), len(rows))))
         found = EpisodePieces(pa.concat_tables(tables))
         hashes, units = (found.table[name].to_numpy() for name in ("hash", "unit"))
-        is_wrong = found.any(found.is_wrong) & found.any(units >= self._stored)
+        timed_out = hashes[
+            (found.table["ending"].to_numpy() == Ending.TRUNCATED.value) & (units < self._stored)
+        ]
+        if len(timed_out):
+            timed_out = np.sort(self._index.notes(timed_out).filter(pc.field("timed_out"))["hash"].to_numpy())
+        is_wrong = found.any(found.is_wrong | among(hashes, timed_out)) & found.any(units >= self._stored)
         return found.table.filter(is_wrong[found.episode] | among(hashes, replaced))
 
     def _read(self, pieces: pa.Table) -> Array:

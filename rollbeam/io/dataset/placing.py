@@ -190,6 +190,8 @@ class _Placer:
         kept = rows[self._faults[rows] == Fault.NONE]
         inner = kept[:-1][self._episode[kept[1:]] == self._episode[kept[:-1]]]
         self._endings[inner[self._soft[inner]]] = Ending.OPEN
+        if not self._rule.assumes_ends:  # An episode that timed out was not idle after all.
+            self._endings[self._soft & self._any(is_new & (self._faults == Fault.NONE))] = Ending.OPEN
         return np.asarray(kept)
 
     def _count(self, kept: Array) -> None:

@@ -223,6 +223,17 @@ def test_waiting_follows_a_rotated_log_and_ends_when_an_episode_is_idle(logs):
     assert (summary["steps"], summary["timed_out"], summary["waiting_episodes"]) == (1, 1, 0)
 
 
+@pytest.mark.parametrize("order", ["step", "timestamp", "sequence_number"])
+def test_a_late_step_opens_an_episode_that_timed_out(tmp_path, order):
+    (tmp_path / "logs").mkdir()
+    for number, steps in enumerate([[0, 2], [1], [3]]):
+        rows = "".join(f"e,{t},{t},0,{t == 3}\n" for t in steps)
+        (tmp_path / "logs" / f"{number}.csv").write_text(f"episode,{order},obs,action,terminated\n{rows}")
+        rb.convert(tmp_path / "logs", tmp_path / "data", idle_timeout=0)
+    [episode] = rb.open_dataset(tmp_path / "data").episodes()
+    assert episode.obs.tolist() == [0, 1, 2, 3] and episode.terminated[0] and not episode.truncated[0]
+
+
 def test_the_rest_of_a_waiting_episode_is_not_taken_for_all_of_it(logs):
     path = logs.write("1.csv", [0, 1], ["episode"])
     logs.convert("--where", "return > 4")
