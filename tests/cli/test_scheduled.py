@@ -270,7 +270,8 @@ def test_with_nothing_new_known_files_cost_a_listing_and_no_reads(convert, logs,
         ([], [(None, None), (None, None), (False, False)]),
         (["--done-means", "terminated"], [(True, False), (True, False), (False, False)]),
         (["--done-means", "truncated"], [(False, True), (False, True), (False, False)]),
-        (["--time-limit", 3], [(True, False), (False, True), (False, True)]),
+        # The last shows that a timeout leaves the flag unset, so the second is a termination.
+        (["--time-limit", 3], [(True, False), (True, False), (False, True)]),
     ],
 )
 def test_unexplained_ends(convert, logs, tmp_path, options, flags):

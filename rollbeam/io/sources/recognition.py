@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -108,9 +108,19 @@ class Recogniser:
                 self._sort_file(found, survey)
             else:
                 self._sort_log(found, survey, survey.log, is_covered=key in covered)
+        self._link_copies(covered)
         if self._same:
             self.notes.warn(f"The same data as another source file, and not read twice: {some(self._same)}.")
         return self._done
+
+    def _link_copies(self, copies: Iterable[str]) -> None:
+        """Point each copy at the log that this run reads from its original, which may be gone by the next."""
+        records = self._done.records
+        logs = {
+            each["digest"]: key for own in records.values() for key, each in own.items() if "digest" in each
+        }
+        for own in (records[key][key] for key in copies if key in records):
+            own["log"] = logs.get(own["fingerprint"], own["log"])
 
     def _record(self, found: Found, facts: Json, log: Json | None = None) -> bool:
         """Note the part's version with these facts, and say whether that is news."""

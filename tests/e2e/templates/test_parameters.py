@@ -84,7 +84,7 @@ def test_a_template_has_every_option_of_its_command_but_the_local_ones_and_expor
     options = {each.name for each in typer.main.get_command(app).commands[template].params}
     if template == "record":  # It reads nothing, so a format's options could only be an export's.
         options.remove("format_options")
-    assert len(options - {"workers", "as_json", "to", "pack"}) == len(metadata(template)["parameters"])
+    assert len(options - {"workers", "as_json", "to", "pack", "fps"}) == len(metadata(template)["parameters"])
 
 
 def test_parameters_reach_the_job():

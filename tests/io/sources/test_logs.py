@@ -234,6 +234,14 @@ def test_a_late_step_opens_an_episode_that_timed_out(tmp_path, order):
     assert episode.obs.tolist() == [0, 1, 2, 3] and episode.terminated[0] and not episode.truncated[0]
 
 
+def test_waiting_follows_a_copy_that_was_seen_beside_its_original(logs):
+    path = logs.write("app.jsonl.1", [0, 1], ["episode"])
+    (logs.folder / "app.jsonl.1.gz").write_bytes(gzip.compress(path.read_bytes()))
+    logs.convert("--where", "return > 4")
+    path.unlink(), logs.write("app.jsonl", [2, 3], ["episode"])
+    assert logs.convert("--where", "return > 4").json["steps"] == 4
+
+
 def test_the_rest_of_a_waiting_episode_is_not_taken_for_all_of_it(logs):
     path = logs.write("1.csv", [0, 1], ["episode"])
     logs.convert("--where", "return > 4")

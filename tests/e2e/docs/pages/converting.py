@@ -236,6 +236,16 @@ def the_mapped_arrays_form_a_dict(scratch):
     ]
 
 
+@after("docs/layouts.md", "> resets.csv")
+def the_log_has_three_rows(scratch):
+    assert len(Path("resets.csv").read_text().splitlines()) == 4
+
+
+@after("docs/layouts.md", "> episodes.jsonl")
+def the_line_is_json(scratch):
+    assert json.loads(Path("episodes.jsonl").read_text())["actions"] == [1, 0]
+
+
 @after("docs/layouts.md", "data/resets")
 def each_action_has_the_observation_before_it(scratch):
     assert [column("data/resets", name) for name in ("obs", "actions", "new_obs")] == [
