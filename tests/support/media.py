@@ -22,7 +22,7 @@ VIDEOS = {
     "h264 open": ("libx264", "yuv420p", {"x264-params": "keyint=8:bframes=2:b-adapt=0:open-gop=1"}),
     "hevc open": ("libx265", "yuv420p", {"x265-params": f"{_X265}:keyint=8:bframes=3:b-adapt=0"}),
     "depth as in lerobot": ("libx265", "gray12le", {"g": "2", "x265-params": f"{_X265}:lossless=1"}),
-    "mpeg4": ("mpeg4", "yuv420p", {"g": "5"}),
+    "mpeg4": ("mpeg4", "yuv420p", {"g": "6"}),
     "h264 intra refresh": ("libx264", "yuv420p", {"x264-params": "keyint=8:intra-refresh=1:bframes=0"}),
     "mjpeg": ("mjpeg", "yuvj420p", {}),
 }
@@ -70,7 +70,7 @@ def film(path, images, kind, **colours):
 
 
 def lerobot_video(folder, lengths, kind, images=None, **colours):
-    """Episodes that share one video, and so begin between key frames. Returns the video's path."""
+    """Episodes that share one video, with key frames wherever its kind has them. Returns the video's path."""
     images = scenes(sum(lengths)) if images is None else images
     feature = {"dtype": "video", "shape": list(images.shape[1:])}
     if "depth" in kind:

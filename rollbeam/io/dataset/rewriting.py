@@ -8,11 +8,9 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.nests import Array
 from rollbeam.io.dataset.index import EpisodeIndex, EpisodePieces
 from rollbeam.io.dataset.log import CommitLog, open_committed
 from rollbeam.io.dataset.metadata import Commit, FileRecord, Json, LogState, Rewrite, new_commit
@@ -64,22 +62,7 @@ def without_episodes(root: Location, file: FileRecord, ids: IdSet) -> list[FileR
         return [file]
     if all(each.all() for each in found):
         return []
-    runs = _runs_in(root, file, found)
-    return restaged(
-        root, file, lambda group, batch: batch.filter(~found[group]).with_media(batch.media.without(runs))
-    )
-
-
-def _runs_in(root: Location, file: FileRecord, pieces: Sequence[Array]) -> set[int]:
-    """Hashes of the runs of video with frames of these pieces, which a neighbour's rows must not keep."""
-    runs = set()
-    with open_committed(root, file) as data:
-        for group in (group for group, marks in enumerate(pieces) if marks.any() and data.encoded_leaves):
-            rows = np.repeat(pieces[group], data.read(group, ()).lengths)
-            for images in filter(None, (data.images(group, path) for path in data.encoded_leaves)):
-                frames = filter(None, itertools.compress(images.frames or (), rows))
-                runs |= {hash(frame.run) for frame in frames if len(frame.run.packets) > 1}
-    return runs
+    return restaged(root, file, lambda group, batch: batch.filter(~found[group]))
 
 
 def restaged(

@@ -4,6 +4,7 @@ import pickle
 import sys
 
 import apache_beam as beam
+import av
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,7 @@ from tests.support import media
 from tests.support.media import camera, camera_bytes, data_files, decoded, encoded, scenes, stored_bytes
 from tests.support.sources import read_source
 
-LENGTHS = [7, 1, 13, 9]
+LENGTHS = [12, 12, 6]  # Each begins at a key frame, as LeRobot writes them.
 TOP = ("obs", "images.top")
 
 
@@ -79,9 +80,10 @@ def assert_gives_frames(dataset, expected, lengths=LENGTHS):
 
 @pytest.mark.parametrize("kind", ["av1 as in lerobot", "h264 b-frames", "h264 open", "hevc open", "mpeg4"])
 def test_a_video_is_stored_once_and_decodes_as_pyav_plays_it(tmp_path, kind):
-    video = media.lerobot_video(tmp_path / "source", LENGTHS, kind)
+    lengths = [30] if "open" in kind else LENGTHS
+    video = media.lerobot_video(tmp_path / "source", lengths, kind)
     dataset = convert(tmp_path / "source", tmp_path / "data")
-    assert_gives_frames(dataset, media.played(video))
+    assert_gives_frames(dataset, media.played(video), lengths)
     assert open_log(Location.of(dataset)).state.files[0].row_groups > 6
     stored, packets = stored_bytes(dataset), media.packets_of(video)
     assert {stored.count(packet) for packet in packets if len(packet) > 128} == {1}
@@ -138,11 +140,28 @@ def test_each_file_decodes_alone_and_upkeep_keeps_the_video(tmp_path, layout):
     for each in (dataset, copy):
         assert_gives_frames(each, expected)
         assert camera_bytes(each) < limit
-    rb.delete(dataset, where="episode_index = 3", yes=True)
-    assert_gives_frames(dataset, expected[:21], LENGTHS[:3])
-    # The deleted episode began in the second run of 12, whose other frames have become pixels.
+    rb.delete(dataset, where="episode_index = 2", yes=True)
+    assert_gives_frames(dataset, expected[:24], LENGTHS[:2])
     stored = stored_bytes(dataset)
-    assert [packet in stored for packet in media.packets_of(video)[::12]] == [True, False, False]
+    assert [packet in stored for packet in media.packets_of(video)[::12]] == [True, True, False]
+
+
+@pytest.mark.parametrize("kind", ["av1 as in lerobot", "h264 b-frames", "h264 open", "hevc open"])
+@pytest.mark.parametrize("way", ["where", "delete"])
+def test_no_episode_holds_frames_of_one_that_begins_between_key_frames(tmp_path, kind, way):
+    video = media.lerobot_video(tmp_path / "source", [15, 15], kind)
+    where = {"where": "episode_index = 0"} if way == "where" else {}
+    dataset = convert(tmp_path / "source", tmp_path / "data", max_rows_per_file=15, **where)
+    if way == "delete":
+        assert_gives_frames(dataset, media.played(video), [15, 15])
+        rb.delete(dataset, where="episode_index = 1", yes=True)
+    assert_gives_frames(dataset, media.played(video)[:15], [15])
+    with av.open(video) as file:
+        packets = [bytes(each) for each in sorted(filter(bytes, file.demux()), key=lambda each: each.pts)]
+    stored = stored_bytes(dataset)
+    assert packets[0] in stored and not any(
+        each in stored for each in set(packets[15:]) - set(packets[:15]) if len(each) > 16
+    )
 
 
 def test_rlds_images_stay_through_every_way_of_copying(jpegs, tmp_path):
@@ -239,7 +258,7 @@ def test_whatever_is_done_to_a_batch_its_own_pixels_are_stored(tmp_path, monkeyp
     if collides:  # Every checksum is the same, so that only comparing the pixels can tell.
         monkeypatch.setattr(episode_media, "zlib", type("Colliding", (), {"crc32": lambda data: 0}))
     if source == "video":
-        media.lerobot_video(tmp_path / "source", [7, 9], "h264 b-frames")
+        media.lerobot_video(tmp_path / "source", [12, 4], "h264 b-frames")
     else:
         media.lerobot_images(tmp_path / "source", [encoded(image) for image in scenes(12)])
     first, kept = concat(read_source(tmp_path / "source").episodes), 0

@@ -127,7 +127,7 @@ class Decoder:
             pixels = np.empty((stop - start, *space.shape), space.dtype)
             for row, stamp in enumerate(self._matches[name][1][start - first : stop - first].tolist()):
                 pixels[row] = video.pixels(stamp)
-                if frame := camera.video(clip.entry, "stamps").encoded(stamp):
+                if frame := camera.video(clip.entry, "stamps").encoded(stamp, self._matches[name][1]):
                     frames.append(FilmedFrame(name, start + row, checksum(pixels[row]), frame))
             features[name] = encode(pixels, space, stop - start, name)
         return features, frames

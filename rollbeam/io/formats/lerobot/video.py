@@ -193,14 +193,17 @@ class Video:
                     found.append(packet.pts)
         return np.unique(np.array(found, np.int64))
 
-    def encoded(self, stamp: int) -> EncodedFrame | None:
-        """The frame with the packets that it needs, unless they are too many or of an unusual codec."""
+    def encoded(self, stamp: int, episode: Array) -> EncodedFrame | None:
+        """The frame with the packets that it needs, unless they are too many or of an unusual codec.
+
+        They must all be among the `episode`'s stamps, so that no episode holds another's frames.
+        """
         if stamp not in self._run and self._context.codec.canonical_name in VIDEO_DECODERS:
             with self._reading():
-                self._run = self._frames_of_run(self._packets_from(stamp))
+                self._run = self._frames_of_run(self._packets_from(stamp), episode)
         return self._run.get(stamp)
 
-    def _frames_of_run(self, packets: Iterator[Any]) -> dict[int, EncodedFrame | None]:
+    def _frames_of_run(self, packets: Iterator[Any], episode: Array) -> dict[int, EncodedFrame | None]:
         """By their stamps, the frames that are shown from the first packet's up to the next key frame."""
         stamps: list[int] = []
         data: list[bytes] = []
@@ -217,11 +220,11 @@ class Video:
                     size += each.size
                     data.append(bytes(each) if size <= _MOST_RUN_BYTES else b"")
                 is_open |= needs_key
-        if len(stamps) > _MOST_RUN_PACKETS or size > _MOST_RUN_BYTES:
-            return dict.fromkeys(stamps)
+        last = None if next_key is None else next_key.pts
+        if len(stamps) > _MOST_RUN_PACKETS or size > _MOST_RUN_BYTES or not np.isin(stamps, episode).all():
+            return {stamp: None for stamp in stamps if stamp != last}
         order = tuple(np.argsort(np.argsort(stamps)).tolist())
         run = PacketRun(self._decoding, tuple(data), order, is_open, bool(data) and self._is_entry(data[0]))
-        last = None if next_key is None else next_key.pts
         return {stamp: EncodedFrame(run, packet) for packet, stamp in enumerate(stamps) if stamp != last}
 
     def _is_entry(self, key_frame: bytes) -> bool:
