@@ -25,7 +25,6 @@ from rollbeam.acting.environments import EnvFacts, EnvMaker, EnvSource, env_sour
 from rollbeam.acting.identity import digest, name_of, without_secrets
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import BATCH_BYTES, Episodes
-from rollbeam.episodes.columns import LARGE_OBSERVATION_BYTES
 from rollbeam.episodes.infos import to_json_value
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import row_bytes
@@ -242,9 +241,8 @@ class RolloutWorker:
         # Hashed, so that it shares nothing with the generators that the environments seed.
         rng = np.random.default_rng(int(digest("actions", options.seed, plan.item_seed(index)), 16))
         actor = Actor(self._policy, plan.slots, rng, options.deterministic)
-        chained = not plan.env.vector and row_bytes(plan.spec.observation) >= LARGE_OBSERVATION_BYTES
         prefix = f"{plan.key[:12]}-{index}-"
-        buffer = StepBuffer(plan.spec, plan.slots, prefix, self._batch_bytes, chained=chained)
+        buffer = StepBuffer(plan.spec, plan.slots, prefix, self._batch_bytes, borrow=True)
         stepper = open_stepper(self._maker, plan.env, plan.slots, plan.item_seed(index), infos=options.infos)
         try:
             yield from EnvironmentLoop(plan.env, options.env_kwargs, stepper, actor, buffer, quota).batches()

@@ -38,6 +38,8 @@ class Step(NamedTuple):
 
 
 class Stepper(Protocol):
+    """Steps all slots. It copies each observation once, and never writes to one that it has given out."""
+
     slot: int | None
     """The slot whose environment was called last, for errors. None if all are called at once."""
 
@@ -48,7 +50,7 @@ class Stepper(Protocol):
         """Which of the playing slots can act now. The others are about to be reset."""
 
     def observations(self) -> Nest:
-        """A copy of what each slot sees."""
+        """What each slot sees. The caller must not write to it."""
 
     def step(self, actions: Nest, active: Array) -> Step:
         """Step the active slots. `actions` may be None if there are none. `active` is never written to."""
@@ -58,6 +60,10 @@ class Stepper(Protocol):
 
 def copied(nest: Nest) -> Nest:
     return nest.copy() if type(nest) is np.ndarray else map_nest(np.copy, nest)
+
+
+def _empty(nest: Nest) -> Nest:
+    return np.empty(nest.shape, nest.dtype) if type(nest) is np.ndarray else map_nest(np.empty_like, nest)
 
 
 def idle_action(space: Space, slots: int) -> Nest:
@@ -91,6 +97,8 @@ class PlainStepper:
         self._active_slots: list[int] = []
 
     def start(self, slots: Array) -> None:
+        if slots.any():
+            self._obs = copied(self._obs)
         for slot in slots.nonzero()[0].tolist():
             self.slot = slot
             if slot in self._envs:
@@ -104,7 +112,7 @@ class PlainStepper:
         return playing
 
     def observations(self) -> Nest:
-        return copied(self._obs)
+        return self._obs
 
     def step(self, actions: Nest, active: Array) -> Step:
         # Beside a simulator, each call here runs from a cold cache, so the usual case makes few.
@@ -112,7 +120,8 @@ class PlainStepper:
             self._active, self._active_slots = active, active.nonzero()[0].tolist()
         rewards, endings = self._rewards, None
         infos = np.full(len(active), "", object) if self._infos else None
-        envs, put, rows, action_of = self._envs, self._put, self._obs, self._action_of
+        envs, put, action_of = self._envs, self._put, self._action_of
+        rows = self._obs = _empty(self._obs) if len(self._active_slots) == len(active) else copied(self._obs)
         actions = copied(actions)  # An environment may change its action in place.
         for slot in self._active_slots:
             self.slot = slot
@@ -175,7 +184,7 @@ class VectorStepper:
         return playing
 
     def observations(self) -> Nest:
-        return copied(self._obs)
+        return self._obs
 
     def step(self, actions: Nest, active: Array) -> Step:
         def sent(chosen: Array, idle: Array) -> Any:

@@ -17,8 +17,6 @@ from rollbeam.errors import DataError, describe
 # Vectors stay lists for longer because other tools can use them as they are.
 _LONGEST_LISTED_VECTOR = 4096
 LARGEST_LISTED_TENSOR = 256
-# From this size, a recording gains by not copying an observation for both `obs` and `new_obs`.
-LARGE_OBSERVATION_BYTES = 4096
 
 
 # A column's name, and then those of the members that lead to one of its arrays.

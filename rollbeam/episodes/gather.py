@@ -109,9 +109,9 @@ class Gatherer:
         """Yield the episodes that `batch` holds whole or completes."""
         whole = batch.whole
         if not whole.all():
-            # A slice keeps its whole parent in memory, so only a large one may wait without being copied.
-            as_it_is = not whole.any() and batch.nbytes >= BATCH_BYTES // 2
-            waiting = batch if as_it_is else batch.take(np.flatnonzero(~whole))
+            waiting = (
+                batch if not whole.any() and _is_worth_keeping(batch) else batch.take(np.flatnonzero(~whole))
+            )
             yield from self._release(self._hold(waiting))
             if self._held > self._limit:
                 self._spill_all()
@@ -239,6 +239,11 @@ class Gatherer:
 def _memory(batch: Episodes) -> int:
     """Less than `nbytes` where `obs` and `new_obs` are views of one array."""
     return int(batch.nbytes - max(0, batch.steps.nbytes - batch.steps.get_total_buffer_size()))
+
+
+def _is_worth_keeping(batch: Episodes) -> bool:
+    """A slice keeps its whole parent in memory, so a small one is copied, unless a copy would be larger."""
+    return batch.nbytes >= BATCH_BYTES // 2 or _memory(batch) < batch.nbytes * 3 // 4
 
 
 def _check_order(eps_id: str, episode: _Episode) -> None:

@@ -7,18 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
-from rollbeam.episodes.columns import encode_overlapping
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
+from rollbeam.episodes.observations import MOST_SLOTS_APART, is_large, with_observations
 from rollbeam.episodes.schema import STEP_COLUMNS, Spec
-from rollbeam.episodes.spaces import space_of
+from rollbeam.episodes.spaces import row_bytes, space_of
 from rollbeam.errors import DataError
 
 # What a row costs besides its columns: the masks, and the indexes that sort it.
 _ROW_OVERHEAD = 10
 # Room for the first steps. It doubles from there, so a short run never allocates a whole batch.
 _FIRST_CAPACITY = 16
-# Each slot that has batches of its own needs room for one.
-_MOST_SLOTS_APART = 4
 
 
 class _Column:
@@ -44,11 +42,6 @@ class _Column:
             self.values[time] = values
             return self.step_bytes
         return self.step_bytes + self._put(self.values, time, values)
-
-    def skip(self, time: int) -> int:
-        """As `put`, for a step whose values are held elsewhere."""
-        self.given[time] = True
-        return self.step_bytes
 
     def _put(self, held: Nest, time: int, values: Nest) -> int:
         if isinstance(held, np.ndarray):
@@ -105,15 +98,19 @@ class StepBuffer:
     flush comes out as an open piece and goes on in the next one. Memory is bounded if the caller flushes
     whenever the buffer is `full`.
 
-    `chained` saves copying large observations twice. The caller then promises that a slot is valid at every
-    step of an episode, and that its `obs` is the last step's `new_obs`. Few slots then get a batch each.
+    With `borrow`, the caller promises never to write to an `obs` or `new_obs` that it has added, and they fit
+    the spec. Large ones are then copied only at a flush, which may give several batches.
     """
 
     def __init__(
-        self, spec: Spec, slots: int, id_prefix: str, max_bytes: int = BATCH_BYTES, *, chained: bool = False
+        self, spec: Spec, slots: int, id_prefix: str, max_bytes: int = BATCH_BYTES, *, borrow: bool = False
     ) -> None:
-        self._chained, self._apart = chained, chained and slots <= _MOST_SLOTS_APART
-        max_bytes *= slots if self._apart else 1
+        self._borrowed: dict[str, list[Nest]] = {}
+        self._batch_bytes, self._fixed_bytes = max_bytes, _ROW_OVERHEAD * slots
+        if borrow and is_large(spec.observation):
+            self._borrowed = {"obs": [], "new_obs": []}
+            self._fixed_bytes += 2 * slots * row_bytes(spec.observation)
+            max_bytes *= min(slots, MOST_SLOTS_APART)
         self.t = np.zeros(slots, np.int64)
         """Per slot, the step of its episode that comes next."""
         self._spec, self._slots, self._id_prefix, self._max_bytes = spec, slots, id_prefix, max_bytes
@@ -142,14 +139,14 @@ class StepBuffer:
         time = self._time
         if time == len(self._valid):
             self._grow()
-        added = _ROW_OVERHEAD * self._slots
+        added = self._fixed_bytes
         for name, values in columns.items():
+            if name in self._borrowed:
+                self._borrowed[name][time:] = [values]
+                continue
             if name not in self._columns:
                 self._columns[name] = _Column(name, values, len(self._valid), self._slots)
-            if self._chained and name == "obs" and time > self._kept and self.t[valid].all():
-                added += self._columns[name].skip(time)
-            else:
-                added += self._columns[name].put(time, values)
+            added += self._columns[name].put(time, values)
         self._valid[time] = valid
         self._time, self._bytes, self._step_bytes = time + 1, self._bytes + added, added
         self.t += valid
@@ -169,7 +166,7 @@ class StepBuffer:
             column.grow(capacity)
 
     def flush(self, *, keep_short: bool = False) -> list[Episodes]:
-        """The valid rows held, by slot and then by time, as one batch unless the slots get one each.
+        """The valid rows held, by slot and then by time, as one batch unless observations are borrowed.
 
         With `keep_short`, the running episodes that began after the last flush stay for the next one, unless
         they are most of the rows. Short episodes then come out whole, and nobody has to join their pieces.
@@ -178,9 +175,10 @@ class StepBuffer:
         valid = self._valid[:stop]
         staying = self._short_and_running(valid) if keep_short else np.zeros_like(valid)
         slot, time = np.nonzero(np.ascontiguousarray((valid & ~staying).T))
-        cuts = np.flatnonzero(np.diff(slot)) + 1 if self._apart else slot[:0]
-        parts = zip(np.split(slot, cuts), np.split(time, cuts), strict=True)
-        batches = [self._pieces(*part) for part in parts] if len(slot) else []
+        batches = [self._pieces(slot, time)] if len(slot) else []
+        if batches and self._borrowed:
+            obs, new_obs = self._borrowed.values()
+            batches = list(with_observations(batches[0], obs, new_obs, slot, time, self._batch_bytes))
 
         rows = np.flatnonzero(staying)
         start = int(rows[0]) // self._slots if len(rows) else stop
@@ -191,6 +189,8 @@ class StepBuffer:
         self._episode_at_flush = self._episode.copy()
         for column in self._columns.values():
             column.keep(rows, start, stop)
+        for steps in self._borrowed.values():
+            del steps[:start]
         return batches
 
     def _short_and_running(self, valid: Array) -> Array:
@@ -198,19 +198,6 @@ class StepBuffer:
         running = valid & (times > (times * (self._endings[: len(valid)] != 0)).max(axis=0, initial=0))
         running &= running[self._kept :].sum(axis=0, dtype=np.int32) == self.t
         return np.asarray(running & (2 * np.count_nonzero(running) <= np.count_nonzero(valid)))
-
-    def _observations(self, rows: Array, firsts: Array) -> dict[str, Nest]:
-        """`obs` and `new_obs` of chained rows, whose pieces begin at `firsts`."""
-        obs, new_obs = self._columns["obs"], self._columns["new_obs"]
-        before = rows - self._slots
-        seen = new_obs.take(np.append(before, rows[-1]) if len(firsts) == 1 else before)
-        for leaf, first in zip(leaves(seen), leaves(obs.take(rows[firsts])), strict=True):
-            leaf[firsts] = first
-        if len(firsts) > 1:
-            return {"obs": seen}
-        return dict(
-            zip(("obs", "new_obs"), encode_overlapping(seen, self._spec.observation, len(rows)), strict=True)
-        )
 
     def _pieces(self, slot: Array, time: Array) -> Episodes:
         rows = time * self._slots + slot
@@ -223,8 +210,8 @@ class StepBuffer:
         rank_in_slot = np.arange(len(lasts)) - np.searchsorted(piece_slot, piece_slot)
         numbers = self._episode_at_flush[piece_slot] + rank_in_slot
         slot_text, number_text = (pa.array(values).cast(pa.string()) for values in (piece_slot, numbers))
-        values = self._observations(rows, np.append(0, lasts[:-1] + 1)) if self._chained else {}
-        values |= {name: column.take(rows) for name, column in self._columns.items() if name not in values}
+        values = {name: column.take(rows) for name, column in self._columns.items()}
+        values |= dict.fromkeys(self._borrowed)
         standard = {name: values.pop(name) for name in STEP_COLUMNS}
         return build_episodes(
             ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),

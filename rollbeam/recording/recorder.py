@@ -1,11 +1,10 @@
 """What the recording wrappers share: freezing and queueing each step's values, and making episodes."""
 
 import itertools
-import operator
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -15,10 +14,11 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, build_episodes
 from rollbeam.episodes.coerce import cast
-from rollbeam.episodes.columns import LARGE_OBSERVATION_BYTES, encode, encode_overlapping
+from rollbeam.episodes.columns import encode
 from rollbeam.episodes.env_values import zeros
 from rollbeam.episodes.gym_spaces import from_gymnasium
 from rollbeam.episodes.nests import Array, Nest, map_nest
+from rollbeam.episodes.observations import MOST_SLOTS_APART, is_large, with_observations
 from rollbeam.episodes.schema import RESERVED_COLUMNS
 from rollbeam.episodes.spaces import (
     DictOf,
@@ -187,6 +187,7 @@ class StepQueue:
         self.room = background.BUFFER_BYTES
         """The bytes that the loop may still add before it has to wait."""
         self._spaces, self._slots, self._id_prefix = spaces, slots, id_prefix
+        self._is_large = is_large(spaces["obs"])
 
     @property
     def full(self) -> bool:
@@ -199,13 +200,13 @@ class StepQueue:
         used, self.room = background.BUFFER_BYTES - self.room, background.BUFFER_BYTES
         steps = self.steps[:]
         del self.steps[: len(steps)]
-        count = _FIELDS * max(1, len(steps) // _FIELDS * BATCH_BYTES // max(used, BATCH_BYTES))
+        size = BATCH_BYTES * (min(self._slots, MOST_SLOTS_APART) if self._is_large else 1)
+        count = _FIELDS * max(1, len(steps) // _FIELDS * size // max(used, size))
         while steps:
             block, steps[:count] = steps[:count], []
-            if (batch := self._assemble(block)) is not None:
-                yield batch
+            yield from self._assemble(block)
 
-    def _assemble(self, steps: Sequence[Any]) -> Episodes | None:
+    def _assemble(self, steps: Sequence[Any]) -> Iterable[Episodes]:
         *numbers, obs, actions, new_obs, others = (steps[field::_FIELDS] for field in range(_FIELDS))
         episode, t, endings, rewards = (
             np.array(values, dtype).reshape(-1)
@@ -213,7 +214,7 @@ class StepQueue:
         )
         slot, time = np.nonzero(t.reshape(-1, self._slots).T >= 0)
         if not len(slot):
-            return None
+            return []
         rows = time * self._slots + slot
         episode = episode[rows]
         firsts = np.flatnonzero(np.diff(slot, prepend=-1) | np.diff(episode, prepend=-1))
@@ -226,39 +227,25 @@ class StepQueue:
             in_order = self._slots == 1 and len(rows) == len(others)
             return values if in_order else map_nest(lambda leaf: leaf.take(rows, 0), values)
 
-        is_large = row_bytes(self._spaces["obs"]) >= LARGE_OBSERVATION_BYTES
-        before, after = (
-            self._observations(obs, new_obs, slot, time)
-            if is_large
-            else (column("obs", obs), column("obs", new_obs))
-        )
-        return build_episodes(
+        batch = build_episodes(
             ids=pc.binary_join_element_wise(self._id_prefix, slot_text, "-", number_text, ""),
             lengths=lengths,
             endings=endings[rows[firsts + lengths - 1]],
             first_t=t[rows[firsts]],
-            obs=before,
+            obs=None if self._is_large else column("obs", obs),
             actions=column("actions", actions),
             rewards=rewards[rows],
-            new_obs=after,
+            new_obs=None if self._is_large else column("obs", new_obs),
             extras={name: self._optional(name, others, slot, time) for name in names},
             spaces={name: self._spaces[name] for name in ("obs", "actions", *names)},
         )
-
-    def _observations(
-        self, obs: Sequence[Any], new_obs: Sequence[Any], slot: Array, time: Array
-    ) -> tuple[Nest, Nest]:
-        """The rows' `obs` and `new_obs`, thawing only once a `new_obs` that is the next step's `obs`."""
-        space = self._spaces["obs"]
-        is_new = np.array([True, *map(operator.is_not, obs[1:], new_obs)])
-        if self._slots == 1 and len(time) == len(obs) and not is_new[1:].any():
-            return encode_overlapping(thaw(space, [obs[0], *new_obs], 1), space, len(obs))
-        pool = thaw(space, [*new_obs, *itertools.compress(obs, is_new)], self._slots)
-        source = np.where(is_new, len(obs) + np.cumsum(is_new), np.arange(len(obs))) - 1
-        before, after = source[time] * self._slots + slot, time * self._slots + slot
-        return map_nest(lambda leaf: leaf.take(before, 0), pool), map_nest(
-            lambda leaf: leaf.take(after, 0), pool
-        )
+        if not self._is_large:
+            return [batch]
+        # By identity, so that an `obs` which is the last step's `new_obs` stays the same object.
+        distinct = {id(frozen): frozen for frozen in (*obs, *new_obs)}
+        views = {key: thaw(self._spaces["obs"], [frozen], self._slots) for key, frozen in distinct.items()}
+        before, after = ([views[id(frozen)] for frozen in side] for side in (obs, new_obs))
+        return with_observations(batch, before, after, slot, time, BATCH_BYTES)
 
     def _optional(self, name: str, others: Sequence[Any], slot: Array, time: Array) -> pa.Array:
         """A column that is null at the steps that lack it."""

@@ -31,6 +31,14 @@ def test_large_observations_that_are_copied_once_replay(slots, batch_bytes, amou
     assert_replays(play(planned, batch_bytes=batch_bytes), planned.origin())
 
 
+@pytest.mark.parametrize("batch_bytes", [1, 70_000, 300_000])
+@pytest.mark.parametrize("mode", ["NextStep", "Disabled"])
+def test_large_observations_of_a_vector_that_reuses_its_arrays_replay(mode, batch_bytes):
+    kwargs = {"of": "camera", "mode": mode}
+    planned = plan(f"{ENVS}:vector", env_kwargs=kwargs, episodes=23)
+    assert_replays(play(planned, batch_bytes=batch_bytes), planned.origin(), env_kwargs=kwargs)
+
+
 def test_obs_and_new_obs_of_a_long_episode_share_memory_that_nobody_can_change():
     batch, *_ = play(plan(f"{ENVS}:camera", env_kwargs={"length": 30}, episodes=2, num_envs=2))
     obs, new_obs = batch.obs["pixels"], batch.new_obs["pixels"]

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import json
 import pickle
 
@@ -82,6 +83,23 @@ def test_a_vector_environment_that_ignores_the_reset_mask_gets_no_row_across_its
         assert row["new_obs"][0] == pytest.approx(row["obs"][0] + 0.02 * row["obs"][1], abs=1e-6)
     for steps in recorded(path):
         assert [step[0] for step in steps[1:]] == [step[3] for step in steps[:-1]]
+
+
+def test_large_observations_that_change_when_another_slot_is_reset_are_kept_as_seen(path):
+    calls, steps = itertools.count(), []
+    env = gym.wrappers.vector.TransformObservation(
+        SyncVectorEnv([lambda: envs.Image(40, length=99)] * 2), lambda obs: obs + np.uint8(next(calls))
+    )
+    with rb.RecordVectorEpisodes(env, path) as env:
+        obs, _ = env.reset(seed=0)
+        for step in range(12):
+            if step == 6:
+                obs, _ = env.reset(options={"reset_mask": np.array([True, False])})
+            new_obs = env.step(np.zeros((2, 2), np.float32))[0]
+            steps.append([obs[1].tolist(), new_obs[1].tolist()])
+            obs = new_obs
+    assert [[step[0], step[3]] for step in max(recorded(path), key=len)] == steps
+    assert steps[5][1] != steps[6][0]
 
 
 def test_an_inner_autoreset_step_is_not_a_row(path):
