@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 
 def number(label, shown):
-    return float(re.search(rf"{label} +([\d,.]+)", shown)[1].replace(",", ""))
+    return float(re.search(rf"{label} +(-?[\d,.]+)", shown)[1].replace(",", ""))
 
 
 def logged_episodes(logs):

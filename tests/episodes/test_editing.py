@@ -178,7 +178,7 @@ def test_cells_that_do_not_fit_are_refused_and_verify_finds_stored_ones(tmp_path
         rb.write(bad, tmp_path)
     with monkeypatch.context() as patch:  # As the first release did.
         patch.setattr(writer, "check_cells", lambda batch: None)
-        rb.write(bad, tmp_path)
+        rb.write(bad, tmp_path, images="raw")
     (problem,) = rb.verify(tmp_path)["problems"]
     assert "episode b, step 1" in problem and "`rollbeam delete`" in problem
     rb.delete(tmp_path, "eps_id = 'b'", yes=True)
