@@ -12,10 +12,12 @@ import tempfile
 import time
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import rollbeam as rb
+from rollbeam.io.dataset.loading import cache
 
 ROOT = Path(__file__).resolve().parents[1]
 BRIDGE = ROOT.parent / "shared/samples/rlds/octo-bridge"
@@ -71,10 +73,16 @@ def main(rlds, folder):
         np.save(folder / "rows.npy", rows)
         theirs = json.loads(lerobot("load", source, folder / "rows.npy").splitlines()[-1])
         ours, checksums = our_frames(dataset, rows)
-        if checksums != theirs["checksums"]:
+        with mock.patch.object(cache, "HELD_BYTES", size(dataset) // 4):
+            (_, bounded), others = our_frames(dataset, rows)
+        if not checksums == others == theirs["checksums"]:
             sys.exit("The two loaders give different pixels.")
-        names = "Rollbeam, just opened", "Rollbeam, bytes in memory", f"LeRobot, {theirs['backend']}"
-        for name, seconds in zip(names, (*ours, theirs["seconds"]), strict=True):
+        names = (f"Rollbeam, {state}" for state in ("just opened", "bytes in memory", "a quarter in memory"))
+        timings = (
+            *zip(names, (*ours, bounded), strict=True),
+            (f"LeRobot, {theirs['backend']}", theirs["seconds"]),
+        )
+        for name, seconds in timings:
             best[name] = max(best.get(name, 0), FRAMES / seconds)
     print("\n| Loader | Random frames a second |\n|---|---|")
     print(*(f"| {name} | {rate:.0f} |" for name, rate in best.items()), sep="\n")

@@ -303,6 +303,18 @@ class Episodes:
             yield self.slice_rows(start, stop)
             start = stop
 
+    def cut(self, rows: Array) -> "Episodes":
+        """The same rows, with a piece beginning at each of these. The inverse of `joined`."""
+        if not len(rows):
+            return self
+        offsets = np.union1d(self.offsets, rows)
+        own = np.searchsorted(self.offsets, offsets[:-1], "right") - 1
+        first_t = self.first_t[own] + offsets[:-1] - self.offsets[own]
+        endings = np.where(offsets[1:] == self.offsets[own + 1], self.endings[own], np.uint8(Ending.OPEN))
+        return Episodes(
+            self.spec, self.id_column.take(own), first_t, offsets, endings, self.steps, self.media
+        )
+
     def joined(self) -> "Episodes":
         """The same rows, with each piece that continues the one before it merged into it."""
         if len(self) < 2:

@@ -1,8 +1,9 @@
 """Nested numpy arrays to Arrow columns and back, without copying where the layouts agree."""
 
 import functools
+import math
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,8 @@ from rollbeam.errors import DataError, describe
 # Vectors stay lists for longer because other tools can use them as they are.
 _LONGEST_LISTED_VECTOR = 4096
 LARGEST_LISTED_TENSOR = 256
+# The system clears each page of a fresh array this large, which takes longer than filling it.
+RECYCLED_BYTES = 1 << 20
 
 
 # A column's name, and then those of the members that lead to one of its arrays.
@@ -127,6 +130,14 @@ def _checked(values: Nest, space: Tensor, rows: int, name: str) -> Array:
             place=name,
         )
     return stored
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """As `np.empty`, but a large array comes from Arrow's allocator, which reuses its pages."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < RECYCLED_BYTES or dtype.kind not in "biuf":
+        return np.empty(shape, dtype)
+    return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
 
 
 def with_nulls(column: pa.Array, missing: Array) -> pa.Array:

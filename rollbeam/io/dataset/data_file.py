@@ -27,7 +27,7 @@ from rollbeam.io.dataset.images.cells import (
     stored_bytes,
     with_leaves,
 )
-from rollbeam.io.dataset.images.contract import ImageLeaf, Segment, StoredImages
+from rollbeam.io.dataset.images.contract import DeferredImages, ImageLeaf, Segment, StoredImages
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.segments import row_group_offsets, segment_offsets
 
@@ -36,6 +36,8 @@ FORMAT_VERSION = 2
 KNOWN_FEATURES = frozenset(ENCODINGS)
 FOOTER_KEY = b"rollbeam"
 _CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
+# About how many times larger a Parquet footer is in memory than in its file.
+_FOOTER_GROWTH = 10
 
 
 class OtherVersion(DataError):
@@ -93,41 +95,56 @@ def reading(place: object, remedy: str = "Restore it from a copy.") -> Iterator[
         raise DataError(f"not a readable Parquet file ({describe(error)})", remedy, place=place) from error
 
 
+class Footer:
+    """What a data file says of itself. It needs no open file, and saves parsing when that is opened again."""
+
+    def __init__(self, file: pq.ParquetFile, place: object) -> None:
+        self.metadata = file.metadata
+        document = json.loads(self.metadata.metadata[FOOTER_KEY])
+        check_version(document, place)
+        self.is_compact = document["layout"] == "compact"
+        steps = [field for field in file.schema_arrow if field.name not in PIECE_COLUMNS]
+        self.schema = RowSchema(pa.schema(steps), Spec.from_json(document))
+        self.types = {field.name: field.type for field in steps}
+        leaves = {leaf.path: leaf for leaf in image_leaves(self.schema.spec)}
+        self.images = {
+            leaves[tuple(each["path"])]: ENCODINGS[each["encoding"]] for each in document.get("images", ())
+        }
+        self.segments = segment_offsets(self.metadata, self.row_groups) if self.images else None
+        self.nbytes = _FOOTER_GROWTH * self.metadata.serialized_size
+
+    @functools.cached_property
+    def row_groups(self) -> Array:
+        return row_group_offsets(self.metadata)
+
+
 class DataFile:
     """Reads a file that `DataFileWriter` wrote, a group at a time, from its own footer alone.
 
     A group is a Parquet row group or, in a file with encoded images, a segment of one.
     """
 
-    def __init__(self, opened: IO[bytes], place: object, *remedy: str) -> None:
+    def __init__(self, opened: IO[bytes], place: object, *remedy: str, footer: Footer | None = None) -> None:
         self._reading = functools.partial(reading, place, *remedy)
         with self._reading():
-            self._file = pq.ParquetFile(opened, page_checksum_verification=True, read_dictionary=["eps_id"])
-            footer = json.loads(self._file.metadata.metadata[FOOTER_KEY])
-            check_version(footer, place)
-            self._compact = footer["layout"] == "compact"
-            steps = [field for field in self._file.schema_arrow if field.name not in PIECE_COLUMNS]
-            self.schema = RowSchema(pa.schema(steps), Spec.from_json(footer))
-            leaves = {leaf.path: leaf for leaf in image_leaves(self.schema.spec)}
-            self._images = {
-                leaves[tuple(each["path"])]: ENCODINGS[each["encoding"]] for each in footer.get("images", ())
-            }
-            self.metadata = self._file.metadata
-            self._segments = segment_offsets(self.metadata, self._row_groups) if self._images else None
-        self._types = {field.name: field.type for field in steps}
+            self._file = pq.ParquetFile(
+                opened,
+                metadata=footer and footer.metadata,
+                page_checksum_verification=True,
+                read_dictionary=["eps_id"],
+            )
+            self.footer = footer = footer or Footer(self._file, place)
+        self.schema, self.metadata = footer.schema, footer.metadata
+        self._images, self._segments = footer.images, footer.segments
         self._leaf_at = {path: leaf for leaf in self._images for path in leaf.paths}
         self.encoded_leaves = frozenset(self._leaf_at)
         self._memories = {leaf: dict[str, Any]() for leaf in self._images}
         self.groups = int(self.metadata.num_row_groups) if self._segments is None else len(self._segments) - 1
         self._last_read: tuple[int, dict[tuple[Path, ...], Episodes]] = -1, {}
 
-    @functools.cached_property
-    def _row_groups(self) -> Array:
-        return row_group_offsets(self.metadata)
-
     @property
     def group_offsets(self) -> Array:
-        return self._row_groups if self._segments is None else self._segments
+        return self.footer.row_groups if self._segments is None else self._segments
 
     @property
     def encoding(self) -> dict[str, Any]:
@@ -138,7 +155,7 @@ class DataFile:
             each.path_in_schema: _CODECS.get(each.compression, each.compression.lower()) for each in chunks
         }
         others = {path: codec for path, codec in codecs.items() if codec != "zstd"}
-        layout, images = "compact" if self._compact else "full", "auto" if self._images else "raw"
+        layout, images = "compact" if self.footer.is_compact else "full", "auto" if self._images else "raw"
         return recorded_encoding(
             WriteOptions.create(layout=layout, compress=others, images=images), self.schema.spec
         )
@@ -150,28 +167,51 @@ class DataFile:
 
         So do the members that are not among the `leaves`, in a column that has some there.
         """
+        return self.read_deferring(group, columns, leaves, ())[0]
+
+    def read_deferring(
+        self,
+        group: int,
+        columns: Container[str] | None,
+        leaves: Collection[Path] | None,
+        later: Container[Path],
+    ) -> tuple[Episodes, dict[Path, DeferredImages]]:
+        """As `read`, but the images at the paths in `later` may be null in the batch, and come beside it."""
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
         asked = [
             path for name in names for path in [each for each in leaves or () if each[0] == name] or [(name,)]
         ]
         decoded = {path for path in self.encoded_leaves if any(path[: len(each)] == each for each in asked)}
-        restore = self._compact and "new_obs" in names
+        restore = self.footer.is_compact and "new_obs" in names
         needed = [*asked, *(("obs", *path[1:]) for path in asked if restore and path[0] == "new_obs")]
         with self._reading():
             batch = self._stored(
                 group, [*needed, *(each for path in decoded for each in self._leaf_at[path].paths)]
             )
-            cells, opened = self._decoded(group, batch, decoded)
+            cells, deferred, opened = self._decoded(group, batch, decoded, later)
         if restore:
             batch = with_next_observations(batch)
         unasked = {
             path: pa.nulls(batch.num_steps, pa.large_binary())
-            for path in self.encoded_leaves - decoded
+            for path in self.encoded_leaves - (decoded - deferred.keys())
             if path[0] in batch.columns
         }
         batch = with_leaves(batch, cells | unasked).conformed(self.schema.select(columns))
         media = Media.merged(self._images[leaf].media(batch, leaf, each) for leaf, each in opened.items())
-        return dataclasses.replace(batch, media=media) if media else batch
+        return dataclasses.replace(batch, media=media) if media else batch, deferred
+
+    def outlines(self, groups: range) -> Iterator[tuple[Array, Episodes]]:
+        """These groups' pieces without step columns, a row group at a time, and the group of each piece."""
+        offsets = self.group_offsets[groups.start : groups.stop + 1]
+        owners = self.footer.row_groups.searchsorted(offsets[:-1], "right") - 1
+        for number, first, count in zip(
+            *np.unique(owners, return_index=True, return_counts=True), strict=True
+        ):
+            edges = offsets[first : first + count + 1] - self.footer.row_groups[number]
+            with self._reading():
+                rows = self._row_group(int(number), ()).slice_rows(int(edges[0]), int(edges[-1]))
+            rows = rows.cut(edges[1:-1] - edges[0])
+            yield groups.start + first + edges[1:].searchsorted(rows.offsets[:-1] + edges[0], "right"), rows
 
     def images(self, group: int, path: Path) -> StoredImages | None:
         """A leaf's images in one group, still encoded. None if the leaf is plain in this file."""
@@ -188,8 +228,8 @@ class DataFile:
         """A group with only these columns or members, whose cells are as stored."""
         if self._segments is None:
             return self._row_group(group, paths)
-        number = int(self._row_groups.searchsorted(self._segments[group], "right")) - 1
-        start, stop = (self._segments[group : group + 2] - self._row_groups[number]).tolist()
+        number = int(self.footer.row_groups.searchsorted(self._segments[group], "right")) - 1
+        start, stop = (self._segments[group : group + 2] - self.footer.row_groups[number]).tolist()
         last, by_paths = self._last_read
         by_paths = by_paths if last == number else {}
         rows = by_paths.get(tuple(paths)) or self._row_group(number, paths)
@@ -202,7 +242,7 @@ class DataFile:
         dotted = list(dict.fromkeys([*PIECE_COLUMNS, *(".".join(path) for path in paths)]))
         table = self._file.read_row_group(group, columns=dotted, use_threads=False)
         # By name, as a name with a dot also selects the struct before the dot.
-        arrays = [with_members(_one_array(table[name]), self._types.get(name)) for name in names]
+        arrays = [with_members(_one_array(table[name]), self.footer.types.get(name)) for name in names]
         return from_transitions(pa.record_batch(arrays, names=names), self.schema.spec)
 
     def _open(self, group: int, rows: Episodes, leaf: ImageLeaf) -> Sequence[StoredImages] | None:
@@ -217,17 +257,22 @@ class DataFile:
         )
 
     def _decoded(
-        self, group: int, rows: Episodes, paths: Container[Path]
-    ) -> tuple[dict[Path, pa.Array], dict[ImageLeaf, Sequence[StoredImages]]]:
-        """The plain cells at these paths, and the stored images of their leaves."""
+        self, group: int, rows: Episodes, paths: Container[Path], later: Container[Path]
+    ) -> tuple[dict[Path, pa.Array], dict[Path, DeferredImages], dict[ImageLeaf, Sequence[StoredImages]]]:
+        """The plain cells or deferred images at these paths, and the stored images of the decoded leaves."""
         cells: dict[Path, pa.Array] = {}
-        stored = {}
+        deferred, stored = {}, {}
         for leaf, encoding in self._images.items():
             wanted = [path for path in leaf.paths if path in paths]
             if wanted and (opened := self._open(group, rows, leaf)):
-                images, stored[leaf] = [opened[leaf.paths.index(path)] for path in wanted], opened
-                cells.update(zip(wanted, encoding.decode(images), strict=True))
-        return cells, stored
+                images = [opened[leaf.paths.index(path)] for path in wanted]
+                if all(path in later for path in wanted) and (found := encoding.defer(images)):
+                    for path, each in zip(wanted, found, strict=True):
+                        deferred[path] = dataclasses.replace(each, fill=self._reading()(each.fill))
+                else:
+                    cells.update(zip(wanted, encoding.decode(images), strict=True))
+                    stored[leaf] = opened
+        return cells, deferred, stored
 
 
 def with_members(column: pa.Array, kind: pa.DataType | None) -> pa.Array:

@@ -4,7 +4,6 @@ Both are looked up in caches under `_index/`, which writers keep up to date afte
 """
 
 import functools
-import itertools
 import logging
 from collections.abc import Collection, Container, Iterator, Sequence
 from typing import NamedTuple
@@ -18,12 +17,13 @@ from rollbeam.episodes.columns import Path
 from rollbeam.episodes.ids import combined, hash_ids
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, StorageError
-from rollbeam.io.dataset.log import CommitLog
+from rollbeam.io.dataset.log import CommitLog, open_committed
 from rollbeam.io.dataset.metadata import ENDED, FileRecord
 from rollbeam.io.dataset.notes import NOTE_FIELDS, inherited_notes, latest, read_notes, version_of
 from rollbeam.io.dataset.scan import Scan, SelectedFile
 from rollbeam.io.dataset.sorted_rows import SEGMENT_ROWS, Keep, SortedRows, among
 from rollbeam.io.dataset.stats import LastRow, PieceStats, is_whole, joined
+from rollbeam.io.storage.location import Location
 
 INDEX = "_index"
 _PIECES = pa.schema(
@@ -87,11 +87,8 @@ class EpisodeIndex:
     def _readable_pieces(self, unit: str) -> pa.Table | None:
         file, share = self.log.state.files[self._units[unit]], int(unit.rpartition("/")[2])
         groups = range(*(file.row_groups * edge // _shares(file) for edge in (share, share + 1)))
-        batches = Scan(self._root, [SelectedFile(file, groups=groups)], columns=())
         try:
-            return pa.Table.from_batches(
-                itertools.starmap(piece_rows, zip(batches, groups, strict=True)), _PIECES
-            )
+            return pa.Table.from_batches(list(file_pieces(self._root, file, groups)), _PIECES)
         except DataError as error:
             if not self._lenient:
                 raise
@@ -200,10 +197,12 @@ def writers_index(log: CommitLog) -> EpisodeIndex:
     return index
 
 
-def piece_rows(batch: Episodes, group: int) -> pa.RecordBatch:
-    groups = np.full(len(batch), group, np.int32)
-    columns = [hash_ids(batch.id_column), groups, batch.first_t, batch.lengths, batch.endings]
-    return pa.record_batch(columns, schema=_PIECES)
+def file_pieces(root: Location, file: FileRecord, groups: range) -> Iterator[pa.RecordBatch]:
+    """The index's rows for these groups of a file, in order."""
+    with open_committed(root, file) as data:
+        for numbers, batch in data.outlines(groups):
+            columns = [hash_ids(batch.id_column), numbers.astype(np.int32), batch.first_t, batch.lengths]
+            yield pa.record_batch([*columns, batch.endings], schema=_PIECES)
 
 
 def _shares(file: FileRecord) -> int:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from rollbeam.errors import DataError, StorageError, UsageError, describe, option
 from rollbeam.io.concurrency import map_at_once
-from rollbeam.io.dataset.data_file import FORMAT_VERSION, DataFile, OtherVersion, check_version
+from rollbeam.io.dataset.data_file import FORMAT_VERSION, DataFile, Footer, OtherVersion, check_version
 from rollbeam.io.dataset.metadata import Commit, FileRecord, LogState
 from rollbeam.io.storage.contract import Outage
 from rollbeam.io.storage.location import Location
@@ -286,10 +286,10 @@ def find_committed(root: Location, file: FileRecord) -> tuple[IO[bytes], Locatio
 
 
 @contextlib.contextmanager
-def open_committed(root: Location, file: FileRecord) -> Iterator[DataFile]:
+def open_committed(root: Location, file: FileRecord, footer: Footer | None = None) -> Iterator[DataFile]:
     opened, place = find_committed(root, file)
     with opened:
-        data = DataFile(opened, place, file_remedy())
+        data = DataFile(opened, place, file_remedy(), footer=footer)
         if (rows := data.metadata.num_rows) != file.totals.steps:
             cause = f"has {rows} rows, but the log says {file.totals.steps}"
             raise DataError(cause, file_remedy(), place=place)

@@ -27,7 +27,7 @@ from rollbeam.io.dataset.identity import (
     step_digests,
     step_keys,
 )
-from rollbeam.io.dataset.index import EpisodeIndex, EpisodePieces, piece_rows, selected_groups
+from rollbeam.io.dataset.index import EpisodeIndex, EpisodePieces, file_pieces, selected_groups
 from rollbeam.io.dataset.metadata import FileRecord
 from rollbeam.io.dataset.placing import NO_ORDER, ROW, Fault, place
 from rollbeam.io.dataset.rewriting import Replacement, restaged
@@ -109,10 +109,10 @@ class Merge:
         """A piece's `unit` is a position here."""
         return [*self._index.log.state.files, *self._receipt.files]
 
-    def _staged_outlines(self) -> Iterator[tuple[int, int, Episodes]]:
+    def _staged_pieces(self) -> Iterator[tuple[int, pa.RecordBatch]]:
         for unit, file in enumerate(self._receipt.files, self._stored):
-            for group, batch in enumerate(Scan.of(self._root, [file], columns=())):
-                yield unit, group, batch
+            for pieces in file_pieces(self._root, file, range(file.row_groups)):
+                yield unit, pieces
 
     def _unsettled_pieces(self) -> pa.Table:
         """All pieces of the episodes in which steps overlap, follow an end or a timeout, or are replaced."""
@@ -120,17 +120,16 @@ class Merge:
         is_small = (
             sum(file.totals.episodes + file.partial_pieces for file in self._receipt.files) < _ROWS_AT_ONCE
         )
-        outlines = list(self._staged_outlines()) if is_small else []
+        staged = list(self._staged_pieces()) if is_small else []
         replaced = self._gone.hashes if self._gone else np.zeros(0, np.uint64)
         hashes = np.concatenate(
-            [replaced, *(hash_ids(each.id_column) for *_, each in outlines or self._staged_outlines())]
+            [replaced, *(each["hash"].to_numpy() for _, each in staged or self._staged_pieces())]
         )
         hashes.sort()
         tables = [self._index.pieces(hashes)]
         met = np.union1d(hashes[1:][hashes[1:] == hashes[:-1]], tables[0]["hash"].to_numpy())
-        for unit, group, batch in (outlines or self._staged_outlines()) if len(met) else ():
-            rows = pa.table(piece_rows(batch, group))
-            rows = rows.filter(among(rows["hash"].to_numpy(), met))
+        for unit, pieces in (staged or self._staged_pieces()) if len(met) else ():
+            rows = pa.table(pieces).filter(among(pieces["hash"].to_numpy(), met))
             tables.append(rows.append_column("unit", pa.repeat(pa.scalar(unit, pa.int32()), len(rows))))
         found = EpisodePieces(pa.concat_tables(tables))
         hashes, units = (found.table[name].to_numpy() for name in ("hash", "unit"))

@@ -18,12 +18,14 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.io.concurrency import between_forks
 from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.images.contract import DeferredImages
 from rollbeam.io.dataset.log import open_committed
 from rollbeam.io.dataset.metadata import FileRecord
 from rollbeam.io.storage.location import Location
 
 # Row groups in flight. On a cloud store, most of their time is spent waiting.
 _AHEAD_LOCAL, _AHEAD_CLOUD = 2, 6
+_Read = tuple[Episodes, dict[Path, DeferredImages]]
 
 
 @dataclass(frozen=True)
@@ -79,15 +81,19 @@ class Scan:
     def __iter__(self) -> Iterator[Episodes]:
         """The batches in order. Row groups without a selected row give none."""
         with _OpenFiles(self.root) as files:
-            yield from filter(None, (self._read(files, *unit) for unit in self._units()))
+            yield from (found[0] for unit in self._units() if (found := self._read(files, (), *unit)))
 
     def prefetched(self, rng: np.random.Generator | None = None) -> Iterator[Episodes]:
         """The same batches, read a few ahead on threads, and in random order with `rng`."""
+        return (batch for batch, _ in self.deferring((), rng))
+
+    def deferring(self, later: Container[Path], rng: np.random.Generator | None = None) -> Iterator[_Read]:
+        """As `prefetched`, with the images that `DataFile.read_deferring` leaves for later."""
         units, ahead = self._units(), _AHEAD_LOCAL if self.root.is_local else _AHEAD_CLOUD
-        pending: collections.deque[concurrent.futures.Future[Episodes | None]] = collections.deque()
+        pending: collections.deque[concurrent.futures.Future[_Read | None]] = collections.deque()
         with _OpenFiles(self.root) as files, concurrent.futures.ThreadPoolExecutor(ahead) as pool:
             for position in range(len(units)) if rng is None else rng.permutation(len(units)):
-                read = functools.partial(self._read, files, *units[position])
+                read = functools.partial(self._read, files, later, *units[position])
                 pending.append(pool.submit(between_forks, read))
                 if len(pending) > ahead and (batch := pending.popleft().result()):
                     yield batch
@@ -108,8 +114,8 @@ class Scan:
         ]
 
     def _read(
-        self, files: "_OpenFiles", each: SelectedFile, group: int, low: int, high: int
-    ) -> Episodes | None:
+        self, files: "_OpenFiles", later: Container[Path], each: SelectedFile, group: int, low: int, high: int
+    ) -> _Read | None:
         """The group's part of the file's rows `low:high`."""
         data = files.open(each)
         start, stop = data.group_offsets[group : group + 2].tolist()
@@ -127,15 +133,18 @@ class Scan:
                 keep &= np.where(outline.whole, begins_here, by_id)
             if not keep.any():
                 return None
-        batch = data.read(group, self.columns, self.leaves)
+        batch, images = data.read_deferring(group, self.columns, self.leaves, later)
         if not self.by_episode and (low, high) != (0, rows):
             first = int(np.searchsorted(batch.offsets, low, "right")) - 1
             batch = batch.slice_rows(low, high)
+            images = {path: own[low:high] for path, own in images.items()}
             keep = None if keep is None else keep[first : first + len(batch)]
-        if keep is not None and not keep.any():
-            return None
-        batch = batch if keep is None else batch.filter(keep)
-        return batch if self.schema is None else batch.conformed(self.schema.select(self.columns))
+        if keep is not None:
+            if not keep.any():
+                return None
+            images = {path: own[np.repeat(keep, batch.lengths)] for path, own in images.items()}
+            batch = batch.filter(keep)
+        return batch if self.schema is None else batch.conformed(self.schema.select(self.columns)), images
 
 
 class _OpenFiles(contextlib.AbstractContextManager["_OpenFiles"]):

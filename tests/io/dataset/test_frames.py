@@ -18,7 +18,7 @@ import rollbeam as rb
 from rollbeam.episodes.batch import BATCH_BYTES, concat
 from rollbeam.errors import DataError
 from rollbeam.io.dataset import segments, writer
-from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.data_file import DataFile, Footer
 from rollbeam.io.dataset.images import frames
 from tests.release import contents
 from tests.release.write import play
@@ -162,6 +162,55 @@ def test_odd_tensors_come_back(tmp_path, dtype, shape):
         and np.array_equal(read.obs, seen[:-1])
         and np.array_equal(read.new_obs, seen[1:])
     )
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_batches_in_order_have_the_images_of_their_own_rows(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 40_000)
+    rng = np.random.default_rng(seed)
+    lengths, dtype = rng.integers(1, 40, 12), ("uint8", "float32")[seed % 3 == 0]
+    obs, new_obs = stacked(rng, lengths, list(STACKINGS)[seed % 7], dtype=dtype)
+    obs[rng.integers(len(obs))] = obs[0]
+    rows = episodes(lengths, obs={"eye": obs}, new_obs={"eye": new_obs}, actions=np.arange(len(obs)))
+    for part, images in ((rows.slice(0, 7), "auto"), (rows.slice(7, 9), "raw"), (rows.slice(9, 12), "auto")):
+        write(tmp_path, part.split(40_000), images=images, layout=("full", "compact")[seed % 2])
+    dataset, numbers = rb.open_dataset(tmp_path, where="length > 12"), []
+    for shard in range(3):
+        for batch in dataset.transitions(int(rng.integers(1, 50)), shard=(shard, 3)):
+            for name, truth in (("obs", obs), ("new_obs", new_obs)):
+                found, expected = batch[name]["eye"], truth[batch["actions"]]
+                assert type(found) is np.ndarray and found.flags.writeable
+                assert (found.dtype, found.shape, found.tobytes()) == (
+                    dtype,
+                    expected.shape,
+                    expected.tobytes(),
+                )
+            numbers += batch["actions"].tolist()
+    assert sorted(numbers) == np.flatnonzero(np.repeat(lengths > 12, lengths)).tolist()
+
+
+def test_a_block_that_is_found_damaged_as_a_batch_is_filled_names_its_file(tmp_path):
+    write(tmp_path / "data", [moving_dot([70])])
+    (path,) = data_files(tmp_path / "data")
+    rows = pq.read_table(path)
+    data, sizes = rows["obs"][0].as_py()[:-4], slice(15 + 2 * 70, 15 + 2 * 70 + 8)
+    first, second = struct.unpack("<II", data[sizes])
+    faulty = data[: sizes.start] + struct.pack("<II", first + 9, second - 9) + data[sizes.stop :]
+    cell = faulty + struct.pack("<I", checksum(rows, faulty))
+    shutil.move(rewritten(path, tmp_path / "bad.parquet", lambda rows: with_cell(rows, cell)), path)
+    with pytest.raises(DataError, match=rf"{path.name}: .*a block of frames is damaged"):
+        list(rb.open_dataset(tmp_path / "data").transitions())
+
+
+def test_random_reads_parse_a_footer_once_and_follow_a_file_that_is_retired(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 200_000)
+    dots, parsed, real = moving_dot([20] * 5), [], Footer.__init__
+    write(tmp_path, dots.split(200_000))
+    steps = rb.open_dataset(tmp_path).steps(columns=["obs"])
+    monkeypatch.setattr(Footer, "__init__", lambda *given: parsed.append(given) or real(*given))
+    assert all(np.array_equal(steps[row]["obs"], dots.obs[row]) for row in (0, 30, 60)) and len(parsed) == 1
+    rb.compact(tmp_path, images="raw")
+    assert np.array_equal(steps[[99, 45]]["obs"], dots.obs[[99, 45]])
 
 
 def test_changing_a_batchs_obs_never_changes_its_new_obs(tmp_path):
@@ -355,3 +404,22 @@ def test_a_wrong_choice_is_refused(tmp_path, cli):
     assert refused.status == 2 and "--images is 'jpeg'. Choose auto or raw." in refused.err
     with pytest.raises(rb.RollbeamError, match="applies to transitions, not to jsonl"):
         rb.write(moving_dot([2]), tmp_path / "export", to="jsonl", images="raw")
+
+
+@pytest.mark.parametrize("row_group_bytes", [1, 60_000, 10**7])
+def test_outlines_give_each_segments_own_pieces(tmp_path, monkeypatch, row_group_bytes):
+    monkeypatch.setattr(writer, "ROW_GROUP_BYTES", 50_000)
+    monkeypatch.setattr(segments, "_ROW_GROUP_BYTES", row_group_bytes)
+    lengths = [3, 170, 1, 1, 42, 90, 5]
+    obs, new_obs = stacked(np.random.default_rng(0), lengths)
+    write(tmp_path, episodes(lengths, obs=obs, new_obs=new_obs).split(50_000))
+    file = opened(*data_files(tmp_path))
+
+    def pieces(groups, batch):
+        return zip(groups, batch.ids, batch.first_t, batch.lengths, batch.endings, strict=True)
+
+    assert file.groups > 6
+    for groups in (range(file.groups), range(2, 6), range(3, 4), range(0)):
+        one_by_one = [(group, file.read(group)) for group in groups]
+        expected = [piece for group, batch in one_by_one for piece in pieces([group] * len(batch), batch)]
+        assert [piece for found in file.outlines(groups) for piece in pieces(*found)] == expected

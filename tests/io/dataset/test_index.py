@@ -14,8 +14,9 @@ from tests.support.upkeep import episode, write_log
 
 @pytest.fixture
 def groups_read(monkeypatch):
-    read, groups = DataFile.read, []
-    monkeypatch.setattr(DataFile, "read", lambda *given: groups.append(given[1]) or read(*given))
+    read, outlines, groups = DataFile.read_deferring, DataFile.outlines, []
+    monkeypatch.setattr(DataFile, "read_deferring", lambda *given: groups.append(given[1]) or read(*given))
+    monkeypatch.setattr(DataFile, "outlines", lambda *given: groups.extend(given[1]) or outlines(*given))
     return groups
 
 

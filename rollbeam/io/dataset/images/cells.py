@@ -132,3 +132,7 @@ class FileImages(StoredImages):
     def take(self, rows: Array) -> Array:
         with self._reading():
             return self._images.take(rows)
+
+    def put(self, rows: Array, out: Array, places: Array) -> None:
+        with self._reading():
+            self._images.put(rows, out, places)

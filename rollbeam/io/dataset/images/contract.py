@@ -69,6 +69,40 @@ class StoredImages(abc.ABC):
     def take(self, rows: Array) -> Array:
         """A new array of these rows' images, in any order and with any repeats. Unknown ones are zeros."""
 
+    def put(self, rows: Array, out: Array, places: Array) -> None:
+        """Put these rows' images at these places of `out`."""
+        out[places] = self.take(rows)
+
+
+@dataclass(frozen=True)
+class DeferredImages:
+    """Rows of images that are decoded straight into their reader's array. It needs no open file.
+
+    `fill(keys, out)` decodes the images with some of the `keys`, of which each row has one.
+    """
+
+    space: Tensor
+    keys: Array
+    fill: Callable[[Array, Array], None]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.space.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.space.shape
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | Array) -> "DeferredImages":
+        return DeferredImages(self.space, self.keys[rows], self.fill)
+
+    def copy_to(self, out: Array) -> None:
+        """`out` is contiguous, and has this shape and dtype."""
+        self.fill(self.keys, out)
+
 
 class ImageEncoding(abc.ABC):
     """Turns a leaf's images in one row group into bytes, and back.
@@ -99,6 +133,10 @@ class ImageEncoding(abc.ABC):
     def decode(self, images: Sequence[StoredImages]) -> list[pa.Array]:
         """The plain columns of some results of one `open`."""
         return [plain_cells(each.take(np.flatnonzero(each.known)), each.known) for each in images]
+
+    def defer(self, images: Sequence[StoredImages]) -> list[DeferredImages] | None:
+        """In place of `decode`, if none is null and decoding them takes little longer than a copy."""
+        return None
 
     def media(self, batch: Episodes, leaf: ImageLeaf, images: Sequence[StoredImages]) -> Media:
         """The bytes that the leaf's decoded images in `batch` came in, if the encoding has kept them."""

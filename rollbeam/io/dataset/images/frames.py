@@ -3,6 +3,7 @@
 docs/dataset-format.md describes the bytes.
 """
 
+import functools
 import struct
 from collections.abc import Sequence
 
@@ -11,10 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes, offsets_of
-from rollbeam.episodes.columns import decode, encode_overlapping, is_known
+from rollbeam.episodes.columns import decode, empty, encode_overlapping, is_known
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor, row_bytes
-from rollbeam.io.dataset.images.contract import ImageEncoding, ImageLeaf, StoredImages, plain_cells
+from rollbeam.io.dataset.images.contract import (
+    DeferredImages,
+    ImageEncoding,
+    ImageLeaf,
+    StoredImages,
+    plain_cells,
+)
 from rollbeam.io.dataset.images.stacks import NULL, REPEATED, Stacking, find_stacking, frame_numbers, unstack
 from rollbeam.io.dataset.options import Codec
 
@@ -66,9 +73,7 @@ class Frames(ImageEncoding):
         frames = blocks.frames(np.arange(blocks.count))
 
         def stacked(numbers: Array) -> Array:
-            size = row_bytes(blocks.space)
-            # Arrow's allocator reuses its pages, where numpy's would fault in new ones.
-            out = np.frombuffer(pa.allocate_buffer(len(numbers) * size), np.uint8).reshape(len(numbers), size)
+            out = empty((len(numbers), row_bytes(blocks.space)), np.dtype(np.uint8))
             blocks.stacking.stack(frames, numbers, out)
             return out
 
@@ -76,6 +81,18 @@ class Frames(ImageEncoding):
             seen = stacked(np.concatenate([blocks.numbers[:1, 0], blocks.numbers[:, 1]]))
             return list(encode_overlapping(seen[:, None], _as_bytes(blocks.space), len(blocks.codes)))
         return [plain_cells(stacked(each.numbers[each.known]), each.known) for each in stored]
+
+    def defer(self, images: Sequence[StoredImages]) -> list[DeferredImages] | None:
+        stored = [each for each in images if isinstance(each, _StoredFrames)]
+        if not all(each.known.all() for each in stored):
+            return None
+        blocks = stored[0].blocks
+        frames = functools.cache(lambda: blocks.frames(np.arange(blocks.count)))
+
+        def fill(numbers: Array, out: Array) -> None:
+            blocks.stacking.stack(frames(), numbers, out.reshape(-1, blocks.space.size).view(np.uint8))
+
+        return [DeferredImages(blocks.space, each.numbers, fill) for each in stored]
 
 
 def _as_bytes(space: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.columns import same_bytes
+from rollbeam.episodes.columns import empty, same_bytes
 from rollbeam.episodes.media import (
     STILL,
     Decoding,
@@ -63,13 +63,25 @@ class MediaImages(StoredImages):
     def take(self, rows: Array) -> Array:
         return _decoded(self.leaf, [self.frames[row] for row in np.asarray(rows).tolist()])
 
+    def put(self, rows: Array, out: Array, places: Array) -> None:
+        _decode_into(self.leaf, [self.frames[row] for row in rows.tolist()], out, places.tolist())
+
 
 def _decoded(leaf: ImageLeaf, frames: Sequence[EncodedFrame | None]) -> Array:
-    images = np.zeros((len(frames), *leaf.space.shape), leaf.space.dtype)
-    cells = images.reshape(len(frames), leaf.space.size).view(np.uint8)
+    images = empty((len(frames), *leaf.space.shape), np.dtype(leaf.space.dtype))
+    _decode_into(leaf, frames, images, range(len(frames)))
+    return images
+
+
+def _decode_into(
+    leaf: ImageLeaf, frames: Sequence[EncodedFrame | None], images: Array, rows: Sequence[int]
+) -> None:
+    cells = images.reshape(len(images), leaf.space.size).view(np.uint8)
     by_run: dict[int, list[tuple[int, int, EncodedFrame]]] = {}
-    for row, frame in enumerate(frames):
-        if frame is not None:
+    for row, frame in zip(rows, frames, strict=True):
+        if frame is None:
+            cells[row] = 0
+        else:
             by_run.setdefault(id(frame.run), []).append((frame.position, row, frame))
     decoder = _decoders.of(leaf)
     for _, row, frame in (each for wanted in by_run.values() for each in sorted(wanted)):
@@ -81,7 +93,6 @@ def _decoded(leaf: ImageLeaf, frames: Sequence[EncodedFrame | None]) -> Array:
         except DataError as error:
             raise ValueError(f"{'.'.join(leaf.path)}: {error.cause}") from error
         images[row].reshape(-1).view(pixels.dtype).reshape(pixels.shape)[...] = pixels
-    return images
 
 
 class _Writer:

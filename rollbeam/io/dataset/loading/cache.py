@@ -22,12 +22,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import offsets_of
+from rollbeam.episodes.columns import empty
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.transitions import to_coded_transitions, to_transitions
 from rollbeam.errors import StorageError, describe
 from rollbeam.io.concurrency import IS_POSIX, between_forks, map_at_once
-from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.data_file import DataFile, Footer
 from rollbeam.io.dataset.loading.columns import Leaf, to_read
 from rollbeam.io.dataset.loading.pieces import RowGroup
 from rollbeam.io.dataset.log import open_committed
@@ -173,7 +174,7 @@ class RowCache:
         self._forget()
 
     def _forget(self) -> None:
-        self._held = collections.OrderedDict[tuple[int, Leaf | None], Any]()
+        self._held = collections.OrderedDict[tuple[int, Leaf | None] | str, Any]()  # And footers, by file.
         self._held_bytes = 0
         self._whole: Array | None = None  # All rows, once they are in the file and it is mapped.
 
@@ -231,21 +232,35 @@ class RowCache:
             records[outside[places]] = held[own]
         return records
 
-    def _for_groups(self, numbers: Sequence[int], call: Callable[[DataFile, int], Any]) -> list[Any]:
+    def _for_groups(
+        self, numbers: Sequence[int], call: Callable[[DataFile, int], Any], *, decodes: bool = True
+    ) -> list[Any]:
         """Call it on each of these rising groups, on a few threads, each of which opens a file once."""
-        most = _THREADS_LOCAL if self._root.is_local else _THREADS_CLOUD
+        most = _THREADS_CLOUD if not self._root.is_local else _THREADS_LOCAL if decodes else 1
         shares: dict[tuple[str, int], list[int]] = {}
         for place, number in enumerate(numbers):
             shares.setdefault(
                 (self._groups[number].file.file.staged, place * most // len(numbers)), []
             ).append(number)
 
-        def read(own: list[int]) -> list[Any]:
-            with open_committed(self._root, self._groups[own[0]].file.file) as data:
-                return [call(data, number) for number in own]
+        def read(own: list[int]) -> tuple[Footer, list[Any]]:
+            file = self._groups[own[0]].file.file
+            with open_committed(self._root, file, self._held.get(file.staged)) as data:
+                return data.footer, [call(data, number) for number in own]
 
         found = between_forks(lambda: map_at_once(read, list(shares.values()), most))
-        return [each for own in found for each in own]
+        for (name, _), (footer, _) in zip(shares, found, strict=True):
+            self._hold(name, footer)
+        return [each for _, own in found for each in own]
+
+    def _hold(self, key: tuple[int, Leaf | None] | str, value: Any) -> None:
+        """Keep it as the last that was used, and let go of the earliest that are beyond the bound."""
+        if key not in self._held:
+            self._held[key] = value
+            self._held_bytes += value.nbytes
+        self._held.move_to_end(key)
+        while self._held_bytes > HELD_BYTES and len(self._held) > 1:
+            self._held_bytes -= self._held.popitem(last=False)[1].nbytes
 
     def _rows(self, data: DataFile, number: int, wanted: Sequence[Leaf]) -> pa.RecordBatch:
         columns, paths = to_read(wanted)
@@ -268,13 +283,13 @@ class RowCache:
         self._file.write(number, np.ones(1, bool))
 
     def _from_memory(self, rows: Array, leaf: Leaf) -> tuple[Array, Array]:
-        values, known = np.empty((0, *leaf.empty.shape[1:]), leaf.empty.dtype), np.empty(len(rows), bool)
+        values, known = empty((len(rows), *leaf.empty.shape[1:]), leaf.empty.dtype), np.empty(len(rows), bool)
         for places, held, own in self._by_groups(rows, leaf):
-            found, is_known = held.take(own) if isinstance(held, _Runs) else (held.take(own), held.known[own])
-            if len(places) == len(rows):
-                return found, is_known
-            values = values if len(values) else np.empty((len(rows), *values.shape[1:]), values.dtype)
-            values[places], known[places] = found, is_known
+            if isinstance(held, _Runs):
+                values[places], known[places] = held.take(own)
+            else:
+                held.put(own, values, places)
+                known[places] = held.known[own]
         return values, known
 
     def _by_groups(self, rows: Array, leaf: Leaf | None) -> Iterator[tuple[Array, Any, Array]]:
@@ -295,15 +310,13 @@ class RowCache:
 
         for start in range(0, len(parts), _THREADS_CLOUD):
             some = {int(groups[places[0]]): places for places in parts[start : start + _THREADS_CLOUD]}
-            missing = [number for number in some if (number, leaf) not in self._held]
-            for number, held in zip(missing, self._for_groups(missing, load) if missing else (), strict=True):
-                self._held[number, leaf] = held
-                self._held_bytes += held.nbytes
+            found = {number: self._held.get((number, leaf)) for number in some}
+            if missing := [number for number in some if found[number] is None]:
+                decodes = leaf is None or leaf.path not in self._groups[missing[0]].encoded
+                found.update(zip(missing, self._for_groups(missing, load, decodes=decodes), strict=True))
             for number, places in some.items():
-                self._held.move_to_end((number, leaf))
-                yield places, self._held[number, leaf], own[places]
-            while self._held_bytes > HELD_BYTES and len(self._held) > 1:
-                self._held_bytes -= self._held.popitem(last=False)[1].nbytes
+                self._hold((number, leaf), found[number])
+                yield places, found[number], own[places]
 
 
 def _merged(rows: Spans) -> Spans:

@@ -218,7 +218,11 @@ class Dataset:
 
         def parts() -> Iterator[tuple[dict[str, Nest], int]]:
             gaps = self._columns.with_gaps(wanted)
-            read = self._in_order(wanted, shard) if rng is None else self._shuffled(wanted, gaps, shard, rng)
+            read = (
+                self._in_order(wanted, gaps, shard)
+                if rng is None
+                else self._shuffled(wanted, gaps, shard, rng)
+            )
             for arrays, length in read:
                 masked = {
                     leaf: np.ma.asarray(each) if leaf in gaps else each
@@ -228,17 +232,16 @@ class Dataset:
 
         return regrouped(parts(), batch_size)
 
-    def _in_order(self, wanted: list[Leaf], shard: tuple[int, int]) -> Iterator[tuple[list[Array], int]]:
-        for rows in map(to_coded_transitions, self._batches(wanted, shard)):
-            yield (
-                [
-                    _ids(rows["eps_id"])
-                    if leaf.path == ("eps_id",)
-                    else decode(leaf.column(rows), leaf.space)
-                    for leaf in wanted
-                ],
-                len(rows),
-            )
+    def _in_order(
+        self, wanted: list[Leaf], gaps: set[Leaf], shard: tuple[int, int]
+    ) -> Iterator[tuple[list[Any], int]]:
+        (columns, paths), later = to_read(wanted), {leaf.path for leaf in wanted if leaf not in gaps}
+        scan, rows = Scan(self._root, self._files, self._schema, columns, shard, leaves=paths), None
+        for batch, images in scan.deferring(later):
+            rows = to_coded_transitions(batch)
+            yield [images.get(leaf.path) or _values(rows, leaf) for leaf in wanted], len(rows)
+        if rows is None:
+            self._warn_of_none(shard)
 
     def _shuffled(
         self, wanted: list[Leaf], gaps: set[Leaf], shard: tuple[int, int], rng: np.random.Generator
@@ -360,9 +363,11 @@ class Dataset:
             warnings.warn(f"{self._root}: {self._where.none_selected}", stacklevel=1)
 
 
-def _ids(column: pa.DictionaryArray) -> Array:
-    """One Python string per episode, not per row."""
-    return np.asarray(column.dictionary.to_numpy(zero_copy_only=False).take(column.indices.to_numpy()))
+def _values(rows: pa.RecordBatch, leaf: Leaf) -> Nest:
+    if leaf.path != ("eps_id",):
+        return decode(leaf.column(rows), leaf.space)
+    ids = rows["eps_id"]  # One Python string per episode, not per row.
+    return np.asarray(ids.dictionary.to_numpy(zero_copy_only=False).take(ids.indices.to_numpy()))
 
 
 def _checked_shard(shard: Shard) -> tuple[int, int]:

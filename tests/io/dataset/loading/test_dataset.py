@@ -98,17 +98,17 @@ def read_shard(dataset, index):
 
 def test_a_fork_waits_for_reads_that_hold_a_lock(tmp_path, monkeypatch):
     write(tmp_path, [episodes([3, 3])], max_rows_per_file=3)
-    lock, held, read = threading.Lock(), threading.Event(), DataFile.read
+    lock, held, read = threading.Lock(), threading.Event(), DataFile.read_deferring
 
     def slow_second_file(self, *arguments):
-        batch = read(self, *arguments)
+        batch, images = read(self, *arguments)
         if batch.ids == ["e1"]:
             with lock:
                 held.set()
                 time.sleep(0.5)
-        return batch
+        return batch, images
 
-    monkeypatch.setattr(DataFile, "read", slow_second_file)
+    monkeypatch.setattr(DataFile, "read_deferring", slow_second_file)
     running = rb.open_dataset(tmp_path).transitions(1)
     next(running)
     assert held.wait(30)
