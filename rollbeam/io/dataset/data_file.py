@@ -27,7 +27,8 @@ from rollbeam.io.dataset.images.cells import (
     stored_bytes,
     with_leaves,
 )
-from rollbeam.io.dataset.images.contract import DeferredImages, ImageLeaf, Segment, StoredImages
+from rollbeam.io.dataset.images.contract import ImageLeaf, Segment, StoredImages
+from rollbeam.io.dataset.images.stacks import DeferredStacks
 from rollbeam.io.dataset.options import WriteOptions
 from rollbeam.io.dataset.segments import row_group_offsets, segment_offsets
 
@@ -175,7 +176,7 @@ class DataFile:
         columns: Container[str] | None,
         leaves: Collection[Path] | None,
         later: Container[Path],
-    ) -> tuple[Episodes, dict[Path, DeferredImages]]:
+    ) -> tuple[Episodes, dict[Path, DeferredStacks]]:
         """As `read`, but the images at the paths in `later` may be null in the batch, and come beside it."""
         names = [name for name in self.schema.fields.names if columns is None or name in columns]
         asked = [
@@ -258,17 +259,17 @@ class DataFile:
 
     def _decoded(
         self, group: int, rows: Episodes, paths: Container[Path], later: Container[Path]
-    ) -> tuple[dict[Path, pa.Array], dict[Path, DeferredImages], dict[ImageLeaf, Sequence[StoredImages]]]:
+    ) -> tuple[dict[Path, pa.Array], dict[Path, DeferredStacks], dict[ImageLeaf, Sequence[StoredImages]]]:
         """The plain cells or deferred images at these paths, and the stored images of the decoded leaves."""
         cells: dict[Path, pa.Array] = {}
-        deferred, stored = {}, {}
+        deferred: dict[Path, DeferredStacks] = {}
+        stored = {}
         for leaf, encoding in self._images.items():
             wanted = [path for path in leaf.paths if path in paths]
             if wanted and (opened := self._open(group, rows, leaf)):
                 images = [opened[leaf.paths.index(path)] for path in wanted]
                 if all(path in later for path in wanted) and (found := encoding.defer(images)):
-                    for path, each in zip(wanted, found, strict=True):
-                        deferred[path] = dataclasses.replace(each, fill=self._reading()(each.fill))
+                    deferred.update(zip(wanted, found, strict=True))
                 else:
                     cells.update(zip(wanted, encoding.decode(images), strict=True))
                     stored[leaf] = opened

@@ -18,14 +18,14 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.io.concurrency import between_forks
 from rollbeam.io.dataset.data_file import DataFile
-from rollbeam.io.dataset.images.contract import DeferredImages
+from rollbeam.io.dataset.images.stacks import DeferredStacks
 from rollbeam.io.dataset.log import open_committed
 from rollbeam.io.dataset.metadata import FileRecord
 from rollbeam.io.storage.location import Location
 
 # Row groups in flight. On a cloud store, most of their time is spent waiting.
 _AHEAD_LOCAL, _AHEAD_CLOUD = 2, 6
-_Read = tuple[Episodes, dict[Path, DeferredImages]]
+_Read = tuple[Episodes, dict[Path, DeferredStacks]]
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,7 @@ def test_batches_in_order_have_the_images_of_their_own_rows(tmp_path, monkeypatc
     assert sorted(numbers) == np.flatnonzero(np.repeat(lengths > 12, lengths)).tolist()
 
 
-def test_a_block_that_is_found_damaged_as_a_batch_is_filled_names_its_file(tmp_path):
+def test_batches_in_order_name_the_file_of_a_damaged_block(tmp_path):
     write(tmp_path / "data", [moving_dot([70])])
     (path,) = data_files(tmp_path / "data")
     rows = pq.read_table(path)

@@ -15,6 +15,7 @@ from rollbeam.episodes.columns import Path
 from rollbeam.episodes.media import NO_MEDIA, EncodedFrame, Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
+from rollbeam.io.dataset.images.stacks import DeferredStacks
 from rollbeam.io.dataset.options import Codec
 
 
@@ -74,36 +75,6 @@ class StoredImages(abc.ABC):
         out[places] = self.take(rows)
 
 
-@dataclass(frozen=True)
-class DeferredImages:
-    """Rows of images that are decoded straight into their reader's array. It needs no open file.
-
-    `fill(keys, out)` decodes the images with some of the `keys`, of which each row has one.
-    """
-
-    space: Tensor
-    keys: Array
-    fill: Callable[[Array, Array], None]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.space.dtype)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self), *self.space.shape
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, rows: slice | Array) -> "DeferredImages":
-        return DeferredImages(self.space, self.keys[rows], self.fill)
-
-    def copy_to(self, out: Array) -> None:
-        """`out` is contiguous, and has this shape and dtype."""
-        self.fill(self.keys, out)
-
-
 class ImageEncoding(abc.ABC):
     """Turns a leaf's images in one row group into bytes, and back.
 
@@ -134,8 +105,8 @@ class ImageEncoding(abc.ABC):
         """The plain columns of some results of one `open`."""
         return [plain_cells(each.take(np.flatnonzero(each.known)), each.known) for each in images]
 
-    def defer(self, images: Sequence[StoredImages]) -> list[DeferredImages] | None:
-        """In place of `decode`, if none is null and decoding them takes little longer than a copy."""
+    def defer(self, images: Sequence[StoredImages]) -> list[DeferredStacks] | None:
+        """In place of `decode`, their frames with the stacking left to the reader, where that can be done."""
         return None
 
     def media(self, batch: Episodes, leaf: ImageLeaf, images: Sequence[StoredImages]) -> Media:

@@ -3,7 +3,6 @@
 docs/dataset-format.md describes the bytes.
 """
 
-import functools
 import struct
 from collections.abc import Sequence
 
@@ -16,13 +15,20 @@ from rollbeam.episodes.columns import decode, empty, encode_overlapping, is_know
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor, row_bytes
 from rollbeam.io.dataset.images.contract import (
-    DeferredImages,
     ImageEncoding,
     ImageLeaf,
     StoredImages,
     plain_cells,
 )
-from rollbeam.io.dataset.images.stacks import NULL, REPEATED, Stacking, find_stacking, frame_numbers, unstack
+from rollbeam.io.dataset.images.stacks import (
+    NULL,
+    REPEATED,
+    DeferredStacks,
+    Stacking,
+    find_stacking,
+    frame_numbers,
+    unstack,
+)
 from rollbeam.io.dataset.options import Codec
 
 # The codec's name, runs, frames in a block, depth, whether the newest frame is first, and has a background.
@@ -82,17 +88,13 @@ class Frames(ImageEncoding):
             return list(encode_overlapping(seen[:, None], _as_bytes(blocks.space), len(blocks.codes)))
         return [plain_cells(stacked(each.numbers[each.known]), each.known) for each in stored]
 
-    def defer(self, images: Sequence[StoredImages]) -> list[DeferredImages] | None:
+    def defer(self, images: Sequence[StoredImages]) -> list[DeferredStacks] | None:
         stored = [each for each in images if isinstance(each, _StoredFrames)]
         if not all(each.known.all() for each in stored):
             return None
         blocks = stored[0].blocks
-        frames = functools.cache(lambda: blocks.frames(np.arange(blocks.count)))
-
-        def fill(numbers: Array, out: Array) -> None:
-            blocks.stacking.stack(frames(), numbers, out.reshape(-1, blocks.space.size).view(np.uint8))
-
-        return [DeferredImages(blocks.space, each.numbers, fill) for each in stored]
+        frames = blocks.frames(np.arange(blocks.count))
+        return [DeferredStacks(blocks.space, blocks.stacking, frames, each.numbers) for each in stored]
 
 
 def _as_bytes(space: Tensor) -> Tensor:
@@ -177,7 +179,7 @@ class _Blocks:
 
     def frames(self, numbers: Array) -> Array:
         """The frames with these ascending numbers, as rows of bytes. Number `count` is all zeros."""
-        frames = np.empty((len(numbers), self.stacking.frame_bytes), np.uint8)
+        frames = empty((len(numbers), self.stacking.frame_bytes), np.dtype(np.uint8))
         bounds = numbers.searchsorted(self._firsts).tolist()
         for number in range(len(bounds) - 1):
             start, stop = bounds[number : number + 2]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -69,6 +70,34 @@ class Stacking:
         for rows in _chunks(out):
             for slot in range(self.depth):
                 slots[rows, slot] = runs[numbers[rows, slot]]
+
+
+@dataclass(frozen=True)
+class DeferredStacks:
+    """Rows of images that are still frames, so that a reader can stack them straight into its own array."""
+
+    space: Tensor
+    stacking: Stacking
+    frames: Array
+    numbers: Array
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.space.dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.space.shape
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, rows: slice | Array) -> "DeferredStacks":
+        return DeferredStacks(self.space, self.stacking, self.frames, self.numbers[rows])
+
+    def copy_to(self, out: Array) -> None:
+        """`out` is contiguous, and has this shape and dtype."""
+        self.stacking.stack(self.frames, self.numbers, out.reshape(-1, self.space.size).view(np.uint8))
 
 
 def _is_equal(left: Array, right: Array, shift: int = 0) -> Array:

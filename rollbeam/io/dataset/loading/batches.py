@@ -7,7 +7,7 @@ import numpy as np
 
 from rollbeam.episodes.columns import RECYCLED_BYTES, empty
 from rollbeam.episodes.nests import Array, Nest, map_nest
-from rollbeam.io.dataset.images.contract import DeferredImages
+from rollbeam.io.dataset.images.stacks import DeferredStacks
 
 Columns: TypeAlias = dict[str, Nest]
 
@@ -47,7 +47,7 @@ def _joined(*parts: Any) -> Array:
     values, start = empty((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype), 0
     for part in parts:
         out, start = values[start : start + len(part)], start + len(part)
-        if isinstance(part, DeferredImages):
+        if isinstance(part, DeferredStacks):
             part.copy_to(out)
         else:
             np.copyto(out, part, casting="no")
