@@ -6,7 +6,6 @@ docs/dataset-format.md describes the bytes.
 import struct
 from collections.abc import Sequence
 
-import lz4.block
 import numpy as np
 import pyarrow as pa
 
@@ -115,7 +114,7 @@ def _compressed(frames: Array, codec: Codec) -> bytes:
     if codec.name == "none":
         return frames.tobytes()
     if codec.name == "lz4":
-        return bytes(lz4.block.compress(frames, store_size=False))
+        return bytes(pa.compress(frames, "lz4_raw", asbytes=True))
     return bytes(pa.Codec("zstd", codec.level).compress(frames, asbytes=True))
 
 
@@ -171,6 +170,8 @@ class _Blocks:
         if self._codec == "zstd":
             block = pa.decompress(block, size, "zstd")
         elif self._codec == "lz4":
+            import lz4.block  # Programs that only read vectors may be installed without it.
+
             try:  # Arrow's would pass a block that is too short.
                 block = lz4.block.decompress(block, size)
             except lz4.block.LZ4BlockError as error:

@@ -11,6 +11,8 @@ import torch
 from gymnasium import spaces
 
 from rollbeam.acting.policies.scoring import score_actions
+from rollbeam.episodes.batch import concat
+from rollbeam.episodes.gather import gathered
 from rollbeam.errors import RollbeamError
 from tests.support.cli import stored_rows
 from tests.support.rollouts import plan, play
@@ -47,7 +49,7 @@ def shake(module, scale):
 def recorded(policy, observations, actions):
     """Four episodes by the Beam-free player, and the same policy loaded again."""
     planned = plan(functools.partial(Noise, observations, actions), str(policy), episodes=4, num_envs=4)
-    (episodes,) = play(planned)
+    episodes = concat(list(gathered(play(planned), cut=False)))
     return episodes, planned.options.policy.load(planned.spec.observation, planned.spec.action)
 
 
