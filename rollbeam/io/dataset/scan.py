@@ -18,6 +18,7 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.io.concurrency import between_forks
 from rollbeam.io.dataset.data_file import DataFile
+from rollbeam.io.dataset.images.frames import FRAMES
 from rollbeam.io.dataset.images.stacks import DeferredStacks
 from rollbeam.io.dataset.log import open_committed
 from rollbeam.io.dataset.metadata import FileRecord
@@ -25,6 +26,8 @@ from rollbeam.io.storage.location import Location
 
 # Row groups in flight. On a cloud store, most of their time is spent waiting.
 _AHEAD_LOCAL, _AHEAD_CLOUD = 2, 6
+# Reading a smaller segment of frames is mostly Python, which threads only slow down.
+_LIGHT_SEGMENT_BYTES = 64 << 10
 _Read = tuple[Episodes, dict[Path, DeferredStacks]]
 
 
@@ -80,15 +83,22 @@ class Scan:
 
     def __iter__(self) -> Iterator[Episodes]:
         """The batches in order. Row groups without a selected row give none."""
-        with _OpenFiles(self.root) as files:
-            yield from (found[0] for unit in self._units() if (found := self._read(files, (), *unit)))
+        return (batch for batch, _ in self._in_turn(()))
 
     def prefetched(self, rng: np.random.Generator | None = None) -> Iterator[Episodes]:
         """The same batches, read a few ahead on threads, and in random order with `rng`."""
-        return (batch for batch, _ in self.deferring((), rng))
+        return (batch for batch, _ in self._read_ahead((), rng))
 
-    def deferring(self, later: Container[Path], rng: np.random.Generator | None = None) -> Iterator[_Read]:
-        """As `prefetched`, with the images that `DataFile.read_deferring` leaves for later."""
+    def deferring(self, later: Container[Path]) -> Iterator[_Read]:
+        """The batches in order, with the images that `DataFile.read_deferring` leaves for `later`."""
+        is_light = self.root.is_local and all(_is_light(each.file) for each in self.files)
+        return self._in_turn(later) if is_light else self._read_ahead(later, None)
+
+    def _in_turn(self, later: Container[Path]) -> Iterator[_Read]:
+        with _OpenFiles(self.root) as files:
+            yield from filter(None, (self._read(files, later, *unit) for unit in self._units()))
+
+    def _read_ahead(self, later: Container[Path], rng: np.random.Generator | None) -> Iterator[_Read]:
         units, ahead = self._units(), _AHEAD_LOCAL if self.root.is_local else _AHEAD_CLOUD
         pending: collections.deque[concurrent.futures.Future[_Read | None]] = collections.deque()
         with _OpenFiles(self.root) as files, concurrent.futures.ThreadPoolExecutor(ahead) as pool:
@@ -145,6 +155,10 @@ class Scan:
             images = {path: own[np.repeat(keep, batch.lengths)] for path, own in images.items()}
             batch = batch.filter(keep)
         return batch if self.schema is None else batch.conformed(self.schema.select(self.columns)), images
+
+
+def _is_light(file: FileRecord) -> bool:
+    return file.features == [FRAMES.name] and file.bytes < _LIGHT_SEGMENT_BYTES * file.row_groups
 
 
 class _OpenFiles(contextlib.AbstractContextManager["_OpenFiles"]):
