@@ -1,6 +1,6 @@
 """Video and JPEG kept in their own bytes: size over the source's, and random frames beside LeRobot's loader.
 
-Usage: python -m benchmarks.media [RLDS FOLDER]. Rates are by CPU time: the best of three rounds, in turns.
+Usage: python -m benchmarks.media [RLDS FOLDER]. Rates are by CPU time: the best of 15, in three turns.
 """
 
 import json
@@ -22,7 +22,7 @@ from rollbeam.io.dataset.loading import cache
 ROOT = Path(__file__).resolve().parents[1]
 BRIDGE = ROOT.parent / "shared/samples/rlds/octo-bridge"
 LEROBOT_PYTHON = os.environ.get("LEROBOT_PYTHON", ROOT / ".venv-lerobot/bin/python")
-CAMERA, EPISODES, LENGTH, FRAMES, BATCH = "obs.images.top", 4, 150, 192, 32
+CAMERA, EPISODES, LENGTH, FRAMES, BATCH, REPEATS = "obs.images.top", 4, 150, 192, 32, 5
 
 
 def lerobot(*arguments):
@@ -48,15 +48,18 @@ def converted(name, source, folder, to):
 
 
 def our_frames(dataset, rows):
-    """The seconds for these rows of a dataset that was just opened, and then for the same rows again."""
-    steps = rb.open_dataset(dataset).steps(columns=[CAMERA])
-    checksums = [zlib.crc32(frame) for frame in steps[rows[:8]][CAMERA]]
-    times = [time.process_time()]
-    for _ in range(2):
-        for batch in np.split(rows, FRAMES // BATCH):
-            steps[batch]
-        times.append(time.process_time())
-    return np.diff(times), checksums
+    """The least seconds for these rows of a dataset that was just opened, and for the same rows again."""
+    passes = []
+    for _ in range(REPEATS):
+        steps = rb.open_dataset(dataset).steps(columns=[CAMERA])
+        checksums = [zlib.crc32(frame) for frame in steps[rows[:8]][CAMERA]]
+        times = [time.process_time()]
+        for _ in range(2):
+            for batch in np.split(rows, FRAMES // BATCH):
+                steps[batch]
+            times.append(time.process_time())
+        passes.append(np.diff(times))
+    return np.min(passes, axis=0), checksums
 
 
 def main(rlds, folder):
@@ -71,7 +74,7 @@ def main(rlds, folder):
     for seed in range(3):
         rows = np.random.default_rng(seed).choice(EPISODES * LENGTH, FRAMES, replace=False)
         np.save(folder / "rows.npy", rows)
-        theirs = json.loads(lerobot("load", source, folder / "rows.npy").splitlines()[-1])
+        theirs = json.loads(lerobot("load", source, folder / "rows.npy", REPEATS).splitlines()[-1])
         ours, checksums = our_frames(dataset, rows)
         with mock.patch.object(cache, "HELD_BYTES", size(dataset) // 4):
             (_, bounded), others = our_frames(dataset, rows)

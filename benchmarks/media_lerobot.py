@@ -1,13 +1,15 @@
 """LeRobot's side of `benchmarks.media`, which runs this in LeRobot's own environment.
 
 python media_lerobot.py make ROOT FRAMES.npy EPISODES LENGTH    writes a dataset with LeRobot's defaults
-python media_lerobot.py load ROOT ROWS.npy                      prints the time to load those rows
+python media_lerobot.py load ROOT ROWS.npy REPEATS              prints the least time to load those rows
 """
 
 import json
 import sys
 import time
+import timeit
 import zlib
+from collections import deque
 
 import numpy as np
 import torch
@@ -35,18 +37,20 @@ def make(root: str, frames_path: str, episodes: str, length: str) -> None:
     dataset.finalize()
 
 
-def load(root: str, rows_path: str) -> None:
+def load(root: str, rows_path: str, repeats: str) -> None:
     torch.set_num_threads(1)
     dataset, rows = LeRobotDataset("local/media", root=root, return_uint8=True), np.load(rows_path).tolist()
     first = [dataset[row][CAMERA].permute(1, 2, 0).contiguous().numpy() for row in rows[:8]]
-    start = time.process_time()
-    for row in rows:
-        dataset[row]
-    seconds = time.process_time() - start
+    passes = timeit.repeat(
+        lambda: deque(map(dataset.__getitem__, rows), 0),
+        timer=time.process_time,
+        repeat=int(repeats),
+        number=1,
+    )
     print(
         json.dumps(
             {
-                "seconds": seconds,
+                "seconds": min(passes),
                 "backend": get_safe_default_video_backend(),
                 "checksums": [zlib.crc32(frame) for frame in first],
             }
