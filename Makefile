@@ -57,8 +57,8 @@ bench-train: $(VENV)/.dev .venv-peers/.installed
 	$(BIN)/python -m benchmarks.learning.run
 
 # PARTS picks some, such as PARTS='traps sepsis'.
-PARTS ?= traps coverage sepsis published cost memory ground_truth
-bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.installed .tools/icu-sepsis/.installed
+PARTS ?= long_episodes traps coverage sepsis published cost memory ground_truth
+bench-evaluate: $(VENV)/.dev .venv-d3rlpy/.scope-rl .tools/icu-sepsis/.installed
 	for part in $(PARTS); do \
 		OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.evaluation.$$part || exit 1; \
 	done

@@ -31,7 +31,7 @@ class Checkpoint:
         self.shift, self.scale = torch.from_numpy(shift), torch.from_numpy(scale)
 
     @torch.no_grad()
-    def predict_best_action(self, inputs):
+    def outputs(self, inputs):
         weights, obs = self.weights, inputs[:, :-1] * self.scale + self.shift
         hidden = ((obs - weights["encoder.shift"]) / weights["encoder.scale"]).clamp(-10, 10)
         for layer in (0, 2, 4):
@@ -39,6 +39,10 @@ class Checkpoint:
             hidden = (
                 hidden @ weights[f"policy.layers.{layer}.weight"].T + weights[f"policy.layers.{layer}.bias"]
             )
+        return hidden
+
+    def predict_best_action(self, inputs):
+        weights, hidden = self.weights, self.outputs(inputs)
         if not len(weights["policy.log_std"]):
             return torch.multinomial(hidden.softmax(dim=1), 1)[:, 0]
         return PENDULUM_TORQUE * (hidden + weights["policy.log_std"].exp() * torch.randn_like(hidden)).clamp(

@@ -1,10 +1,11 @@
-"""Evaluates ten checkpoints of a training run from its own logs, beside their real returns and d3rlpy's FQE.
+"""Evaluates ten checkpoints of a training run from its own logs, beside their real returns and two peers.
 
 python -m benchmarks.evaluation.ground_truth [PART...] runs some parts, and keeps the others' last results.
-A part is TASK.SEED, or TASK.SEED.STAGE for one of truth, ours and d3rlpy.
+A part is TASK.SEED, or TASK.SEED.STAGE for one of truth, ours, linear, d3rlpy and scope_rl.
 """
 
 import contextlib
+import functools
 import io
 import json
 import shutil
@@ -65,14 +66,14 @@ def truth(task, seed, folder):
     return found
 
 
-def ours(task, seed, folder):
+def ours(task, seed, folder, estimators="all"):
     policies = [word for policy in checkpoints(folder) for word in ("--policy", policy)]
     started = time.process_time()
-    result = rollbeam("evaluate", folder / "logs", *policies, "--gamma", GAMMA, "--estimators", "all")
+    result = rollbeam("evaluate", folder / "logs", *policies, "--gamma", GAMMA, "--estimators", estimators)
     return {"seconds": time.process_time() - started, "result": result}
 
 
-def d3rlpy(task, seed, folder):
+def by_peer(script, task, seed, folder):
     """It gets as many CPU seconds for its updates as the whole of `evaluate` took."""
     rows = stored_rows(folder / "logs")
     columns = {name: rows[name].to_numpy() for name in ("t", "rewards")}
@@ -86,11 +87,18 @@ def d3rlpy(task, seed, folder):
     weights = [policy.with_suffix(".state.npz") for policy in checkpoints(folder)]
     seconds = read(folder, "ours")["seconds"] / len(weights)
     with open_peer(peer_python(".venv-d3rlpy")) as peer:
-        script = Path(__file__).with_name("d3rlpy_fqe.py")
-        return peer(script, folder / "logs.npz", GAMMA, seconds, *weights, timeout=3600)
+        return peer(
+            Path(__file__).with_name(script), folder / "logs.npz", GAMMA, seconds, *weights, timeout=3600
+        )
 
 
-STAGES = {"truth": truth, "ours": ours, "d3rlpy": d3rlpy}
+STAGES = {
+    "truth": truth,
+    "ours": ours,
+    "linear": functools.partial(ours, estimators="lstd"),
+    "d3rlpy": functools.partial(by_peer, "d3rlpy_fqe.py"),
+    "scope_rl": functools.partial(by_peer, "scope_rl_marginal.py"),
+}
 
 
 def read(folder, stage):
@@ -109,6 +117,7 @@ def estimates(folder):
             found[name] = [policy["estimates"][name]["value"] for policy in policies]
     if peer := read(folder, "d3rlpy"):
         found["d3rlpy"] = peer["values"]
+    found |= read(folder, "scope_rl") or {}
     return {name: np.array(values, float) for name, values in found.items()}
 
 
@@ -119,21 +128,35 @@ def summarise(folder):
     if evaluated := read(folder, "ours"):
         chosen = [policy["verdict"]["estimator"] for policy in evaluated["result"]["policies"]]
         print(f"  {evaluated['seconds']:.0f} CPU seconds; recommended: {chosen}")
-    for name, values in estimates(folder).items():
+        held = [
+            (entry := policy["estimates"][key])["low"] <= value <= entry["high"]
+            for policy, key, value in zip(evaluated["result"]["policies"], chosen, real, strict=True)
+            if policy["verdict"]["status"] == "usable"
+        ]
+        print(f"  {len(held)} are usable, and {sum(held)} of those hold the real return")
+    if linear := read(folder, "linear"):
+        print(f"  LSTD alone takes {linear['seconds']:.0f} CPU seconds")
+    for name, values in (found := estimates(folder)).items():
         given = np.isfinite(values)
-        line = f"  {name:12} answers {given.sum():2}"
+        line = f"  {name:24} answers {given.sum():2}"
         if given.sum() > 2:
             errors = np.abs(values - real)[given]
             line += f"  Spearman {spearmanr(values[given], real[given]).statistic:5.2f}"
             line += f"  error: mean {errors.mean():.3g}, largest {errors.max():.3g}"
         print(line)
+    errors = {
+        name: np.nanmean(np.abs(values - real))
+        for name, values in found.items()
+        if name == "recommended" or name.startswith(("d3rlpy", "SCOPE"))
+    }
+    return min(errors, key=errors.get, default="recommended") == "recommended"
 
 
 def draw(folders):
     figure = Figure(figsize=(3 * len(folders), 3.2), layout="constrained")
     marks = {
         "recommended": ("Rollbeam, recommended", "o"),
-        "dm": ("Rollbeam, DM", "+"),
+        "SCOPE-RL best_dice SNIS": ("SCOPE-RL, BestDICE", "+"),
         "d3rlpy": ("d3rlpy FQE", "x"),
     }
     for axes, folder in zip(figure.subplots(1, len(folders), squeeze=False)[0], folders, strict=True):
@@ -159,10 +182,11 @@ def main(parts):
             result = STAGES[stage](task, int(seed), folder)
             (folder / f"{stage}.json").write_text(json.dumps(result))
     folders = sorted(path.parent for path in RESULTS.glob("*/truth.json"))
-    for folder in folders:
-        summarise(folder)
+    behind = [folder.name for folder in folders if not summarise(folder)]
     if evaluated := [folder for folder in folders if read(folder, "ours")]:
         draw(evaluated)
+    if behind:
+        raise SystemExit(f"A peer has the least error on {', '.join(behind)}.")
 
 
 if __name__ == "__main__":

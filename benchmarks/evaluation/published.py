@@ -15,7 +15,7 @@ from tests.support.cli import PROJECT
 PUBLISHED = PROJECT.parent / "shared" / "samples" / "evaluation" / "thomas-brunskill-2016-mse.csv"
 CHART = PROJECT / "docs" / "images" / "published-errors.png"
 TRIALS, SIZES = 128, (19, 67, 259, 1027, 4099)
-NAMES = {key: "AM" if key == "dm" else key.upper() for key in ESTIMATORS}
+NAMES = {key: "AM" if key == "dm" else key.upper() for key, each in ESTIMATORS.items() if not each.markov}
 # The logging policy's probabilities. The target's are the reverse where the action matters.
 DOMAINS = {
     "ModelFail": (model_fail(), [[0.88, 0.12]] * 3),

@@ -23,7 +23,7 @@ _To = Annotated[
 _Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: write it as packed cells.")]
 _Fps = Annotated[float | None, option("--fps", "N", "For lerobot: the steps in a second.")]
 _COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
-_ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, all that need no fitted model."
+_ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, those that need no network."
 _CLUSTER = "Resample by this column. By default, by one with a usual name for a user, such as user_id."
 
 
@@ -184,6 +184,10 @@ def evaluate_keywords(
     fit_behaviour: Annotated[
         bool, option("--fit-behaviour", None, "Estimate action_logp by cloning the logged actions.")
     ] = False,
+    logging_policies: Annotated[
+        list[str] | None,
+        option("--logging-policy", "SPEC", "A policy that made the log. Repeat it for several."),
+    ] = None,
     cluster: Annotated[str | None, option("--cluster", "COLUMN|none", _CLUSTER)] = None,
     seed: Annotated[int, option("--seed", "S", "Decides the bootstrap's resamples, and the fits.")] = 0,
     output: Annotated[

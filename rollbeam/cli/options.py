@@ -13,6 +13,7 @@ from rollbeam.errors import UsageError
 
 _FLAGS = {
     "format": "from",
+    "logging_policies": "logging-policy",
     "mapping": "map",
     "settings": "set",
     "tags": "tag",

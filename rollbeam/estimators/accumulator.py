@@ -5,6 +5,7 @@ later step's denominator (Thomas and Brunskill 2016). W is an episode's last wei
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,8 +34,6 @@ _DRAWS_PER_WORD = 4
 _CACHED_EPISODES = 128  # Their draws stay in the processor's cache.
 # SplitMix64's increment, so that each key starts that generator's sequence.
 _INCREMENTS = np.arange(1, REPLICATES // _DRAWS_PER_WORD + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-# Replicates by step take 13 MB an array at this length, and a policy has two or three arrays.
-LONGEST_RESAMPLED_EPISODE = 4096
 # Weight 0, then four bins a decade with one centred on 1, between two that have no outer end.
 LOG_WEIGHT_EDGES = np.concatenate([[-np.inf], (np.arange(-24, 24) + 0.5) / 4 * math.log(10)])
 
@@ -87,12 +86,27 @@ def weighted_return(block: WeightedBlock) -> Scaled:
     return Scaled(block.log_weights[-1] + block.returns.logs, block.returns.factors)
 
 
+def average_weight(block: WeightedBlock) -> Scaled:
+    return Scaled(block.log_average_weights, np.ones(block.size))
+
+
+def average_weighted_return(block: WeightedBlock) -> Scaled:
+    return Scaled(block.log_average_weights + block.returns.logs, block.returns.factors)
+
+
 def rewards(block: WeightedBlock) -> Array:
     return block.rewards
 
 
-# The diagnostics need these, whatever the estimators.
-_ALWAYS: tuple[Term, ...] = (one, logged_return, baseline, weight, weighted_return)
+class Weighting(NamedTuple):
+    """The terms of one weight for each episode, and of G times that."""
+
+    weight: Term
+    weighted_return: Term
+
+
+# With a discount, late weights matter little, and their average tells more than the last.
+LAST, AVERAGE = Weighting(weight, weighted_return), Weighting(average_weight, average_weighted_return)
 
 
 class Needs(NamedTuple):
@@ -106,13 +120,16 @@ class Needs(NamedTuple):
 class PolicySums:
     """One policy's sums over whole episodes, for the data and for each bootstrap replicate."""
 
+    gamma: float
     totals: ScaledSums  # A row for each term, in the order of `moments`.
     moments: Mapping[Term, Moments]
-    # These three have a row per step, undiscounted.
+    # These three have a row per step, undiscounted, and no replicates.
     weights: ScaledSums
     squared_weights: ScaledSums
     by_step: Mapping[StepTerm, ScaledSums]
-    weighted_moments: tuple[Moments, ...]  # Of G, weighted by W^2 and by W^3.
+    by_span: Mapping[StepTerm | None, ScaledSums]  # With replicates. Those of the weights are under None.
+    to_go: Array  # The least, the greatest and the sum of the returns from each step on, if discounted.
+    weighted_moments: Mapping[Weighting, tuple[Moments, ...]]  # Of G, by the weights' squares and cubes.
     weighted_returns: Extremes
     histogram: Array  # Of W.
     clipped: int  # Episodes.
@@ -127,22 +144,23 @@ class PolicySums:
         return float(self.totals.scale[row]), self.totals.sums[row]
 
     def merged(self, other: "PolicySums") -> "PolicySums":
-        steps = max(len(self.weights), len(other.weights))
-
-        def by_step(ours: ScaledSums, theirs: ScaledSums, *, repeat_last: bool = False) -> ScaledSums:
-            ours, theirs = (
-                side.extended(steps, _samples_by_step(steps), repeat_last=repeat_last)
-                for side in (ours, theirs)
-            )
-            return ours.merged(theirs)
-
+        to_go, rows = (self.to_go, other.to_go), max(self.to_go.shape[1], other.to_go.shape[1])
         return PolicySums(
+            self.gamma,
             self.totals.merged(other.totals),
             {term: moments.merged(other.moments[term]) for term, moments in self.moments.items()},
-            by_step(self.weights, other.weights, repeat_last=True),
-            by_step(self.squared_weights, other.squared_weights, repeat_last=True),
-            {term: by_step(sums, other.by_step[term]) for term, sums in self.by_step.items()},
-            tuple(map(Moments.merged, self.weighted_moments, other.weighted_moments)),
+            self.weights.merged(other.weights, repeat_last=True),
+            self.squared_weights.merged(other.squared_weights, repeat_last=True),
+            {term: sums.merged(other.by_step[term]) for term, sums in self.by_step.items()},
+            {
+                term: sums.merged(other.by_span[term], repeat_last=not term)
+                for term, sums in self.by_span.items()
+            },
+            _to_go(np.stack([np.pad(each, ((0, 0), (0, rows - each.shape[1]))) for each in to_go], axis=2)),
+            {
+                weighting: tuple(map(Moments.merged, moments, other.weighted_moments[weighting]))
+                for weighting, moments in self.weighted_moments.items()
+            },
             self.weighted_returns.merged(other.weighted_returns),
             self.histogram + other.histogram,
             self.clipped + other.clipped,
@@ -206,28 +224,35 @@ def accumulate(
     return sums, each
 
 
-def _samples_by_step(steps: int) -> int:
-    return 1 + REPLICATES if steps <= LONGEST_RESAMPLED_EPISODE else 1
+def _to_go(parts: Array) -> Array:
+    """The least of the first matrix's rows, the greatest of the second's and the sums of the third's."""
+    return np.stack([parts[0].min(axis=1), parts[1].max(axis=1), parts[2].sum(axis=1)])
 
 
 def _sum_block(block: WeightedBlock, counts: Array, needs: Needs) -> PolicySums:
-    terms = list(dict.fromkeys([*_ALWAYS, *needs.terms]))
+    is_discounted = block.gamma < 1
+    weightings = [LAST, AVERAGE] if is_discounted else [LAST]
+    # The diagnostics need all but the last of these, whatever the estimators.
+    terms = list(dict.fromkeys([one, logged_return, baseline, *itertools.chain(*weightings), *needs.terms]))
     logs, factors = (np.stack(part) for part in zip(*(term(block) for term in terms), strict=True))
-    parts = [rescaled(logs, factors), block.weights, *map(block.by_step, needs.step_terms)]
     # Replicates by step are most of the work, so they are kept only for an estimator that needs them.
-    resampled = len(parts) if needs.step_terms and len(block.rewards) <= LONGEST_RESAMPLED_EPISODE else 1
-    sums = ScaledSums.of_each(parts[:resampled], counts)
-    totals, weights, *by_step = sums + (
-        ScaledSums.of_each(parts[resampled:], counts[:, :1]) if parts[resampled:] else []
-    )
+    resampled = [None, *needs.step_terms] if needs.step_terms else []
+    totals, *by_span = ScaledSums.of_each([rescaled(logs, factors), *map(block.by_span, resampled)], counts)
+    to_go = block.returns_to_go() if is_discounted else np.zeros((0, block.size))
     log_final = block.log_weights[-1]
     return PolicySums(
+        gamma=block.gamma,
         totals=totals,
         moments=dict(zip(terms, Moments.of_rows(logs, factors), strict=True)),
-        weights=weights,
+        weights=ScaledSums.of(*block.weights),
         squared_weights=block.squares_by_step(),
-        by_step=dict(zip(needs.step_terms, by_step, strict=True)),
-        weighted_moments=tuple(Moments.of(*block.returns, power * log_final) for power in (2, 3)),
+        by_step={term: ScaledSums.of(*block.by_step(term)) for term in needs.step_terms},
+        by_span=dict(zip(resampled, by_span, strict=True)),
+        to_go=_to_go(np.broadcast_to(to_go, (3, *to_go.shape))),
+        weighted_moments={
+            each: tuple(Moments.of(*block.returns, power * each.weight(block).logs) for power in (2, 3))
+            for each in weightings
+        },
         weighted_returns=Extremes.of(*weighted_return(block)),
         histogram=np.bincount(
             np.searchsorted(LOG_WEIGHT_EDGES, log_final), minlength=len(LOG_WEIGHT_EDGES) + 1

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rollbeam.estimators.accumulator import (
-    LONGEST_RESAMPLED_EPISODE,
     REPLICATES,
     TAIL,
     PolicySums,
@@ -71,7 +70,7 @@ class Estimate:
         step = first_step_without_weight(self.sums)
         reason = f"Undefined: every episode has weight 0 from step {step} on."
         if step is None:
-            reason = f"Undefined: it needs episodes of at most {LONGEST_RESAMPLED_EPISODE:,} steps."
+            reason = "Undefined: too few resamples have any weight."
         return {"value": None, "low": None, "high": None, "reason": reason}
 
 
@@ -82,8 +81,6 @@ def with_interval(samples: Samples, episodes: int) -> dict[str, Any]:
     if episodes < FEWEST_EPISODES_FOR_INTERVAL:
         return entry | {"reason": TOO_FEW_EPISODES}
     replicates = samples.values[1:]
-    if not len(replicates):
-        return entry | {"reason": f"No interval: an episode has over {LONGEST_RESAMPLED_EPISODE:,} steps."}
     defined = replicates[~np.isnan(replicates)]
     if empty := REPLICATES - len(defined):
         entry["empty_replicates"] = empty

@@ -9,8 +9,9 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.accumulator import TAIL, PolicySums, one
-from rollbeam.estimators.logspace import relative
-from rollbeam.estimators.weighting import StepTerm, Term, log_discounts
+from rollbeam.estimators.discounting import MINOR_SHARE, shares_left
+from rollbeam.estimators.logspace import ScaledSums, relative
+from rollbeam.estimators.weighting import StepTerm, Term, log_discounts, span_starts
 
 # A replicate without the episode that set the scale may be left with rounding error alone.
 _SMALLEST_DENOMINATOR = 1e-200
@@ -31,10 +32,9 @@ class Samples:
     values: Array
 
     def __sub__(self, other: "Samples") -> "Samples":
-        samples = min(len(self.values), len(other.values))
         scales = np.array([self.scale, other.scale])
         ours, theirs = relative(scales, scales.max())
-        left, right = ours * self.values[:samples], theirs * other.values[:samples]
+        left, right = ours * self.values, theirs * other.values
         # Rounding must not pass for a small but certain lead.
         gaps = np.where(np.abs(left - right) <= _ROUNDING * np.abs(left), 0.0, left - right)
         return Samples(float(scales.max()), gaps)
@@ -55,14 +55,28 @@ def total_ratio(sums: PolicySums, numerator: Term, denominator: Term = one) -> S
     return Samples(scale - (0.0 if shift == -np.inf else shift), _divided(above, below))
 
 
-def normalised_by_step(sums: PolicySums, term: StepTerm, gamma: float) -> tuple[float, Array]:
-    """Each step's weighted mean of the term, discounted, as `[steps, samples]` on one log scale."""
-    weighted, weights = sums.by_step[term], sums.weights
-    steps = len(weights) if gamma else 1  # At gamma 0, a later step without weight does no harm.
-    shift = np.where(np.isneginf(weights.scale), 0.0, weights.scale)
-    logs = (weighted.scale - shift)[:steps] + log_discounts(gamma, steps)
-    means = _divided(weighted.sums[:steps], weights.sums[:steps])
-    return float(logs.max()), relative(logs, logs.max())[:, None] * means
+def normalised_by_span(sums: PolicySums, term: StepTerm, gamma: float) -> tuple[float, Array]:
+    """The term's weighted means at each step, discounted, as `[spans, samples]` on one log scale.
+
+    A step without weight counts as 0 if little of the return is left by then. The verdict bounds that.
+    """
+    steps = len(sums.weights) if gamma else 1  # At gamma 0, a later step without weight does no harm.
+    discounts, is_minor = log_discounts(gamma, steps), shares_left(sums)[:steps] <= MINOR_SHARE
+
+    def means(weighted: ScaledSums, weights: ScaledSums, rows: Array) -> tuple[Array, Array]:
+        shift = np.where(np.isneginf(weights.scale), 0.0, weights.scale)
+        found = _divided(weighted.sums[: len(rows)], weights.sums[: len(rows)])
+        found[np.isnan(found) & is_minor[rows, None]] = 0.0
+        return (weighted.scale - shift)[: len(rows)] + discounts[rows], found
+
+    starts = span_starts(steps)
+    logs, terms = means(sums.by_span[term], sums.by_span[None], starts)
+    exact_logs, exact = means(sums.by_step[term], sums.weights, np.arange(steps))
+    scale = max(logs.max(), exact_logs.max())
+    terms *= relative(logs, scale)[:, None]
+    if len(starts) < steps:  # The spans give only how far the replicates lie from the data.
+        terms += np.add.reduceat(relative(exact_logs, scale)[:, None] * exact, starts) - terms[:, :1]
+    return float(scale), terms
 
 
 def _divided(numerators: Array, denominators: Array) -> Array:

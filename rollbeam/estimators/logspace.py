@@ -36,6 +36,11 @@ class ScaledSums:
     sums: Array  # [rows, samples]
 
     @classmethod
+    def of(cls, scale: Array, terms: Array) -> "ScaledSums":
+        """Add up `[rows, episodes]` terms, without replicates."""
+        return cls(scale, terms.sum(axis=1, keepdims=True))
+
+    @classmethod
     def of_each(cls, parts: Sequence[tuple[Array, Array]], counts: Array) -> list["ScaledSums"]:
         """Add up each part's `[rows, episodes]` terms, as many times as `counts[episode, sample]` says.
 
@@ -48,23 +53,19 @@ class ScaledSums:
     def __len__(self) -> int:
         return len(self.scale)
 
-    def merged(self, other: "ScaledSums") -> "ScaledSums":
-        """Row by row, for the samples that both sides have."""
-        scale = np.maximum(self.scale, other.scale)
-        samples = min(self.sums.shape[1], other.sums.shape[1])
-        sums = self.sums[:, :samples] * relative(self.scale, scale)[:, None]
-        sums += other.sums[:, :samples] * relative(other.scale, scale)[:, None]
-        return ScaledSums(scale, sums)
-
-    def extended(self, rows: int, samples: int, *, repeat_last: bool) -> "ScaledSums":
-        """The first `samples` samples, grown to `rows` rows with empty ones or copies of the last."""
-        sums = self.sums[:, :samples]
-        if rows == len(self):
-            return ScaledSums(self.scale, sums)
-        source = np.minimum(np.arange(rows), len(self) - 1)
-        scale, sums = self.scale[source], sums[source]
-        if not repeat_last:
-            scale[len(self) :], sums[len(self) :] = -np.inf, 0.0
+    def merged(self, other: "ScaledSums", *, repeat_last: bool = False) -> "ScaledSums":
+        """Row by row. The shorter side goes on with empty rows, or with copies of its last."""
+        longer, shorter = (self, other) if len(self) >= len(other) else (other, self)
+        rows, filler = len(shorter), shorter.scale[-1] if repeat_last else -np.inf
+        its_scale = np.pad(shorter.scale, (0, len(longer) - rows), constant_values=filler)
+        scale = np.maximum(longer.scale, its_scale)
+        sums, shares = (
+            longer.sums * relative(longer.scale, scale)[:, None],
+            relative(its_scale, scale)[:, None],
+        )
+        sums[:rows] += shorter.sums * shares[:rows]
+        if repeat_last:
+            sums[rows:] += shorter.sums[-1] * shares[rows:]
         return ScaledSums(scale, sums)
 
 

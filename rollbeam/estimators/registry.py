@@ -1,7 +1,8 @@
 """The estimators, one record each. To add one, write its function and add its record to `ESTIMATORS`.
 
 Importance sampling follows Precup, Sutton and Singh (2000), DR Jiang and Li (2016), and WDR and MAGIC
-Thomas and Brunskill (2016).
+Thomas and Brunskill (2016). MIS is the plug-in form of double reinforcement learning (Kallus and Uehara
+2022), and LSTD the linear fitted Q evaluation of Duan, Jia and Wang (2020).
 """
 
 import functools
@@ -13,10 +14,22 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.estimators.accumulator import Needs, PolicySums, rewards, weight, weighted_return
-from rollbeam.estimators.diagnostics import first_step_without_weight, skewness_of_mean, skewness_of_ratio
-from rollbeam.estimators.intervals import Samples, normalised_by_step, total_ratio
+from rollbeam.estimators.diagnostics import (
+    first_step_without_weight,
+    skewness_by_step,
+    skewness_of_mean,
+    skewness_of_ratio,
+)
+from rollbeam.estimators.intervals import Samples, normalised_by_span, total_ratio
 from rollbeam.estimators.logspace import relative
-from rollbeam.estimators.weighting import Scaled, Term, WeightedBlock, summed_over_steps
+from rollbeam.estimators.weighting import (
+    Scaled,
+    Term,
+    WeightedBlock,
+    first_steps,
+    span_starts,
+    summed_over_steps,
+)
 
 _MOST_RETURNS = 24
 _BIAS_QUANTILES = 0.05, 0.95
@@ -70,7 +83,10 @@ class Estimator:
         needs: The sums that `samples` and `skewness` read.
         weights: Whose weights it rests on: the last step's, every step's, or none.
         skewness: Measures of how few episodes make its variance. A large one makes it rough.
-        rank: Its place among usable estimates, and among rough ones. The least is recommended.
+        rank: Its place among usable estimates, and among rough ones. The least is recommended, unless
+            another is clearly more precise.
+        markov: The kind of Markov model that it solves on a sample of the episodes. Its sums are then that
+            sample's, with each episode's influence on the solution as the model's value.
         model: Whether it needs a value model, and if so whether the weights correct the model's error.
         mean_of: The term that it is a plain mean of, if it is one. It then has closed-form intervals too.
         bounded: With clipped weights and a range of returns, that term has a range: for any rewards, or
@@ -86,6 +102,7 @@ class Estimator:
     weights: Literal["last", "every"] | None
     skewness: tuple[Callable[[PolicySums], float | None], ...]
     rank: tuple[float, float]
+    markov: Literal["table", "linear"] | None = None
     model: Literal["corrected", "trusted"] | None = None
     mean_of: Term | None = None
     bounded: Literal["always", "one sign"] | None = None
@@ -123,18 +140,22 @@ def _pdis(sums: PolicySums, _gamma: float) -> Samples:
     return total_ratio(sums, _per_decision).only_if(first_step_without_weight(sums) != 0)
 
 
+def _mean_model_value(sums: PolicySums, _gamma: float) -> Samples:
+    return total_ratio(sums, _model_value)
+
+
 def _wpdis(sums: PolicySums, gamma: float) -> Samples:
-    scale, terms = normalised_by_step(sums, rewards, gamma)
+    scale, terms = normalised_by_span(sums, rewards, gamma)
     return Samples(scale, terms.sum(axis=0))
 
 
 def _partial_returns(sums: PolicySums, gamma: float) -> tuple[float, Array]:
-    """`[steps + 1, samples]` on one log scale. Row j uses WDR for j steps and the model after them."""
+    """`[spans + 1, samples]` on one log scale. Row j uses WDR for j spans and the model after them."""
     model = total_ratio(sums, _model_value)
-    scale, terms = normalised_by_step(sums, _residuals, gamma)
+    scale, terms = normalised_by_span(sums, _residuals, gamma)
     scales = np.array([model.scale, scale])
     first, rest = relative(scales, scales.max())
-    rows = np.vstack([first * model.values[: terms.shape[1]], rest * terms])
+    rows = np.vstack([first * model.values, rest * terms])
     return float(scales.max()), np.cumsum(rows, axis=0)
 
 
@@ -150,12 +171,13 @@ def _magic(sums: PolicySums, gamma: float) -> Samples:
 
 def _handover(sums: PolicySums, gamma: float) -> dict[str, float]:
     steps, shares, _ = blend(_partial_returns(sums, gamma)[1])
-    return {"model_after": float(steps @ shares)}
+    rows = np.append(span_starts(len(sums.weights)), len(sums.weights))
+    return {"model_after": float(first_steps(rows[steps]) @ shares)}
 
 
 # WPDIS takes the skewness of WIS, and WDR and MAGIC that of DR: their own would need a second reading.
 # A model's residuals can look even while the episodes that correct it are still to come, so WIS's counts too.
-_ROBUST_SKEWNESS = functools.partial(skewness_of_mean, _doubly_robust), skewness_of_ratio
+_ROBUST_SKEWNESS = functools.partial(skewness_of_mean, _doubly_robust), skewness_by_step
 _ROBUST_BY_STEP = Needs((_model_value, _doubly_robust), (_residuals,))
 
 _RECORDS = (
@@ -164,7 +186,7 @@ _RECORDS = (
         samples=_is,
         weights="last",
         skewness=(functools.partial(skewness_of_mean, weighted_return),),
-        rank=(7, 8),
+        rank=(7, 10),
         mean_of=weighted_return,
         bounded="always",
     ),
@@ -174,7 +196,7 @@ _RECORDS = (
         needs=Needs((_per_decision,)),
         weights="every",
         skewness=(functools.partial(skewness_of_mean, _per_decision),),
-        rank=(6, 7),
+        rank=(6, 9),
         mean_of=_per_decision,
         bounded="one sign",
     ),
@@ -190,16 +212,16 @@ _RECORDS = (
         samples=_wpdis,
         needs=Needs(step_terms=(rewards,)),
         weights="every",
-        skewness=(skewness_of_ratio,),
+        skewness=(skewness_by_step,),
         rank=(4, 3),
     ),
     Estimator(
         key="dm",
-        samples=lambda sums, _: total_ratio(sums, _model_value),
+        samples=_mean_model_value,
         needs=Needs((_model_value,)),
         weights=None,
         skewness=(),
-        rank=(8, 5),
+        rank=(10, 5),
         model="trusted",
         mean_of=_model_value,
         caveat="It is only as good as the model, whose error the interval leaves out.",
@@ -210,7 +232,7 @@ _RECORDS = (
         needs=Needs((_doubly_robust,)),
         weights="every",
         skewness=_ROBUST_SKEWNESS,
-        rank=(3, 6),
+        rank=(3, 8),
         model="corrected",
         mean_of=_doubly_robust,
     ),
@@ -233,6 +255,24 @@ _RECORDS = (
         model="trusted",
         holds="wdr",  # The resamples do not show the model's bias, which WDR is free of.
         details=_handover,
+    ),
+    Estimator(
+        key="mis",
+        samples=_mean_model_value,
+        needs=Needs((_model_value,)),
+        weights=None,
+        skewness=(functools.partial(skewness_of_mean, _model_value),),
+        rank=(8, 6),
+        markov="table",
+    ),
+    Estimator(
+        key="lstd",
+        samples=_mean_model_value,
+        needs=Needs((_model_value,)),
+        weights=None,
+        skewness=(functools.partial(skewness_of_mean, _model_value),),
+        rank=(9, 7),
+        markov="linear",
     ),
 )
 ESTIMATORS = {estimator.key: estimator for estimator in _RECORDS}

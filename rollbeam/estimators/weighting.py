@@ -19,6 +19,11 @@ BLOCK_EPISODES = 1024
 _EPISODES_FOR_LOOP = 256
 # Sums have a row for each of an episode's first steps, and then one for each stretch of later steps.
 SINGLE_STEPS, STRETCH = 100_000, 100
+# Replicates by step take 3 kB a row, so later rows are resampled in spans that grow with the step.
+_RESAMPLED_SINGLY, _SPAN_GROWTH = 2048, 33 / 32
+_SPAN_STARTS = np.concatenate(
+    [np.arange(_RESAMPLED_SINGLY), (_RESAMPLED_SINGLY * _SPAN_GROWTH ** np.arange(500)).astype(np.int64)]
+)
 # Within these limits, products and their cubes fit float64, so one exponential a step serves all sums.
 _LARGEST_LOG_WEIGHT, _LEAST_LOG_DISCOUNT, _LARGEST_VALUE = 100.0, -60.0, 1e30
 _ROUNDING = 1e-9
@@ -28,6 +33,20 @@ StepTerm: TypeAlias = Callable[["WeightedBlock"], Array]
 def first_steps(rows: Array) -> Array:
     """The step at which each of an episode's rows begins."""
     return np.asarray(rows + np.maximum(rows - SINGLE_STEPS, 0) * (STRETCH - 1))
+
+
+def span_starts(rows: int) -> Array:
+    """The first row of each span of rows that share their replicates' weights."""
+    return _SPAN_STARTS[: np.searchsorted(_SPAN_STARTS, rows)]
+
+
+def _running_sums(values: Array) -> Array:
+    """Down each column, in place."""
+    if values.shape[1] < _EPISODES_FOR_LOOP:
+        return np.cumsum(values, axis=0, out=values)
+    for before, step in itertools.pairwise(values):
+        step += before
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +60,6 @@ class EpisodeBlock:
     def matrix(self, per_row: Array) -> Array:
         values = per_row.take(self.rows).astype(np.float64, copy=False)
         return values if self.running[-1, 0] else np.where(self.running, values, 0.0)
-
-    def running_sums(self, per_row: Array) -> Array:
-        sums = self.matrix(per_row)
-        if len(self.episodes) < _EPISODES_FOR_LOOP:
-            return np.cumsum(sums, axis=0)
-        for before, step in itertools.pairwise(sums):
-            step += before
-        return sums
 
 
 def blocks(lengths: Array) -> Iterator[EpisodeBlock]:
@@ -132,7 +143,7 @@ class WeightedBlock:
         self._block, self._target, self.gamma = block, target, gamma
         self.size = len(block.episodes)
         # Summed within each episode: in one running sum over all rows, a huge ratio would blur others.
-        self.log_weights, self.clipped = block.running_sums(target.log_ratios), 0
+        self.log_weights, self.clipped = _running_sums(block.matrix(target.log_ratios)), 0
         if clip is not None:
             self.clipped = int((self.log_weights.max(axis=0) > math.log(clip) + _ROUNDING).sum())
             self.log_weights = np.minimum(self.log_weights, math.log(clip))
@@ -180,6 +191,34 @@ class WeightedBlock:
         if products is None:
             return rescaled(self.log_weights, values)
         return np.where(products.any(axis=1), self._scale, -np.inf), products
+
+    def by_span(self, term: StepTerm | None) -> tuple[Array, Array]:
+        """As `by_step`, or without a term as `weights`, but with a row for each span.
+
+        A span has its last step's weights, and values that are discounted to its first.
+        """
+        rows = len(self.rewards)
+        if len(starts := span_starts(rows)) == rows:
+            return self.by_step(term) if term else self.weights
+        sizes, steps, values = np.diff(starts, append=rows), first_steps(np.arange(rows)), None
+        if term:
+            discounts = self.gamma ** (steps - np.repeat(steps[starts], sizes))
+            values = np.add.reduceat(discounts[:, None] * term(self), starts)
+        return rescaled(self.log_weights[starts + sizes - 1], values)
+
+    @functools.cached_property
+    def log_average_weights(self) -> Array:
+        """Each episode's weights, averaged over its steps by their discounts. The last one lasts for ever."""
+        with np.errstate(divide="ignore"):
+            logs = self._log_discount + np.log1p(-np.append(self.step_discounts, 0.0))
+            if self._is_moderate:
+                return np.asarray(np.log(np.exp(self._scale + logs) @ self._weights))
+            scale, terms = rescaled((self.log_weights + logs[:, None]).T, None)
+            return np.asarray(scale + np.log(terms.sum(axis=1)))
+
+    def returns_to_go(self) -> Array:
+        """What each episode gets from each step on, discounted to step 0."""
+        return _running_sums((np.exp(self._log_discount)[:, None] * self.rewards)[::-1])[::-1]
 
     def by_episode(self, term: StepTerm) -> Scaled:
         """The weighted values, discounted and summed over steps."""

@@ -6,7 +6,7 @@ average 1 there. Unlike the mean weight, these sums stay precise however long th
 """
 
 import math
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,7 @@ _FALSE_ALARM = 0.002  # For each of three kinds of partition: none, by state, an
 _QUANTILES = 8
 _FEWEST_EXPECTED, _FEWEST_IN_STATE = 5, 10
 _MANY_RARE_ACTIONS, _MANY_WANTED_STEPS = 3, 20
+_FEWEST_STEPS, _VARYING_SHARE = 1000, 0.1
 _SECOND_DIGIT = 0.005
 _ROUNDING = 1e-6
 _LARGEST_PLAIN_CODE = 2**32  # A larger state or action is a hash.
@@ -196,19 +197,19 @@ class StepSums:
         if self.two_digits:
             hundredths = 100 / summed[INVERSES]
             self.two_digits = bool(np.abs(hundredths - hundredths.round()).max() < 1e-4 < hundredths.min())
-        features = dict(_features(episodes.steps["obs"], episodes.spec.observation, "obs"))
+        features = dict(features_of(episodes.steps["obs"], episodes.spec.observation, "obs"))
         states = actions = masks = np.zeros(len(logp), np.int64)
         if choices.barred is not None:
             patterns = combined(*np.packbits(choices.barred, axis=1).T).view(np.int64)
             masks = np.where(choices.barred.any(axis=1), patterns, 0)
         if self.by_state and features and len(logp) > _MOST_CELLS:  # Continuous states show at once.
-            first = np.sort(_code([values[: _MOST_CELLS + 1024] for values in features.values()]))
+            first = np.sort(code_of([values[: _MOST_CELLS + 1024] for values in features.values()]))
             self.by_state = bool(np.count_nonzero(first[1:] != first[:-1]) < _MOST_CELLS)
         if self.by_state:
-            states = _code(list(features.values())) + masks if features else masks
+            states = code_of(list(features.values())) + masks if features else masks
         if choices.is_discrete and self.by_action:
-            parts = [values for _, values in _features(episodes.steps["actions"], choices.space, "")]
-            actions = _code(parts) if parts else actions
+            parts = [values for _, values in features_of(episodes.steps["actions"], choices.space, "")]
+            actions = code_of(parts) if parts else actions
         self.cells.append(KeyedSums.of([states, actions], summed))
         t = episodes.t
         hashes = t.view(np.uint64) * _GOLDEN
@@ -281,24 +282,34 @@ class StepSums:
             if is_due(parts, max(_MOST_CELLS, len(parts[0]))):
                 self.wanted[position] = [KeyedSums.joined(parts)]
 
+    @property
+    def propensities_vary(self) -> bool:
+        """Whether an action often has different propensities in one state, as under several policies."""
+        if not (self.cells and self.by_state and self.by_action) or self.is_density:
+            return False
+        steps, inverses, squares = self.cells[0].sums[:GAPS]
+        return bool(steps @ (steps * squares > 1.01 * inverses**2) > _VARYING_SHARE * self.steps)
+
     def _within_limits(self, cells: KeyedSums) -> KeyedSums:
         kept = np.array([[self.by_state], [self.by_action]])
         return cells if kept.all() else KeyedSums.of(cells.keys * kept, cells.sums)
 
 
-def _features(column: pa.Array, space: Space, name: str) -> Iterator[tuple[str, Array]]:
+def features_of(
+    column: pa.Array, space: Space, name: str, largest: int = _LARGEST_LEAF
+) -> Iterator[tuple[str, Array]]:
     """Each number or text of a column, by name. Images and other large tensors are passed over."""
     if isinstance(space, DictOf | TupleOf):
         for key, member in named_members(space):
-            yield from _features(pc.struct_field(column, [key]), member, f"{name}.{key}")
+            yield from features_of(pc.struct_field(column, [key]), member, f"{name}.{key}", largest)
     elif not isinstance(space, Tensor):
         yield name, hashed(column).view(np.int64)
-    elif 0 < space.size <= _LARGEST_LEAF:
+    elif 0 < space.size <= largest:
         for place, values in enumerate(flat(np.ma.getdata(decode(column, space))).T):
             yield f"{name}[{place}]" if space.shape else name, values
 
 
-def _code(features: Sequence[Array]) -> Array:
+def code_of(features: Sequence[Array]) -> Array:
     """One int64 for each row's values. A single integer stands for itself."""
     if len(features) == 1 and features[0].dtype.kind in "biu":
         return features[0].astype(np.int64, copy=False)
@@ -338,8 +349,20 @@ class _Partition:
         return self._places.get(group, state)
 
 
-def audit(steps: StepSums, policies: int) -> tuple[str | None, list[Support]]:
-    """Check the logged propensities. Returns their fault, if one shows, and each policy's support."""
+def audit(by_logger: Collection[StepSums], policies: int) -> tuple[str | None, list[Support]]:
+    """Check the logged propensities. Returns their fault, if one shows, and each policy's support.
+
+    A policy is covered as well as the best of the logging policies with enough steps covers it.
+    """
+    enough = min(_FEWEST_STEPS, max(each.steps for each in by_logger))
+    problems, supports = zip(
+        *(_audit(each, policies) for each in by_logger if each.steps >= enough), strict=True
+    )
+    best = [min(own, key=lambda support: support.missing) for own in zip(*supports, strict=True)]
+    return next(filter(None, problems), None), best
+
+
+def _audit(steps: StepSums, policies: int) -> tuple[str | None, list[Support]]:
     steps.compact()
     ruled_out = np.broadcast_to(steps.ruled_out / steps.steps, policies).tolist()
     if not steps.cells:

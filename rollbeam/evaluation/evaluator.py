@@ -8,6 +8,7 @@ from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.schema import Spec
 from rollbeam.errors import RollbeamError
+from rollbeam.evaluation.balancing import LoggerCounts
 from rollbeam.evaluation.inputs import numbered, numbered_spec
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.result import result_of
@@ -65,7 +66,14 @@ class Evaluator:
         specs = [
             one.source for one in options.candidates if options.fqe and isinstance(one.source, PolicySpec)
         ]
-        return fit_models(checked(), specs, wanted, advance)
+        if not options.logging_policies:
+            return fit_models(checked(), specs, wanted, advance)
+        counts = LoggerCounts()
+        models = fit_models(
+            counts.counted(checked(), lambda spec: self._scorer_for(spec).loggers), specs, wanted, advance
+        )
+        models.mixture = counts.mixture(len(options.logging_policies))
+        return models
 
     def start(self, models: "FittedModels | None" = None) -> Tally:
         return Tally(models)
@@ -81,8 +89,9 @@ class Evaluator:
             scorer = self._scorer_for(episodes.spec)
             self._note_hashes(tally, scorer.hashes)
             self._gather(
-                tally, scorer.unscored(episodes) if scorer.is_recurrent else scorer.score(episodes, tally)
+                tally, scorer.unscored(episodes) if scorer.needs_whole else scorer.score(episodes, tally)
             )
+            scorer.sample(episodes, tally.sample)
             tally.ends_assumed |= episodes.spec.ends_assumed
             if episodes.spec.outcome_filter:
                 tally.filtered_steps[episodes.spec.outcome_filter] += episodes.num_steps
@@ -97,7 +106,9 @@ class Evaluator:
             self._note_hashes(merged, tally.policy_hashes)
             merged.models = merged.models or tally.models
             merged.add_likelihoods(tally.likelihoods)
-            merged.steps.merge(tally.steps)
+            for logger, steps in tally.steps.items():
+                merged.steps[logger].merge(steps)
+            merged.sample.merge(tally.sample)
             merged.ends_assumed |= tally.ends_assumed
             merged.filtered_steps += tally.filtered_steps
             merged.summary = tally.summary.merged(merged.summary) if tally.summary else merged.summary
@@ -115,13 +126,20 @@ class Evaluator:
             tally.buffered, tally.buffered_steps = [], 0
         return tally
 
-    def result(self, tally: Tally) -> dict[str, Any]:
+    def result(self, tally: Tally, *, several_loggers: bool = False) -> dict[str, Any]:
         """The estimates so far, as strict JSON. `tally` stays the same.
+
+        `several_loggers` says that the data's own records name more than one logging policy.
 
         Raises:
             DataError: No episode is whole.
         """
-        return result_of(self.flush(replace(tally)), self.options)
+
+        def scorer_for(spec: Spec) -> Scorer:
+            self._note_hashes(tally, self._scorer_for(spec).hashes)
+            return self._scorer_for(spec)
+
+        return result_of(self.flush(replace(tally)), self.options, scorer_for, several_loggers)
 
     def _scorer_for(self, spec: Spec) -> Scorer:
         self._scorer = self._scorer or Scorer(self.options, spec)

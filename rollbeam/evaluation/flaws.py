@@ -26,6 +26,7 @@ class Flaw(NamedTuple):
 
     text: str
     matters: bool
+    is_of_open: bool = False  # It matters only by how far the open episodes could move the mean return.
 
 
 class OpenEpisodes(NamedTuple):
@@ -92,6 +93,7 @@ def flaws_of(
             + f" If they stop at a time limit with no end flag, add {option('time_limit')}."
             * bool(left_out["open"]),
             unmeasured > few or open_shift > tolerated,
+            unmeasured <= few,
         )
     if cut_off.shift > tolerated:
         yield Flaw(_cut_off_in_words(cut_off, episodes), True)
@@ -113,7 +115,8 @@ def flaws_of(
             "effective sample size is overstated. `rollbeam verify` names them.",
             repeats > few,
         )
-    if options.uses_weights and not tally.steps.has_nonzero_logp:
+    audited = [each for each in tally.steps.values() if each.cells]
+    if audited and not any(each.has_nonzero_logp for each in audited):
         yield Flaw(
             "action_logp is 0 on every step, so it is a placeholder or the logging policy was deterministic. "
             "Importance sampling then says nothing about any other policy. Log a stochastic policy with its "

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from rollbeam.estimators.accumulator import logged_return
 from rollbeam.estimators.contrasts import LOGGED, Side, rare_outcome
-from rollbeam.estimators.diagnostics import shift_from_unseen_weights
 from rollbeam.estimators.estimates import Estimate
 from rollbeam.estimators.intervals import NORMAL_QUANTILE, Reach, Samples, cluster_widening
 from rollbeam.estimators.periods import Course
@@ -22,6 +21,7 @@ Json = dict[str, Any]
 # A true difference of this many half-widths of its interval is found four times in five.
 _FOR_POWER = 2.8 / NORMAL_QUANTILE
 _MOST_EPISODES = 1e15
+_CONTRADICTION = 3.3  # Standard errors, which chance passes once in a thousand times.
 _NO_LIMITS = (-math.inf, math.inf)
 
 
@@ -34,6 +34,7 @@ class Finding:
     doubts: Sequence[Doubt]
     reach: Reach | None = None
     limits: tuple[float, float] = _NO_LIMITS  # What is possible.
+    can_narrow: bool = True  # More episodes would narrow the interval.
 
     @property
     def status(self) -> str:
@@ -75,7 +76,7 @@ class Finding:
             scale = _FOR_POWER * stretch / abs(value)
             factors += [min(scale * noise, _MOST_EPISODES) ** 2, scale * room]
         is_none = entry["low"] == entry["high"] == 0  # As for a policy that is the logging policy.
-        needed = math.inf if is_none else episodes * max(factors, default=math.inf)
+        needed = math.inf if is_none or not self.can_narrow else episodes * max(factors, default=math.inf)
         return entry | {"episodes_needed": int(float(f"{needed:.2g}")) if needed < _MOST_EPISODES else None}
 
 
@@ -105,8 +106,13 @@ class Judged:
         return_range: tuple[float, float] | None,
     ) -> None:
         estimate = self.estimate = Estimate(estimator, evidence.sums, evidence.gamma)
+        self.estimator, self.evidence = estimator, evidence
         self._position, self._log, self._range = position, log, return_range
-        entry = estimate.entry(estimate.samples)
+        # An interval would leave out the model's error, and so look tighter than it is.
+        self.hides_error = bool(
+            evidence.markov.doubts if evidence.markov else estimator.caveat and evidence.model
+        )
+        entry = self._entry(estimate.samples)
         self._doubts = [
             each._replace(status=UNUSABLE) for each in verdicts.refusals(estimator, entry, evidence)
         ]
@@ -136,7 +142,7 @@ class Judged:
 
     def gain_by_period(self) -> Course:
         margins, periods = (
-            _Margins(self._clusters(LOGGED), self._rare_difference(LOGGED), 0.0, self._bias),
+            _Margins(self._clusters(self._position, LOGGED), self._rare_difference(LOGGED), 0.0, self._bias),
             [],
         )
         for each in self._gain_course.periods:
@@ -150,32 +156,73 @@ class Judged:
         # A lead is the difference of the two values and also of the two gains, so either steady pair will do.
         pairs = (self._value_course, other._value_course), (self._gain_course, other._gain_course)
         drifts = all(first.drifts or second.drifts for first, second in pairs)
-        doubts = self._doubts + other._doubts + self._unsupported(other._position, other._skewness)
+        if self._log is other._log:
+            unsupported, rare = (
+                self._unsupported(other._position, other._skewness),
+                self._rare_difference(other._position),
+            )
+        else:  # Their weights are of different kinds, so each is set against the logging policy.
+            unsupported = self._unsupported(LOGGED, []) + other._unsupported(LOGGED, [])
+            rare = self._rare_difference(LOGGED).at_least(other._rare_difference(LOGGED).mirrored())
+        doubts = self._doubts + other._doubts + unsupported
         half_width = min(first.half_width + second.half_width for first, second in pairs)
         bias = self._bias.plus(other._bias.mirrored()).plus(
             self._unseen(samples).at_least(other._unseen(samples))
         )
-        lead = self._difference(
-            samples, other._position, doubts + [verdicts.drift_doubt("lead")] * drifts, half_width, bias
+        clusters = min(each._clusters(each._position) for each in (self, other))
+        lead = (other if other.hides_error else self)._difference(
+            samples,
+            other._position,
+            doubts + [verdicts.drift_doubt("lead")] * drifts,
+            _Margins(clusters, rare, half_width, bias),
         )
+        lead = replace(lead, can_narrow=self.gain.can_narrow and other.gain.can_narrow)
         return (
             lead.holding((self._held or self).lead(other._held or other))
             if self._held or other._held
             else lead
         )
 
+    def contradicts(self, other: "Judged") -> bool:
+        """Whether the two estimates of one policy differ by more than chance and their margins explain."""
+        gap, (ours, theirs) = (
+            self.estimate.samples - other.estimate.samples,
+            (each.value.value_json() for each in (self, other)),
+        )
+        if ours["low"] is None or theirs["low"] is None:
+            return False
+        margins = max(self._bias) + max(other._bias) + 1e-6 * abs(theirs["value"])
+        is_outside = not theirs["low"] <= ours["value"] <= theirs["high"]
+        return bool(
+            is_outside and abs(ours["value"] - theirs["value"]) > _CONTRADICTION * gap.error + margins
+        )
+
+    def _entry(self, samples: Samples) -> Json:
+        entry = self.estimate.entry(samples)
+        if self.hides_error and entry["low"] is not None:
+            return entry | {"low": None, "high": None, "reason": "No interval: the model's error is unknown."}
+        return entry
+
     def _weigh(self, value: float, evidence: Evidence) -> None:
         """Find what the intervals must allow for besides the resamples."""
         log, estimate = self._log, self.estimate
-        if not estimate.estimator.weights:
+        if not (self.estimator.weights or evidence.markov):
             return
         lowest, highest = self._range or (log.lifetimes.lowest, log.lifetimes.highest)
         # An action that was never logged may pay as little or as much as any that was, or nothing.
         extent = Reach(max(value, 0.0) - min(lowest, 0.0), max(highest, 0.0) - min(value, 0.0))
-        self._bias = extent.times(evidence.missing_per_episode)
+        self._bias = extent.times(evidence.missing_per_episode).plus(
+            evidence.weights_behind(self.estimator).rest
+        )
         self._skewness = verdicts.skewness_doubts(estimate)
         returns = estimate.sums.moments[logged_return]
         self._rare, self._spread = rare_outcome(returns, lowest, highest), returns.deviation
+        if markov := evidence.markov:  # Its weights are those of single steps.
+            self._bias = self._bias.plus(Reach(markov.bias, markov.bias))
+            self._rare, self._spread = (
+                rare_outcome(markov.errors, *markov.error_range),
+                markov.errors.deviation,
+            )
         if self._range:
             self._rare = Reach(value - lowest, highest - value).at_least(self._rare)
         course = functools.partial(log.periods.course, self._position, clustered=bool(log.clusters.repeats))
@@ -188,7 +235,7 @@ class Judged:
         rare = self._log.contrasts.side(self._position, LOGGED).surprise(self._rare, self._spread)
         # At a weight of 1 the rule on skewness answers for rare rewards, unless a range tells of others.
         rare = rare.plus(self._rare) if self._range else rare
-        bias, clusters = self._bias.plus(self._unseen(samples)), self._log.clusters.effective()
+        bias, clusters = self._bias.plus(self._unseen(samples)), self._clusters(LOGGED)
         return self._widened(
             Finding(entry, samples, doubts), _Margins(clusters, rare, course.half_width, bias)
         )
@@ -196,8 +243,15 @@ class Judged:
     def _gain(self) -> Finding:
         gains, course = self.estimate.gains, self._gain_course
         doubts = self._doubts + self._unsupported(LOGGED, []) + [verdicts.drift_doubt("gain")] * course.drifts
-        return self._difference(
-            gains, LOGGED, doubts, course.half_width, self._bias.plus(self._unseen(gains))
+        margins = _Margins(
+            self._clusters(self._position, LOGGED),
+            self._rare_difference(LOGGED),
+            course.half_width,
+            self._bias.plus(self._unseen(gains)),
+        )
+        markov = self.evidence.markov
+        return replace(
+            self._difference(gains, LOGGED, doubts, margins), can_narrow=not (markov and markov.is_partial)
         )
 
     def _sides(self, other: int) -> tuple[Side, Side]:
@@ -205,12 +259,14 @@ class Judged:
             other, self._position
         )
 
-    def _clusters(self, other: int) -> float:
-        return min(map(self._log.clusters.effective, (self._position, other)))
+    def _clusters(self, *policies: int) -> float:
+        """How many groups, in effect, are resampled. A Markov model can answer from few episodes."""
+        episodes = self.estimate.sums.episodes if self.evidence.markov else math.inf
+        return min(episodes, *map(self._log.clusters.effective, policies))
 
     def _unsupported(self, other: int, its_skewness: list[Doubt]) -> list[Doubt]:
         return verdicts.difference_doubts(
-            self._sides(other), self._clusters(other), self._skewness + its_skewness
+            self._sides(other), self._clusters(self._position, other), self._skewness + its_skewness
         )
 
     def _rare_difference(self, other: int) -> Reach:
@@ -219,20 +275,18 @@ class Judged:
 
     def _unseen(self, samples: Samples) -> Reach:
         """How far this policy's large weights that the log lacks could move these samples."""
-        if not (self.estimate.estimator.weights and (error := samples.error)):
+        if not (self.estimator.weights and (error := samples.error)):
             return Reach()
-        shift = error * shift_from_unseen_weights(samples, self.estimate.sums)
+        shift = error * self.evidence.unseen_shift(self.estimator, samples)
         return Reach(-shift, shift).at_least(Reach())
 
-    def _difference(
-        self, samples: Samples, other: int, doubts: list[Doubt], half_width: float, bias: Reach
-    ) -> Finding:
-        entry = self.estimate.entry(samples)
+    def _difference(self, samples: Samples, other: int, doubts: list[Doubt], margins: _Margins) -> Finding:
+        entry = self._entry(samples)
         if entry["low"] is None:
             doubts = [*doubts, Doubt(entry["reason"])]
-        elif self.estimate.estimator.weights and not any(side.weight for side in self._sides(other)):
-            bias = bias.at_least(Reach(2 * entry["value"], -2 * entry["value"]))  # They differ by rounding.
-        margins = _Margins(self._clusters(other), self._rare_difference(other), half_width, bias)
+        elif self.estimator.weights and not any(side.weight for side in self._sides(other)):
+            rounding = Reach(2 * entry["value"], -2 * entry["value"])
+            margins = margins._replace(bias=margins.bias.at_least(rounding))
         return self._widened(Finding(entry, samples, doubts), margins)
 
     def _widened(self, found: Finding, margins: _Margins) -> Finding:

@@ -6,8 +6,8 @@ import numbers
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.schema import STEP_COLUMNS
@@ -121,12 +121,14 @@ class EvaluationOptions:
     action_names: tuple[str, ...]
     gamma: float
     estimators: tuple[str, ...]
+    asked: Literal["default", "all", "named"]
     truncation: str
     clip_weights: float | None
     return_range: tuple[float, float] | None
     fqe: str | None
     fqe_updates: int | None
     fit_behaviour: bool
+    logging_policies: tuple[PolicySpec, ...]
     cluster: str | None
     seed: int
 
@@ -147,6 +149,7 @@ class EvaluationOptions:
         fqe: str | None = None,
         fqe_updates: int | None = None,
         fit_behaviour: bool = False,
+        logging_policies: Policies = None,
         cluster: str | None = None,
         seed: int = 0,
         storage_options: Mapping[str, Any] | None = None,
@@ -182,7 +185,9 @@ class EvaluationOptions:
             option("next_v_column"): next_v_column,
         }
         candidates = candidates_of(policies, columns, storage_options)
-        chosen = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
+        chosen, asked = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
+        if truncation == "bootstrap" and asked != "named":
+            chosen = _without_markov(chosen)
         needs_values = any(ESTIMATORS[name].model for name in chosen)
         needs_tails = truncation == "bootstrap" and bool(chosen)
         fits = not (q_column or next_v_column) and (needs_values or needs_tails)
@@ -203,12 +208,14 @@ class EvaluationOptions:
             _action_names(action_names),
             float(gamma),
             chosen,
+            asked,
             truncation,
             None if clip_weights is None else float(clip_weights),
             _range(return_range),
             (fqe or "auto") if fits else None,
             fqe_updates,
             bool(fit_behaviour),
+            _logging_policies(logging_policies, storage_options),
             cluster,
             int(seed),
         )
@@ -229,9 +236,19 @@ class EvaluationOptions:
                 f"Give the policy itself, or {option('q_column')} and {option('v_column')}.",
                 place=f"policy {logged[0]}",
             )
-        if (self.fit_behaviour or self.clip_weights) and not self.uses_weights:
+        if (self.fit_behaviour or self.clip_weights or self.logging_policies) and not self.uses_weights:
             raise UsageError(
-                "no chosen estimator has weights to fit or clip", "Add one, or drop that option."
+                "no chosen estimator has weights to fit, clip or balance", "Add one, or drop that option."
+            )
+        if self.fit_behaviour and self.logging_policies:
+            raise UsageError(
+                f"{option('fit_behaviour')} estimates what {option('logging_policies')} gives",
+                "Use only one.",
+            )
+        if self.markov and self.truncation == "bootstrap":
+            raise UsageError(
+                f"{self.markov[0]} estimates only the time-limited return",
+                f"Use it with {option('truncation', 'end')}.",
             )
         if self.return_range and self.truncation == "bootstrap":
             raise UsageError(
@@ -245,7 +262,22 @@ class EvaluationOptions:
 
     @property
     def fits(self) -> bool:
-        return bool(self.fqe or self.fit_behaviour)
+        """Whether the data is read once before it is scored."""
+        return bool(self.fqe or self.fit_behaviour or self.logging_policies)
+
+    @property
+    def markov(self) -> tuple[str, ...]:
+        """The estimators that work on a sample of the episodes."""
+        return tuple(key for key in self.estimators if ESTIMATORS[key].markov)
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        """The estimators that work on sums over all episodes."""
+        return _without_markov(self.estimators)
+
+    def for_windows(self) -> "EvaluationOptions":
+        """Without the estimators that would have a stream hold observations, unless they were named."""
+        return self if self.asked == "named" else replace(self, estimators=self.summed)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -286,17 +318,36 @@ def _action_names(given: str | Sequence[str] | None) -> tuple[str, ...]:
     return names
 
 
-def _chosen(estimators: str | Sequence[str] | None, *, has_model: bool) -> tuple[str, ...]:
+def _logging_policies(given: Policies, storage_options: StorageOptions) -> tuple[PolicySpec, ...]:
+    if given is None or (isinstance(given, list | tuple) and not given):
+        return ()
+    sources = _named_sources(given, storage_options).values()
+    if len(specs := tuple(source for source in sources if isinstance(source, PolicySpec))) == len(sources):
+        return specs
+    raise UsageError(
+        "a logging policy cannot be a column", "Give the policy itself.", place=option("logging_policies")
+    )
+
+
+def _without_markov(keys: Sequence[str]) -> tuple[str, ...]:
+    return tuple(key for key in keys if not ESTIMATORS[key].markov)
+
+
+def _chosen(
+    estimators: str | Sequence[str] | None, *, has_model: bool
+) -> tuple[tuple[str, ...], Literal["default", "all", "named"]]:
     if estimators is None:
-        return tuple(key for key, estimator in ESTIMATORS.items() if has_model or not estimator.model)
+        return tuple(
+            key for key, estimator in ESTIMATORS.items() if has_model or not estimator.model
+        ), "default"
     given = estimators.split(",") if isinstance(estimators, str) else estimators
     names = tuple(dict.fromkeys(filter(None, (str(name).strip().lower() for name in given))))
     choices = f"Choose from {', '.join(ESTIMATORS)}, or say all or none."
     if names in (("all",), ("none",)):
-        return tuple(ESTIMATORS) if names == ("all",) else ()
+        return (tuple(ESTIMATORS), "all") if names == ("all",) else ((), "named")
     if not names:
         raise UsageError(f"{option('estimators')} is empty", choices)
     for name in names:
         if name not in ESTIMATORS:
             raise UsageError(f"there is no estimator {name!r}", choices, place=option("estimators"))
-    return names
+    return names, "named"

@@ -3,10 +3,12 @@
 import datetime
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rollbeam.episodes.schema import Spec
 from rollbeam.errors import DataError, option
 from rollbeam.estimators.accumulator import (
     LOG_WEIGHT_EDGES,
@@ -20,21 +22,25 @@ from rollbeam.estimators.diagnostics import ess_by_step, weights_at
 from rollbeam.estimators.estimates import closed_forms, number, with_interval
 from rollbeam.estimators.intervals import Reach, cluster_widening, simultaneous_factor, total_ratio
 from rollbeam.estimators.periods import Course
-from rollbeam.estimators.registry import ESTIMATORS, Estimator
+from rollbeam.estimators.registry import Estimator
 from rollbeam.estimators.weighting import Term, first_steps
 from rollbeam.evaluation.audit import Support, audit
+from rollbeam.evaluation.estimating import PolicyEstimates, estimates_of
 from rollbeam.evaluation.flaws import Flaw, counts_in_words, flaws_of, open_episodes
 from rollbeam.evaluation.inputs import is_calendar
 from rollbeam.evaluation.judging import Judged
 from rollbeam.evaluation.options import Candidate, ColumnPolicy, EvaluationOptions
+from rollbeam.evaluation.recommending import balancing_advice, recommend
+from rollbeam.evaluation.scorer import Scorer
 from rollbeam.evaluation.tally import EstimatorSums, Likelihood, Summary, Tally, groups_json
-from rollbeam.evaluation.verdicts import USABLE, Evidence, recommend, weight_warnings
+from rollbeam.evaluation.verdicts import UNUSABLE, USABLE, Evidence, verdict_of, weight_warnings
 
 Json = dict[str, Any]
 _WEIGHT_KEYS = (
     "ess", "mean_weight", "largest_weight_share", "clipped_episodes", "support", "weighted_return",
     "ess_by_step", "weight_histogram", "rarest_outcome",
 )  # fmt: skip
+_FEW_VERSIONS = 8  # With more, the logging policy was in training.
 _LAST_DATE = 1e10  # In seconds since 1970.
 # Every step up to 100, then two digits: 109, 119, ... 999, 1099, ...
 _LISTED_STEPS = np.concatenate(
@@ -64,36 +70,41 @@ def policy_result(position: int, tally: Tally, options: EvaluationOptions) -> Js
     }
 
 
-def add_estimates(
-    result: Json,
-    position: int,
-    tally: Tally,
-    log: EstimatorSums,
-    evidence: Evidence,
-    options: EvaluationOptions,
+def _describe(
+    result: Json, own: PolicyEstimates, log: EstimatorSums, options: EvaluationOptions, several_loggers: bool
 ) -> Judged | None:
     """Fill in a policy's `result`, and give its recommended estimate if it has one."""
-    candidate, sums, support = options.candidates[position], evidence.sums, evidence.support
-    judged = {
-        key: Judged(ESTIMATORS[key], position, evidence, log, options.return_range)
-        for key in options.estimators
-    }
+    candidate, evidence, judged, refused = own.candidate, own.evidence, own.judged, own.refused
+    sums, support = evidence.sums, evidence.support
+    weighted = [each.value.status for each in judged.values() if each.estimator.weights]
+    is_uneven = (last := weights_at(sums)).ess < sums.episodes / 2 or last.mean_is_far_from_one
+    can_balance = several_loggers and is_uneven and USABLE not in weighted and not options.logging_policies
     can_fit = not (options.fqe or candidate.q_column or isinstance(candidate.source, ColumnPolicy))
-    result["verdict"] = recommend(
-        {key: each.value.value_json() for key, each in judged.items()}, can_fit=can_fit
-    )
+    result["verdict"] = recommend(judged, list(refused.values()), can_fit=can_fit, can_balance=can_balance)
     if best := judged.get(result["verdict"]["estimator"]):
         best.bound()
         result["periods"] = _periods(best.gain_by_period())
     result["estimates"] = {key: _entry(each, log, options) for key, each in judged.items()}
+    for key, doubt in refused.items() if options.asked == "named" else ():
+        none = {
+            "value": None,
+            "low": None,
+            "high": None,
+            "reason": doubt.cause,
+            "verdict": verdict_of([doubt._replace(status=UNUSABLE)]),
+        }
+        result["estimates"][key] = none | {"gain": none | {"episodes_needed": None}}
     if options.truncation == "bootstrap":
         result["baseline"] = logged_mean(sums, baseline, log)
-    if options.uses_weights:
+    if weighted:
         result |= _weight_figures(sums, support, evidence.longest)
-        if best and best.estimate.estimator.weights:  # The rule of three.
-            result["rarest_outcome"] = 3 / evidence.weights_behind(best.estimate.estimator)[-1].ess
-        result["warnings"] += weight_warnings(sums, support)
-        if _lacks_its_logarithm(candidate, tally.likelihoods[position], support):
+        if best and best.estimator.weights:  # The rule of three.
+            result["rarest_outcome"] = 3 / evidence.weights_behind(best.estimator).stats[-1].ess
+        # Weights that the recommended estimate does not rest on are no cause for alarm.
+        if not (best and best.value.status == USABLE):
+            result["warnings"] += weight_warnings(sums, support)
+        result["warnings"] += [balancing_advice()] * can_balance
+        if _lacks_its_logarithm(candidate, own.likelihood, support):
             result["warnings"].append(
                 "Its column is read as logarithms, but looks like probabilities. If it is, write prob: in "
                 "place of column:."
@@ -117,10 +128,12 @@ def logged_mean(sums: PolicySums, term: Term, log: EstimatorSums, term_range: fl
 def _entry(judged: Judged, log: EstimatorSums, options: EvaluationOptions) -> Json:
     estimate, estimator = judged.estimate, judged.estimate.estimator
     entry = judged.value.value_json() | {"gain": judged.gain.difference_json(estimate.sums.episodes)}
-    if estimate.is_defined and estimator.mean_of and not log.clusters.repeats:
+    if estimate.is_defined and estimator.mean_of and not (log.clusters.repeats or judged.hides_error):
         entry |= closed_forms(estimate.sums, estimator.mean_of, _term_range(estimator, log, options))
     if estimate.is_defined and estimator.details:
         entry |= estimator.details(estimate.sums, options.gamma)
+    if judged.evidence.markov:
+        entry["checks"] = judged.evidence.markov.report
     return entry
 
 
@@ -203,7 +216,9 @@ def empty_result(options: EvaluationOptions, left_out: dict[str, int]) -> Json:
     }
 
 
-def result_of(tally: Tally, options: EvaluationOptions) -> Json:
+def result_of(
+    tally: Tally, options: EvaluationOptions, scorer_for: Callable[[Spec], Scorer], several_loggers: bool
+) -> Json:
     """An evaluation's result from its tally, which must have nothing buffered."""
     summary, left_out = tally.summary, tally.left_out()
     if summary is None and (options.estimators or not tally.likelihoods):
@@ -233,12 +248,18 @@ def result_of(tally: Tally, options: EvaluationOptions) -> Json:
             "logged": logged | {"by_weights_seq_no": groups_json(summary.by_version)},
         }
         if summary.sums is not None:
-            _add_estimates(result, tally, summary, summary.sums, options)
+            _add_estimates(result, tally, summary, summary.sums, options, scorer_for, several_loggers)
     return result
 
 
 def _add_estimates(
-    result: Json, tally: Tally, summary: Summary, log: EstimatorSums, options: EvaluationOptions
+    result: Json,
+    tally: Tally,
+    summary: Summary,
+    log: EstimatorSums,
+    options: EvaluationOptions,
+    scorer_for: Callable[[Spec], Scorer],
+    several_loggers: bool,
 ) -> None:
     # A stream's episodes end when it says so, not when a window does.
     by_time, by_truncation = tally.left_out_of_window is None, options.truncation == "end"
@@ -248,14 +269,13 @@ def _add_estimates(
     )
     unfinished, (misfit, supports) = (
         open_episodes(tally, log, options),
-        audit(tally.steps, len(log.policies)),
+        audit([tally.steps[each] for each in sorted(tally.steps)], len(log.policies)),
     )
     flaws = list(flaws_of(tally, summary, options, cut_off, unfinished.logged))
     if misfit and not options.fit_behaviour:
         flaws.append(Flaw(misfit, True))
-    recommended = {}
-    for position, policy in enumerate(result["policies"]):
-        evidence = Evidence(
+    evidence = [
+        Evidence(
             sums=log.policies[position],
             gamma=options.gamma,
             support=supports[position],
@@ -266,8 +286,20 @@ def _add_estimates(
             bootstraps=options.truncation == "bootstrap" and bool(summary.truncated),
             caveats=tuple(flaw.text for flaw in flaws if flaw.matters),
             open_shift=unfinished.policies[position],
+            unweighted=(
+                tuple(flaw.text for flaw in flaws if flaw.matters and not flaw.is_of_open),
+                unfinished.logged,
+            ),
         )
-        if best := add_estimates(policy, position, tally, log, evidence, options):
+        for position, policy in enumerate(result["policies"])
+    ]
+    estimates, recommended = estimates_of(evidence, log, tally, options, scorer_for), {}
+    several_loggers |= (
+        any(each.propensities_vary for each in tally.steps.values())
+        or 1 < len(summary.by_version) <= _FEW_VERSIONS
+    )
+    for policy, own in zip(result["policies"], estimates, strict=True):
+        if best := _describe(policy, own, log, options, several_loggers):
             recommended[policy["name"]] = best
     width = options.return_range and options.return_range[1] - options.return_range[0]
     result |= {
@@ -299,7 +331,7 @@ def _ranking(recommended: dict[str, Judged], episodes: int) -> tuple[list[Json],
     ranking = [
         {
             "name": name,
-            "estimator": each.estimate.estimator.key,
+            "estimator": each.estimator.key,
             "status": each.value.status,
             **{key: each.value.value_json(widening)[key] for key in ("value", "low", "high", "verdict")},
             "gain": each.gain.difference_json(episodes, widening),

@@ -5,7 +5,7 @@ reward by the ratios up to the end of its stretch leaves every unbiased estimato
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -27,6 +27,7 @@ from rollbeam.estimators.weighting import SINGLE_STEPS, STRETCH, Target
 from rollbeam.evaluation.audit import StepSums
 from rollbeam.evaluation.clusters import Clusters, group_keys
 from rollbeam.evaluation.inputs import UNTIMED, is_calendar, optional
+from rollbeam.evaluation.markov.sample import EpisodeSample
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.io.dataset.stats import EpisodeStats
 
@@ -300,7 +301,7 @@ def _estimator_sums(
     rewards, (columns, clusters) = scored.rewards, group_keys(scored, "cluster")
     keys = np.where(clusters, clusters, keys)
     targets = [_target(scored, position) for position in range(len(options.candidates))]
-    settings = options.gamma, needs_of(options.estimators), options.clip_weights
+    settings = options.gamma, needs_of(options.summed), options.clip_weights
     policies, each = accumulate(keys, scored.lengths, rewards, targets, *settings)
     if options.return_range:
         _check_range(scored, each.returns, *options.return_range)
@@ -379,7 +380,10 @@ class Tally:
     models: "FittedModels | None" = None
     policy_hashes: tuple[str | None, ...] = ()
     likelihoods: dict[int, Likelihood] = field(default_factory=dict)
-    steps: StepSums = field(default_factory=StepSums)
+    steps: defaultdict[int, StepSums] = field(
+        default_factory=lambda: defaultdict(StepSums)
+    )  # By logging policy.
+    sample: EpisodeSample = field(default_factory=EpisodeSample)
     summary: Summary | None = None
     stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(find_breaks=True))
     filtered_steps: Counter[OutcomeFilter] = field(default_factory=Counter)

@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rollbeam.errors import option
 from rollbeam.estimators.accumulator import PolicySums, baseline
 from rollbeam.estimators.contrasts import Side
 from rollbeam.estimators.diagnostics import (
+    ESS_SLACK,
+    HOPELESS_ESS,
+    HOPELESS_LOG_MEAN,
+    LOW_ESS,
     NEGLIGIBLE_GAP,
+    StepWeights,
     WeightStats,
     first_step_without_weight,
     format_log,
@@ -19,7 +24,9 @@ from rollbeam.estimators.diagnostics import (
     weights_by_step,
 )
 from rollbeam.estimators.estimates import Estimate
-from rollbeam.estimators.registry import ESTIMATORS, Estimator
+from rollbeam.estimators.intervals import Samples
+from rollbeam.estimators.logspace import Moments
+from rollbeam.estimators.registry import Estimator
 from rollbeam.evaluation.audit import Support
 from rollbeam.evaluation.clusters import FEWEST_CLUSTERS
 from rollbeam.evaluation.flaws import LARGEST_SHIFT
@@ -30,23 +37,39 @@ UNSEEN_WEIGHTS = (
     "truth may lie outside the interval. Log more episodes, or use a logging policy closer to this one."
 )
 
-LOW_ESS, HOPELESS_ESS = 100, 20
+CLOSER = "Log more episodes, or use a logging policy closer to this one."
+
 FEWEST_REWARDS, _WELL_SPREAD_REWARDS = 10, 30  # On each side of a difference.
-_HOPELESS_LOG_MEAN = math.log(2)
 _HOPELESS_MISSING = 0.1
 _MODEL_HOPELESS_MISSING = 0.5
 _SLIGHT_SKEWNESS, _LARGEST_SKEWNESS = 0.08, 0.25
 _LONGER_EPISODES = 100
-_SLACK = 0.05  # An ESS of 100 may be computed as 99.99999.
 _ROOM = 2  # A log that only just meets a rule on average would fail it half the time.
 
 
 class Doubt(NamedTuple):
     """A reason why an estimate is not usable. If more data would lift it, `more` says how many times more."""
 
-    reason: str
+    cause: str
     more: float | None = None
     status: str = ROUGH
+    remedy: str = ""
+    blocks_all: bool = False  # No other estimator or option would get round it.
+
+    @property
+    def reason(self) -> str:
+        return f"{self.cause} {self.remedy}".strip()
+
+
+class MarkovChecks(NamedTuple):
+    """What a Markov model's value of one policy is judged by. With any doubt, it has no interval."""
+
+    doubts: list[Doubt]
+    bias: float  # How far missing data or a bad fit could move it.
+    errors: Moments  # Of the single steps' errors of value.
+    error_range: tuple[float, float]
+    is_partial: bool  # It rests on a sample of the episodes, which more of them would not enlarge.
+    report: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -63,6 +86,13 @@ class Evidence:
     bootstraps: bool  # Some rewards are the model's values.
     caveats: tuple[str, ...]  # About the data, so true of every estimate.
     open_shift: float  # How far the open episodes that were left out could move it.
+    unweighted: tuple[tuple[str, ...], float]  # Those two, for an estimate that weights no whole episode.
+    markov: MarkovChecks | None = None
+
+    def for_markov(self, sums: PolicySums, checks: MarkovChecks) -> "Evidence":
+        """The evidence for a Markov estimator, which has sums of its own."""
+        caveats, shift = self.unweighted
+        return replace(self, sums=sums, model=None, caveats=caveats, open_shift=shift, markov=checks)
 
     def is_possible(self, value: float) -> bool:
         """Whether the logged rewards could add up to it, with room for noise and for longer episodes."""
@@ -74,46 +104,34 @@ class Evidence:
     def missing_per_episode(self) -> float:
         return -math.expm1(self.mean_length * math.log1p(-min(self.support.missing, 1 - 1e-12)))
 
-    def weights_behind(self, estimator: Estimator) -> list[WeightStats]:
-        """The weights that it is judged by, the least even last."""
+    def weights_behind(self, estimator: Estimator) -> StepWeights:
         return (
-            weights_by_step(self.sums, self.gamma)
+            weights_by_step(self.sums)
             if estimator.weights == "every"
-            else [weights_at(self.sums)]
+            else StepWeights([weights_at(self.sums)])
         )
+
+    def unseen_shift(self, estimator: Estimator, samples: Samples) -> float:
+        """In standard errors, how far the large weights that the log lacks could move these samples."""
+        return shift_from_unseen_weights(samples, self.sums, self.weights_behind(estimator).weighting)
+
+
+def weightiest(doubts: Sequence[Doubt]) -> Doubt | None:
+    return next((doubt for doubt in doubts if doubt.status == UNUSABLE), doubts[0] if doubts else None)
 
 
 def verdict_of(doubts: Sequence[Doubt]) -> dict[str, Any]:
     """The status that the doubts leave, and the weightiest of them."""
-    first = next((doubt for doubt in doubts if doubt.status == UNUSABLE), doubts[0] if doubts else None)
+    first = weightiest(doubts)
     return {"status": first.status, "reason": first.reason} if first else {"status": USABLE, "reason": None}
-
-
-def recommend(estimates: Mapping[str, Mapping[str, Any]], *, can_fit: bool) -> dict[str, Any]:
-    """Which of a policy's judged estimates to use, or why none. With `can_fit`, a model could be added."""
-    verdicts = {key: entry["verdict"] for key, entry in estimates.items()}
-    for place, status in enumerate((USABLE, ROUGH)):
-        if ranked := [
-            (ESTIMATORS[key].rank[place], key) for key in verdicts if verdicts[key]["status"] == status
-        ]:
-            key = min(ranked)[1]
-            rough = f"Take {key.upper()} as a rough guide, and do not rely on its interval. "
-            text = rough + verdicts[key]["reason"] if place else f"Use {key.upper()} and its interval."
-            return {"status": status, "estimator": key, "text": text}
-    # What stops the weights, best told by an estimator with no model, and then what stops a model alone.
-    order = sorted(verdicts, key=lambda key: (ESTIMATORS[key].model is not None, ESTIMATORS[key].rank))
-    told = [order[0], *(key for key in order if not ESTIMATORS[key].weights)]
-    reasons = " ".join(dict.fromkeys(verdicts[key]["reason"] for key in told))
-    offer = f" A fitted model may give a rough answer: add {option('estimators', 'all')}." if can_fit else ""
-    return {"status": UNUSABLE, "estimator": None, "text": f"The data cannot answer. {reasons}{offer}"}
 
 
 def weight_warnings(sums: PolicySums, support: Support) -> list[str]:
     if (step := first_step_without_weight(sums)) is not None:
-        return [_no_weight(step)]
+        return [_no_weight(step).reason]
     weights = weights_at(sums)
-    warnings = [_low_ess(weights, sums).reason] if weights.ess < LOW_ESS - _SLACK else []
-    return [*warnings, _far_mean(weights, support)] if weights.mean_is_far_from_one else warnings
+    warnings = [_low_ess(weights, sums).reason] if weights.ess < LOW_ESS - ESS_SLACK else []
+    return [*warnings, _far_mean(weights, support).reason] if weights.mean_is_far_from_one else warnings
 
 
 def refusals(estimator: Estimator, entry: Mapping[str, Any], evidence: Evidence) -> Iterator[Doubt]:
@@ -122,28 +140,31 @@ def refusals(estimator: Estimator, entry: Mapping[str, Any], evidence: Evidence)
     if model and not model["converged"] and (estimator.model == "trusted" or evidence.bootstraps):
         yield Doubt(f"The model cannot be trusted. {model['problem']}")
     if estimator.weights is None:
+        yield from (
+            each for each in (evidence.markov.doubts if evidence.markov else ()) if each.status == UNUSABLE
+        )
         unseen = (model or {}).get("unseen") or 0.0
         if unseen > _HOPELESS_MISSING or support.missing > _MODEL_HOPELESS_MISSING:
-            yield Doubt(_uncovered(support, max(unseen, support.missing)))
+            yield _uncovered(support, max(unseen, support.missing))
     else:
         behind, hopeless = (
-            evidence.weights_behind(estimator),
+            evidence.weights_behind(estimator).stats,
             evidence.missing_per_episode > _HOPELESS_MISSING,
         )
         if hopeless and (support.ruled_out > support.missing / 2 or support.is_constant):
-            yield Doubt(_uncovered(support, support.missing))
+            yield _uncovered(support, support.missing)
         if not behind[0].ess:
-            yield Doubt(_no_weight(first_step_without_weight(evidence.sums)))
-        elif behind[-1].ess < HOPELESS_ESS - _SLACK:
+            yield _no_weight(first_step_without_weight(evidence.sums))
+        elif behind[-1].ess < HOPELESS_ESS - ESS_SLACK:
             yield _low_ess(behind[-1], evidence.sums)
         if hopeless:
-            yield Doubt(_uncovered(support, support.missing))
-        yield from (
-            Doubt(_far_mean(each, support)) for each in behind if abs(each.log_mean) > _HOPELESS_LOG_MEAN
-        )
+            yield _uncovered(support, support.missing)
+        yield from (_far_mean(each, support) for each in behind if abs(each.log_mean) > HOPELESS_LOG_MEAN)
     if entry["value"] is None:
         yield Doubt(entry["reason"])
-    elif (estimator.model or evidence.bootstraps) and not evidence.is_possible(entry["value"]):
+    elif (estimator.model or estimator.markov or evidence.bootstraps) and not evidence.is_possible(
+        entry["value"]
+    ):
         yield Doubt("The logged rewards cannot add up to this value, so the model is wrong.")
 
 
@@ -152,8 +173,9 @@ def shared_doubts(estimate: Estimate, entry: Mapping[str, Any], evidence: Eviden
     estimator, sums, support = estimate.estimator, evidence.sums, evidence.support
     if estimator.caveat:
         yield Doubt(estimator.caveat)
-    behind = evidence.weights_behind(estimator)
-    if estimator.weights and behind[-1].ess < LOW_ESS - _SLACK:
+    behind = evidence.weights_behind(estimator).stats
+    yield from evidence.markov.doubts if evidence.markov else ()
+    if estimator.weights and behind[-1].ess < LOW_ESS - ESS_SLACK:
         yield _low_ess(behind[-1], sums)
     yield from map(Doubt, evidence.caveats)
     if sums.clipped:
@@ -161,12 +183,12 @@ def shared_doubts(estimate: Estimate, entry: Mapping[str, Any], evidence: Eviden
             f"Weights were clipped in {sums.clipped:,} of {sums.episodes:,} episodes, which biases it."
         )
     if evidence.missing_per_episode > min(NEGLIGIBLE_GAP, 0.25 / math.sqrt(max(behind[-1].ess, 1.0))):
-        yield Doubt(_uncovered(support, support.missing))
-    yield from (Doubt(_far_mean(each, support)) for each in behind if each.mean_is_far_from_one)
+        yield _uncovered(support, support.missing)
+    yield from (_far_mean(each, support) for each in behind if each.mean_is_far_from_one)
     if support.certain_gap * evidence.mean_length > NEGLIGIBLE_GAP or support.surplus:
         found = f"{support.mean_ratio:.4g} and not 1" if support.certain_gap > 0 else support.surplus
-        yield Doubt(
-            _constant_factor(support) or f"A step's ratio averages {found}, so a log-probability is wrong."
+        yield _constant_factor(support) or Doubt(
+            f"A step's ratio averages {found}, so a log-probability is wrong."
         )
     if evidence.bootstraps:
         yield Doubt("The model values what follows each truncation, and the interval leaves out its error.")
@@ -175,14 +197,14 @@ def shared_doubts(estimate: Estimate, entry: Mapping[str, Any], evidence: Eviden
         return
     if evidence.open_shift > LARGEST_SHIFT * estimate.samples.error:
         yield Doubt(
-            f"The open episodes that were left out could move it by about {evidence.open_shift:.2g}, given "
-            "their weights. Evaluate again when they have ended."
+            f"The open episodes that were left out could move it by about {evidence.open_shift:.2g}"
+            f"{', given their weights' * (not evidence.markov)}. Evaluate again when they have ended."
         )
     skews = [measure(sums) for measure in estimator.skewness]
     if None in skews or skewness_of_mean(baseline, sums) is None:
         yield Doubt("Every episode gave the same result, so a rare other one may not have been seen yet.")
-    is_skewed = bool(skews) and abs(skews[0] or 0.0) > _SLIGHT_SKEWNESS
-    if is_skewed and abs(shift_from_unseen_weights(estimate.samples, sums)) > LARGEST_SHIFT:
+    is_skewed = bool(estimator.weights and skews) and abs(skews[0] or 0.0) > _SLIGHT_SKEWNESS
+    if is_skewed and abs(evidence.unseen_shift(estimator, estimate.samples)) > LARGEST_SHIFT:
         yield Doubt(UNSEEN_WEIGHTS, _ROOM**2)
 
 
@@ -220,59 +242,69 @@ def drift_doubt(what: str) -> Doubt:
     )
 
 
-def _no_weight(step: int | None) -> str:
-    return (
+def _no_weight(step: int | None) -> Doubt:
+    return Doubt(
         f"Every episode has weight 0 from step {step} on: each holds an "
-        "action that this policy never takes, so the data says nothing about its later rewards. "
-        "Evaluate a stochastic version of it, or log episodes with a policy closer to it."
+        "action that this policy never takes, so the weights say nothing about its later rewards.",
+        remedy="Evaluate a stochastic version of it, or log episodes with a policy closer to it.",
     )
 
 
 def _low_ess(weights: WeightStats, sums: PolicySums) -> Doubt:
     when = "" if math.isclose(weights.ess, weights_at(sums).ess) else " at the worst step"
-    remedy = "" if weights.ess > weights.episodes / 2 else ", or use a logging policy closer to this one"
+    when = " over the discounted steps" if weights.is_average else when
+    is_small = weights.ess > weights.episodes / 2
     return Doubt(
         f"The effective sample size is only {weights.ess:.1f} of {weights.episodes:,} episodes{when}, and "
-        f"one episode carries {weights.largest_share:.0%} of the weight. Log more episodes{remedy}.",
+        f"one episode carries {weights.largest_share:.0%} of the weight.",
         _ROOM * LOW_ESS / weights.ess,
+        remedy="Log more episodes." if is_small else CLOSER,
+        blocks_all=is_small,
     )
 
 
-def _constant_factor(support: Support) -> str | None:
+def _constant_factor(support: Support) -> Doubt | None:
     if not support.certain_gap or support.ruled_out > abs(support.certain_gap) / 2:
         return None
-    remedy = "Give both log-probabilities for the same variable, in the same units."
     if support.is_constant:
-        return (
+        cause = (
             f"Every step has the same ratio, {support.mean_ratio:.4g}: the two policies differ by a constant "
-            f"factor, as when the actions were rescaled for one of them. {remedy}"
+            "factor, as when the actions were rescaled for one of them."
         )
-    if support.is_density:
-        return (
+    elif support.is_density:
+        cause = (
             f"A step's ratio averages {support.mean_ratio:.4g} and not 1. Densities are off by such a "
-            f"constant factor when the actions were rescaled for one policy. {remedy}"
+            "constant factor when the actions were rescaled for one policy."
             + " Otherwise this policy takes actions that the logs never or hardly ever show."
             * (support.certain_gap < 0)
         )
-    return None
-
-
-def _far_mean(weights: WeightStats, support: Support) -> str:
-    cause = _constant_factor(support) or (
-        "Either the episodes are too few, this policy takes actions that the logging policy never does, or "
-        "action_logp is wrong."
+    else:
+        return None
+    return Doubt(
+        cause, remedy="Give both log-probabilities for the same variable, in the same units.", blocks_all=True
     )
-    return f"The mean weight is {format_log(weights.log_mean)} and should be near 1. {cause}"
 
 
-def _uncovered(support: Support, share: float) -> str:
+def _far_mean(weights: WeightStats, support: Support) -> Doubt:
+    doubt = _constant_factor(support) or Doubt(
+        "Either the episodes are too few, this policy takes actions that the logging policy never does, or "
+        "action_logp is wrong.",
+        remedy=CLOSER,
+    )
+    return doubt._replace(
+        cause=f"The mean weight is {format_log(weights.log_mean)} and should be near 1. {doubt.cause}"
+    )
+
+
+def _uncovered(support: Support, share: float) -> Doubt:
     remedy = "Log episodes with a policy that explores them."
     if support.has_mask:
         remedy = (
             "If the logged action mask bars them, make the policy obey it: give it the mask in obs, under "
             "the key action_mask. Otherwise log episodes with a policy that explores them."
         )
-    return _constant_factor(support) or (
+    cause = (
         f"About {100 * share:.2g}% of this policy's actions are ones that the logs never or hardly ever show "
-        f"in that state, unless action_logp is wrong. {remedy}"
-    ).replace("1e+02%", "100%")
+        "in that state, unless action_logp is wrong."
+    )
+    return _constant_factor(support) or Doubt(cause.replace("1e+02%", "100%"), remedy=remedy, blocks_all=True)

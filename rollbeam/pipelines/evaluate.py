@@ -52,6 +52,7 @@ def evaluate(
     fqe: str | None = None,
     fqe_updates: int | None = None,
     fit_behaviour: bool = False,
+    logging_policies: Policies = None,
     cluster: str | None = None,
     seed: int = 0,
     output: PathLike | None = None,
@@ -86,7 +87,7 @@ def evaluate(
         action_names: The actions as the logs spell them, in the order of the policies' outputs.
         gamma: The discount, from 0 to 1.
         estimators: Keys from docs/evaluation.md, such as `wpdis` and `wdr`, or `all` or `none`. Some fit a
-            model unless columns give one. By default, those that need no fit.
+            model unless columns give one. By default, those that need no network or second reading.
         truncation: `end` stops the return at a truncation, and `bootstrap` adds the model's value there.
         clip_weights: The most that a weight counts for.
         return_range: The least and greatest discounted return possible. Intervals then allow for
@@ -97,6 +98,8 @@ def evaluate(
         fqe: The kind of model to fit: `auto`, `tabular` or `neural`.
         fqe_updates: The gradient steps of a neural one.
         fit_behaviour: Estimate `action_logp` by cloning the logged actions.
+        logging_policies: All the policies that made the log, if there are several. Their weights are then
+            balanced.
         cluster: The column whose episodes are resampled together, or `none`. By default, one with a usual
             name for a user, such as `user_id`.
         seed: Decides the bootstrap's resamples, and the fits.
@@ -159,7 +162,7 @@ class EvaluateJob(Job[EvaluateState]):
         assert tally is not None
         if where is not None and not tally.stats.totals.steps:
             raise DataError(where.none_selected)
-        result = Evaluator(self.options).result(tally)
+        result = Evaluator(self.options).result(tally, several_loggers=len(notes.policies) > 1)
         sources = [{"path": str(root), "commit": notes.commits.get(str(root))} for root in self.reader.roots]
         result |= {
             "warnings": note_warnings(notes) + result["warnings"],

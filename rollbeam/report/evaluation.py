@@ -33,7 +33,7 @@ def decision(difference: Json, first: str, second: str, episodes: int) -> str:
             f"{undecided} About {times} times as much data, or {needed:,} episodes, would decide it if the "
             "difference is as estimated."
         )
-    if verdict["status"] == "usable":
+    if verdict["status"] == "usable" and abs(difference["value"]) <= 1e-7 * difference["high"]:
         return f"{undecided} It is estimated at 0, which no amount of data would decide."
     return f"{undecided} More episodes alone would not decide it."
 
@@ -128,7 +128,7 @@ def _policy(policy: Json, result: Json) -> Iterator[RenderableType]:
         never = f"infinite, since it never takes {nll['impossible_steps']:,} of them"
         mean = never if nll["value"] is None else _number(nll)
         yield Text(f"Negative log-likelihood of {nll['steps']:,} logged actions: {mean}")
-    for key in (key for key in policy["estimates"] if not ESTIMATORS[key].weights):
+    for key in (key for key in policy["estimates"] if ESTIMATORS[key].caveat and not policy["model"]):
         yield Text(f"The {key.upper()} interval leaves out the model's own error.")
     yield from _warnings([text for text in policy["warnings"] if not verdict or text not in verdict["text"]])
 
@@ -181,7 +181,7 @@ def _name(policy: Json) -> str:
 
 def _difference(entry: Json) -> str:
     if entry["low"] is None:
-        return ""
+        return f"{entry['value']:+.3g}" if entry["verdict"]["status"] == "rough" and entry["value"] else ""
     return f"{entry['value']:+.3g} ({entry['low']:+.3g} to {entry['high']:+.3g})"
 
 

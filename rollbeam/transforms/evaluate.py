@@ -97,6 +97,7 @@ class Evaluate(beam.PTransform):
         fqe: str | None = None,
         fqe_updates: int | None = None,
         fit_behaviour: bool = False,
+        logging_policies: Policies = None,
         cluster: str | None = None,
         seed: int = 0,
         storage_options: Mapping[str, Any] | None = None,

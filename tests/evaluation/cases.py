@@ -12,6 +12,8 @@ from rollbeam.evaluation.evaluator import evaluate_episodes
 from rollbeam.evaluation.options import EvaluationOptions
 
 MODEL = {"q_column": "q", "v_column": "v"}
+WEIGHTS_ALONE = {"estimators": "is,pdis,wis,wpdis"}
+WITH_MODEL = MODEL | {"estimators": "is,pdis,wis,wpdis,dm,dr,wdr,magic"}
 
 
 def logged(

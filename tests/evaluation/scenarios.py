@@ -26,7 +26,7 @@ DAY, NEW_YEAR = 86_400, 1_704_067_200
 
 @dataclass
 class Case:
-    """`policies` are tables or specs, with true returns `values`. `logged` is the logger's true return."""
+    """`policies` are tables, functions or specs, with true returns `values`. `logged` is the logger's."""
 
     episodes: Episodes
     policies: list
@@ -38,8 +38,9 @@ class Case:
         with tempfile.TemporaryDirectory() as folder:
             specs = {}
             for number, policy in enumerate(self.policies):
-                specs[str(number)] = policy if isinstance(policy, str) else Path(folder, f"{number}.json")
-                if not isinstance(policy, str):
+                specs[str(number)] = policy
+                if not (isinstance(policy, str) or callable(policy)):
+                    specs[str(number)] = Path(folder, f"{number}.json")
                     specs[str(number)].write_text(json.dumps({"probs": np.asarray(policy).tolist()}))
             return evaluate(self.episodes, specs, **self.options | options)
 

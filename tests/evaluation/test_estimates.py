@@ -14,6 +14,7 @@ from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
 from tests.evaluation.cases import (
     MODEL,
+    WEIGHTS_ALONE,
     as_lists,
     close_to,
     cut_up,
@@ -138,21 +139,17 @@ def test_extreme_weights_leave_other_episodes_exact():
     assert (found["is"], found["pdis"]) == pytest.approx((0.5, 0.5))
 
 
-def test_a_very_long_episode_costs_only_the_stepwise_intervals():
+def test_a_very_long_episode_has_stepwise_intervals_in_little_memory():
     episodes = logged([100_000] + [2] * 2000, 1, 0.5)
     tracemalloc.start()
-    result = evaluate(episodes)
+    result = evaluate(episodes, **WEIGHTS_ALONE)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6  # One array of replicates by step would be 320 MB.
     estimates = result["policies"][0]["estimates"]
     assert values(result) == pytest.approx(dict.fromkeys(estimates, 104_000 / 2001))
     assert numbers(estimates["wis"]) == pytest.approx(numbers(result["behaviour"]))
-    assert estimates["wpdis"]["low"] is None
-    assert "over 4,096 steps" in estimates["wpdis"]["reason"]
-    at_the_limit = evaluate(logged([4096] + [2] * 20, 1, 0.5))
-    stepwise = at_the_limit["policies"][0]["estimates"]["wpdis"]
-    assert numbers(stepwise) == pytest.approx(numbers(at_the_limit["behaviour"]))
+    assert numbers(estimates["wpdis"]) == pytest.approx(numbers(result["behaviour"]))
 
 
 @pytest.mark.parametrize("key", ["is", "pdis", "wis", "wpdis", "dm", "dr", "wdr", "magic"])

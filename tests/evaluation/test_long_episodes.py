@@ -1,4 +1,4 @@
-"""Episodes whose later steps are taken a stretch at a time."""
+"""Long episodes: later steps are taken a stretch at a time, and a discount lets them be bounded."""
 
 import tracemalloc
 from dataclasses import replace
@@ -8,9 +8,15 @@ import pyarrow as pa
 import pytest
 
 from rollbeam.episodes.batch import Ending
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.estimators.accumulator import accumulate, sample_counts
+from rollbeam.estimators.diagnostics import weights_by_step
+from rollbeam.estimators.registry import ESTIMATORS, needs_of
+from rollbeam.estimators.weighting import Target
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
-from tests.evaluation.cases import MODEL, close_to, cut_up, evaluate, logged, values
+from tests.evaluation.cases import MODEL, WITH_MODEL, close_to, cut_up, evaluate, logged, values
+from tests.evaluation.long_scenarios import DISCOUNTED
 
 LENGTHS, GAMMA = [100_345, 7, 101_001], 0.99999
 
@@ -62,3 +68,52 @@ def test_memory_does_not_follow_the_length():
     tracemalloc.stop()
     assert set(values(result).values()) == {10_000_000}
     assert peak < 150e6  # Its rewards and ratios alone are 160 MB.
+
+
+def test_replicates_by_span_are_those_of_every_step():
+    rng, (count, steps) = np.random.default_rng(0), (40, 6000)
+    rewards = rng.normal(1, 1, (count, steps)) + rng.normal(0, 0.05, (count, 1))
+    ratios = np.exp(rng.normal(0, 0.004, (count, steps)))
+    episodes = logged(
+        [steps] * count, rewards.ravel(), 0.5 * ratios.ravel(), q=0 * rewards.ravel(), v=0 * rewards.ravel()
+    )
+    weights, counts = np.cumprod(ratios, axis=1).T, sample_counts(hash_ids(episodes.id_column))
+    exact = 0.9999 ** np.arange(steps) @ ((weights * rewards.T) @ counts / (weights @ counts))
+    (sums,), _ = accumulate(
+        hash_ids(episodes.id_column),
+        episodes.lengths,
+        episodes.rewards,
+        [Target(np.log(ratios.ravel()))],
+        0.9999,
+        needs_of(["wpdis"]),
+    )
+    samples = ESTIMATORS["wpdis"].samples(sums, 0.9999)
+    found = np.exp(samples.scale) * samples.values
+    assert found[0] == pytest.approx(exact[0], rel=1e-12)
+    assert np.abs(found - exact).max() < 0.05 * exact.std()
+    estimates = evaluate(episodes, gamma=0.9999, **WITH_MODEL)["policies"][0]["estimates"]
+    assert all(estimates[key]["low"] < exact[0] < estimates[key]["high"] for key in ("wpdis", "wdr", "magic"))
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.95])
+def test_steps_that_the_discount_leaves_little_of_are_bounded(gamma):
+    case = DISCOUNTED[f"Inventory, gamma {gamma}"](np.random.default_rng(0))
+    policy = case.result(estimators="wpdis")["policies"][0]
+    entry = policy["estimates"]["wpdis"]
+    assert policy["ess"] < 20 and entry["verdict"]["status"] == "usable"
+    assert 0.85 * case.values[0] < entry["low"] < case.values[0] < entry["high"] < 1.15 * case.values[0]
+
+
+@pytest.mark.parametrize(("late", "is_minor"), [(1.0, True), (1e4, False)])
+def test_a_step_counts_by_its_rewards_as_well_as_its_discount(late, is_minor):
+    """From step 60 on, the candidate never takes the logged action."""
+    rng, t = np.random.default_rng(0), np.tile(np.arange(80), 300)
+    rewards = rng.uniform(0.5, 1.5, len(t)) * np.where(t < 60, 1, late)
+    episodes = logged([80] * 300, rewards, np.where(t < 60, 0.5, 0.0))
+    (sums,), _ = accumulate(
+        None, episodes.lengths, rewards, [Target(np.where(t < 60, 0.0, -np.inf))], 0.9, needs_of(["wpdis"])
+    )
+    judged = weights_by_step(sums)
+    assert (judged.stats[-1].ess > 299) == is_minor
+    if is_minor:
+        assert judged.rest.up >= (0.9**t * rewards)[t >= 60].reshape(300, -1).sum(axis=1).max()

@@ -10,7 +10,7 @@ from rollbeam.episodes.spaces import Discrete, make_box
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
-from tests.evaluation.cases import anonymous, close_to, cut_up, evaluate, logged, stay_or_leave
+from tests.evaluation.cases import WEIGHTS_ALONE, anonymous, close_to, cut_up, evaluate, logged, stay_or_leave
 
 
 def summing_policy():
@@ -44,13 +44,15 @@ def test_a_recurrent_policy_sees_whole_episodes_that_workers_saw_in_pieces():
         },
         spaces={"obs": make_box("float64", (1,), -9, 9), "actions": Discrete("int64", (), 2)},
     )
-    options = EvaluationOptions.create({"recurrent": summing_policy, "uniform": "random"})
+    options = EvaluationOptions.create({"recurrent": summing_policy, "uniform": "random"}, **WEIGHTS_ALONE)
     tallies = []
     for batch in cut_up(rng, episodes, 15):
         worker = Evaluator(options)
         tallies.append(pickle.loads(pickle.dumps(worker.add(worker.start(), batch))))
     driver = Evaluator(options)
-    expected = evaluate(episodes, {"recurrent": "column:known", "uniform": "column:action_logp"})
+    expected = evaluate(
+        episodes, {"recurrent": "column:known", "uniform": "column:action_logp"}, **WEIGHTS_ALONE
+    )
     found = anonymous(driver.result(driver.merge(tallies)))
     assert found["policies"][0]["nll"]["steps"] == rows - lengths[-1]
     ratios = 2 * np.exp(episodes.column("known"))

@@ -34,7 +34,7 @@ def assert_matches(result, expected, rule=""):
             "mean_weight": policy["mean_weight"],
             "ess": {"value": policy["ess"]},
         }
-        assert found.keys() == {key.lower() for key in expected[f"estimates{rule}"]}
+        assert found.keys() - {"mis"} == {key.lower() for key in expected[f"estimates{rule}"]}
         for key, answer in expected[f"estimates{rule}"].items():
             assert_equal(found[key.lower()], answer)
         for key, answer in expected[f"standard_errors{rule}"].items():

@@ -12,7 +12,7 @@ from rollbeam.episodes.columns import encode
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.evaluation.verdicts import UNSEEN_WEIGHTS
 from tests.evaluation.cartpole import mean_return, play, random_logs
-from tests.evaluation.cases import MODEL, cut_up, evaluate, logged, stay_or_leave
+from tests.evaluation.cases import WEIGHTS_ALONE, WITH_MODEL, cut_up, evaluate, logged, stay_or_leave
 from tests.evaluation.tabular import bandit, model_win, random_problem, save_policy
 
 HALF = np.full((3, 2), 0.5)
@@ -30,7 +30,7 @@ def win(count, first=0.45, logger=HALF, q=None):
 def test_good_data_gets_the_best_estimator_and_dm_is_never_usable():
     episodes = stay_or_leave(np.random.default_rng(0), 2000, 0.75)
     assert verdict(episodes, gamma=0.9).startswith("usable wpdis")
-    policy = evaluate(episodes, gamma=0.9, **MODEL)["policies"][0]
+    policy = evaluate(episodes, gamma=0.9, **WITH_MODEL)["policies"][0]
     assert policy["verdict"]["estimator"] == "wdr"
     assert [key for key, entry in policy["estimates"].items() if entry["verdict"]["status"] != "usable"] == [
         "dm"
@@ -38,12 +38,14 @@ def test_good_data_gets_the_best_estimator_and_dm_is_never_usable():
 
 
 def test_fewer_effective_episodes_give_rough_and_then_no_answer(tmp_path):
-    assert verdict(win(60)).startswith("rough wpdis")
-    assert verdict(win(300, first=0.1)).startswith("unusable None: The data cannot answer. The effective")
-    assert 'add estimators="all"' in verdict(
-        win(300), save_policy(tmp_path / "p.json", np.tile([0.1, 0.9], (3, 1)))
+    assert verdict(win(60), **WEIGHTS_ALONE).startswith("rough wpdis")
+    assert verdict(win(300, first=0.1), **WEIGHTS_ALONE).startswith(
+        "unusable None: The data cannot answer. The effective"
     )
-    assert verdict(win(300, first=0.1, q=np.zeros((20, 3, 2))), **MODEL).startswith("rough dm")
+    assert 'add estimators="all"' in verdict(
+        win(300), save_policy(tmp_path / "p.json", np.tile([0.1, 0.9], (3, 1))), **WEIGHTS_ALONE
+    )
+    assert verdict(win(300, first=0.1, q=np.zeros((20, 3, 2))), **WITH_MODEL).startswith("rough dm")
 
 
 def test_the_worst_step_counts_although_the_last_weights_are_even():
@@ -54,13 +56,13 @@ def test_the_worst_step_counts_although_the_last_weights_are_even():
 
 
 def test_a_model_whose_values_are_impossible_gives_no_answer():
-    result = evaluate(win(300, first=0.1, q=np.full((20, 3, 2), 1e30)), **MODEL)
+    result = evaluate(win(300, first=0.1, q=np.full((20, 3, 2), 1e30)), **WITH_MODEL)
     assert "cannot add up to this value" in result["policies"][0]["verdict"]["text"]
     assert result["ranking"] == []
 
 
 def test_weights_that_are_discounted_away_do_not_count_against_stepwise_estimators():
-    estimates = evaluate(win(2000, first=0.1), gamma=0.01)["policies"][0]["estimates"]
+    estimates = evaluate(win(2000, first=0.1), gamma=0.01, **WEIGHTS_ALONE)["policies"][0]["estimates"]
     assert [entry["verdict"]["status"] for entry in estimates.values()] == ["unusable", "usable"] * 2
 
 
@@ -99,7 +101,7 @@ def test_a_logged_mask_shows_missing_support_that_the_ratios_cannot(tmp_path):
 def test_clipping_and_flawed_data_make_good_estimates_rough():
     rng, episodes = np.random.default_rng(0), win(1000)
     assert verdict(episodes).startswith("usable")
-    assert "Weights were clipped" in verdict(episodes, clip_weights=1.5)
+    assert "Weights were clipped" in verdict(episodes, clip_weights=1.5, **WEIGHTS_ALONE)
     assert verdict(episodes, clip_weights=100).startswith("usable")
     for count, status in ((2, "usable"), (30, "rough")):
         cut = replace(episodes, endings=np.where(np.arange(1000) < count, Ending.OPEN, episodes.endings))

@@ -10,7 +10,7 @@ from rollbeam.episodes.batch import Ending
 from rollbeam.errors import DataError, UsageError
 from rollbeam.evaluation.evaluator import Evaluator
 from rollbeam.evaluation.options import EvaluationOptions
-from tests.evaluation.cases import MODEL, evaluate, logged, values
+from tests.evaluation.cases import MODEL, WEIGHTS_ALONE, evaluate, logged, values
 
 OPEN, DONE = Ending.OPEN, Ending.TERMINATED
 
@@ -22,7 +22,7 @@ def test_no_weight_left_is_undefined_and_never_zero():
         assert "weight 0 from step 1" in policy["estimates"][key]["reason"]
     assert (policy["ess"], policy["largest_weight_share"]) == (0, None)
     assert "never takes" in policy["warnings"][0]
-    assert set(values(evaluate(logged([2] * 20, 1, 0.0))).values()) == {None}
+    assert set(values(evaluate(logged([2] * 20, 1, 0.0), **WEIGHTS_ALONE)).values()) == {None}
 
 
 def test_resamples_without_weight_are_counted():

@@ -16,9 +16,17 @@ from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Text, leaf_spaces, same_values
 from rollbeam.errors import DataError, UsageError, require
+from rollbeam.evaluation.balancing import Mixture
 from rollbeam.evaluation.models.counts import CountedBehaviour, Counts, suits_a_table
-from rollbeam.evaluation.models.records import BehaviourRecords, ValueRecords, first_step
-from rollbeam.evaluation.models.steps import FitOptions, ModelValues, Timeline, TransitionBatch, in_sequence
+from rollbeam.evaluation.models.records import BehaviourRecords, ValueRecords
+from rollbeam.evaluation.models.steps import (
+    FitOptions,
+    ModelValues,
+    Timeline,
+    TransitionBatch,
+    first_step,
+    in_sequence,
+)
 from rollbeam.evaluation.models.tabular import CountedFolds, TabularValues
 from rollbeam.evaluation.models.target_actions import ChoiceForm, reading_of
 
@@ -42,6 +50,8 @@ class _Behaviour(Protocol):
 
 class FittedModels:
     """Scores each episode with the models of the fold that it is not in."""
+
+    mixture: Mixture | None = None  # Of the logging policies, if they were given.
 
     def __init__(self, options: FitOptions, values: list[_Values], behaviour: _Behaviour | None) -> None:
         self._options, self._values, self._behaviour = options, values, behaviour

@@ -31,7 +31,6 @@ from rollbeam.learning.features import Features, Inputs
 from rollbeam.learning.networks import Encoder, TargetNetwork, linear
 from rollbeam.learning.settings import Schedule
 
-_FEWEST_AT_A_LIMIT = 5
 _HIDDEN = 64
 _FIRST_GAIN = 3.0  # Values have sharp ridges, which a nearly linear first layer is slow to find.
 _ACTION_WEIGHT = 0.3  # Of an action's features beside the constant: the state matters more.
@@ -62,10 +61,7 @@ class Clock:
 
     @classmethod
     def of(cls, timeline: Timeline, gamma: float) -> "Clock":
-        last = timeline.longest - 1
-        # Some environments report their time limit as a termination.
-        piled_up = timeline.terminal[last] >= max(_FEWEST_AT_A_LIMIT, 3 * timeline.terminal[last - 1])
-        piled_up &= timeline.terminates_at_last
+        last, piled_up = timeline.longest - 1, timeline.piles_up
         is_reached = piled_up or timeline.cut_chances().get(last) == 1
         is_staggered = any(t < last for t in timeline.cut) or (bool(timeline.cut) and not is_reached)
         clock = cls(gamma, last + 1 if piled_up or timeline.cut else None, is_staggered, is_reached, 0.0)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from rollbeam.evaluation.models.steps import (
     FitOptions,
     TransitionBatch,
     refuse_rows,
-    single_steps,
     step_keys,
 )
 from rollbeam.evaluation.models.target_actions import ChoiceForm, joined, received_actions, tensors_of
@@ -217,11 +215,6 @@ class ValueRecords(Records):
             records["choices"][:, place] = self.form.choices(
                 policy, asked, _TRAINING_DRAWS, records["key"]
             ).actions
-
-
-def first_step(episodes: Episodes) -> Episodes:
-    """One row that any policy can answer, to find the form of its answers."""
-    return replace(single_steps(episodes, np.zeros(1, np.int64)), first_t=np.zeros(1, np.int64))
 
 
 def _scored_variable(episodes: Episodes, space: Space) -> tuple[Array, Array]:

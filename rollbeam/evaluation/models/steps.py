@@ -18,6 +18,7 @@ from rollbeam.errors import DataError
 FOLDS = (0, 1)
 # The bootstrap hashes ids with the same seed, and must not resample by fold.
 _SALT = 0x666F6C64
+_FEWEST_AT_A_LIMIT = 5
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def single_steps(episodes: Episodes, rows: Array) -> Episodes:
     ids = episodes.id_column.take(np.searchsorted(episodes.offsets, rows, "right") - 1)
     offsets, endings = np.arange(len(rows) + 1), np.zeros(len(rows), np.uint8)
     return Episodes(episodes.spec, ids, episodes.t[rows], offsets, endings, episodes.steps.take(rows))
+
+
+def first_step(episodes: Episodes) -> Episodes:
+    """One row that any policy can answer, to find the form of its answers."""
+    return replace(single_steps(episodes, np.zeros(1, np.int64)), first_t=np.zeros(1, np.int64))
 
 
 class TransitionBatch:
@@ -183,6 +189,14 @@ class Timeline:
     def terminates_at_last(self) -> bool:
         """Whether every episode that reaches the last step terminates there."""
         return self.terminal[self.longest - 1] == -self._arrivals[self.longest]
+
+    @property
+    def piles_up(self) -> bool:
+        """Whether a time limit seems to be logged as a termination, as some environments report it."""
+        last = self.longest - 1
+        return self.terminates_at_last and self.terminal[last] >= max(
+            _FEWEST_AT_A_LIMIT, 3 * self.terminal[last - 1]
+        )
 
     def cut_chances(self) -> dict[int, float]:
         """For each step with a truncation, the share of the episodes not terminated there that it ends."""

@@ -57,6 +57,7 @@ class Transitions(Format):
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._datasets: dict[Location, list[Part]] = {}
+        self._policies: set[str] = set()
 
     def recognises(self, source: Source) -> bool:
         if holds_dataset(source.root):
@@ -72,6 +73,8 @@ class Transitions(Format):
             state = (log := open_log(root, self.options.version)).state
             outcome_filter = self._outcome_filter(state)
             ends = self._assumed_ends(log)
+            recordings = (each for each in map(json.loads, state.origins) if "policy_hash" in each)
+            self._policies |= {str((each["policy_hash"], each.get("deterministic"))) for each in recordings}
             self._datasets[root] = [
                 Part(
                     (Entry(root / DATA / each.file.name, each.file.bytes, each.file.sha256, 0.0),),
@@ -123,6 +126,7 @@ class Transitions(Format):
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         new = [survey for survey in surveys if not survey.converted]
         notes.commits |= {str(one.part.detail.root): one.part.detail.commit for one in new if one.part.detail}
+        notes.policies |= self._policies
         prefixes = self._prefixes(
             [survey.part.detail.root for survey in new if survey.part.detail], history, notes
         )

@@ -350,6 +350,7 @@ class Notes:
     skipped: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)  # The files that were taken to hold no steps.
     commits: dict[str, int] = field(default_factory=dict)  # By dataset, the version that was read.
+    policies: set[str] = field(default_factory=set)  # The policies that recorded those datasets.
     last_rows: dict[str, LastRow] = field(default_factory=dict)  # By episode, for the log.
     seen: dict[str, float] = field(default_factory=dict)  # By open episode, when its source was written.
     records: dict[str, Json] = field(default_factory=dict)  # What reading adds to the log's sources.
@@ -367,6 +368,7 @@ class Notes:
         self.skipped += other.skipped
         self.passed_over += other.passed_over
         self.commits |= other.commits
+        self.policies |= other.policies
         self.last_rows |= other.last_rows
         self.seen |= {eps_id: max(time, self.seen.get(eps_id, 0)) for eps_id, time in other.seen.items()}
         self.records |= other.records

@@ -196,7 +196,9 @@ def _figures(policy: Json, result: Json, span: Span | None) -> dict[str, Any]:
     return {
         "rows": rows,
         "reasons": reasons,
-        "model_only": [key.upper() for key in policy["estimates"] if not ESTIMATORS[key].weights],
+        "model_only": [
+            key.upper() for key in policy["estimates"] if ESTIMATORS[key].caveat and not policy["model"]
+        ],
         "unseen": rarest_outcome(policy, result),
         "warnings": [warning for warning in policy["warnings"] if warning not in said],
         "estimates_chart": estimators_chart(rows, span, logged) if span and answers else None,

@@ -171,7 +171,7 @@ class EvaluateWindows(beam.PTransform):
 
     def __init__(self, options: EvaluationOptions) -> None:
         super().__init__()
-        self._options = options
+        self._options = options.for_windows()
 
     def expand(self, episodes: beam.PCollection) -> beam.PCollection:
         options, windowing = self._options, episodes.windowing.windowfn
@@ -201,9 +201,9 @@ class EvaluateWindows(beam.PTransform):
             raise UsageError(
                 "it gives one result for each window", f"{remedy}, with no trigger.", place="Evaluate"
             )
-        if self._options.fits:
+        if self._options.fits or self._options.markov:
             raise UsageError(
-                "models are not fitted per window",
+                "models are not fitted, nor weights balanced, per window",
                 "Use is, pdis, wis and wpdis with logged action_logp, name a model's q_column and v_column, "
                 "or evaluate the dataset in a batch job.",
                 place="Evaluate",

@@ -1,0 +1,1 @@
+"""Estimators that take the observation for a Markov state, and so need no product of weights."""
