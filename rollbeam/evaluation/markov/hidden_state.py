@@ -4,7 +4,7 @@ If the observation is the whole state, each residual has mean 0 whatever came be
 earlier values then sum as a martingale does, however long and few the episodes are.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,14 +45,12 @@ class HiddenStateTest:
             ("the previous reward", steps.before(steps.rewards)),
             *(("the step's number", each) for each in (steps.t, steps.t == 0, steps.discounts[steps.t] == 0)),
         ]
-        self._names, columns = [name for name, _ in causes], _scaled(np.array([each for _, each in causes]))
-        self._causes, self._histories = model.residuals(columns, of_outcomes=False).values, model.histories()
+        self._names, self._histories = [name for name, _ in causes], model.histories()
+        self._causes = model.residuals(_scaled([each for _, each in causes]), of_outcomes=False).values
         self._squares = self._causes**2
-        self._sizes = self._squares.sum(axis=1)
-        paid = _scaled(steps.rewards[None])
-        moved = _scaled(
-            np.vstack([~steps.moves, steps.after(states) - states * steps.moves]) * steps.has_outcome
-        )
+        self._sizes = self._squares.sum(axis=1, dtype=np.float64)
+        changes = [~steps.moves, *(steps.after(states) - states * steps.moves)]
+        paid, moved = _scaled([steps.rewards]), _scaled([each * steps.has_outcome for each in changes])
         parts = model.residuals(paid, of_outcomes=False), model.residuals(moved, of_outcomes=True)
         self._outcomes = ["the reward", "the episode's end", *["the next observation"] * len(states)]
         self._residuals, self._is_exact = (
@@ -69,7 +67,7 @@ class HiddenStateTest:
             # Errors that are rounding alone must not be scaled up.
             floor = _NEGLIGIBLE * (np.abs(self._steps.rewards).max() + valued.stake) + 1e-300
             columns /= np.maximum(columns.std(axis=1, keepdims=True), floor)
-            names, residuals = ["what follows a step"] * 2, Residuals(columns, np.zeros(2))
+            names, residuals = ["what follows a step"] * 2, Residuals(columns.astype(np.float32), np.zeros(2))
             found.append(self._strongest(names, residuals, self._tests))
         found.append(
             self._strongest(names, residuals, _Delays(valued.weights, len(self._steps.discounts)).tests)
@@ -107,9 +105,9 @@ class HiddenStateTest:
 
     def _tests(self, values: Array) -> Iterator[_Test]:
         steps, squares = self._steps, values * values
-        running = np.cumsum(values) - values
+        running = np.cumsum(values, dtype=np.float64) - values
         running -= np.repeat(running[steps.firsts], steps.episodes.lengths)
-        own = np.stack([steps.before(values), running / np.sqrt(np.maximum(steps.t, 1))])
+        own = np.stack([steps.before(values), running / np.sqrt(np.maximum(steps.t, 1))], dtype=np.float32)
         own_squares = own * own
         sums, spreads = (
             np.append(self._causes @ values, own @ values),
@@ -125,7 +123,7 @@ class HiddenStateTest:
                 np.bincount(groups, squares),
                 np.bincount(groups),
             )
-            mean, variance = noise.sum(), 2 * (noise @ noise - squares @ squares)
+            mean, variance = noise.sum(), 2 * (noise @ noise - np.square(squares).sum(dtype=np.float64))
             if variance > _NEGLIGIBLE * mean:
                 chance = chdtrc(2 * mean**2 / variance, 2 * mean * totals.sum() / variance)
                 yield _EARLIER, chance, ((totals - noise) / counts).sum()
@@ -135,16 +133,16 @@ class _Delays:
     """Tests for a late effect of the steps that a policy takes more or less often than the logs do."""
 
     def __init__(self, weights: Array, longest: int) -> None:
-        (cause,), self._delays = _scaled(weights[None]), min(longest - 1, _MOST_DELAY)
+        (cause,), self._delays = _scaled([weights]), min(longest - 1, _MOST_DELAY)
         self._length = fft.next_fast_len(len(cause) + self._delays, real=True)
-        self._spectra = fft.rfft(np.stack([cause, cause * cause]).astype(np.float32), self._length).conj()
+        self._spectra = fft.rfft(np.stack([cause, cause * cause]), self._length).conj()
         self._totals, self._longest = np.cumsum(np.append(np.zeros(longest), cause)), longest
 
     def tests(self, values: Array) -> Iterator[_Test]:
         rows, squares, longest = len(values), values * values, self._longest
         if not self._delays:
             return
-        spectra = fft.rfft(np.stack([values, squares]).astype(np.float32), self._length)
+        spectra = fft.rfft(np.stack([values, squares]), self._length)
         sums, spreads = fft.irfft(spectra * self._spectra, self._length)[:, 1 : 1 + self._delays].astype(
             np.float64
         )
@@ -162,9 +160,11 @@ class _Delays:
             )
 
 
-def _scaled(columns: Array) -> Array:
-    """With a mean of 0 and a variance of 1, or all 0."""
-    centred = columns - columns.mean(axis=1, keepdims=True)
-    spreads = np.sqrt(np.vecdot(centred, centred) / centred.shape[1])[:, None]
-    centred /= np.where(spreads > 1e-12 * np.abs(columns[:, :1]), spreads, np.inf)
-    return np.asarray(centred)
+def _scaled(columns: Sequence[Array]) -> Array:
+    """With a mean of 0 and a variance of 1, or all 0. Single precision is enough, and halves the work."""
+    scaled = np.zeros((len(columns), len(columns[0])), np.float32)
+    for column, own in zip(columns, scaled, strict=True):
+        centred = column - (mean := column.mean(dtype=np.float64))
+        if (spread := np.sqrt(centred @ centred / len(own))) > 1e-12 * abs(mean):
+            np.divide(centred, spread, out=own)
+    return scaled

@@ -117,10 +117,10 @@ class Table:
         )
 
     def residuals(self, columns: Array, *, of_outcomes: bool) -> Residuals:
-        return Residuals(
-            np.stack([self._centred(each, of_outcomes=of_outcomes) for each in columns]),
-            np.zeros(len(columns)),
-        )
+        values = np.empty_like(columns)
+        for column, own in zip(columns, values, strict=True):
+            own[:] = self._centred(column, of_outcomes=of_outcomes)
+        return Residuals(values, np.zeros(len(columns)))
 
     def histories(self) -> list[Array]:
         return [
