@@ -75,8 +75,9 @@ class Evaluate(beam.PTransform):
     whole in it; see docs/streams.md.
 
     Nothing is written. Running again gives the same result up to rounding, on any runner and any number of
-    workers. Runners that combine before they shuffle move only sums and the pieces of unfinished episodes.
-    To fit a model, one worker also reads all the episodes as a side input.
+    workers. Runners that combine before they shuffle move only sums, a bounded sample of episodes and the
+    pieces of unfinished ones. To fit a network or balance weights, one worker also reads all the
+    episodes as a side input.
 
     The arguments are those of `rollbeam.evaluate`.
     """

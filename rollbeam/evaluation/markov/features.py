@@ -99,7 +99,7 @@ class ListedFeatures:
 
     def unlogged(self, chances: Array) -> Array:
         """Per row, the chance of an action that the logs never show."""
-        return np.asarray(chances @ (self._shares == 0))
+        return np.asarray(np.maximum(1 - chances @ (self._shares > 0), 0.0))
 
 
 class NumberFeatures:

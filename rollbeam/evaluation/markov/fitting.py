@@ -28,9 +28,9 @@ from rollbeam.evaluation.markov.hidden_state import HiddenStateTest
 from rollbeam.evaluation.markov.linear import LinearModel
 from rollbeam.evaluation.markov.sample import MOST_NUMBERS
 from rollbeam.evaluation.markov.table import Table, numbered
-from rollbeam.evaluation.models.counts import suits_a_table
+from rollbeam.evaluation.models.counts import codes_of, suits_a_table
 from rollbeam.evaluation.models.steps import first_step
-from rollbeam.evaluation.models.target_actions import ChoiceForm, received_actions
+from rollbeam.evaluation.models.target_actions import MOST_LISTED_ACTIONS, ChoiceForm, received_actions
 from rollbeam.evaluation.options import ColumnPolicy, EvaluationOptions
 from rollbeam.evaluation.scorer import Scorer
 from rollbeam.evaluation.tally import EstimatorSums
@@ -119,6 +119,13 @@ class MarkovModels:
         spaces = episodes.spec.observation, episodes.spec.action
         if any(isinstance(leaf, Text) for space in spaces for _, leaf in leaf_spaces(space)):
             return Doubt("Linear features need numbers, not text.")
+        kinds = {is_continuous(leaf) for _, leaf in leaf_spaces(episodes.spec.action)}
+        if kinds != {True} and (
+            True in kinds or len(np.unique(codes_of(episodes.actions, spaces[1]))) > MOST_LISTED_ACTIONS
+        ):
+            return Doubt(
+                f"Linear features take continuous actions, or up to {MOST_LISTED_ACTIONS} discrete ones."
+            )
         features = Features(episodes.spec.observation)
         if features.images or features.width > MOST_NUMBERS:
             return Doubt(f"Linear features take up to {MOST_NUMBERS} numbers and choices, and no images.")
@@ -136,6 +143,12 @@ class MarkovModels:
         for position, policy in policies.items():
             assert isinstance(policy, Policy)
             form, taken = ChoiceForm.of(policy, first_step(episodes)), received_actions(policy, episodes)
+            if not (
+                form.listed or any(is_continuous(leaf) for _, leaf in leaf_spaces(episodes.spec.action))
+            ):  # The space does not list them.
+                form = replace(
+                    form, listed=tuple(map(tuple, np.unique(taken.astype(np.int64), axis=0).tolist()))
+                )
             if not (models and models[-1][0] == form and np.array_equal(models[-1][1], taken)):
                 models = [(form, taken, LinearModel(steps, form, taken, self._options.seed))]
             valued[position] = models[-1][2].value(policy)

@@ -68,3 +68,11 @@ def test_too_many_numbers_to_check_the_fit_give_no_interval():
     entry = case.result(estimators="lstd")["policies"][0]["estimates"]["lstd"]
     assert entry["value"] == pytest.approx(case.values[0], rel=0.2)
     assert (entry["verdict"]["status"], entry["low"]) == ("rough", None)
+
+
+def test_a_function_that_picks_undeclared_actions_is_valued_as_its_table_is():
+    case = line(np.random.default_rng(0), count=40, steps=200, rounds=1)
+    picks = lambda obs: np.digitize(-obs[:, 0], [-0.3, 0.3])  # noqa: E731
+    case.policies = [lambda obs: {"actions": picks(obs)}, lambda obs: {"probs": np.eye(3)[picks(obs)]}]
+    chosen, listed = (each["estimates"]["lstd"] for each in case.result(estimators="lstd")["policies"])
+    assert chosen["low"] is not None and chosen["value"] == pytest.approx(listed["value"])

@@ -95,6 +95,33 @@ def a_function_is_a_candidate(scratch):
     assert found["policies"][0]["estimates"]["is"]["value"] == pytest.approx(expected)
 
 
+@before("docs/long-episodes.md")
+def two_logs_of_a_lake(scratch):
+    for name, chances in (("old", [0.7, 0.1, 0.1, 0.1]), ("candidate", [0.1, 0.4, 0.4, 0.1])):
+        Path(f"{name}.json").write_text(json.dumps({"probs": chances}))
+    for seed, policy in enumerate(("random", "old.json")):
+        answer("record", "FrozenLake-v1", "data/long", "--policy", policy, "--episodes", 3000, "--seed", seed)
+
+
+@after("docs/long-episodes.md", "--logging-policy")
+def balanced_weights_and_the_table_are_near_the_lakes_true_value(scratch):
+    truth = lake_value(np.tile([0.1, 0.4, 0.4, 0.1], (16, 1)), 1.0)
+    assert figures("WPDIS", scratch.out) + figures("MIS", scratch.out) == pytest.approx(
+        [truth] * 2, rel=1 / 3
+    )
+
+
+def lake_value(policy, gamma):
+    moves, values = gym.make("FrozenLake-v1").unwrapped.P, np.zeros(16)
+    for _ in range(100):
+        q = [
+            [sum(p * (r + gamma * values[to]) for p, to, r, _ in moves[s][a]) for a in range(4)]
+            for s in range(16)
+        ]
+        values = (policy * q).sum(axis=1)
+    return values[0]
+
+
 LAKE_LOGITS = {"a": np.tile([0, 0.5, 0.5, 0], (16, 1)), "b": np.zeros((16, 4))}
 
 
@@ -107,16 +134,7 @@ def a_lake_that_a_table_can_fit(scratch):
 
 @after("docs/fitted-models.md", "--estimators all")
 def the_model_is_near_the_lakes_true_values(scratch):
-    moves, truths = gym.make("FrozenLake-v1").unwrapped.P, []
-    for logits in LAKE_LOGITS.values():
-        values = np.zeros(16)
-        for _ in range(100):
-            q = [
-                [sum(p * (r + 0.99 * values[to]) for p, to, r, _ in moves[s][a]) for a in range(4)]
-                for s in range(16)
-            ]
-            values = (softmax(logits) * q).sum(axis=1)
-        truths.append(values[0])
+    truths = [lake_value(softmax(logits), 0.99) for logits in LAKE_LOGITS.values()]
     # About 40 of the episodes reach the goal, so the logs tell its chance to within a sixth.
     assert figures("DM", scratch.out) == pytest.approx(truths, rel=1 / 3)
 
