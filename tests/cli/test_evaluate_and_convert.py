@@ -25,7 +25,7 @@ def test_estimates_find_a_value_solved_by_hand_on_any_runner(cli, lake):
     truth = 0.6 / (1 - 0.9 * 0.2)
     job = ["evaluate", lake, "--policy", lake.parent / "target.json", "--gamma", 0.9, "--json"]
     result = cli(*job).json
-    assert result["episodes"] == 3000 and list(estimates(result)) == ["is", "pdis", "wis", "wpdis"]
+    assert result["episodes"] == 3000 and list(estimates(result)) == ["is", "pdis", "wis", "wpdis", "mis"]
     for estimate in result["policies"][0]["estimates"].values():
         assert estimate["low"] < truth < estimate["high"] < estimate["low"] + 0.1
     for other in (["--workers", 2], ["--", "--runner=BundleBasedDirectRunner"]):

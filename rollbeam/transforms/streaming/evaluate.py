@@ -203,7 +203,7 @@ class EvaluateWindows(beam.PTransform):
             )
         if self._options.fits or self._options.markov:
             raise UsageError(
-                "models are not fitted, nor weights balanced, per window",
+                "models are not fitted per window, and weights are not balanced",
                 "Use is, pdis, wis and wpdis with logged action_logp, name a model's q_column and v_column, "
                 "or evaluate the dataset in a batch job.",
                 place="Evaluate",
