@@ -87,10 +87,10 @@ class Scorer:
         read = {"obs", "actions", "raw_actions"} | {
             each.name for each in self.policies if isinstance(each, ColumnPolicy)
         }
-        if kept.spec.actions_as_logged:  # It tells a uniform policy's actions from the others.
-            read.add("action_logp")
         columns = {name: kept.steps[name] for name in kept.columns if name in read}
         columns |= cluster_columns(kept, self.options.cluster, self.options.seed) | time_columns(kept)
+        if "action_logp" in kept.columns:
+            columns["action_logp"] = inputs.optional(kept, "action_logp")
         spaces = {name: space for name, space in kept.spec.spaces.items() if name in read}
         steps = pa.record_batch(columns | {"rewards": inputs.rewards_of(kept)})
         sample.add(replace(kept, spec=replace(kept.spec, spaces=spaces), steps=steps))

@@ -118,6 +118,16 @@ def delayed(rng, delay=10, spread=1, size=0.1, count=200, steps=500):
     return case
 
 
+def confounded(rng, count=200, steps=500):
+    """One observation. The logging policy also sees a mood, which sways both its action and the reward."""
+    mood = rng.integers(0, 2, (steps, count))
+    actions = 1 * (rng.random(mood.shape) < 0.3 + 0.4 * mood)
+    logp, rewards = np.log(np.where(actions == mood, 0.7, 0.3)), rng.normal(0.2 * mood)
+    return Case(
+        episodes_of(rng, 0 * mood, actions, logp, rewards), [[[0.1, 0.9]]], [0.1 * steps], 0.1 * steps
+    )
+
+
 def line_policy(x, strength):
     return special.softmax(-strength * x[:, None] * np.arange(-1, 2), axis=1)
 
@@ -324,6 +334,7 @@ LONG_TRAPS = {
     "Stock in bins of 2": partial(binned_stock, width=2),
     "A cost that comes 10 steps late": partial(delayed, size=0.5),
     "A cost that is spread over 20 steps": partial(delayed, delay=3, spread=20, size=0.5),
+    "A logging policy that sees more": confounded,
     "A stock that is never logged": hoarding,
     "A stock that is seldom logged": partial(hoarding, count=1000, steps=100, level=13),
     "A point that tires unseen": partial(line, fatigue=0.5),

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import option
-from rollbeam.estimators.diagnostics import HOPELESS_ESS, LOW_ESS
+from rollbeam.estimators.diagnostics import HOPELESS_ESS, LOW_ESS, STANDARD_ERRORS
 from rollbeam.estimators.intervals import NORMAL_QUANTILE
 from rollbeam.estimators.logspace import Moments
 from rollbeam.evaluation.markov.chain import Model, Valuation, mean_weight
@@ -60,6 +60,15 @@ def checks_of(
     }
     spread = Moments.of(np.zeros(len(errors)), errors), (float(errors.min()), float(errors.max()))
     return MarkovChecks(doubts, unknown + _LEFT_UNCORRECTED * correction, *spread, count < episodes, report)
+
+
+def sample_doubts(returns: Array, logged: Moments) -> list[Doubt]:
+    """Whether the sampled episodes' returns are unlike all `logged` ones, as when huge ones are left out."""
+    mean, error = math.exp(logged.scale) * logged.mean, float(returns.std()) / math.sqrt(len(returns))
+    is_unlike = abs(float(returns.mean()) - mean) > STANDARD_ERRORS * error + _ROUNDING * (
+        abs(mean) + logged.deviation
+    )
+    return [Doubt("The sample of episodes that the model was fitted to is unlike the whole log.")] * is_unlike
 
 
 def _grade(value: float, limits: Sequence[float]) -> int:

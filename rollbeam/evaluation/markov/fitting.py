@@ -14,7 +14,7 @@ from rollbeam.episodes.nests import Array, leaves
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Text, leaf_spaces
 from rollbeam.errors import mapped
-from rollbeam.estimators.accumulator import PerEpisode, accumulate
+from rollbeam.estimators.accumulator import PerEpisode, accumulate, logged_return
 from rollbeam.estimators.contrasts import Contrasts
 from rollbeam.estimators.periods import PeriodSums
 from rollbeam.estimators.registry import Estimator
@@ -23,7 +23,7 @@ from rollbeam.evaluation.audit import code_of, features_of
 from rollbeam.evaluation.clusters import Clusters, group_keys
 from rollbeam.evaluation.inputs import optional
 from rollbeam.evaluation.markov.chain import Model, Transitions, Valuation, mean_weight
-from rollbeam.evaluation.markov.checks import checks_of
+from rollbeam.evaluation.markov.checks import checks_of, sample_doubts
 from rollbeam.evaluation.markov.hidden_state import HiddenStateTest
 from rollbeam.evaluation.markov.linear import LinearModel
 from rollbeam.evaluation.markov.sample import MOST_NUMBERS
@@ -163,7 +163,7 @@ class MarkovModels:
         positions = range(len(options.candidates))
         # An episode's pseudo-value is the estimate plus its own influence, so their mean is the estimate.
         values, weights = np.zeros((len(positions), count)), np.ones((len(positions), len(steps)))
-        checks = {}
+        checks, unlike = {}, sample_doubts(returns, self._log.policies[0].moments[logged_return])
         for position, each in valued.items():
             influences = np.add.reduceat(each.influences, steps.firsts)
             values[position] = each.first_values + influences - influences.mean()
@@ -171,6 +171,7 @@ class MarkovModels:
                 values[position] += np.add.reduceat(each.corrections, steps.firsts)
             weights[position] = each.weights / mean_weight(each)
             checks[position] = checks_of(each, values[position], test.dependence(each), model, logged)
+            checks[position].doubts.extend(unlike)
         (columns, clusters), ones = group_keys(steps.episodes, "cluster"), np.ones_like(values)
         keys = np.where(clusters, clusters, hash_ids(steps.episodes.id_column, options.seed))
         targets = [Target(np.zeros(count), own, own) for own in values]

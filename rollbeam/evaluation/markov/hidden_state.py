@@ -13,6 +13,7 @@ from scipy.special import chdtrc
 
 from rollbeam.episodes.nests import Array
 from rollbeam.evaluation.audit import code_of
+from rollbeam.evaluation.inputs import optional
 from rollbeam.evaluation.markov.chain import Model, Residuals, Valuation, mean_weight
 
 _FALSE_ALARM = 0.003  # For each of up to three families of tests.
@@ -42,6 +43,8 @@ class HiddenStateTest:
         causes = [
             *(("the previous action", each) for each in self._previous_actions()),
             *(("the previous observation", each) for each in (states - steps.before(states)) * (steps.t > 0)),
+            # A logging policy that saw more than the observation confounds its actions with what it saw.
+            ("the logged probability of the action", np.nan_to_num(optional(steps.episodes, "action_logp"))),
             ("the previous reward", steps.before(steps.rewards)),
             *(("the step's number", each) for each in (steps.t, steps.t == 0, steps.discounts[steps.t] == 0)),
         ]

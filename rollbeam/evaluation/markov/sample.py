@@ -11,7 +11,7 @@ from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Tensor, leaf_spaces, row_bytes, same_values
 
 MOST_NUMBERS = 128  # In an observation, and in an action.
-_MOST_STEPS, _MOST_BYTES, _MOST_PARTS = 1 << 20, 24 << 20, 512
+_MOST_STEPS, _MOST_BYTES, _MOST_PARTS = 1 << 20, 32 << 20, 512
 _STEPS_PER_EPISODE = 15  # What an episode costs besides its steps.
 _SALT = 0x73616D70  # Which episodes are kept must not follow from their resamples or folds.
 
@@ -92,4 +92,4 @@ def _sizes(pieces: Episodes) -> Array:
 
 
 def _capacity(spec: Spec) -> int:
-    return min(_MOST_STEPS, _MOST_BYTES // (row_bytes(spec.observation) + row_bytes(spec.action) + 8))
+    return min(_MOST_STEPS, _MOST_BYTES // (row_bytes(spec.observation) + row_bytes(spec.action) + 16))

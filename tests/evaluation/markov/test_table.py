@@ -143,3 +143,14 @@ def test_a_lead_between_a_weighted_and_a_markov_estimate_holds_the_truth():
         "usable",
     )
     assert 0 < first["lead"]["low"] < case.values[0] - other.values[0] < first["lead"]["high"]
+
+
+def test_a_sample_that_a_few_huge_episodes_do_not_fit_in_is_not_trusted(monkeypatch):
+    monkeypatch.setattr("rollbeam.evaluation.markov.sample._MOST_STEPS", 20_000)
+    rng = np.random.default_rng(2)
+    case, huge = (stocking(rng, *size, order_up_to(6)) for size in ((400, 20), (1, 21_000)))
+    case.episodes = [case.episodes, huge.episodes]
+    for each in case.episodes:
+        each.endings[:] = Ending.TERMINATED
+    entry = case.result()["policies"][0]["estimates"]["mis"]
+    assert "unlike the whole log" in entry["verdict"]["reason"] and entry["low"] is None
