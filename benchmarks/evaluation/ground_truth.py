@@ -25,10 +25,10 @@ from tests.support.peers import open_peer, peer_python
 
 RESULTS = PROJECT / "build" / "benchmarks" / "ground_truth"
 CHART = PROJECT / "docs" / "images" / "ground-truth.png"
-GAMMA, CHECKPOINTS, FRESH_EPISODES = 0.99, 10, 300
+GAMMA, CHECKPOINTS, FRESH_EPISODES = 0.99, 10, 1500
 # Each run ends about when its discounted return stops rising. Later checkpoints of CartPole would all tie.
 TASKS = {"cartpole": ("CartPole-v1", 40_000), "pendulum": ("Pendulum-v1", 200_000)}
-SEEDS = {0: "tuning", 1: "fresh"}
+SEED = 2  # Rules and settings were chosen on seeds 0 and 1.
 
 
 def rollbeam(*arguments):
@@ -166,9 +166,7 @@ def draw(folders):
             if name in found:
                 axes.plot(real, found[name], marker, color=f"C{position}", label=label, fillstyle="none")
         task, seed = folder.name.split(".")
-        axes.set(
-            title=f"{TASKS[task][0]}, {SEEDS.get(int(seed), 'other')} seed", xlabel="Real discounted return"
-        )
+        axes.set(title=f"{TASKS[task][0]}, seed {seed}", xlabel="Real discounted return")
     figure.axes[0].set_ylabel("Estimate")
     max(figure.axes, key=lambda axes: len(axes.lines)).legend(fontsize="small", frameon=False)
     figure.savefig(CHART, dpi=90)
@@ -190,4 +188,4 @@ def main(parts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [f"{task}.{seed}" for task in TASKS for seed in SEEDS])
+    main(sys.argv[1:] or [f"{task}.{SEED}" for task in TASKS])

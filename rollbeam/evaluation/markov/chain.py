@@ -112,6 +112,7 @@ class Valuation:
         unseen: How many steps of an episode have none at all.
         singles: How many pairs of state and action the logs show just once.
         stake: How much one unseen step could change the return.
+        is_unstable: The model's values grew without bound, until it was damped.
         corrections: Per row, what an inexact model's value lacks by matching, if that can be done.
     """
 
@@ -124,6 +125,7 @@ class Valuation:
     unseen: float = 0.0
     singles: int = 0
     stake: float = 0.0
+    is_unstable: bool = False
     corrections: Array | None = None
 
 

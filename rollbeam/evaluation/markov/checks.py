@@ -19,7 +19,7 @@ from rollbeam.evaluation.verdicts import CLOSER, ROUGH, UNUSABLE, USABLE, Doubt,
 _THIN, _NEGATIVE, _UNFINISHED = (0.02, 0.25), (0.25, 1.0), (1e-4, 0.01)
 _STRONG_DEPENDENCE = 0.02  # A share of an outcome's variance.
 _STATUSES = USABLE, ROUGH, UNUSABLE
-_LARGEST_CORRECTION = 1.5  # In half-widths of the interval.
+_CORRECTION = 1.5, 4.0  # In half-widths of the interval.
 _LEFT_UNCORRECTED = 0.5  # Matching finds only some of a model's bias.
 _ROUNDING = 1e-6
 _UNSEEN_STEPS, _UNSEEN_PER_SINGLE = 0.01, 3
@@ -48,7 +48,11 @@ def checks_of(
     correction = 0.0 if valued.corrections is None else abs(float(valued.corrections.sum())) / count
     doubts = [
         *_guards(valued, uncovered, hidden, model),
-        *_misfits(valued, correction > _LARGEST_CORRECTION * half_width, model),
+        *_misfits(
+            valued,
+            max(_grade(correction, np.multiply(_CORRECTION, half_width).tolist()), valued.is_unstable),
+            model,
+        ),
     ]
     report = {
         "episodes": count,
@@ -92,7 +96,7 @@ def _guards(valued: Valuation, uncovered: int, hidden: Dependence | None, model:
         )
 
 
-def _misfits(valued: Valuation, is_far_off: bool, model: Model) -> Iterator[Doubt]:
+def _misfits(valued: Valuation, misfit: int, model: Model) -> Iterator[Doubt]:
     network = f"A network may fit better: add {option('estimators', 'all')}."
     if unfinished := _grade(valued.course.unfinished, _UNFINISHED):
         yield Doubt(
@@ -100,8 +104,10 @@ def _misfits(valued: Valuation, is_far_off: bool, model: Model) -> Iterator[Doub
             status=_STATUSES[unfinished],
             remedy=f"Lower {option('gamma')}." if model.is_exact else network,
         )
-    if is_far_off:
-        yield Doubt("The linear model fits badly where this policy goes.", remedy=network)
+    if misfit:
+        yield Doubt(
+            "The linear model fits badly where this policy goes.", status=_STATUSES[misfit], remedy=network
+        )
     if not model.is_exact and valued.corrections is None:
         yield Doubt(
             f"With over {MOST_DIMENSIONS} numbers in a state and its action, the linear model's fit cannot "

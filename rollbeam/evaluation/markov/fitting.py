@@ -168,7 +168,7 @@ class MarkovModels:
             influences = np.add.reduceat(each.influences, steps.firsts)
             values[position] = each.first_values + influences - influences.mean()
             if each.corrections is not None:
-                values[position] += np.add.reduceat(each.corrections, steps.firsts)
+                values[position] += np.add.reduceat(each.corrections, steps.firsts) + influences.mean()
             weights[position] = each.weights / mean_weight(each)
             checks[position] = checks_of(each, values[position], test.dependence(each), model, logged)
             checks[position].doubts.extend(unlike)

@@ -24,6 +24,7 @@ _RIDGE = 1e-6  # Beside features of about 1, for each row.
 _DRAWS, _CHUNK_ROWS, _PROBED_ROWS = 2, 1024, 1024
 _ANCHORS, _MOST_RANK, _LEAST_SINGULAR = 24, 8, 1e-4
 _NEGLIGIBLE = 1e-5  # The share of a course that is not followed.
+_PROBED_STEPS, _LEAST_GROWTH = 300, 2e-3
 _THIN_LEVERAGE = 0.05  # That of a table's pair with 20 visits.
 
 
@@ -68,6 +69,8 @@ class LinearModel:
         to_actions = sum(features @ self._next(rows, chosen, skip=1).T for rows, features in self._logged())
         onward, firsts = np.hstack([self._to_states, to_actions]), self._features(steps.firsts, chosen)
         rewards, moves = self._solve(self._paid, of_outcomes=False), self._solve(onward, of_outcomes=True)
+        if is_unstable := _grows(moves):
+            moves = _stabilised(moves)
         course = follow(firsts.mean(axis=1), rewards, moves, steps, _NEGLIGIBLE)
         visits, mass = course.visits.sum(axis=0), np.abs(course.visits[:, 0])
         times, directions = self._factors(course.onward)
@@ -86,6 +89,7 @@ class LinearModel:
             errors=surplus + errors[0],
             influences=weights[0] * surplus + np.einsum("kr,kr->r", weights[1:], errors[1:]),
             thin=self._thin(weights[0], chosen, self._actions.unlogged(choices)),
+            is_unstable=is_unstable,
             corrections=None if matched is None else (matched - weights[0]) * (surplus + errors[0]),
         )
 
@@ -156,3 +160,22 @@ class LinearModel:
 
     def _products(self, coefficients: Array, actions: Array) -> Array:
         return np.hstack([coefficients @ self._features(rows, actions) for rows in self._chunks()])
+
+
+def _grows(moves: Array) -> bool:
+    """Whether the chain has a mode that grows. No true one has, but a regression can where rows are few."""
+    probe, logs = np.ones(len(moves)), []
+    for _ in range(_PROBED_STEPS):  # Much quicker than finding the modes.
+        probe = moves @ probe
+        probe /= (size := np.linalg.norm(probe) + 1e-300)
+        logs.append(np.log(size))
+    return bool(np.mean(logs[_PROBED_STEPS // 2 :]) > _LEAST_GROWTH)
+
+
+def _stabilised(moves: Array) -> Array:
+    """With each mode that grows made to fade as fast."""
+    rates, left, right = linalg.eig(moves, left=True)
+    grows = np.abs(rates) > 1 + _LEAST_GROWTH / 2
+    rates, left, right = rates[grows], left[:, grows].conj(), right[:, grows]
+    excess = (rates - rates / np.abs(rates) ** 2) / (left * right).sum(axis=0)
+    return np.asarray(moves - ((right * excess) @ left.T).real)

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.linalg import block_diag
 
 import rollbeam as rb
 from rollbeam.episodes.batch import Ending, build_episodes
 from rollbeam.errors import UsageError
+from rollbeam.evaluation.markov import linear
 from tests.evaluation.cartpole import play, right_probability
 from tests.evaluation.cases import close_to, cut_up, evaluate
 from tests.evaluation.long_scenarios import line, spring
@@ -76,3 +78,11 @@ def test_a_function_that_picks_undeclared_actions_is_valued_as_its_table_is():
     case.policies = [lambda obs: {"actions": picks(obs)}, lambda obs: {"probs": np.eye(3)[picks(obs)]}]
     chosen, listed = (each["estimates"]["lstd"] for each in case.result(estimators="lstd")["policies"])
     assert chosen["low"] is not None and chosen["value"] == pytest.approx(listed["value"])
+
+
+def test_a_growing_mode_is_damped_and_the_others_are_kept():
+    basis = np.random.default_rng(0).normal(size=(5, 5))
+    turn = 1.02 * np.array([[0.6, 0.8], [-0.8, 0.6]])
+    moves = basis @ block_diag(1.0, 0.9, -0.5, turn) @ np.linalg.inv(basis)
+    assert linear._grows(moves) and not linear._grows(damped := linear._stabilised(moves))
+    assert sorted(np.abs(np.linalg.eigvals(damped))) == pytest.approx([0.5, 0.9, 1 / 1.02, 1 / 1.02, 1])
