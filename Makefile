@@ -14,7 +14,7 @@ TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: bench-loading bench-media demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
+.PHONY: docs reference bench-loading bench-media demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -31,7 +31,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: lint test
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m docs.tools.reference
+
+check: lint docs test
 
 test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .venv-tfds/.installed .tools/seaweedfs/.installed .tools/layouts/.installed
 	$(BIN)/python -m pytest -q -m peers

@@ -60,19 +60,19 @@ def _cell(samples: list[Sample], key: str) -> str:
     return f"{middle:,.0f}" if key == "rows" else number(middle)
 
 
-def _part_table(results: Results, part: str) -> str:
+def _by_task(results: Results, part: str, key: str) -> str:
+    """One figure, with a row for each contender and a column for each task."""
     cases = results.of(part)
-    if part == "bytes":
-        names = in_order(list({name: None for case in cases.values() for name in case}))
-        rows = [
-            [
-                label(part, name),
-                *(_cell(c[name], "bytes_per_row") if name in c else "" for c in cases.values()),
-            ]
-            for name in names
-        ]
-        return _table(["Bytes a row", *(TITLES[task] for task in cases)], rows)
-    keys = _COLUMNS[part]
+    names = in_order(list({name: None for case in cases.values() for name in case}))
+    rows = [
+        [label(part, name), *(_cell(case[name], key) if name in case else "" for case in cases.values())]
+        for name in names
+    ]
+    return _table([_HEADINGS[key], *(TITLES[task] for task in cases)], rows)
+
+
+def _by_run(results: Results, part: str, keys: Sequence[str]) -> str:
+    cases = results.of(part)
     rows = [
         [TITLES.get(case, case), label(part, name), *(_cell(found[name], key) for key in keys)]
         for case, found in cases.items()
@@ -81,7 +81,21 @@ def _part_table(results: Results, part: str) -> str:
     return _table(["Case", "Contender", *(_HEADINGS[key] for key in keys)], rows)
 
 
-def _target_table(results: Results, parts: Sequence[str] | None = None) -> str:
+def _terminal_table(results: Results, part: str) -> str:
+    if part == "bytes":
+        return _by_task(results, part, "bytes_per_row")
+    return _by_run(results, part, _COLUMNS[part])
+
+
+def _page_table(results: Results, part: str) -> str:
+    if part == "bytes":
+        return _by_task(results, part, "bytes_per_row")
+    if "rate" in _COLUMNS[part]:
+        return _by_task(results, part, "rate")
+    return _by_run(results, part, ("seconds", "peak"))
+
+
+def _target_table(results: Results, parts: Sequence[str]) -> str:
     rows = [
         [
             each.part,
@@ -92,7 +106,7 @@ def _target_table(results: Results, parts: Sequence[str] | None = None) -> str:
             each.verdict,
         ]
         for each in targets(results)
-        if parts is None or each.part in parts
+        if each.part in parts
     ]
     return _table(["Part", "Measure", "Case", "Target", "Measured", "In CPU time", "Result"], rows)
 
@@ -110,7 +124,7 @@ def _machine() -> str:
 
 def show(results: Results, parts: Sequence[str]) -> None:
     for part in filter(results.of, parts):
-        print(f"\n{part}\n{_part_table(results, part)}", end="")
+        print(f"\n{part}\n{_terminal_table(results, part)}", end="")
     print(f"\ntargets\n{_target_table(results, parts)}")
 
 
@@ -120,12 +134,11 @@ def publish(results: Results, folder: Path) -> None:
         raise SystemExit(f"{PAGE} is unchanged, as figures are missing. Run these parts: {' '.join(missing)}")
     special = {
         "machine": _machine(),
-        "targets": _target_table(results),
         "chart": "![Rates and sizes of Rollbeam, its peers and bare pyarrow](images/benchmarks.png)\n",
     }
 
     def filled(block: re.Match[str]) -> str:
-        return f"{block[1]}\n{special.get(block[2]) or _part_table(results, block[2])}\n{block[3]}"
+        return f"{block[1]}\n{special.get(block[2]) or _page_table(results, block[2])}\n{block[3]}"
 
     chart.draw(results, folder / "images" / "benchmarks.png")
     (folder / PAGE).write_text(_BLOCK.sub(filled, (DOCS / PAGE).read_text()))

@@ -173,7 +173,7 @@ class Episodes:
         return list(self.steps.schema.names)
 
     def column(self, name: str) -> Nest:
-        """One value per row: a model output, a tag, or one of the four columns above."""
+        """One value per row: a model output, a tag, or `obs`, `actions`, `rewards` or `new_obs`."""
         return decode(self.steps.column(name), self.spec.space(name))
 
     def known(self, name: str) -> Array:

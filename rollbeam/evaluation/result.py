@@ -1,4 +1,4 @@
-"""An evaluation's result as strict JSON. docs/evaluation.md describes each key."""
+"""An evaluation's result as strict JSON. docs/results.md describes each key."""
 
 import datetime
 import itertools

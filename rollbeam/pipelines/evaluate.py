@@ -107,7 +107,7 @@ def evaluate(
         report: Also save a page with charts here, as HTML. `{time}` likewise.
 
     Returns:
-        The estimates, 95% intervals, verdicts and ranking that docs/evaluation.md describes.
+        The estimates, 95% intervals, verdicts and ranking that docs/results.md describes.
     """
     options, reading = EvaluationOptions.from_arguments(locals()), read_options(locals())
     reading = replace(reading, columns=WantedColumns(options.columns, is_usual))

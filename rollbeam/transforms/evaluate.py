@@ -70,7 +70,7 @@ class Evaluate(beam.PTransform):
     Input: `Episodes`, whole or in pieces, in any order, with `rewards` and `action_logp`.
     Open and broken episodes are left out and counted; with no whole one an unwindowed run fails.
 
-    Output: one dict of estimates, 95% intervals, verdicts and a ranking, described in docs/evaluation.md.
+    Output: one dict of estimates, 95% intervals, verdicts and a ranking, described in docs/results.md.
     Input in fixed or sliding windows, as a stream must be, gives one for each window, even if no episode is
     whole in it; see docs/streams.md.
 

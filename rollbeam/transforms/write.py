@@ -49,7 +49,7 @@ class WriteTransitions(beam.PTransform):
     written, with the keys of `rollbeam record --json`.
 
     Each row lands once, however often the runner retries. Bounded input makes one commit, so a job that
-    fails adds nothing. Unbounded input makes one for each file; docs/streams.md says on which runners.
+    fails adds nothing. Unbounded input makes one for each file; see docs/streams.md.
     A step that the dataset has already is dropped, so running the pipeline again adds nothing. One that it
     has with other values fails a bounded write, and is set aside in a stream.
     The arguments not listed here are those of `rollbeam.write`.

@@ -26,7 +26,7 @@ print(round(result["policies"][0]["estimates"]["is"]["value"] * 400))
 def test_in_a_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(PROJECT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    (pipeline,) = [each.text for each in examples("README.md") if "beam.Pipeline" in each.text]
+    (pipeline,) = [each.text for each in examples("docs/api.md") if "beam.Pipeline" in each.text]
     notebook = nbformat.v4.new_notebook(
         cells=[nbformat.v4.new_code_cell(code) for code in (FUNCTIONS, pipeline)]
     )

@@ -77,7 +77,7 @@ class WantedColumns:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """docs/converting.md describes each under its command-line name.
+    """docs/commands.md describes each under its command-line name.
 
     `mapping` gives, by our column name, the source's: a name, a glob, or several (as a list, or with commas).
     `columns` names the step columns that the caller will use, so that a format may skip the others.

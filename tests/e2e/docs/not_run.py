@@ -14,6 +14,9 @@ UNDER_PEERS = {
 }
 
 NOT_RUN = {
+    ("README.md", "make demo"): "Installs packages. tests/e2e/test_examples.py runs the demo.",
+    ("README.md", "make test"): "Runs these tests.",
+    ("docs/tutorial.md", "pip install"): "Installs packages.",
     ("README.md", "pip install"): "Installs packages.",
     ("docs/architecture.md", "--Rollout--"): "A diagram.",
     ("docs/architecture.md", "Estimator("): "An excerpt of the registry.",

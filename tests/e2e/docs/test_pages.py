@@ -5,7 +5,8 @@ import pytest
 import tests.e2e.docs.pages.converting
 import tests.e2e.docs.pages.datasets
 import tests.e2e.docs.pages.evaluating
-import tests.e2e.docs.pages.pipelines  # noqa: F401
+import tests.e2e.docs.pages.pipelines
+import tests.e2e.docs.pages.tutorial  # noqa: F401
 from tests.e2e.docs.expectations import CHECKS, SET_UPS
 from tests.e2e.docs.manual import PAGES, all_examples, examples, parse, split
 from tests.e2e.docs.not_run import NOT_RUN, UNDER_PEERS, is_listed, peer_example
@@ -13,7 +14,9 @@ from tests.support.cli import PROJECT
 
 
 def to_run(page):
-    return [each for each in examples(page) if each.kind != "synopsis" and not is_listed(each)]
+    return [
+        each for each in examples(page) if each.kind not in ("synopsis", "signature") and not is_listed(each)
+    ]
 
 
 def run_and_check(scratch, example):

@@ -51,7 +51,7 @@ def the_estimate_is_importance_sampling(scratch):
     assert figures("IS", scratch.out) == pytest.approx([(episodes.ratio * episodes.gain).mean()], rel=1e-3)
 
 
-@after("README.md", "rb.Rollout")
+@after("docs/api.md", "rb.Rollout")
 def the_logging_policy_is_worth_the_logged_return(scratch):
     assert verified("data/pipeline")["episodes"] == 1000
     (policy,) = ast.literal_eval(scratch.out)["policies"]
