@@ -78,7 +78,7 @@ def _signature(name: str, function: Any) -> str:
         each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"
     ]
     text = f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
-    return textwrap.fill(text, 100, subsequent_indent="    ", break_on_hyphens=False)
+    return textwrap.fill(text, 88, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def _described(heading: str, name: str, public: Any) -> Iterator[str]:
