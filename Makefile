@@ -8,13 +8,14 @@ unexport PYTHONDONTWRITEBYTECODE
 AZURITE := azurite@3.35.0
 ICU_SEPSIS := icu-sepsis==2.0.1
 LEROBOT_BASE := python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+PLAYWRIGHT := playwright==1.66.1
 PYSPARK := pyspark==4.1.4
 SEAWEEDFS := seaweedfs=4.18
 TERRAFORM_PROVIDER := terraform-provider-google=7.33.0
 # Without Node there is no Azurite, and the Azure tests skip.
 SERVERS := .tools/emulators/.installed $(if $(shell command -v npm),.tools/azurite/.$(AZURITE))
 
-.PHONY: docs reference bench-loading bench-media demo test test-tools lint check test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
+.PHONY: docs reference bench-loading bench-media demo test test-tools lint check test-browser test-peers test-faults test-floors test-scale test-templates bench bench-train bench-evaluate bench-scale bench-maintenance
 
 demo: $(VENV)/.demo
 	rm -rf demo
@@ -38,6 +39,10 @@ reference: $(VENV)/.dev
 	$(BIN)/python -m docs.tools.reference
 
 check: lint docs test
+
+# It drives the Chromium on PATH, or the one that CHROMIUM names.
+test-browser: $(VENV)/.dev .tools/playwright/.installed
+	PYTHONPATH=.tools/playwright $(BIN)/python -m pytest -q -m browser tests/report
 
 test-peers: $(VENV)/.dev .venv-peers/.installed .venv-d3rlpy/.installed .venv-lerobot/.installed .venv-spark/.installed .venv-tfds/.installed .tools/seaweedfs/.installed .tools/layouts/.installed
 	$(BIN)/python -m pytest -q -m peers
@@ -147,6 +152,11 @@ $(VENV)/.simulators: $(VENV)/.dev
 .tools/loaders/.installed: benchmarks/loading-requirements.txt | $(BIN)/python
 	rm -rf .tools/loaders
 	$(call INSTALL,$(VENV)) --no-deps --target .tools/loaders -r $<
+	touch $@
+
+.tools/playwright/.installed: | $(BIN)/python
+	rm -rf .tools/playwright
+	$(call INSTALL,$(VENV)) --target .tools/playwright $(PLAYWRIGHT)
 	touch $@
 
 # Only its data is read, so it needs none of its dependencies.

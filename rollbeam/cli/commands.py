@@ -232,7 +232,7 @@ def inspect(
         str | None, option("--by", "COLUMN", "Break the episodes down by a tag or other column.")
     ] = None,
     report: Annotated[
-        str | None, option("--report", "FILE.html", "Also write a page of charts. This reads the rows.")
+        str | None, option("--report", "FILE.html", "Also write a page with charts and an episode player.")
     ] = None,
     reading: Keywords,
     format_options: opt.FormatOptions = None,

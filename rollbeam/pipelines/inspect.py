@@ -1,20 +1,22 @@
 """`rollbeam.inspect`: describe a whole dataset from its log, and anything else by reading it."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.expressions.breakdown import Breakdown
 from rollbeam.episodes.expressions.facts import TIME_COLUMNS, comparable_columns
-from rollbeam.episodes.expressions.parsing import DERIVED
+from rollbeam.episodes.expressions.parsing import DERIVED, Node
+from rollbeam.episodes.expressions.predicate import Where
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.errors import UsageError, option
 from rollbeam.io.dataset.log import DATA, CommitLog, Version, holds_dataset, open_committed, open_log
 from rollbeam.io.dataset.metadata import Json, LogState
 from rollbeam.io.dataset.stats import EpisodeStats, Totals
 from rollbeam.io.sources.contract import Notes, ReadOptions
-from rollbeam.io.sources.planning import SourceReader
+from rollbeam.io.sources.planning import SourceReader, Work
 from rollbeam.io.sources.registry import DATASET
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
 from rollbeam.pipelines.executors.local import LocalExecutor
@@ -22,8 +24,9 @@ from rollbeam.pipelines.options import ColumnMapping, FormatOptions, read_option
 from rollbeam.pipelines.reading import ReadState, reading_phases, steps_in
 from rollbeam.report.console import Progress, log_warnings
 from rollbeam.report.inspection import Description, inspection
+from rollbeam.report.listing import PLAYED_COLUMNS, ListedEpisode, Rereader
 from rollbeam.report.pages import report_location
-from rollbeam.report.profile import Profile, has_images
+from rollbeam.report.profile import Profile
 
 
 def inspect(
@@ -54,26 +57,28 @@ def inspect(
     Args:
         data: A dataset, or anything that `rollbeam.convert` reads.
         by: Break the episodes down by this tag or other column.
-        report: Also write a page of charts here, as HTML.
+        report: Also write a page here, as HTML, with charts and a player for the best, median and worst of
+            the selected episodes.
 
     Returns:
         What `rollbeam inspect --json` prints.
     """
     root, options, notes = Location.of(data, storage_options), read_options(locals()), Notes()
     if report is None:
-        return log_warnings(inspection(root, describe_data(root, options, by, notes), notes))
+        return log_warnings(inspection(root, _describe(root, options, by, notes)[0], notes))
     target, profile = report_location(Location.of(report).url, storage_options), Profile()
     from rollbeam.report.pages.inspection import inspection_page
 
-    result = inspection(root, describe_data(root, options, by, notes, profile), notes)
-    target.write_bytes(inspection_page(result, profile, where).encode())
+    found, read = _describe(root, options, by, notes, profile)
+    result = inspection(root, found, notes)
+    target.write_bytes(inspection_page(result, profile, where, read).encode())
     return log_warnings(result | {"report": target.url})
 
 
-def describe_data(
+def _describe(
     root: Location, options: ReadOptions, by: str | None, notes: Notes, profile: Profile | None = None
-) -> Description:
-    """A `profile` is filled in the same reading."""
+) -> tuple[Description, Rereader]:
+    """What there is, and a way to read some of it again. A `profile` is filled in the same reading."""
     is_dataset = holds_dataset(root)
     state = (
         (CommitLog(root) if options.version is None else open_log(root, options.version)).state
@@ -85,28 +90,32 @@ def describe_data(
     )
     from_log = Description(state, [file.bytes for file in state.files])
     if log_suffices and (profile is None or not state.files):
-        return from_log
+        return from_log, lambda _: ()
     if is_dataset:
         _check_by(by, state.schema)
         options = replace(
             options,
             version=state.version or None,
-            columns=_columns_to_read(state.schema, by, profile is not None),
+            columns=_columns_to_read(by, profile is not None),
         )
     reader, stats, breakdown = SourceReader((root,), options), EpisodeStats(), Breakdown(by or "")
     planned = ReadState()
-    for batch in _batches(reader, planned, notes):
+    for part, batch in _batches(reader, planned, notes):
         stats.add(batch)
         if by is not None:
             breakdown.add(batch)
         if not is_dataset:
             state.schema = (state.schema or batch.schema).widened(batch.schema)
         if profile is not None:
-            profile.add(batch)
+            profile.add(batch, part)
+            profile.schema = state.schema
     if profile is not None and is_dataset and stats.totals.steps:
         _add_footers(profile, root, state, planned.sizes)
+    # A condition sees a dataset's ids as stored, without the prefix that `id_scope` gives them.
+    by_id = is_dataset and options.id_scope == "source"
+    read = partial(_read_by_id, reader) if by_id else partial(_read_parts, reader, planned.work, is_dataset)
     if log_suffices:
-        return from_log
+        return from_log, read
     _check_by(by, state.schema)
     state.totals = stats.totals + Totals(episodes=len(stats.pieces))
     state.open = sum(not pieces[-1].ended for pieces in stats.pieces.values())
@@ -114,14 +123,31 @@ def describe_data(
         state.origins = {}  # The log counts all episodes, not the selected ones.
         if not state.totals.steps:
             notes.warn(options.where.none_selected)
-    return Description(state, list(planned.sizes.values()), by, None if by is None else breakdown.groups())
+    groups = None if by is None else breakdown.groups()
+    return Description(state, list(planned.sizes.values()), by, groups), read
 
 
-def _columns_to_read(schema: RowSchema | None, by: str | None, for_profile: bool) -> tuple[str, ...]:
-    columns = ["rewards", *TIME_COLUMNS, *([by, by.partition(".")[0]] if by else ())]
-    if for_profile and schema is not None:
-        columns += ["actions", "obs"] if has_images(schema.spec.observation) else ["actions"]
-    return tuple(columns)
+def _columns_to_read(by: str | None, for_profile: bool) -> tuple[str, ...]:
+    return ("rewards", *TIME_COLUMNS, *([by, by.partition(".")[0]] if by else ()), *["actions"] * for_profile)
+
+
+def _read_by_id(reader: SourceReader, episodes: Sequence[ListedEpisode]) -> Iterator[Episodes]:
+    """Read these episodes of a dataset, and no observations of row groups without them."""
+    eps_id = Node("derived", ("eps_id",))
+    tests = (Node("equal", (eps_id, Node("constant", (each.eps_id,)))) for each in episodes)
+    where = Where("eps_id IN (...)", reduce(lambda *sides: Node("or", sides), tests), takes_headless=True)
+    reader = replace(reader, options=replace(reader.options, where=where, columns=PLAYED_COLUMNS))
+    return (batch for _, batch in _batches(reader, ReadState(), Notes()))
+
+
+def _read_parts(
+    reader: SourceReader, work: Sequence[Work], is_dataset: bool, episodes: Sequence[ListedEpisode]
+) -> Iterator[Episodes]:
+    """Read again the parts of a source that hold these episodes."""
+    if is_dataset:
+        reader = replace(reader, options=replace(reader.options, columns=PLAYED_COLUMNS))
+    for part in sorted({part for episode in episodes for part in episode.parts}):
+        yield from reader.read(work[part], Notes())
 
 
 def _add_footers(profile: Profile, root: Location, state: LogState, read: Container[str]) -> None:
@@ -131,15 +157,16 @@ def _add_footers(profile: Profile, root: Location, state: LogState, read: Contai
                 profile.add_footer(data)
 
 
-def _batches(reader: SourceReader, planned: ReadState, notes: Notes) -> Iterator[Episodes]:
+def _batches(reader: SourceReader, planned: ReadState, notes: Notes) -> Iterator[tuple[int, Episodes]]:
+    """Each batch, after the position of its item in `planned.work`."""
     steps = 0
     with Progress() as progress:
         LocalExecutor(1, progress).run_phases(planned, reading_phases(reader))
         notes.merge(planned.notes)
         progress.begin(*steps_in(planned.work), lambda: steps)
-        for work in planned.work:
+        for part, work in enumerate(planned.work):
             for batch in reader.read(work, notes):
-                yield batch
+                yield part, batch
                 steps += batch.num_steps
 
 

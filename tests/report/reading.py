@@ -1,7 +1,9 @@
 """Reading a page back with the standard library's parsers."""
 
 import base64
+import hashlib
 import io
+import json
 import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -9,33 +11,49 @@ from xml.etree import ElementTree
 import numpy as np
 from PIL import Image
 
+from tests.support.cli import PROJECT
+
 HOSTILE = [
     "$x$",
     r"$\frac{$",
     "_hidden",
-    "</svg><script>alert(1)</script>",
+    "</svg><script>alert(1)</script><!--<script>",
     '"><img src=x onerror=alert(1)>',
     "{{ 7 * 7 }} &amp;",
     "策略 سياسة नीति 🤖",
     "long-" * 60,
 ]
 _TAGS = "html head meta title link style body h1 h2 h3 h4 p b bdi span div dl dt dd section figure figcaption"
-_TAGS += " img table tr th td"
-_VOID = ("meta", "link", "img")
+_TAGS += " img table thead tbody tr th td button select option input svg path script"
+_VOID = ("meta", "link", "img", "input")
+_PLAYER = PROJECT / "rollbeam/report/pages/templates/player.js"
 _SVG = "{http://www.w3.org/2000/svg}"
 
 
 class Page(HTMLParser):
-    """Parsing fails on anything that could run or fetch, and on tags that do not nest."""
+    """Parsing fails on anything but the player that could run or fetch, and on tags that do not nest."""
 
     def __init__(self, html):
         super().__init__()
         self._open = [ElementTree.Element("page")]
         self.feed(html.decode() if isinstance(html, bytes) else html)
         (self.root,) = self._open
-        self.text = words(self.root.find(".//body"))
+        body = self.root.find(".//body")
+        scripts = list(self.root.iter("script"))
+        for script in scripts:
+            body.remove(script)
+        self.text = words(body)
         policy = self.root.find(".//meta[@http-equiv='Content-Security-Policy']").get("content")
-        assert policy.startswith("default-src 'none';") and "script" not in policy
+        assert policy.startswith("default-src 'none';")
+        if scripts:
+            data, code = scripts
+            assert data.get("type") == "application/json" and not set("<>&") & set(data.text)
+            assert code.text == _PLAYER.read_text().rstrip()
+            digest = base64.b64encode(hashlib.sha256(code.text.encode()).digest()).decode()
+            assert f"script-src 'sha256-{digest}';" in policy
+            self.tracks = json.loads(data.text)
+        else:
+            assert "script" not in policy
         assert not re.search(r"url\(|@import", self.root.find(".//style").text)
         for image in self.root.iter("img"):
             if image.get("src").startswith("data:image/svg"):
@@ -70,6 +88,14 @@ class Page(HTMLParser):
         assert len(found), heading
         return found
 
+    @property
+    def listed(self):
+        return rows(self.root.find(".//table[@id='episodes']"))
+
+    def curves(self, track=0):
+        names = map(words, self.root.iterfind(".//div[@class='label']/bdi"))
+        return dict(zip(names, self.tracks[track]["curves"], strict=True))
+
     def figure(self, title):
         (found,) = [each for each in self.root.iterfind(".//figure[h3]") if words(each.find("h3")) == title]
         return found
@@ -83,17 +109,17 @@ def rows(element):
     return [[words(cell) for cell in row] for row in element.iterfind(".//tr[td]")]
 
 
-def _content(image):
-    return base64.b64decode(image.get("src").partition(",")[2])
+def _content(uri):
+    return base64.b64decode(uri.partition(",")[2])
 
 
 def svg(image):
-    return ElementTree.fromstring(_content(image))
+    return ElementTree.fromstring(_content(image.get("src")))
 
 
 def chart_words(image):
     return [words(text) for text in svg(image).iter(f"{_SVG}text")]
 
 
-def pixels(image):
-    return np.asarray(Image.open(io.BytesIO(_content(image))))
+def pixels(uri):
+    return np.asarray(Image.open(io.BytesIO(_content(uri))))

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -8,27 +7,11 @@ import pytest
 from rich.filesize import decimal
 
 from rollbeam.episodes.batch import Ending
-from tests.report.reading import HOSTILE, Page, chart_words, pixels, rows, words
+from tests.report.reading import HOSTILE, chart_words, rows, words
 from tests.support.cli import data_files
 from tests.support.datasets import episodes, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
-
-
-@pytest.fixture
-def report(cli, tmp_path):
-    """The page for a path, or for batches written as a dataset. The JSON must not change."""
-
-    def make(data, *arguments, **options):
-        if isinstance(data, list):
-            write(tmp_path / "data", data, **options)
-            data = tmp_path / "data"
-        target = tmp_path / "new" / "report.html"
-        found = cli("inspect", data, *arguments, "--report", target, "--json").json
-        assert found == cli("inspect", data, *arguments, "--json").json | {"report": str(target)}
-        return Page(target.read_bytes())
-
-    return make
 
 
 def test_episodes_cut_over_files_count_once_and_open_ones_are_left_out(report):
@@ -104,37 +87,6 @@ def test_wide_actions_and_many_choices_are_cut_and_say_so(report):
     assert "the first 24 of 31 components" in page.text
 
 
-def test_every_layout_of_images_shows_its_own_pixels(report):
-    colour = np.random.default_rng(0).integers(0, 256, (9, 2, 12, 20, 3), np.uint8)
-    grey = np.concatenate([colour[..., 0], colour[..., 1]], axis=1)
-    stored_and_shown = {
-        "last": (colour[:, 0], colour[:, :1]),
-        "first": (colour[:, 0].transpose(0, 3, 1, 2), colour[:, :1]),
-        "floats": (colour[:, 0] / np.float32(255), colour[:, :1]),
-        "grey": (grey[:, 0], grey[:, :1]),
-        "one_channel": (grey[:, 0, ..., None], grey[:, :1]),
-        "stack_first": (grey, grey),
-        "stack_last": (grey.transpose(0, 2, 3, 1), grey),
-        "colour_stack": (colour.transpose(0, 1, 4, 2, 3), colour),
-    }
-    obs = (np.zeros((9, 40)), {name: stored for name, (stored, _) in stored_and_shown.items()})
-    section = report([episodes([9], obs=obs, new_obs=None)]).section("Sample frames")
-    for (name, (_, shown)), title, frames in zip(
-        stored_and_shown.items(), section.findall("h3"), section.findall("div"), strict=True
-    ):
-        assert words(title).startswith(f"obs.1.{name} ") and len(frames) == 6
-        for frame in frames:
-            t = int(re.fullmatch(r"Step (\d) of e0", words(frame))[1])
-            np.testing.assert_array_equal([pixels(image) for image in frame.iter("img")], shown[t])
-
-
-def test_codes_in_a_grid_are_stretched_to_be_seen(report):
-    grid = np.eye(7, dtype=np.uint8)[None] * 5
-    section = report([episodes([1], obs=grid, new_obs=None)]).section("Sample frames")
-    assert "Black is 0 and white 5." in words(section)
-    np.testing.assert_array_equal(pixels(section.find(".//img")), np.eye(7) * 255)
-
-
 def test_stored_bytes_are_those_that_duckdb_reads_from_the_footers(report, tmp_path):
     import duckdb
 
@@ -171,11 +123,11 @@ def test_names_and_values_stay_text(report):
     page = report([batch], "--by", "<i>")
     assert {row[0] for row in rows(page.section("By <i>"))} == {*HOSTILE, r"bell\x07\u202e"}
     assert {words(title) for title in page.section("Actions").iter("h3")} == {f"actions.{n}" for n in HOSTILE}
-    assert f"Step 0 of {HOSTILE[3]}" in words(page.section("Sample frames"))
+    assert {row[0] for row in page.listed} == set(batch.ids) and f"obs.{HOSTILE[4]}: Read as" in page.text
 
 
-def test_each_row_group_is_read_once_and_vectors_are_not_read(cli, tmp_path, monkeypatch):
-    write(tmp_path / "data", [episodes([3, 3])], max_rows_per_file=3)
+def test_observations_are_read_only_for_the_played_episodes(cli, tmp_path, monkeypatch):
+    write(tmp_path / "data", [episodes([3] * 30)], max_rows_per_file=3)
     reads, read = [], pq.ParquetFile.read_row_group
 
     def noted(file, group, columns, **options):
@@ -186,7 +138,8 @@ def test_each_row_group_is_read_once_and_vectors_are_not_read(cli, tmp_path, mon
     assert cli("inspect", tmp_path / "data").status == 0 and not reads
     shown = cli("inspect", tmp_path / "data", "--report", tmp_path / "r.html").out
     assert shown.endswith(f"Report: {tmp_path}/r.html\n")
-    assert len(reads) == 2 and not any("obs" in columns for columns in reads)
+    assert sum("obs" in columns for columns in reads) == 9
+    assert sum("actions" in columns for columns in reads) == 30 + 9
 
 
 def test_inspect_alone_imports_nothing_of_the_extra(tmp_path):

@@ -1,10 +1,12 @@
 import tracemalloc
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbeam.report.profile import EpisodeSample, StepSample
+from rollbeam.report.listing import EpisodeSample
+from rollbeam.report.profile import StepSample
 from tests.support.datasets import episodes
 
 
@@ -30,6 +32,23 @@ def test_samples_hold_true_values_however_the_rows_are_cut_and_ordered(lengths, 
     places = [[int(eps_id[1:]), t] for eps_id, t in zip(steps.ids, steps.first_t, strict=True)]
     assert steps.obs.tolist() == places == steps_at_once.obs.tolist()
     assert len(set(map(tuple, places))) == min(size, sum(lengths))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_and_worst_are_of_all_episodes_and_the_median_of_the_sample(seed):
+    rng = np.random.default_rng(seed)
+    batch = episodes([3] * 3000, rewards=rng.normal(size=9000))
+    returns = dict(zip(batch.ids, batch.rewards.reshape(-1, 3).sum(axis=1), strict=True))
+    ranked, sample = sorted(returns, key=returns.get, reverse=True), EpisodeSample(1501)
+    for start in rng.permutation(range(0, 9000, 50)):
+        sample.add(batch.slice_rows(start, start + 50))
+    listed = sample.listed(3)
+    ids, roles = [each.eps_id for each in listed], {each.role: each for each in listed}
+    assert len(set(ids)) == 1000 and ids[:100] == ranked[:100] and ids[-100:] == ranked[-100:]
+    assert [each.reward_sum for each in listed] == pytest.approx(sorted(map(returns.get, ids), reverse=True))
+    assert (roles["best"].eps_id, roles["worst"].eps_id) == (ranked[0], ranked[-1])
+    assert roles["median"].reward_sum == np.median(sample.whole()[1])
+    assert sum(each.is_played for each in listed) == 9
 
 
 def test_an_episode_that_lacks_its_start_middle_or_end_is_not_whole():

@@ -3,6 +3,8 @@
 from rollbeam.errors import UsageError, option, require
 from rollbeam.io.storage.location import Location, StorageOptions
 
+PAGE_MODULES = ("jinja2", "matplotlib", "PIL")
+
 
 def report_location(path: str, storage_options: StorageOptions) -> Location:
     """Checked before any work is done. A report replaces what is there, so data must not have its name."""
@@ -14,6 +16,6 @@ def report_location(path: str, storage_options: StorageOptions) -> Location:
             "Give a name that ends in .html.",
             place=f"{option('report')} {target}",
         )
-    for module in ("jinja2", "matplotlib", "PIL"):
+    for module in PAGE_MODULES:
         require(module, extra="report", purpose=option("report"))
     return target

@@ -1,30 +1,28 @@
-"""The page that describes episodes, with histograms and sampled observations."""
+"""The page that describes episodes, with a player and histograms."""
 
-import io
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, leaves
-from rollbeam.episodes.spaces import Space, Tensor
+from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.report.inspection import endings_text, origin_lines
+from rollbeam.report.listing import PLAYED_COLUMNS, Rereader
 from rollbeam.report.pages.charts import Scale, histogram
-from rollbeam.report.pages.rendering import clipped, data_uri, number, render
-from rollbeam.report.profile import ImageLayout, Profile, named_leaves
+from rollbeam.report.pages.player import player
+from rollbeam.report.pages.rendering import clipped, number, render
+from rollbeam.report.profile import Profile
 
 _MOST_ACTION_PANELS = 24
 _MOST_CHOICES = 20
 _LONGEST_CHOICE = 200
-_MOST_GALLERIES = 8
-_MOST_PICTURES = 4
-_LONGEST_SIDE = 256
-# Bytes that all lie below this are codes, such as a grid world's, and would show as black.
-_DARKEST_PICTURE = 32
+# Of the best, the median and the worst episodes, the player holds this many each.
+_PLAYED_EACH = 3
+_SNAPSHOT_BYTES = 12_000_000
 _MOST_ROWS = 200
 
 
@@ -61,7 +59,7 @@ def quantity_panel(title: str, values: Array, label: str, unit: str) -> Panel:
 
 def action_panels(sample: Episodes) -> tuple[list[Panel], int]:
     """A panel for each of the first components of the action, and the number of components."""
-    spaces = list(named_leaves("actions", sample.spec.action))
+    spaces = leaf_spaces(sample.spec.action, "actions")
     components = (
         component
         for (name, space), values in zip(spaces, leaves(sample.actions), strict=True)
@@ -93,75 +91,18 @@ def _action_panel(name: str, values: Array) -> Panel:
     return panel
 
 
-@dataclass(frozen=True)
-class Frame:
-    eps_id: str
-    t: int
-    pictures: list[str]
-
-
-@dataclass(frozen=True)
-class Gallery:
-    name: str
-    reading: str
-    frames: list[Frame]
-
-
-def galleries(sample: Episodes) -> tuple[list[Gallery], int]:
-    """A gallery for each of the observation's first images, and the number of images."""
-    members = zip(named_leaves("obs", sample.spec.observation), leaves(sample.obs), strict=True)
-    images = [
-        (name, layout, values) for (name, space), values in members if (layout := ImageLayout.of(space))
-    ]
-    return [_gallery(sample, *image) for image in images[:_MOST_GALLERIES]], len(images)
-
-
-def _gallery(sample: Episodes, name: str, layout: ImageLayout, values: Array) -> Gallery:
-    pictures = layout.pictures(np.ma.getdata(values))
-    pixels, brightness = _pixels(pictures[:, :_MOST_PICTURES])
-    count, kind = pictures.shape[1], "colour" if layout.channels == 3 else "grey"
-    reading = f"Read as {'a' if count == 1 else count} {kind} picture{'s' * (count > 1)}"
-    reading += f", {layout.width} wide and {layout.height} high"
-    if layout.channels > 1:
-        reading += f", channels {'first' if layout.channels_first else 'last'}"
-    if count > _MOST_PICTURES:
-        reading += f"; the first {_MOST_PICTURES} are shown"
-    known = ~np.ma.getmaskarray(values).reshape(len(values), -1)[:, 0]
-    frames = [
-        Frame(eps_id, int(t), [_png(picture) for picture in pixels[row]])
-        for row, (eps_id, t) in enumerate(zip(sample.ids, sample.first_t, strict=True))
-        if known[row]
-    ]
-    return Gallery(name, f"{reading}.{brightness}", sorted(frames, key=lambda frame: (frame.t, frame.eps_id)))
-
-
-def _pixels(pictures: Array) -> tuple[Array, str]:
-    """Bytes, and a sentence on how the values became them."""
-    if pictures.dtype == np.uint8 and pictures.max() >= _DARKEST_PICTURE:
-        return pictures, ""
-    with np.errstate(over="ignore"):
-        values = pictures.astype(np.float64)
-    finite = np.isfinite(values)
-    low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
-    if low >= 0 and high <= 1:
-        low, high = 0.0, 1.0
-    shares = (np.where(finite, values, low) / 2 - low / 2) / (high / 2 - low / 2 or 1)
-    return (shares * 255).round().astype(np.uint8), f" Black is {number(low)} and white {number(high)}."
-
-
-def _png(pixels: Array) -> str:
-    image, encoded = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    image.save(encoded, "PNG")
-    return data_uri("image/png", encoded.getvalue())
-
-
-def inspection_page(found: Mapping[str, Any], profile: Profile, where: str | None) -> str:
-    """The HTML page for `found`, which is the JSON of `inspect`."""
+def inspection_page(found: Mapping[str, Any], profile: Profile, where: str | None, read: Rereader) -> str:
+    """The HTML page for `found`, which is the JSON of `inspect`. `read` gives the played episodes."""
     lengths, returns = profile.episodes.whole()
     actions = None if profile.actions is None else profile.actions.steps
     panels, components = ([], 0) if actions is None else action_panels(actions)
-    shown, images = ([], 0) if profile.frames.steps is None else galleries(profile.frames.steps)
+    shown = None
+    if profile.schema is not None:
+        listed, schema = profile.episodes.listed(_PLAYED_EACH), profile.schema.select(PLAYED_COLUMNS)
+        played = [episode for episode in listed if episode.is_played]
+        shown = player(
+            listed, schema.spec, lambda: (batch.conformed(schema) for batch in read(played)), _SNAPSHOT_BYTES
+        )
     sizes = profile.stored_bytes or profile.decoded_bytes
     return render(
         "inspection.html",
@@ -178,8 +119,7 @@ def inspection_page(found: Mapping[str, Any], profile: Profile, where: str | Non
         known_actions=0 if profile.actions is None else profile.actions.seen,
         actions=panels,
         components=components,
-        galleries=shown,
-        images=images,
+        player=shown,
         stored=bool(profile.stored_bytes),
         sizes=sizes.most_common(),
         total_size=sizes.total(),

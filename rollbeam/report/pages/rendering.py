@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -80,6 +81,11 @@ def data_uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def _script_hash(template: str) -> str:
+    """What a content security policy needs to let this script run, and no other."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(render(template).encode()).digest()).decode()}"
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -98,7 +104,10 @@ def _environment() -> jinja2.Environment:
         percent=percent,
         without_noise=without_noise,
         counted=counted,
+        clipped=clipped,
         bytes=decimal,
         whole="{:,}".format,
     )
+    environment.globals["script_hash"] = _script_hash
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
