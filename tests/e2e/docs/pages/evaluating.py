@@ -14,6 +14,7 @@ import pytest
 from tests.e2e.docs import inputs
 from tests.e2e.docs.expectations import after, before
 from tests.e2e.docs.outcomes import answer, discounted_return, figures, verified
+from tests.report.reading import Page
 from tests.support.cli import stored_rows
 
 DECISIONS = ["decisions.csv", "--map=actions=offer", "--map=action_prob=p_offer", "--map=rewards=bought"]
@@ -143,6 +144,13 @@ def the_model_is_near_the_lakes_true_values(scratch):
 def report_inputs(scratch):
     inputs.recording("data/cartpole", episodes=50)
     inputs.cartpole_policies(a=0.1, b=-0.1)
+
+
+@after("docs/reports.md", "short.html")
+def only_the_short_episodes_are_listed(scratch):
+    lengths = stored_rows("data/cartpole")["eps_id"].value_counts().to_pylist()
+    short = {each["values"] for each in lengths if each["counts"] < 15}
+    assert len(short) > 1 and {row[0] for row in Page(Path("short.html").read_bytes()).listed} == short
 
 
 @after("docs/policies.md", "torch.onnx.export")
