@@ -132,6 +132,7 @@ class DataFile:
                 opened,
                 metadata=footer and footer.metadata,
                 page_checksum_verification=True,
+                pre_buffer=False,  # Arrow's threads would hold Python's bytes, and can abort it as it exits.
                 read_dictionary=["eps_id"],
             )
             self.footer = footer = footer or Footer(self._file, place)

@@ -116,7 +116,11 @@ def read_side_file(place: Location, schema: pa.Schema) -> pa.Table:
     except FileNotFoundError:
         raise DataError("this file is missing", remedy, place=place) from None
     with reading(place, remedy):
-        return pq.ParquetFile(data, page_checksum_verification=True).read(use_threads=False).cast(schema)
+        return (
+            pq.ParquetFile(data, pre_buffer=False, page_checksum_verification=True)
+            .read(use_threads=False)
+            .cast(schema)
+        )
 
 
 def version_of(name: str) -> int:

@@ -213,7 +213,9 @@ class SortedRows:
             groups = groups[np.searchsorted(hashes, low) < np.searchsorted(hashes, high, "right")]
         if len(groups):
             with self._opening(segment.location) as opened:
-                file = pq.ParquetFile(opened, metadata=segment.metadata, page_checksum_verification=True)
+                file = pq.ParquetFile(
+                    opened, metadata=segment.metadata, pre_buffer=False, page_checksum_verification=True
+                )
                 yield from (file.read_row_group(group, use_threads=False) for group in groups.tolist())
 
     def _merge(self, parts: dict[str, pa.Table], old: list[_Segment], is_dead: Callable[[str], bool]) -> None:

@@ -340,7 +340,7 @@ class LeRobotWriter(ShardedWriter):
         held: list[pa.Table] = []
         for listing in listings:
             with listing.open() as opened:
-                file = pq.ParquetFile(opened)
+                file = pq.ParquetFile(opened, pre_buffer=False)
                 for group in range(file.num_row_groups):
                     if sum(table.get_total_buffer_size() for table in held) > BATCH_BYTES or len(held) > 256:
                         self._append("episodes", pa.concat_tables(held))
