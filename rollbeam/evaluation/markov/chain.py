@@ -113,6 +113,7 @@ class Valuation:
         singles: How many pairs of state and action the logs show just once.
         stake: How much one unseen step could change the return.
         is_unstable: The model's values grew without bound, until it was damped.
+        misfit: The share of the errors that comes from the model's form, and not from chance.
         corrections: Per row, what an inexact model's value lacks by matching, if that can be done.
     """
 
@@ -126,6 +127,7 @@ class Valuation:
     singles: int = 0
     stake: float = 0.0
     is_unstable: bool = False
+    misfit: float = 0.0
     corrections: Array | None = None
 
 

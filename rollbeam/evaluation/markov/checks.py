@@ -20,6 +20,7 @@ _THIN, _NEGATIVE, _UNFINISHED = (0.02, 0.25), (0.25, 1.0), (1e-4, 0.01)
 _STRONG_DEPENDENCE = 0.02  # A share of an outcome's variance.
 _STATUSES = USABLE, ROUGH, UNUSABLE
 _CORRECTION = 1.5, 4.0  # In half-widths of the interval.
+_MOST_MISFIT = 0.3  # Beyond this, as in tasks with little noise, intervals were found not to hold.
 _LEFT_UNCORRECTED = 0.5  # Matching finds only some of a model's bias.
 _ROUNDING = 1e-6
 _UNSEEN_STEPS, _UNSEEN_PER_SINGLE = 0.01, 3
@@ -54,6 +55,10 @@ def checks_of(
             model,
         ),
     ]
+    if valued.misfit > _MOST_MISFIT and np.abs(valued.influences).sum() / count > half_width:
+        doubts.append(
+            Doubt("The linear model's errors come more from its form than from chance.", remedy=_network())
+        )
     report = {
         "episodes": count,
         "steps": len(weights),
@@ -73,6 +78,10 @@ def sample_doubts(returns: Array, logged: Moments) -> list[Doubt]:
         abs(mean) + logged.deviation
     )
     return [Doubt("The sample of episodes that the model was fitted to is unlike the whole log.")] * is_unlike
+
+
+def _network() -> str:
+    return f"A network may fit better: add {option('estimators', 'all')}."
 
 
 def _grade(value: float, limits: Sequence[float]) -> int:
@@ -97,20 +106,19 @@ def _guards(valued: Valuation, uncovered: int, hidden: Dependence | None, model:
 
 
 def _misfits(valued: Valuation, misfit: int, model: Model) -> Iterator[Doubt]:
-    network = f"A network may fit better: add {option('estimators', 'all')}."
     if unfinished := _grade(valued.course.unfinished, _UNFINISHED):
         yield Doubt(
             "In the model, this policy's episodes go on for too long to follow, or for ever.",
             status=_STATUSES[unfinished],
-            remedy=f"Lower {option('gamma')}." if model.is_exact else network,
+            remedy=f"Lower {option('gamma')}." if model.is_exact else _network(),
         )
     if misfit:
         yield Doubt(
-            "The linear model fits badly where this policy goes.", status=_STATUSES[misfit], remedy=network
+            "The linear model fits badly where this policy goes.", status=_STATUSES[misfit], remedy=_network()
         )
     if not model.is_exact and valued.corrections is None:
         yield Doubt(
             f"With over {MOST_DIMENSIONS} numbers in a state and its action, the linear model's fit cannot "
             "be checked.",
-            remedy=network,
+            remedy=_network(),
         )

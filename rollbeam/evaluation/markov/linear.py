@@ -90,6 +90,7 @@ class LinearModel:
             influences=weights[0] * surplus + np.einsum("kr,kr->r", weights[1:], errors[1:]),
             thin=self._thin(weights[0], chosen, self._actions.unlogged(choices)),
             is_unstable=is_unstable,
+            misfit=0.0 if self._matching is None else self._matching.misfit_share(surplus + errors[0]),
             corrections=None if matched is None else (matched - weights[0]) * (surplus + errors[0]),
         )
 

@@ -4,6 +4,8 @@ A regression's errors average 0 under its own weights, however badly it fits. Un
 bias, so adding them makes the estimate doubly robust.
 """
 
+import functools
+
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -41,6 +43,17 @@ class Matching:
         nearest = self._tree.query(self._points(rows, actions), count, eps=0.5)[1]
         shares = np.sign(arrivals[rows]) * mass[-1] / _QUERIES / count
         return np.bincount(np.ravel(nearest), np.repeat(shares, count), len(steps))
+
+    def misfit_share(self, errors: Array) -> float:
+        """The share of the errors' variance that nearest neighbours have in common, which is no noise."""
+        rows, nearest = self._pairs
+        return float(errors[rows] @ errors[nearest] / (errors[rows] @ errors[rows] or 1.0))
+
+    @functools.cached_property
+    def _pairs(self) -> tuple[Array, Array]:
+        rows = np.arange(0, len(self._steps), 1 + 2 * len(self._steps) // _QUERIES)
+        first, second = self._tree.query(self._tree.data[rows], 2, eps=0.5)[1].T
+        return rows, np.where(first == rows, second, first) % len(self._steps)
 
     def _points(self, rows: Array, actions: Array) -> Array:
         return np.hstack([self._states[rows, 1:], (actions - self._states[rows] @ self._usual) * self._scale])

@@ -86,3 +86,12 @@ def test_a_growing_mode_is_damped_and_the_others_are_kept():
     moves = basis @ block_diag(1.0, 0.9, -0.5, turn) @ np.linalg.inv(basis)
     assert linear._grows(moves) and not linear._grows(damped := linear._stabilised(moves))
     assert sorted(np.abs(np.linalg.eigvals(damped))) == pytest.approx([0.5, 0.9, 1 / 1.02, 1 / 1.02, 1])
+
+
+def test_a_task_without_noise_gets_a_value_but_no_interval(tmp_path):
+    rb.record("Pendulum-v1", tmp_path, episodes=100, seed=0)
+    result = rb.evaluate(tmp_path, "random", gamma=0.99, estimators="lstd")
+    entry = result["policies"][0]["estimates"]["lstd"]
+    assert entry["value"] == pytest.approx(result["behaviour"]["value"], rel=0.1)
+    assert (entry["verdict"]["status"], entry["low"]) == ("rough", None)
+    assert "from its form" in entry["verdict"]["reason"]
