@@ -1,5 +1,6 @@
 """The commands as Python functions."""
 
+import contextlib
 import datetime
 import inspect
 import os
@@ -149,8 +150,11 @@ def test_a_terminal_shows_progress(tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, env=environment(TERM="xterm"), stderr=theirs, check=True
     )
     os.close(theirs)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert b"50 of 50 episodes" in terminal.read(1 << 16)
+    shown = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):  # That is how it ends.
+        while more := terminal.read(1 << 16):
+            shown += more
+    assert b"50 of 50 episodes" in shown
 
 
 def test_write_takes_any_iterable_and_appends(tmp_path):

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 
 import rollbeam as rb
 from rollbeam.errors import StorageError
@@ -69,6 +70,9 @@ def kill_with_a_stuck_store_and_a_living_child(path):
     uploading.wait()
     play(env, 20, reset=False)
     until(lambda: env._recorder.background._saved_rows == 30)
+    warnings.filterwarnings(
+        "ignore", "This process .* is multi-threaded"
+    )  # As Python 3.12 says of this fork.
     if not os.fork():
         os.close(1)
         os.close(2)

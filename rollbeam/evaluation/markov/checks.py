@@ -31,9 +31,8 @@ def checks_of(
 ) -> MarkovChecks:
     """`values` has the sampled episodes' pseudo-values, and `episodes` counts all that were logged."""
     weights, errors, count = valued.weights, valued.errors * mean_weight(valued), len(values)
-    half_width = NORMAL_QUANTILE * float(values.std()) / math.sqrt(count) + _ROUNDING * abs(
-        float(values.mean())
-    )
+    rounding = _ROUNDING * abs(float(values.mean()))
+    half_width = NORMAL_QUANTILE * float(values.std()) / math.sqrt(count) + rounding
     total = float(weights.sum())
     ess = total**2 / float(weights @ weights) if total > 0 else 0.0
     negative = -float(weights[weights < 0].sum()) / total if total > 0 else math.inf
@@ -68,7 +67,9 @@ def checks_of(
         "ess": ess,
     }
     spread = Moments.of(np.zeros(len(errors)), errors), (float(errors.min()), float(errors.max()))
-    return MarkovChecks(doubts, unknown + _LEFT_UNCORRECTED * correction, *spread, count < episodes, report)
+    return MarkovChecks(
+        doubts, rounding + unknown + _LEFT_UNCORRECTED * correction, *spread, count < episodes, report
+    )
 
 
 def sample_doubts(returns: Array, logged: Moments) -> list[Doubt]:

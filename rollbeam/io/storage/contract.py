@@ -5,6 +5,8 @@ from typing import IO, NamedTuple, Protocol
 
 from rollbeam.errors import StorageError
 
+BUFFER_BYTES = 8192  # Of a file that is read with seeks. Python 3.14's own default is 16 times as large.
+
 
 class Outage(StorageError):
     """The store kept failing in a way that passes, so the same call may work later."""

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rollbeam.errors import StorageError, describe
-from rollbeam.io.storage.contract import Listed
+from rollbeam.io.storage.contract import BUFFER_BYTES, Listed
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EXDEV)
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY)
@@ -28,7 +28,7 @@ class LocalStore:
 
     def open(self, url: str, moves_to: Sequence[str]) -> IO[bytes]:
         with _doing("read", url):
-            return io.BufferedReader(_File(url))
+            return io.BufferedReader(_File(url), BUFFER_BYTES)
 
     def size(self, url: str) -> int | None:
         with _doing("look up", url):

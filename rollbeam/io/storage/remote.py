@@ -11,7 +11,7 @@ from typing import IO, Any, TypeVar
 from rollbeam.errors import StorageError
 from rollbeam.io.storage import retry
 from rollbeam.io.storage.client import Client, Failure, Kind
-from rollbeam.io.storage.contract import Denied, Listed, Outage
+from rollbeam.io.storage.contract import BUFFER_BYTES, Denied, Listed, Outage
 from rollbeam.io.storage.urls import CLOUDS, address_of
 
 # A run of small reads doubles the fetch from the first size to the second. Parquet's jumps start again.
@@ -66,7 +66,7 @@ class RangeReader(io.RawIOBase):
             streaming = self._held and self._position == self._held.stop and wanted <= self._read_ahead
             self._read_ahead = min(2 * self._read_ahead, MOST_READ_AHEAD) if streaming else LEAST_FETCH
             # The buffer above asks for whole blocks first, and for the rest in a second read.
-            length = max(wanted + io.DEFAULT_BUFFER_SIZE, self._read_ahead)
+            length = max(wanted + BUFFER_BYTES, self._read_ahead)
             span = range(self._position, min(self._position + length, self._size))
             self._data = self._fetch(span)
             self._held = span if len(self._data) == len(span) else range(self._size)
@@ -98,7 +98,7 @@ class CloudStore:
                 "cannot read (it was removed or replaced while open)", "Run it again.", place=url
             )
 
-        return io.BufferedReader(RangeReader(url, size, fetch))
+        return io.BufferedReader(RangeReader(url, size, fetch), BUFFER_BYTES)
 
     def size(self, url: str) -> int | None:
         with contextlib.suppress(FileNotFoundError):

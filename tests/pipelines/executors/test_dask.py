@@ -117,7 +117,7 @@ def test_the_commands_match_local_runs_though_workers_are_killed(cli, lake, clus
     fitted = [*WHERE, "--estimators", "all"]
     local = cli(*here, *fitted).json
     result = on_dask(*there, *fitted, shared=reading, kills=[(policy, 1), (policy, 2)], **late)
-    assert len(estimates(local)) == 8 * 3
+    assert len(estimates(local)) == 9 * 3
     assert estimates(result) == pytest.approx(estimates(local), rel=1e-9)
     assert (result["steps"], result["data"]["fingerprint"]) == (local["steps"], local["data"]["fingerprint"])
     assert json.loads(lake.files.cat_file(f"{lake.url}/result.json")) == result
