@@ -12,6 +12,7 @@ from xopen import xopen
 
 from rollbeam.errors import DataError, RollbeamError, describe, option
 from rollbeam.io.sources.contract import CutShort, open_source
+from rollbeam.io.storage.contract import BUFFER_BYTES
 from rollbeam.io.storage.location import Location
 
 BLOCK_BYTES = 4 << 20
@@ -41,7 +42,7 @@ class TextStream:
         self._stream: Any = xopen(self._raw, "rb", threads=0)
         self._packed = self._stream is not self._raw
         with self._explained():
-            self._stream = io.BufferedReader(self._stream)
+            self._stream = io.BufferedReader(self._stream, BUFFER_BYTES)
             start = self._stream.peek(4)
             mark = next((mark for mark in _MARKS if start.startswith(mark)), b"")
             self._start = len(self._stream.read(len(mark)))
