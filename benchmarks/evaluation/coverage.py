@@ -109,7 +109,7 @@ def print_row(name, cases):
     print(name, len(cases), *cells, sep=" | ", flush=True)
 
 
-def main(amount=500, seed=20261230):
+def main(amount=200, seed=20261230):
     print("Setting", "Datasets", *COLUMNS, "Not usable", sep=" | ")
     for setting, (name, _, multiple, _) in enumerate(SETTINGS):
         print_row(name, [solved_case(seed, setting, number) for number in range(multiple * amount)])

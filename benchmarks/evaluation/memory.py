@@ -1,4 +1,4 @@
-"""The time and peak memory of `rollbeam evaluate` on up to 100 million steps, and on one long episode."""
+"""The time and peak memory of `rollbeam evaluate` on up to 10 million steps, and on one long episode."""
 
 import sys
 import tempfile
@@ -83,4 +83,4 @@ def main(sizes):
 
 if __name__ == "__main__":
     one_long_episode()
-    main([int(float(size)) for size in sys.argv[1:]] or [10**6, 10**7, 10**8])
+    main([int(float(size)) for size in sys.argv[1:]] or [10**6, 10**7])
