@@ -39,9 +39,9 @@ def logged(folder):
 
 
 def test_a_seeded_training_clearly_improves_on_random(cli, tmp_path):
-    result = cli(
-        "train", "CartPole-v1", "--steps", 40_000, "--seed", 0, "--checkpoints", tmp_path, "--json"
-    ).json
+    # With the usual buffer, the actors can get more than one checkpoint's steps ahead of the learner.
+    settings = "--steps", 40_000, "--seed", 0, "--set", "buffer_batches=4"
+    result = cli("train", "CartPole-v1", *settings, "--checkpoints", tmp_path, "--json").json
     assert len(result["checkpoints"]) == 11
     cli(
         "record",

@@ -106,11 +106,11 @@ def test_the_commands_match_local_runs_though_workers_are_killed(cli, lake, clus
     here = ["evaluate", tmp_path / "logs", "--policy", tmp_path / "policy.json", *job, "--json"]
     there = ["evaluate", f"{lake.url}/logs", "--policy", f"{lake.url}/policy.json", *job]
     there += ["--output", f"{lake.url}/result.json"]
-    # The policy is loaded when planning ends. With no model to fit, each later read is for a tally.
+    # Only a worker that tallies loads the policy, so each read after that is for a tally.
     policy = r".*/policy.json"
     reading = r"GET .*/logs/\d.parquet"
     late = {"on_kill": lake.add_late_file}
-    result = on_dask(*there, after=policy, shared=reading, kills=[(reading, 4)], **late)
+    result = on_dask(*there, after=policy, shared=policy, kills=[(reading, 4)], **late)
     assert estimates(result) == pytest.approx(estimates(cli(*here).json), rel=1e-9)
     lake.remove_late_file()
 
