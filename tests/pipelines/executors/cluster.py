@@ -68,16 +68,22 @@ def _serve(link, folder, variables, scheduler):
         "admin.tick.interval": "1s",
         "admin.system-monitor.interval": "10s",
         "worker.profile.enabled": False,
+        "scheduler.worker-saturation": 1.0,
     }
     dask.config.set({f"distributed.{name}": value for name, value in idle.items()})
     # Even with no dashboard, each opens an HTTP port.
     local = {"host": HOST, "dashboard": False, "dashboard_address": f"{HOST}:0"}
 
+    class Scheduler(distributed.Scheduler):
+        def is_rootish(self, task):
+            """Queue all tasks for a free worker. Dask may leave tiny ones behind a task that is held."""
+            return True
+
     async def serve():
         server = (
             distributed.Worker(scheduler, nthreads=1, memory_limit=0, local_directory=str(folder), **local)
             if scheduler
-            else distributed.Scheduler(port=0, **local)
+            else Scheduler(port=0, **local)
         )
         async with server:
             link.send(server.address)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.evaluation.cases import close_to
 from tests.pipelines.executors import jobs
 from tests.pipelines.executors.cluster import PUBLISHED, STAGED, Cluster
 from tests.support.cli import data_files, stored_rows
@@ -118,7 +119,7 @@ def test_the_commands_match_local_runs_though_workers_are_killed(cli, lake, clus
     local = cli(*here, *fitted).json
     result = on_dask(*there, *fitted, shared=reading, kills=[(policy, 1), (policy, 2)], **late)
     assert len(estimates(local)) == 9 * 3
-    assert estimates(result) == pytest.approx(estimates(local), rel=1e-9)
+    assert estimates(result) == close_to(estimates(local))
     assert (result["steps"], result["data"]["fingerprint"]) == (local["steps"], local["data"]["fingerprint"])
     assert json.loads(lake.files.cat_file(f"{lake.url}/result.json")) == result
 
