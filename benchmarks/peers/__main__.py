@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.peers import commands, jobs, report, tasks
+from benchmarks.peers import commands, jobs, report, tables, tasks
 from benchmarks.peers.harness import Harness
 from benchmarks.peers.results import Results
 from tests.support.peers import REPOSITORY
@@ -21,11 +21,12 @@ PARTS = {
     "live": (jobs.live, tasks.TITLES),
     "read": (jobs.read, tasks.TITLES),
     "packed": (jobs.packed, tasks.TITLES),
+    "convert": (jobs.convert, tables.TITLES),
     "bytes": (jobs.weigh, tasks.TITLES),
     "estimators": (jobs.estimators, ["synthetic"]),
     "workers": (commands.workers, ["record"]),
     "growth": (commands.growth, commands.GROWING),
-    "startup": (commands.startup, ["help", "inspect"]),
+    "startup": (commands.startup, commands.STARTING),
 }
 
 

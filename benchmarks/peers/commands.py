@@ -22,6 +22,7 @@ from benchmarks.peers.tasks import ENVS, SEED
 
 ROLLBEAM = (sys.executable, "-m", "rollbeam")
 GROWING = ("record", "convert", "evaluate", "train", "inspect", "verify", "clean")
+STARTING = ("help", "inspect", "readme")
 # The full size and the quick one.
 _MINUTE_STEPS = (750_000, 16_000)
 _GROWTH_STEPS = (1_000_000, 5_000)
@@ -202,8 +203,33 @@ def startup(harness: Harness, cases: Sequence[str]) -> None:
     def bare() -> Found:
         return {"help": {"floor": time_command(sys.executable, "-c", "pass")[0]}}
 
+    def importing_beam() -> Found:
+        sample, _ = time_command(sys.executable, "-c", "import apache_beam")
+        return {"readme": {"floor/importing Beam": sample}}
+
+    def readme_record(output: Path) -> Sample:
+        sample, result = _rollbeam("record", ENVS["cartpole"], output, "--episodes", 1000, "--seed", SEED)
+        check_close(result, _totals(output), 0)
+        return sample
+
+    def readme_evaluate(output: Path) -> Sample:
+        readme_record(output)
+        (policy := output.with_name("candidate.json")).write_text('{"probs": [0.45, 0.55]}')
+        options = "--policy", policy, "--gamma", 0.99, "--report", (page := output.with_name("report.html"))
+        sample, result = _rollbeam("evaluate", output, *options)
+        check_equal("steps evaluated", result["steps"], _totals(output)["steps"])
+        check_equal("whether the report names the policy", "candidate" in page.read_text(), True)
+        return sample
+
     if "help" in cases:
         contenders = [_contender(harness, "help", "--help", help_text), Contender("floor", ("help",), bare)]
+        harness.compare("startup", contenders, _STARTUP_REPEATS * harness.repeats)
+    if "readme" in cases:
+        contenders = [
+            _contender(harness, "readme", "record", readme_record),
+            _contender(harness, "readme", "evaluate", readme_evaluate),
+            Contender("floor", ("readme",), importing_beam),
+        ]
         harness.compare("startup", contenders, _STARTUP_REPEATS * harness.repeats)
     if "inspect" in cases:
         harness.compare("startup", [_contender(harness, "inspect", "inspect", inspect)])

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.checks import MismatchError
-from benchmarks.peers.meter import Sample
+from benchmarks.peers.meter import MIN_SECONDS, Sample
 from benchmarks.peers.results import Results
 from tests.support.peers import REPOSITORY, isolated_environment, loopback_only, run_as_group
 
@@ -83,6 +83,7 @@ class Harness:
         paths = os.pathsep.join(map(str, [REPOSITORY, *[_MINARI] * (side == "minari")]))
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             meter = [python, "-m", "benchmarks.peers.meter", side, job, folder, json.dumps(cases)]
+            meter.append(str(0 if self.quick else MIN_SECONDS))
             return _answer([*loopback_only(), *meter], PYTHONPATH=paths)
 
     def files(self, side: str, task: str, sizes: Sequence[int], **form: str) -> list[str]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from benchmarks.peers import tables
 from benchmarks.peers.harness import Contender, Found, Harness
-from benchmarks.peers.tasks import TITLES
+from benchmarks.peers.tasks import TITLES, load
 
 # Steps of CartPole, HalfCheetah and Pong. Slow contenders take a prefix of the same episodes.
 _STEPS = {
@@ -24,6 +25,7 @@ _STEPS = {
     "bytes": (8_000, 20_000, 4_000),
     "quick": (2_000, 3_000, 1_500),
 }
+_TABLE_STEPS = {"parquet": 2_000_000, "csv": 2_000_000, "backfill": 250_000}
 _SIDES = {"ours": "rollbeam", "scope_rl": "scope-rl"}
 
 
@@ -123,6 +125,27 @@ def packed(harness: Harness, tasks: Sequence[str]) -> None:
 
     entries = [_Entry("ours", "packed"), _Entry("rllib", "packed, rllib")]
     harness.compare("packed", _contenders(harness, "packed", tasks, entries, more))
+
+
+def convert(harness: Harness, cases: Sequence[str]) -> None:
+    def run(module: str, case: str) -> Found:
+        sizes = 1, _STEPS["quick"][0] if harness.quick else _TABLE_STEPS[case]
+        folders = [harness.scratch / f"{case}-{steps}" for steps in sizes]
+        for folder, steps in zip(folders, sizes, strict=True):
+            if not folder.exists():
+                tables.save(case, load(tables.TASK, steps), folder)
+        arguments = {"task": tables.TASK, "steps": sizes[1], "folders": list(map(str, folders))}
+        if module == "floor" and case == "parquet":
+            like = _raw_files(harness, tables.TASK, sizes[1])[1]
+            return harness.job(module, "copy_parquet", {case: arguments | {"like": like}})
+        return harness.job(module, "copy_csv" if module == "floor" else "convert", {case: arguments})
+
+    contenders = [
+        Contender(_SIDES.get(module, module), (case,), partial(run, module, case))
+        for case in cases
+        for module in ("ours", "floor")
+    ]
+    harness.compare("convert", contenders)
 
 
 def weigh(harness: Harness, tasks: Sequence[str]) -> None:

@@ -7,7 +7,12 @@ _SIDES = {
     "beam": "WriteToParquet",
     "scope-rl": "SCOPE-RL",
 }
-_FLOORS = {"record": "Bare environment", "live": "Bare loop", "startup": "Bare Python"}
+_FLOORS = {
+    "record": "Bare environment",
+    "live": "Bare loop",
+    "convert": "Bare copy",
+    "startup": "Bare Python",
+}
 
 
 def label(part: str, name: str) -> str:

@@ -1,10 +1,11 @@
-"""Times a contender inside its own process: `python -m benchmarks.peers.meter SIDE JOB FOLDER CASES`."""
+"""Times a contender in its own process: `python -m benchmarks.peers.meter SIDE JOB FOLDER CASES SECONDS`."""
 
 import contextlib
 import gc
 import importlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -16,11 +17,13 @@ from benchmarks.peers import usage
 
 Input = TypeVar("Input")
 Sample = dict[str, float]
+# A shared machine only ever slows a job down, so a short one is repeated for this long and its best run kept.
+MIN_SECONDS = 3.0
 
 
 class Meter:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, min_seconds: float = 0.0) -> None:
+        self.folder, self._min_seconds = folder, min_seconds
         self.samples: dict[str, Sample] = {}
         self._startup, self._warm = 0.0, False
 
@@ -52,7 +55,7 @@ class Meter:
             job(smallest, self.new_path())
         self._warm = True
         fixed = _timed(job, smallest, self.new_path()) if pipeline else None
-        sample = _timed(job, whole, output := self.new_path())
+        sample, output = self._fastest(job, whole)
         if check:
             check(output)
         sample |= {"startup": self._startup, "fixed": 0.0}
@@ -63,6 +66,14 @@ class Meter:
             sample |= {key: sample[key] - fixed[key] for key in ("seconds", "cpu", "rows")}
             sample["fixed"] = fixed["seconds"]
         self.samples[name] = sample
+
+    def _fastest(self, job: Callable[[Input, Path], int], given: Input) -> tuple[Sample, Path]:
+        """The best run's figures, with the first run's memory, and the last run's output."""
+        runs = [_timed(job, given, output := self.new_path())]
+        while sum(run["seconds"] for run in runs) < self._min_seconds:
+            shutil.rmtree(output.parent)
+            runs.append(_timed(job, given, output := self.new_path()))
+        return runs[0] | {key: min(run[key] for run in runs) for key in ("seconds", "cpu")}, output
 
     def new_path(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder), "output")
@@ -96,9 +107,9 @@ def _timed(job: Callable[[Input, Path], int], given: Input, output: Path) -> Sam
     }
 
 
-def main(side: str, job: str, folder: str, cases: str) -> None:
+def main(side: str, job: str, folder: str, cases: str, min_seconds: str) -> None:
     """`cases` is JSON: the job's arguments for each case."""
-    meter, found = Meter(Path(folder)), {}
+    meter, found = Meter(Path(folder), float(min_seconds)), {}
     with meter.starting():
         module = importlib.import_module(f"benchmarks.peers.sides.{side}")
     for case, arguments in json.loads(cases).items():

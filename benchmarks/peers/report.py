@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.peers import chart
+from benchmarks.peers import chart, tables
 from benchmarks.peers.labels import in_order, label, number
 from benchmarks.peers.meter import Sample
 from benchmarks.peers.results import Results, figures, median
@@ -18,6 +18,7 @@ from tests.support.peers import REPOSITORY
 DOCS = REPOSITORY / "docs"
 PAGE = "benchmarks.md"
 _BLOCK = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TITLES = TITLES | tables.TITLES
 _HEADINGS = {
     "rows": "Rows",
     "rate": "Rows/s (range)",
@@ -36,6 +37,7 @@ _COLUMNS = {
     "live": _IN_PROCESS,
     "read": (*_IN_PROCESS, "fixed"),
     "packed": (*_IN_PROCESS, "fixed"),
+    "convert": (*_IN_PROCESS, "fixed"),
     "estimators": ("rows", "seconds", "cpu", "peak", "held", "startup"),
     "workers": ("rows", "seconds", "cpu", "peak"),
     "growth": ("rows", "seconds", "cpu", "peak"),
@@ -68,13 +70,13 @@ def _by_task(results: Results, part: str, key: str) -> str:
         [label(part, name), *(_cell(case[name], key) if name in case else "" for case in cases.values())]
         for name in names
     ]
-    return _table([_HEADINGS[key], *(TITLES[task] for task in cases)], rows)
+    return _table([_HEADINGS[key], *(_TITLES[task] for task in cases)], rows)
 
 
 def _by_run(results: Results, part: str, keys: Sequence[str]) -> str:
     cases = results.of(part)
     rows = [
-        [TITLES.get(case, case), label(part, name), *(_cell(found[name], key) for key in keys)]
+        [_TITLES.get(case, case), label(part, name), *(_cell(found[name], key) for key in keys)]
         for case, found in cases.items()
         for name in in_order(list(found))
     ]

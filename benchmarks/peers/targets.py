@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from benchmarks.peers import tables
 from benchmarks.peers.commands import GROWING
 from benchmarks.peers.results import Results, median
 from benchmarks.peers.tasks import TITLES
@@ -43,22 +44,38 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return None if top is None or bottom is None else top / bottom
 
 
+def _ratios(results: Results, part: str, case: str, top: str, bottom: str) -> list[float | None]:
+    """Of two contenders' rates, in wall time and in CPU time."""
+    return [
+        _ratio(*(best(results, part, case, name, key) for name in (top, bottom)))
+        for key in ("rate", "cpu_rate")
+    ]
+
+
 def _speed_targets(results: Results) -> Iterator[Target]:
     for part, measure, top, bottom, relation, bounds in (
-        ("write", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.7, 0.7, 1)),
+        ("write", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.85, 0.85, 1)),
         ("write", "Rate over tuned RLlib's", "rollbeam", "rllib", "at least", (60, 30, 15)),
-        ("record", "Rate over the bare environment's", "rollbeam", "floor", "at least", (0.2, 0.9, 0.9)),
+        ("record", "Rate over the bare environment's", "rollbeam", "floor", "at least", (0.35, 0.9, 0.9)),
         ("live", "Time over the bare loop's", "floor", "rollbeam", "at most", (1.4, 1.08, 1.08)),
         ("read", "Rate over bare pyarrow's", "rollbeam", "floor", "at least", (0.7, 0.7, 0.7)),
         ("read", "Rate over Minari's best", "rollbeam", "minari/", "over", (1, 1, 2)),
         ("packed", "Rate over RLlib's reader's", "rollbeam", "rllib", "at least", (20, 20, 5)),
     ):
         for task, bound in zip(TITLES, bounds, strict=True):
-            ratios = (
-                _ratio(best(results, part, task, top, key), best(results, part, task, bottom, key))
-                for key in ("rate", "cpu_rate")
-            )
+            ratios = _ratios(results, part, task, top, bottom)
             yield Target(part, measure, TITLES[task], relation, bound, *ratios)
+    for task in ("cartpole", "halfcheetah"):
+        _, by_cpu = _ratios(results, "read", task, "rollbeam", "floor")
+        yield Target("read", "Rate over bare pyarrow's, in CPU time", TITLES[task], "at least", 0.8, by_cpu)
+
+
+def _conversion_targets(results: Results) -> Iterator[Target]:
+    for case, floor in (("parquet", "bare pyarrow"), ("csv", "DuckDB")):
+        ratios = _ratios(results, "convert", case, "rollbeam", "floor")
+        yield Target("convert", f"Rate over {floor}'s", tables.TITLES[case], "at least", 0.5, *ratios)
+    each = _ratio(best(results, "convert", "backfill", "rollbeam", "seconds"), tables.BACKFILL_FILES / 1000)
+    yield Target("convert", "Milliseconds a file", tables.TITLES["backfill"], "at most", 5, each)
 
 
 def _size_targets(results: Results) -> Iterator[Target]:
@@ -85,6 +102,7 @@ def targets(results: Results) -> Iterator[Target]:
         return [best(results, part, case, name, key) for name in names]
 
     yield from _speed_targets(results)
+    yield from _conversion_targets(results)
     yield from _size_targets(results)
     cpu = _ratio(*pair("estimators", "synthetic", "cpu", "rollbeam", "scope-rl"))
     yield Target("estimators", "CPU time over SCOPE-RL's", "A million steps", "at most", 0.5, cpu)
@@ -94,9 +112,14 @@ def targets(results: Results) -> Iterator[Target]:
         for command in GROWING:
             grown = _ratio(*pair("growth", command, key, "rollbeam/10x", "rollbeam/1x"))
             yield Target("growth", f"{measure} for ten times the data", command, "at most", bound, grown)
-    ours, python = pair("startup", "help", "seconds", "rollbeam/--help", "floor")
-    added = None if ours is None or python is None else ours - python
-    yield Target("startup", "Seconds more than bare Python", "--help", "under", 0.3, added)
+    for case, command, floor, title, bound in (
+        ("help", "--help", "floor", "bare Python", 0.3),
+        ("readme", "record", "floor/", "importing Beam", 0.7),
+        ("readme", "evaluate", "floor/", "importing Beam", 0.7),
+    ):
+        ours, bare = pair("startup", case, "seconds", f"rollbeam/{command}", floor)
+        added = None if ours is None or bare is None else ours - bare
+        yield Target("startup", f"Seconds more than {title}", command, "at most", bound, added)
     for measure, key in (
         ("Beam modules imported", "beam_modules"),
         ("Needs data pages (1 is yes)", "needs_pages"),

@@ -1,4 +1,4 @@
-"""Bare pyarrow on one thread, and the bare environments."""
+"""Bare pyarrow and DuckDB on one thread, and the bare environments."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.peers.checks import VALUES, check_rows
+from benchmarks.peers.checks import VALUES, check_equal, check_rows
 from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, parquet_files, row_groups, table_of, values_of
+from benchmarks.peers.tables import flat_table
 from benchmarks.peers.tasks import ENVS, FACTORIES, SEED, Rows, Source, load
 from benchmarks.peers.workloads import BATCH_ROWS, count_passes, loop, sources
 
@@ -56,6 +57,42 @@ def write(meter: Meter, task: str, steps: int, like: str) -> None:
 
     tables = tuple(table_of(source).select(schema.names).cast(schema) for source in (small, large))
     meter.measure("floor", job, tables, lambda output: check_stored(output, task, large))
+
+
+def copy_parquet(meter: Meter, task: str, steps: int, folders: list[str], like: str) -> None:
+    footer = pq.read_metadata(parquet_files(Path(like))[0])
+    group_rows = -(-footer.num_rows // footer.num_row_groups)
+
+    def job(folder: str, output: Path) -> int:
+        output.mkdir()
+        with (
+            pq.ParquetFile(*parquet_files(Path(folder))) as file,
+            pq.ParquetWriter(output / "rows.parquet", file.schema_arrow, **_settings_of(footer)) as writer,
+        ):
+            for batch in file.iter_batches(group_rows, use_threads=False):
+                writer.write_batch(batch)
+            return file.metadata.num_rows
+
+    meter.measure("floor", job, tuple(folders), lambda output: check_stored(output, task, load(task, steps)))
+
+
+def copy_csv(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
+    with meter.starting():
+        import duckdb
+
+        database = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+
+    def job(folder: str, output: Path) -> int:
+        output.mkdir()
+        database.read_csv(f"{folder}/*.csv").write_parquet(str(output / "rows.parquet"), compression="zstd")
+        return pq.read_metadata(output / "rows.parquet").num_rows
+
+    def check(output: Path) -> None:
+        expected = flat_table(load(task, steps))
+        same = pq.read_table(output / "rows.parquet").cast(expected.schema).equals(expected)
+        check_equal("whether the copy equals the table", same, True)
+
+    meter.measure("floor", job, tuple(folders), check)
 
 
 def read(meter: Meter, task: str, steps: int, folders: list[str]) -> None:

@@ -127,7 +127,7 @@ def read(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
     )
 
 
-def packed(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
+def convert(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
     meter.measure(
         "rollbeam",
         lambda folder, output: _command("convert", folder, output),
@@ -135,6 +135,9 @@ def packed(meter: Meter, task: str, steps: int, folders: list[str]) -> None:
         lambda output: check_stored(output, task, load(task, steps)),
         pipeline=True,
     )
+
+
+packed = convert
 
 
 def logged_decisions(steps: Rows) -> list["rb.Episodes"]:
