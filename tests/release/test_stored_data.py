@@ -13,6 +13,7 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.episodes.gym_spaces import to_gymnasium
+from rollbeam.io.dataset.data_file import KNOWN_FEATURES
 from tests.release import contents
 from tests.release.write import checksums, play
 from tests.support.cli import data_files, stored_rows
@@ -79,9 +80,10 @@ def test_a_stored_dataset_takes_new_rows(stored, cli, layout):
 
 
 @pytest.mark.parametrize("stored", ["v2"], indirect=True)
-def test_frames_that_were_stored_once_are_stacked_again(stored):
+@pytest.mark.parametrize("name", ["stacks", "lz4", "raw"])
+def test_stacks_of_frames_read_back_in_each_encoding(stored, name):
     for number, length in enumerate(contents.STACKED_LENGTHS):
-        episode = rb.open_dataset(stored / "stacks").episode(str(number))
+        episode = rb.open_dataset(stored / name).episode(str(number))
         assert episode.num_steps == length
         for t in range(length):
             assert_row(episode.obs, t, contents.stacks(number, t))
@@ -89,12 +91,17 @@ def test_frames_that_were_stored_once_are_stacked_again(stored):
 
 
 @pytest.mark.parametrize("stored", ["v2"], indirect=True)
-@pytest.mark.parametrize("name", ["video", "png"])
+@pytest.mark.parametrize("name", ["video", "png", "jpeg"])
 def test_frames_that_were_kept_in_their_own_bytes_decode(stored, name):
     (episode,) = rb.open_dataset(stored / name).episodes()
     assert episode.media
     assert painted_numbers(episode.obs["images.top"]) == list(range(contents.FILMED))
     assert painted_numbers(episode.new_obs["images.top"][:-1]) == list(range(1, contents.FILMED))
+
+
+def test_the_samples_use_every_feature_of_the_format():
+    commits = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("v*/*/_commits/0*.json")]
+    assert {name for commit in commits for name in commit.get("features", ())} == KNOWN_FEATURES
 
 
 def logged_rows(hours):
@@ -173,6 +180,23 @@ def test_a_dataset_with_a_past_keeps_its_versions_and_its_deletions(stored, tmp_
     contents.write_log(tmp_path / "logs", contents.HOURS)
     assert rb.convert(tmp_path / "logs", data)["steps"] == 2
     assert read_rows(data) == [row for row in logged_rows(contents.HOURS + 1) if row["eps_id"] != "e21"]
+
+
+@pytest.mark.parametrize("stored", ["v2"], indirect=True)
+def test_replaced_rows_stay_in_their_version(stored):
+    data = stored / "replaced"
+    assert [[row["obs"] for row in read_rows(data, version=each)] for each in (1, 2)] == [
+        [10, 20, 30],
+        [10, 25],
+    ]
+
+
+@pytest.mark.parametrize("stored", ["v2"], indirect=True)
+def test_the_stored_index_finds_an_episode_without_the_other_files(stored):
+    files = data_files(stored / "converted")
+    for path in files[:3] + files[5:]:
+        path.write_bytes(b"")
+    assert rb.open_dataset(stored / "converted").episode("e03").obs.tolist() == [3, 3.25, 3.5]
 
 
 def test_a_stored_recording_replays_and_is_not_recorded_again(stored, cli):

@@ -39,11 +39,12 @@ def stacked_episodes():
 
 
 def write_media(folder, scratch):
-    """Frame `t` shows the number `t`, as video and as PNG."""
+    """Frame `t` shows the number `t`, as video, PNG and JPEG."""
     images = np.stack([painted(number) for number in range(contents.FILMED)])
     media.lerobot_video(scratch / "video", [contents.FILMED], "h264 b-frames", images)
-    media.lerobot_images(scratch / "png", [media.encoded(image, "PNG") for image in images])
-    for name in ("video", "png"):  # Through `write`, as the log would keep a source's path.
+    for name in ("png", "jpeg"):
+        media.lerobot_images(scratch / name, [media.encoded(image, name.upper()) for image in images])
+    for name in ("video", "png", "jpeg"):  # Through `write`, as the log would keep a source's path.
         rb.convert(scratch / name, scratch / f"{name}-rows", workers=1)
         rb.write(rb.open_dataset(scratch / f"{name}-rows").episodes(), folder / name)
 
@@ -63,6 +64,8 @@ def main(folder, scratch):
             play(env)
 
     rb.write(stacked_episodes(), folder / "stacks")
+    rb.write(stacked_episodes(), folder / "raw", images="raw")
+    rb.write(stacked_episodes(), folder / "lz4", compress={"obs": "lz4"})
     write_media(folder, scratch)
 
     # A recorder whose store fails leaves its rows in the spool.
@@ -84,6 +87,10 @@ def main(folder, scratch):
             assert run(["convert", f"{store.url}/logs", str(folder / "converted"), *store.arguments]) == 0
         store.location("counted.csv").write_bytes(contents.counted_log(10, 20).encode())
         assert run(["convert", f"{store.url}/counted.csv", str(folder / "counted"), *store.arguments]) == 0
+        corrected = ["convert", f"{store.url}/corrected.csv", str(folder / "replaced"), *store.arguments]
+        for numbers in ((10, 20, 30), (10, 25)):
+            store.location("corrected.csv").write_bytes(contents.counted_log(*numbers).encode())
+            assert run([*corrected, "--replace"]) == 0
     maintained = shutil.copytree(folder / "converted", folder / "maintained")
     rb.compact(maintained), rb.clean(maintained, keep_versions=0)
     rb.delete(maintained, "eps_id = 'e21'", yes=True)
