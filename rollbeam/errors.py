@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import importlib
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias
@@ -74,6 +75,19 @@ def describe(error: BaseException) -> str:
     """Someone else's exception on one line, for use inside our own message."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextlib.contextmanager
+def temporary_space(purpose: str, remedy: str = "") -> Iterator[None]:
+    """Explains a failure to use a temporary file. `purpose` follows the word "cannot"."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot {purpose} ({describe(error)})",
+            _sentences("Free space there, or point TMPDIR elsewhere.", remedy),
+            place=tempfile.gettempdir(),
+        ) from error
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:

@@ -156,6 +156,11 @@ def leaf_columns(column: pa.Array, path: Path) -> Iterator[tuple[Path, pa.Array]
         yield from leaf_columns(member, (*path, name))
 
 
+def one_array(column: pa.ChunkedArray) -> pa.Array:
+    """As `combine_chunks`, which copies even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 def is_known(column: pa.Array) -> Array:
     if not column.null_count:
         return np.ones(len(column), bool)

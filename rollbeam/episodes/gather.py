@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from rollbeam.episodes.batch import BATCH_BYTES, Ending, Episodes, concat
-from rollbeam.errors import DataError, StorageError, describe
+from rollbeam.errors import DataError, temporary_space
 
 # Room for an Atari episode of a thousand steps.
 HELD_BYTES = 64 << 20
@@ -115,8 +115,10 @@ class Gatherer:
             yield from self._release(self._hold(waiting))
             if self._held > self._limit:
                 self._spill_all()
-        if whole.any():
-            yield batch.filter(whole)
+        if len(pieces := np.flatnonzero(whole)):
+            run = batch.slice(int(pieces[0]), int(pieces[-1]) + 1)
+            is_most = len(run) == len(pieces) and 4 * run.num_steps >= 3 * batch.num_steps
+            yield run if is_most else batch.take(pieces)  # A slice keeps all of the batch in memory.
 
     def drain(self) -> Iterator[Episodes]:
         """Yield and forget all that is unfinished, each episode's pieces together and in order."""
@@ -220,17 +222,11 @@ class Gatherer:
 
     def _write(self, piece: Episodes) -> _Piece:
         data = piece.to_bytes("lz4")
-        try:
+        with temporary_space("hold unfinished episodes"):
             self._spill = self._spill or tempfile.TemporaryFile(prefix="rollbeam-")  # noqa: SIM115
             start = self._spill.seek(0, 2)
             self._spill.write(data)
             self._spill.flush()
-        except OSError as error:
-            raise StorageError(
-                f"cannot hold unfinished episodes ({describe(error)})",
-                "Free space there, or point TMPDIR elsewhere.",
-                place=tempfile.gettempdir(),
-            ) from error
         self._spilled += 1
         chunk = _Chunk(None, 1, (start, len(data)))
         return _Piece(int(piece.first_t[0]), piece.num_steps, piece.nbytes, chunk, 0)

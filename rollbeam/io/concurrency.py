@@ -2,13 +2,16 @@
 
 import collections
 import contextlib
+import contextvars
+import functools
+import itertools
 import multiprocessing
 import multiprocessing.context
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -83,6 +86,20 @@ class LateExecutor(ThreadPoolExecutor):
         except Exception as error:
             done.set_exception(error)
         return done
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items. From the third on, a thread makes each while the caller has the one before."""
+    yield from itertools.islice(items, 1)
+    step = functools.partial(contextvars.copy_context().run, list)
+    pool, found = LateExecutor(1), list(itertools.islice(items, 1))
+    try:
+        while found:
+            coming = pool.submit(between_forks, functools.partial(step, itertools.islice(items, 1)))
+            yield found.pop()
+            found = coming.result()
+    finally:
+        pool.shutdown(wait=False)  # The garbage collector may close this on the pool's own thread.
 
 
 def between_forks(call: Callable[[], T]) -> T:

@@ -103,7 +103,7 @@ class Append:
             raise UsageError(f"{option('key')} is {self.key!r}", "Give a text, such as the day of the rows.")
 
     def worker(self, monitor: Monitor) -> Stager:
-        return Stager(self.root, self.options, monitor, open_log=open_destination)
+        return Stager(self.root, self.options, monitor, overlap=True, open_log=open_destination)
 
     def commit(
         self,

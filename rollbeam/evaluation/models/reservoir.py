@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import StorageError, describe
+from rollbeam.errors import temporary_space
 
 CHUNK_BYTES = 64 << 20
 
@@ -88,13 +88,5 @@ class Reservoir:
             self._file.flush()
 
 
-@contextlib.contextmanager
-def _storing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(
-            f"cannot hold the steps that a model is fitted to ({describe(error)})",
-            "Free space there, or point TMPDIR elsewhere.",
-            place=tempfile.gettempdir(),
-        ) from error
+def _storing() -> contextlib.AbstractContextManager[None]:
+    return temporary_space("hold the steps that a model is fitted to")

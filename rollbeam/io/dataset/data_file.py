@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollbeam.episodes.batch import Episodes
-from rollbeam.episodes.columns import Path, is_known
+from rollbeam.episodes.columns import Path, is_known, one_array
 from rollbeam.episodes.media import Media
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import PIECE_COLUMNS, RowSchema, Spec
@@ -244,7 +244,7 @@ class DataFile:
         dotted = list(dict.fromkeys([*PIECE_COLUMNS, *(".".join(path) for path in paths)]))
         table = self._file.read_row_group(group, columns=dotted, use_threads=False)
         # By name, as a name with a dot also selects the struct before the dot.
-        arrays = [with_members(_one_array(table[name]), self.footer.types.get(name)) for name in names]
+        arrays = [with_members(one_array(table[name]), self.footer.types.get(name)) for name in names]
         return from_transitions(pa.record_batch(arrays, names=names), self.schema.spec)
 
     def _open(self, group: int, rows: Episodes, leaf: ImageLeaf) -> Sequence[StoredImages] | None:
@@ -287,7 +287,3 @@ def with_members(column: pa.Array, kind: pa.DataType | None) -> pa.Array:
         for each in kind
     ]
     return pa.StructArray.from_arrays(members, fields=list(kind), mask=column.is_null())
-
-
-def _one_array(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -73,6 +73,8 @@ class EpisodeIndex:
         self._load_notes = functools.partial(read_notes, log.root)
         self._units: dict[str, int] = {}
         self._counted: tuple[object, int] = None, 0
+        self.staged: dict[str, list[pa.RecordBatch]] = {}
+        """The pieces of the files that are about to be committed, so that they are not read again."""
 
     def _file_units(self) -> dict[str, int]:
         """Each live file's position by its units. A file with very many pieces makes several."""
@@ -87,6 +89,8 @@ class EpisodeIndex:
     def _readable_pieces(self, unit: str) -> pa.Table | None:
         file, share = self.log.state.files[self._units[unit]], int(unit.rpartition("/")[2])
         groups = range(*(file.row_groups * edge // _shares(file) for edge in (share, share + 1)))
+        if _shares(file) == 1 and (known := self.staged.pop(file.staged, None)):
+            return pa.Table.from_batches(known, _PIECES)
         try:
             return pa.Table.from_batches(list(file_pieces(self._root, file, groups)), _PIECES)
         except DataError as error:

@@ -6,6 +6,7 @@ only if one of its rows goes or changes.
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -121,6 +122,8 @@ class Merge:
             sum(file.totals.episodes + file.partial_pieces for file in self._receipt.files) < _ROWS_AT_ONCE
         )
         staged = list(self._staged_pieces()) if is_small else []
+        by_file = itertools.groupby(staged, lambda each: self._files[each[0]].staged)
+        self._index.staged = {name: [pieces for _, pieces in own] for name, own in by_file}
         replaced = self._gone.hashes if self._gone else np.zeros(0, np.uint64)
         hashes = np.concatenate(
             [replaced, *(each["hash"].to_numpy() for _, each in staged or self._staged_pieces())]

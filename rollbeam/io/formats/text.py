@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 from xopen import xopen
 
@@ -137,7 +138,7 @@ def whole_records(
             offset, size = stream.offset, usual
             stream.skip(end)
             yield offset, line, data[:end]
-            line += data.count(b"\n", 0, end)
+            line += int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")))
             if b"\r" in data:
                 line += data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end)
         elif len(data) < size:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import offsets_of, spans
 from rollbeam.episodes.coerce import MAX_COLUMNS, TIMESTAMP, Kind, cast, plain_kind, unix_microseconds
-from rollbeam.episodes.columns import arrow_type, encode
+from rollbeam.episodes.columns import arrow_type, encode, is_known
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import DictOf, Tensor, Text, TupleOf, named_members
 from rollbeam.errors import DataError, describe
@@ -267,12 +267,16 @@ def read_numbers(column: pa.Array, kind: Tensor, decimal: str | None) -> tuple[A
 def read_scalars(column: pa.Array, dtype: str, decimal: str | None) -> tuple[Array, Array, Array]:
     """As `read_numbers`, with one value for every row: 0 where there is none."""
     values, known, misfits = read_numbers(column, Tensor(dtype, ()), decimal)
+    if len(values) == len(column):
+        return values, known, misfits
     filled = np.zeros(len(column), dtype)
     filled[known] = values
     return filled, known, misfits
 
 
 def read_flags(column: pa.Array, decimal: str | None) -> tuple[Array, Array, Array]:
+    if column.type in (pa.string(), pa.bool_()) and (flags := try_cast(column, pa.bool_())):
+        return mask_of(flags), is_known(flags), np.zeros(len(column), bool)
     if column.type == pa.string():
         words = pc.utf8_lower(pc.utf8_trim_whitespace(column))
         column = pc.if_else(

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import offsets_of, spans
 from rollbeam.episodes.coerce import TIMESTAMP
+from rollbeam.episodes.columns import is_known, unpacked
 from rollbeam.episodes.nests import Array
 from rollbeam.io import limits
 from rollbeam.io.sources.contract import is_number
@@ -17,6 +18,7 @@ from rollbeam.io.sources.contract import is_number
 NO_TEXT = pa.nulls(1, pa.string())[0]  # Making it from None would import pandas in every command.
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 EMPTY, OTHER = -1, -2
+_TRIED_CELLS = 64
 _ABSENT = ["", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"]
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf|infinity)"
 _GROUPED = r"^[-+]?[1-9]\d{{0,2}}(?:[{0} '\x{{a0}}\x{{202f}}]\d{{3}})+(?:[{1}]\d*)?$"
@@ -33,6 +35,9 @@ class Token(enum.IntEnum):
     BOOLEAN = 2
     PADDED = 3  # As in 007: a number where one is needed, and otherwise a name.
     WORD = 4
+
+
+_TOKEN_CODES = np.array([{Token.ABSENT: EMPTY, Token.WORD: OTHER}.get(token, 0) for token in Token])
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class Tensors:
 
 
 def mask_of(flags: pa.Array) -> Array:
-    return np.array((flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False))
+    return unpacked(flags.fill_null(False) if flags.null_count else flags)
 
 
 def matching(text: pa.Array, pattern: str) -> Array:
@@ -75,7 +80,8 @@ def is_absent(text: pa.Array) -> Array:
 
 def try_cast(column: pa.Array, kind: pa.DataType) -> pa.Array | None:
     try:
-        column[:8].cast(kind)  # A cast that fails still visits every cell.
+        if len(column) > _TRIED_CELLS:  # A cast that fails still visits every cell.
+            column[:8].cast(kind)
         return column.cast(kind)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
@@ -96,11 +102,14 @@ def _with_points(text: pa.Array, decimal: str) -> pa.Array:
     return text
 
 
-def _scalars(text: pa.Array, decimal: str | None) -> tuple[Array, Array]:
-    """Each cell's value and `Token`. The values are booleans or exact integers if all can be."""
+def _scalars(text: pa.Array, decimal: str | None, floats: pa.Array | None = None) -> tuple[Array, Array]:
+    """Each cell's value and `Token`. The values are booleans or exact integers if all can be.
+
+    `floats` are the cells, if they have been cast already.
+    """
     text = _with_points(text, decimal) if decimal else text
-    tokens = mask_of(text.is_valid()).astype(np.uint8)
-    floats = try_cast(text, pa.float64())
+    tokens = is_known(text).view(np.uint8)
+    floats = floats or try_cast(text, pa.float64())
     if floats is None:
         text = pc.utf8_ltrim(pc.ascii_lower(pc.replace_substring(text, "\N{MINUS SIGN}", "-")), "+")
         true, false = (mask_of(pc.equal(text, word)) for word in ("true", "false"))
@@ -122,7 +131,7 @@ def _scalars(text: pa.Array, decimal: str | None) -> tuple[Array, Array]:
     integers = try_cast(pc.ascii_ltrim(text, "+"), pa.int64())
     if integers is None:
         return values, tokens
-    tokens[mask_of(pc.and_(pc.starts_with(text, "0"), pc.greater(pc.binary_length(text), 1)))] = Token.PADDED
+    tokens[mask_of(pc.starts_with(text, "0")) & (_filled(pc.binary_length(text)) > 1)] = Token.PADDED
     return _filled(integers), tokens
 
 
@@ -150,14 +159,15 @@ def _shape_of(skeleton: str) -> tuple[int, ...] | None:
 
 
 def from_text(text: pa.Array, decimal: str | None) -> Tensors:
-    text = pc.utf8_trim_whitespace(text)
-    values, tokens = _scalars(text, decimal) if not _all_listed(text) else (None, None)
-    if values is not None and tokens is not None:
-        words = tokens == Token.WORD
+    floats = None if decimal else try_cast(text, pa.float64())
+    text = text if floats else pc.utf8_trim_whitespace(text)
+    if floats or not _all_listed(text):
+        values, tokens = _scalars(text, decimal, floats)
+        words = tokens == Token.WORD.value
         listed = rf"^(?:[\[(]|{_CALL}|{_NUMBER}(?:\s+{_NUMBER})+$)"
         if not (words.any() and matching(only(text, words), listed).any()):
-            codes = np.select([words, tokens == Token.ABSENT], [OTHER, EMPTY], 0)
-            return Tensors(codes, [()], values, np.arange(len(text) + 1), Token.PADDED in tokens)
+            codes = _TOKEN_CODES.take(tokens)
+            return Tensors(codes, [()], values, np.arange(len(text) + 1), Token.PADDED.value in tokens)
     return _from_lists_of_text(text)
 
 
@@ -237,9 +247,9 @@ def _from_lists(column: pa.Array, absent: Array, depth: int) -> Tensors:
     if pa.types.is_floating(members.type) or pa.types.is_integer(members.type):
         # With no array of codes, which would be eight times the size of an image.
         values = np.asarray(members.to_numpy(zero_copy_only=False))
-        distinct, codes = np.unique(lengths, return_inverse=True)
+        distinct = np.unique(lengths)
         shapes: list[tuple[int, ...]] = [(size,) for size in distinct.tolist()]
-        return Tensors(np.where(absent, EMPTY, codes), shapes, values, starts)
+        return Tensors(np.where(absent, EMPTY, distinct.searchsorted(lengths)), shapes, values, starts)
     inner = from_arrow(members, depth + 1)
     first = np.append(inner.codes, EMPTY)[np.where(lengths > 0, starts[:-1], len(members))]
     pairs, codes = np.unique(np.stack([lengths, first], 1), axis=0, return_inverse=True)

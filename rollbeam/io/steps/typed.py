@@ -1,5 +1,6 @@
 """A table's rows as typed steps, not yet in order."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,18 @@ class TypedSteps:
         return TypedSteps(
             *(pa.concat_batches(side) for side in ([p.keys for p in parts], [p.values for p in parts]))
         )
+
+
+def coalesced(batches: Iterable[TypedSteps], nbytes: int) -> Iterator[TypedSteps]:
+    """The same steps, with batches joined until they take `nbytes`, since each has a fixed cost later on."""
+    held, size = list[TypedSteps](), 0
+    for steps in batches:
+        held, size = [*held, steps], size + steps.nbytes
+        if size >= nbytes:
+            yield TypedSteps.concat(held) if held[1:] else steps
+            held, size = [], 0
+    if held:
+        yield TypedSteps.concat(held)
 
 
 def share_of(keys: Keys, shares: int) -> Array:

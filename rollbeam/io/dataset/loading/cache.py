@@ -26,7 +26,7 @@ from rollbeam.episodes.columns import empty
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import RowSchema
 from rollbeam.episodes.transitions import to_coded_transitions, to_transitions
-from rollbeam.errors import StorageError, describe
+from rollbeam.errors import temporary_space
 from rollbeam.io.concurrency import IS_POSIX, between_forks, map_at_once
 from rollbeam.io.dataset.data_file import DataFile, Footer
 from rollbeam.io.dataset.loading.columns import Leaf, to_read
@@ -74,16 +74,8 @@ class SharedFile:
             (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", self._map[:_TOKEN_BYTES]),
         )
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"cannot write the cache of rows ({describe(error)})",
-                "Point TMPDIR at a disk with more room, or give a smaller `cache_size`.",
-                place=tempfile.gettempdir(),
-            ) from error
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return temporary_space("write the cache of rows", "A smaller `cache_size` needs less.")
 
     def view(self, offset: int, count: int, dtype: Any) -> Array:
         return np.frombuffer(self._map, dtype, count, self._start + offset)

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from rollbeam.episodes.nests import Array
-from rollbeam.errors import DataError, RollbeamError, StorageError, describe
+from rollbeam.errors import DataError, RollbeamError, describe, temporary_space
 from rollbeam.io.formats.arrays.stored import PathGroup, StoredArray
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
 from rollbeam.io.sources.contract import (
@@ -173,14 +173,8 @@ class NpzArray(StoredArray):
         if not self._by_column:
             return self._cleanup.enter_context(self._archive.open(self._info)), 0
         spool = self._cleanup.enter_context(tempfile.SpooledTemporaryFile(_SPOOLED_IN_MEMORY))  # noqa: SIM115
-        try:
-            with self._archive.open(self._info) as stream:
-                shutil.copyfileobj(stream, spool)
-        except OSError as error:
-            raise StorageError(
-                f"cannot unpack {self.path} to a temporary file ({describe(error)})",
-                "Free some space, or set TMPDIR.",
-            ) from error
+        with temporary_space(f"unpack {self.path}"), self._archive.open(self._info) as stream:
+            shutil.copyfileobj(stream, spool)
         return spool, 0
 
 

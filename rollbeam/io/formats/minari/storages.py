@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from rollbeam.episodes.batch import offsets_of
 from rollbeam.episodes.nests import Array, Nest, leaves, map_nest
 from rollbeam.episodes.spaces import Box, DictOf, Space, Tensor, Text, TupleOf, named_members, row_bytes
-from rollbeam.errors import DataError, RollbeamError, StorageError, describe, option
+from rollbeam.errors import DataError, RollbeamError, describe, option, temporary_space
 from rollbeam.io.formats import flat
 from rollbeam.io.formats.flat import infos_column
 from rollbeam.io.formats.hdf5 import Group, Hdf5Array, open_hdf5, per_row
@@ -269,21 +269,14 @@ def _arrow_runs(entry: Entry, decoded_bytes: int) -> Iterator[_Run]:
 
 
 def _mapped(opened: IO[bytes], entry: Entry) -> mmap.mmap:
-    try:
-        with contextlib.ExitStack() as cleanup:
-            if not entry.location.is_local:
-                remote, opened = opened, cleanup.enter_context(tempfile.TemporaryFile())
-                while block := remote.read(8 << 20):
-                    opened.write(block)
-                    made_progress()
-                opened.flush()
-            return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise StorageError(
-            f"cannot map a local copy ({describe(error)})",
-            "Free some space, or set TMPDIR.",
-            place=entry.location,
-        ) from error
+    with temporary_space(f"map a local copy of {entry.location}"), contextlib.ExitStack() as cleanup:
+        if not entry.location.is_local:
+            remote, opened = opened, cleanup.enter_context(tempfile.TemporaryFile())
+            while block := remote.read(8 << 20):
+                opened.write(block)
+                made_progress()
+            opened.flush()
+        return mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class Episode:

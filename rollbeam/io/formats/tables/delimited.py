@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rollbeam.episodes.coerce import MAX_COLUMNS
+from rollbeam.episodes.columns import is_known, one_array
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, describe, option
+from rollbeam.io.concurrency import read_ahead
 from rollbeam.io.formats.tables.files import NotATable, Position, TableBlock, TableFile, TextOptions
 from rollbeam.io.formats.text import name_the_encoding
 from rollbeam.io.sources.contract import CutShort
@@ -92,7 +94,7 @@ class Delimited(TableFile):
             ends = _records(data.removesuffix(b"\r"), self.delimiter)[0]
             return int(ends[-1]) + 1 if len(ends) else 0
 
-        return self._text_blocks(start or self.first, self.encoding, last_end, self._parse)
+        return read_ahead(self._text_blocks(start or self.first, self.encoding, last_end, self._parse))
 
     def _parse(self, data: bytes, line: int, row: int) -> RawRows:
         _check_text(data, self.location, line)
@@ -113,7 +115,7 @@ class Delimited(TableFile):
             raise CutShort(
                 "the file stops within this row", "Restore it.", place=f"{self.location}, line {lines[-2]}"
             )
-        blank = np.logical_and.reduce([mask_of(column.is_null()) for column in columns])
+        blank = ~np.logical_or.reduce([is_known(column) for column in columns])
         blank[list(faults)] = False
         # The header comes again where files were joined end to end.
         again = np.ones(len(blank), bool)
@@ -152,7 +154,12 @@ class Delimited(TableFile):
                     ignore_empty_lines=False,
                     invalid_row_handler=set_aside,
                 ),
-                pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(names, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                ),
             )
             if len(table) + len(odd) != len(lines):
                 raise pa.ArrowInvalid("its quotes do not pair up")
@@ -162,15 +169,11 @@ class Delimited(TableFile):
                 f"Check {option('delimiter')}.",
                 place=f"{self.location}, line {lines[0]} onwards",
             ) from error
-        columns = [column.combine_chunks() for column in table.columns]
+        columns = [one_array(column) for column in table.columns]
         faults: dict[int, DataError] = {}
         if odd:
             columns = self._with_odd_records(columns, odd, faults)
-        trimmed = [pc.utf8_trim_whitespace(column) for column in columns]
-        filled = [mask_of(pc.not_equal(column, "")) for column in trimmed]
-        return [
-            text if rows.all() else only(text, rows) for text, rows in zip(trimmed, filled, strict=True)
-        ], faults
+        return [_trimmed(column) for column in columns], faults
 
     def _with_odd_records(
         self, columns: list[pa.Array], odd: dict[int, str], faults: dict[int, DataError]
@@ -203,7 +206,9 @@ class Delimited(TableFile):
         rows = np.zeros(len(regular), bool)
         rows[list(mended)] = True
         return [
-            pc.replace_with_mask(column, pa.array(rows), pa.array(cells, pa.string()))
+            pc.replace_with_mask(
+                column, pa.array(rows), pa.array([cell or None for cell in cells], pa.string())
+            )
             for column, cells in zip(columns, zip(*mended.values(), strict=True), strict=True)
         ]
 
@@ -232,6 +237,16 @@ class Delimited(TableFile):
             f"Give the decimal mark: {option('decimal', ',')} or {option('decimal', '.')}.",
             place=f"{self.location}, line {lines[row]}, column {matters[0]!r}",
         )
+
+
+def _trimmed(cells: pa.Array) -> pa.Array:
+    """The cells without the space around them, and null where nothing is left."""
+    # As signed numbers, the bytes of every kind of space are at most 32.
+    if np.frombuffer(cells.buffers()[2] or b"", np.int8).min(initial=127) > ord(" "):
+        return cells
+    cells = pc.utf8_trim_whitespace(cells)
+    filled = mask_of(pc.not_equal(cells, ""))
+    return cells if filled.all() else only(cells, filled)
 
 
 def _is_total(labels: pa.Array, row: int) -> bool:

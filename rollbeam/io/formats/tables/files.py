@@ -18,6 +18,7 @@ from rollbeam.episodes.coerce import TypeCounts
 from rollbeam.episodes.media import NO_MEDIA, Media
 from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
 from rollbeam.io import limits
+from rollbeam.io.concurrency import read_ahead
 from rollbeam.io.formats import text as streams
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.formats.tables import vowpal_wabbit
@@ -190,7 +191,7 @@ class JsonLines(TableFile):
 
     def _blocks(self, start: Position | None) -> Iterator[TableBlock]:
         blocks = self._text_blocks(start or Position(0, 1, 0), self.encoding, last_line_end, self._parse)
-        for rows, size, position, _ in blocks:
+        for rows, size, position, _ in read_ahead(blocks):
             for number, part in enumerate(unpacked(rows)):
                 yield TableBlock(part, size * len(part) // len(rows), None if number else position)
 

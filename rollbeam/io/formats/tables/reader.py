@@ -16,6 +16,7 @@ from rollbeam.episodes.media import RecentMedia
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
 from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.formats import text
 from rollbeam.io.formats.tables.delimited import Delimited
 from rollbeam.io.formats.tables.documents import JsonDocument, is_lines
 from rollbeam.io.formats.tables.files import (
@@ -54,7 +55,7 @@ from rollbeam.io.steps.names import KEYS, find_roles
 from rollbeam.io.steps.rows import Origin, env_ids, has_ended, read_keys, read_times
 from rollbeam.io.steps.sorting import in_order
 from rollbeam.io.steps.structure import FillerRows, Structure
-from rollbeam.io.steps.typed import TypedSteps, read_steps, share_of
+from rollbeam.io.steps.typed import TypedSteps, coalesced, read_steps, share_of
 from rollbeam.io.storage.location import Entry
 
 _PARQUET, _JSON_LINES = ("parquet", "pq"), ("jsonl", "ndjson", "dsjson")
@@ -292,6 +293,8 @@ class Table(Format):
         reject = functools.partial(self.reject, notes=notes)
         media = RecentMedia()
         rules, structure, steps = reading.rules, reading.structure, self._steps(reading, notes, media)
+        if len(reading.stretches) > 1:
+            steps = coalesced(steps, text.BLOCK_BYTES // 8)
         steps = in_order(steps, by_step=not rules.is_interleaved) if reading.shares else steps
         if structure.has_bare_rows:
             steps = without_bare_rows(steps, structure, rules, origins, reject, notes)
