@@ -22,7 +22,10 @@ _To = Annotated[
 ]
 _Pack = Annotated[list[str] | None, option("--pack", "COLUMN", "For rllib-rows: write it as packed cells.")]
 _Fps = Annotated[float | None, option("--fps", "N", "For lerobot: the steps in a second.")]
-_COLUMNS = "Or prob:NAME, a column with its probability of each logged action; column:NAME has the logarithm."
+_COLUMNS = (
+    "Or a column: choice:NAME has its action, prob:NAME its probability of the logged action, and "
+    "column:NAME the logarithm."
+)
 _ESTIMATORS = "Keys such as wis,wpdis,wdr, or all or none. By default, those that need no network."
 _CLUSTER = "Resample by this column. By default, by one with a usual name for a user, such as user_id."
 

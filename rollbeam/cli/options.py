@@ -29,10 +29,14 @@ def as_flag(name: str, value: object) -> str:
         return "the options after `--`"
     flag = _FLAGS.get(name, name.replace("_", "-"))
     if isinstance(value, dict):
-        return " ".join(f"--{flag} {key}={text}" for key, text in value.items())
+        return " ".join(f"--{flag} {_quoted(f'{key}={text}')}" for key, text in value.items())
     if value is None or isinstance(value, bool):
         return f"--no-{flag}" if value is False else f"--{flag}"
-    return f"--{flag} {value!r}" if value in (",", ".") or " " in str(value) else f"--{flag} {value}"
+    return f"--{flag} {value!r}" if value in (",", ".") else f"--{flag} {_quoted(str(value))}"
+
+
+def _quoted(text: str) -> str:
+    return repr(text) if " " in text else text
 
 
 def option(name: str, metavar: str | None, text: str) -> Any:

@@ -126,6 +126,11 @@ class Coverage:
         self._actions.append(actions.ravel().astype(np.int64))
         self._masses.append(np.ones(len(rows)) @ chances if actions.ndim == 1 else chances.ravel())
 
+    def choose(self, actions: pa.Array) -> None:
+        """Instead of its predictions, the one action that it takes in each row."""
+        ((_, codes),) = features_of(actions, self._choices.space, "")
+        self._actions, self._masses = [code_of([codes])], [1.0 - self._choices.forced]
+
     def _listed(self, prediction: Prediction, rows: int) -> tuple[Array, Array] | None:
         """The actions, for all rows or for each, and their `[rows, actions]` probabilities."""
         (part,), space = prediction.parts, self._choices.space

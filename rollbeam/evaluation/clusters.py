@@ -17,6 +17,7 @@ from rollbeam.evaluation.inputs import SESSION, USER, is_calendar, matching, tim
 
 FEWEST_CLUSTERS = 10  # Effective ones.
 _KEPT_GROUPS, _ROUNDING = 1 << 16, 1e-6
+_CARRY_OVER_ERRORS = 3.5
 _NOBODY = "^(|-1|anon|anonymous|guest|unknown|none|null|nan|n/a)$"
 _BY_DAY = ("date", "day")
 
@@ -85,7 +86,8 @@ class Clusters:
 
     An episode has a size of 1, and for each policy a size by how far its weight is from 1. `sample` has the
     sums of those for the groups with the least hashes, and `totals` for all groups. `alone` has, for the
-    episodes that are in no group, the sums of their sizes to the powers 1, 1.5 and 3.
+    episodes that are in no group, the sums of their sizes to the powers 1, 1.5 and 3. Between the policies'
+    sizes and the count, `sample` has the sums that `carries_over` needs.
     """
 
     columns: frozenset[str]
@@ -94,7 +96,9 @@ class Clusters:
     alone: Array
 
     @classmethod
-    def of(cls, columns: frozenset[str], keys: Array, weights: Array) -> "Clusters":
+    def of(
+        cls, columns: frozenset[str], keys: Array, weights: Array, returns: Array | float = 0.0
+    ) -> "Clusters":
         """`weights` is `[policies, episodes]`. A key of 0 means no group."""
         sizes, known = np.vstack([np.abs(weights - 1), np.ones(len(keys))]), keys != 0
         single = sizes[:, ~known] if known.any() else sizes
@@ -102,7 +106,9 @@ class Clusters:
         alone = np.stack([single.sum(axis=1), raised.sum(axis=1), np.vecdot(raised, raised)])
         sample = KeyedSums(np.zeros((1, 0), np.int64), sizes[:, :0])
         if known.any():
-            sample = KeyedSums.of([keys[known].view(np.int64)], sizes[:, known])
+            gaps, weighted = weights[:, known] - 1, (weights * returns)[:, known]
+            own = np.vstack([sizes[:-1, known], gaps, weighted, gaps * weighted, sizes[-1, known]])
+            sample = KeyedSums.of([keys[known].view(np.int64)], own)
         return cls(columns, _least(sample), sizes[:, known].sum(axis=1), alone)
 
     def merged(self, other: "Clusters") -> "Clusters":
@@ -126,6 +132,21 @@ class Clusters:
     def largest(self) -> int:
         """The most episodes that one sampled group has."""
         return int(self.sample.sums[LOGGED].max(initial=0))
+
+    def carries_over(self, policy: int) -> bool:
+        """Whether the actions that a policy favours change the returns or number of a group's other rows.
+
+        If they do not, a weight less 1 averages 0 whatever the other rows hold.
+        """
+        if not self.repeats:
+            return False
+        counts, policies = self.sample.sums[LOGGED], len(self.totals) - 1
+        gaps, weighted, products = self.sample.sums[policies + policy : LOGGED : policies]
+        by_number = gaps * (counts - 1)
+        by_return = gaps * weighted - products - by_number * weighted.sum() / counts.sum()
+        terms = np.array([by_number, by_return])[:, counts > 1]
+        errors = np.linalg.norm(terms, axis=1) + _ROUNDING * np.abs([counts, weighted]).sum(axis=1)
+        return bool((np.abs(terms.sum(axis=1)) > _CARRY_OVER_ERRORS * errors).any())
 
     def effective(self, policy: int = LOGGED) -> float:
         """The number of equal groups that are as even as these: in episodes, or in where a policy differs."""

@@ -9,7 +9,7 @@ from rollbeam.episodes.batch import Ending, Episodes, concat
 from rollbeam.episodes.schema import Spec
 from rollbeam.errors import RollbeamError
 from rollbeam.evaluation.balancing import LoggerCounts
-from rollbeam.evaluation.inputs import numbered, numbered_spec
+from rollbeam.evaluation.inputs import lacks_obs, numbered, numbered_spec
 from rollbeam.evaluation.options import EvaluationOptions
 from rollbeam.evaluation.result import result_of
 from rollbeam.evaluation.scorer import Scorer
@@ -92,6 +92,7 @@ class Evaluator:
                 tally, scorer.unscored(episodes) if scorer.needs_whole else scorer.score(episodes, tally)
             )
             scorer.sample(episodes, tally.sample)
+            tally.lacks_obs = tally.lacks_obs and lacks_obs(episodes)
             tally.ends_assumed |= episodes.spec.ends_assumed
             if episodes.spec.outcome_filter:
                 tally.filtered_steps[episodes.spec.outcome_filter] += episodes.num_steps
@@ -109,6 +110,7 @@ class Evaluator:
             for logger, steps in tally.steps.items():
                 merged.steps[logger].merge(steps)
             merged.sample.merge(tally.sample)
+            merged.lacks_obs &= tally.lacks_obs
             merged.ends_assumed |= tally.ends_assumed
             merged.filtered_steps += tally.filtered_steps
             merged.summary = tally.summary.merged(merged.summary) if tally.summary else merged.summary

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import mapped, option
 from rollbeam.estimators.accumulator import logged_return
@@ -80,7 +81,8 @@ def flaws_of(
     if options.fit_behaviour:
         yield Flaw(
             "The logging policy's probabilities were fitted by cloning, not logged. The weights carry that "
-            "fit's error, and the intervals leave it out.",
+            "fit's error, and the intervals leave it out. They are wrong unless obs holds all that the "
+            "actions were chosen by.",
             True,
         )
     yield from _filters(tally, max(abs(mean), *map(abs, sums.reward_range)) / episodes, tolerated)
@@ -132,6 +134,27 @@ def flaws_of(
         )
 
 
+def policy_caveats(
+    position: int, tally: Tally, sums: EstimatorSums, options: EvaluationOptions
+) -> Iterator[str]:
+    """What makes every estimate of one policy at best rough."""
+    source, clusters = options.candidates[position].source, sums.clusters
+    if (
+        options.cluster is None
+        and sums.lifetimes.by_length.keys.max() == 1
+        and clusters.carries_over(position)
+    ):
+        yield (
+            f"Each row was valued alone, but its action changes the other rows with its {clusters.name!r}. "
+            f"Read those as one episode with {mapped('eps_id', clusters.name)}."
+        )
+    if isinstance(source, PolicySpec) and source.kind not in ("random", "table") and tally.lacks_obs:
+        yield (
+            "obs is 0 on every step, so this policy was valued as if every state were that one. Name the "
+            f"columns that it goes by with {mapped('obs', 'COLUMNS')}."
+        )
+
+
 def _filters(tally: Tally, shift_per_step: float, tolerated: float) -> Iterator[Flaw]:
     """A step that was passed over may be a whole episode, or pay the most. If chosen by reward, even more."""
     for found, steps in sorted(tally.filtered_steps.items(), key=str):
@@ -163,7 +186,8 @@ def _cut_off_in_words(cut_off: CutOff, episodes: int) -> str:
 
 def _dependence(sums: EstimatorSums, options: EvaluationOptions, few: float) -> Iterator[Flaw]:
     clusters, sessions = sums.clusters, sums.sessions
-    if sessions.repeats and sums.lifetimes.by_length.keys.max() == 1:
+    is_one_step = bool(sums.lifetimes.by_length.keys.max() == 1)
+    if sessions.repeats and is_one_step:
         yield Flaw(
             f"Each row was read as an episode, but the column {sessions.name!r} repeats and looks like a "
             "session. If an action can change the rest of its session, read sessions as episodes with "
@@ -174,7 +198,12 @@ def _dependence(sums: EstimatorSums, options: EvaluationOptions, few: float) -> 
     if clusters.repeats and options.cluster is None:
         yield Flaw(
             f"The column {clusters.name!r} repeats and looks like a user, so each user's episodes are "
-            f"resampled together. To turn that off, add {option('cluster', 'none')}.",
+            f"resampled together. To turn that off, add {option('cluster', 'none')}."
+            + (
+                " Each row is still valued alone. If an action can change what its user does later, read "
+                f"users as episodes with {mapped('eps_id', clusters.name)}."
+            )
+            * is_one_step,
             False,
         )
     if (effective := clusters.effective()) < FEWEST_CLUSTERS:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollbeam.acting.space_leaves import is_continuous
 from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.expressions.facts import row_times
 from rollbeam.episodes.nests import Array
@@ -15,7 +16,9 @@ from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Discrete, Tensor, Text
 from rollbeam.errors import DataError, UsageError, mapped, option
 from rollbeam.evaluation.options import ColumnPolicy
-from rollbeam.io.steps.numbers import as_times
+from rollbeam.io.sources.contract import is_number
+from rollbeam.io.steps.inference import NO_STATE
+from rollbeam.io.steps.numbers import as_times, mask_of, try_cast
 
 _ID = "(id|uuid|guid|key|hash|hashed)"
 # The most telling first. A bare `client`, `device` or `player` is more often a kind than an id.
@@ -65,8 +68,9 @@ def matching(patterns: Iterable[str], names: Iterable[str]) -> list[str]:
 
 def rewards_of(episodes: Episodes) -> Array:
     remedy = (
-        f"An estimate needs every reward. Name a table's column with {mapped('rewards')}, select only the "
-        f"episodes that have them, or ask for the likelihood alone with {option('estimators', 'none')}."
+        f"An estimate needs every reward. Name a table's column with {mapped('rewards')}, write 0 where a "
+        "blank means that nothing was earned, or ask for the likelihood alone with "
+        f"{option('estimators', 'none')}."
     )
     return _checked(episodes, _floats(episodes, "rewards", remedy), "rewards", remedy)
 
@@ -124,10 +128,16 @@ def tails(episodes: Episodes, next_values: Array, what: str) -> Array:
 
 
 def column_logp(episodes: Episodes, column: ColumnPolicy) -> Array:
-    name, what = column.name, "log-probability" if column.is_log else "probability"
-    remedy = f"Name a column that holds the policy's {what} of every logged action."
+    if column.kind == "choice":
+        is_taken = pc.equal(chosen_actions(episodes, column), episodes.steps["actions"]).fill_null(False)
+        return np.where(mask_of(is_taken), 0.0, -np.inf)
+    name, what = column.name, "log-probability" if column.kind == "column" else "probability"
+    remedy = (
+        f"Name a column that holds the policy's {what} of every logged action. For one with the action that "
+        f"it would take, write choice:{name}."
+    )
     values = _floats(episodes, name, remedy)
-    if column.is_log:
+    if column.kind == "column":
         return target_logp(episodes, values, name)
     if not (possible := (values >= 0) & (values <= 1)).all():
         row = int(possible.argmin())
@@ -138,6 +148,28 @@ def column_logp(episodes: Episodes, column: ColumnPolicy) -> Array:
         )
     with np.errstate(divide="ignore"):
         return np.log(values)
+
+
+def chosen_actions(episodes: Episodes, column: ColumnPolicy) -> pa.Array:
+    """The actions in a `choice:` column, in the type of the logged ones. One that has no name is -1."""
+    space, remedy = episodes.spec.action, "Name a column that holds the policy's action on every step."
+    if not (
+        isinstance(space, Text) or (isinstance(space, Tensor) and not (space.shape or is_continuous(space)))
+    ):
+        raise UsageError(
+            f"choice: is for one word or whole number a step, but the actions are {space}",
+            "Give the policy itself, or its log-density with column:NAME.",
+        )
+    values, names = _known(episodes, column.name, remedy), column.action_names
+    chosen = try_cast(values, pa.string() if names else episodes.steps["actions"].type)
+    if chosen is None:
+        cause = f"{column.name} holds {values.type}, and the actions are {space}"
+        raise DataError(cause, remedy, place=place_of(episodes, 0))
+    return pc.index_in(chosen, pa.array(names)).fill_null(-1).cast(pa.int64()) if names else chosen
+
+
+def lacks_obs(episodes: Episodes) -> bool:
+    return episodes.spec.observation == NO_STATE and not np.ma.any(episodes.obs)
 
 
 def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
@@ -152,18 +184,21 @@ def target_logp(episodes: Episodes, values: Array, what: str) -> Array:
     return np.where(impossible, -np.inf, _checked(episodes, np.where(impossible, 0.0, values), what, remedy))
 
 
-def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
+def _known(episodes: Episodes, name: str, remedy: str) -> pa.Array:
     if name not in episodes.columns:
         raise DataError(f"there is no column {name!r}", remedy, place=place_of(episodes, 0))
-    known, column = episodes.known(name), episodes.steps.column(name)
-    if not known.all():
+    if not (known := episodes.known(name)).all():
         raise DataError(f"{name} is missing", remedy, place=place_of(episodes, int(known.argmin())))
-    if not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
+    return episodes.steps.column(name)
+
+
+def _floats(episodes: Episodes, name: str, remedy: str) -> Array:
+    if not is_number((column := _known(episodes, name, remedy)).type):
         raise DataError(
             f"{name} holds {column.type}, not one number a step", remedy, place=place_of(episodes, 0)
         )
     # A copy, since a view could keep alive one buffer that also holds the images.
-    return np.array(column.to_numpy(), np.float64)
+    return np.array(column.to_numpy(zero_copy_only=False), np.float64)
 
 
 def _all_usable(values: Array) -> bool:

@@ -21,10 +21,14 @@ ModelColumn: TypeAlias = str | Sequence[str] | Mapping[str, str] | None  # One, 
 
 @dataclass(frozen=True)
 class ColumnPolicy:
-    """A policy known only by its probability of each logged action, or by the logarithm of that."""
+    """A policy known only by a column.
+
+    By `kind`, that holds its `prob` of each logged action, the logarithm (`column`), or its own `choice`.
+    """
 
     name: str
-    is_log: bool
+    kind: str
+    action_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,12 +59,12 @@ def candidates_of(
 
 
 def _source(spec: Any, storage_options: StorageOptions) -> PolicySpec | ColumnPolicy:
-    if not isinstance(spec, str) or not spec.startswith(("column:", "prob:")):
+    if not isinstance(spec, str) or not spec.startswith(("column:", "prob:", "choice:")):
         return PolicySpec.parse(spec, storage_options)
     kind, _, name = spec.partition(":")
     if not name:
         raise UsageError(f"policy {spec!r} names no column", f"Write it like {spec}NAME.")
-    return ColumnPolicy(name, is_log=kind == "column")
+    return ColumnPolicy(name, kind)
 
 
 def _named_sources(
@@ -184,7 +188,11 @@ class EvaluationOptions:
             option("v_column"): v_column,
             option("next_v_column"): next_v_column,
         }
-        candidates = candidates_of(policies, columns, storage_options)
+        names = _action_names(action_names)
+        candidates = tuple(
+            replace(each, source=replace(each.source, action_names=names))
+            for each in candidates_of(policies, columns, storage_options)
+        )
         chosen, asked = _chosen(estimators, has_model=bool(q_column or fqe or fqe_updates))
         if truncation == "bootstrap" and asked != "named":
             chosen = _without_markov(chosen)
@@ -205,7 +213,7 @@ class EvaluationOptions:
             )
         options = cls(
             candidates,
-            _action_names(action_names),
+            names,
             float(gamma),
             chosen,
             asked,
@@ -215,7 +223,10 @@ class EvaluationOptions:
             (fqe or "auto") if fits else None,
             fqe_updates,
             bool(fit_behaviour),
-            _logging_policies(logging_policies, storage_options),
+            tuple(
+                replace(each, action_names=names)
+                for each in _logging_policies(logging_policies, storage_options)
+            ),
             cluster,
             int(seed),
         )

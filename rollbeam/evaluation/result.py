@@ -26,7 +26,7 @@ from rollbeam.estimators.registry import Estimator
 from rollbeam.estimators.weighting import Term, first_steps
 from rollbeam.evaluation.audit import Support, audit
 from rollbeam.evaluation.estimating import PolicyEstimates, estimates_of
-from rollbeam.evaluation.flaws import Flaw, counts_in_words, flaws_of, open_episodes
+from rollbeam.evaluation.flaws import Flaw, counts_in_words, flaws_of, open_episodes, policy_caveats
 from rollbeam.evaluation.inputs import is_calendar
 from rollbeam.evaluation.judging import Judged
 from rollbeam.evaluation.options import Candidate, ColumnPolicy, EvaluationOptions
@@ -149,7 +149,7 @@ def _periods(course: Course) -> Json | None:
 
 def _lacks_its_logarithm(candidate: Candidate, likelihood: Likelihood, support: Support) -> bool:
     """A log-density may be above 0 too, but its ratios then still average 1."""
-    is_log = isinstance(candidate.source, ColumnPolicy) and candidate.source.is_log
+    is_log = isinstance(candidate.source, ColumnPolicy) and candidate.source.kind == "column"
     return is_log and 0 < likelihood.log_sum <= likelihood.steps and support.certain_gap > 0
 
 
@@ -274,6 +274,7 @@ def _add_estimates(
     flaws = list(flaws_of(tally, summary, options, cut_off, unfinished.logged))
     if misfit and not options.fit_behaviour:
         flaws.append(Flaw(misfit, True))
+    own_caveats = [tuple(policy_caveats(position, tally, log, options)) for position in range(len(supports))]
     evidence = [
         Evidence(
             sums=log.policies[position],
@@ -284,10 +285,11 @@ def _add_estimates(
             reward_range=log.reward_range,
             model=policy["model"],
             bootstraps=options.truncation == "bootstrap" and bool(summary.truncated),
-            caveats=tuple(flaw.text for flaw in flaws if flaw.matters),
+            caveats=own_caveats[position] + tuple(flaw.text for flaw in flaws if flaw.matters),
             open_shift=unfinished.policies[position],
             unweighted=(
-                tuple(flaw.text for flaw in flaws if flaw.matters and not flaw.is_of_open),
+                own_caveats[position]
+                + tuple(flaw.text for flaw in flaws if flaw.matters and not flaw.is_of_open),
                 unfinished.logged,
             ),
         )
@@ -295,9 +297,8 @@ def _add_estimates(
     ]
     estimates, recommended = estimates_of(evidence, log, tally, options, scorer_for), {}
     several_loggers |= (
-        any(each.propensities_vary for each in tally.steps.values())
-        or 1 < len(summary.by_version) <= _FEW_VERSIONS
-    )
+        not tally.lacks_obs and any(each.propensities_vary for each in tally.steps.values())
+    ) or 1 < len(summary.by_version) <= _FEW_VERSIONS
     for policy, own in zip(result["policies"], estimates, strict=True):
         if best := _describe(policy, own, log, options, several_loggers):
             recommended[policy["name"]] = best

@@ -159,6 +159,8 @@ class Scorer:
     def _logp(self, position: int, episodes: Episodes, coverage: Coverage) -> Array:
         options, candidate = self.options, self.options.candidates[position]
         if isinstance(policy := self.policies[position], ColumnPolicy):
+            if policy.kind == "choice":
+                coverage.choose(inputs.chosen_actions(episodes, policy))
             return inputs.column_logp(episodes, policy)
         if position in self._deterministic(episodes):
             return np.full(episodes.num_steps, np.nan)

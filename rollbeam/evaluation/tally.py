@@ -311,7 +311,7 @@ def _estimator_sums(
         contrasts=Contrasts.of(each),
         periods=PeriodSums.of(starts, each),
         lifetimes=Lifetimes.of(lengths, each.returns, scored.truncated & ~scored.terminated, starts, ends),
-        clusters=Clusters.of(columns, clusters, each.reward_weights),
+        clusters=Clusters.of(columns, clusters, each.reward_weights, each.returns),
         sessions=Clusters.of(*group_keys(scored, "session"), each.reward_weights[:0]),
         untimed=int(scored.steps[UNTIMED].take(scored.offsets[:-1]).true_count)
         if UNTIMED in scored.columns
@@ -388,6 +388,7 @@ class Tally:
     stats: EpisodeStats = field(default_factory=lambda: EpisodeStats(find_breaks=True))
     filtered_steps: Counter[OutcomeFilter] = field(default_factory=Counter)
     ends_assumed: bool = False
+    lacks_obs: bool = True  # All observations are the 0 that a table without any gets.
     unfinished: Gatherer = field(default_factory=lambda: Gatherer(cut=True))
     # Whole episodes, waiting until there are enough to make the matrix products worthwhile.
     buffered: list[Episodes] = field(default_factory=list)

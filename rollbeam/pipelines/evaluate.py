@@ -82,8 +82,8 @@ def evaluate(
     Args:
         data: A dataset, or anything that `rollbeam.convert` reads.
         policies: A policy as `rollbeam.record` takes it, a list of them, or a mapping from name to policy.
-            `prob:NAME` takes the probabilities of the logged actions from a column, and `column:NAME` their
-            logarithms.
+            From a column, `choice:NAME` takes its actions, `prob:NAME` its probabilities of the logged
+            actions, and `column:NAME` their logarithms.
         action_names: The actions as the logs spell them, in the order of the policies' outputs.
         gamma: The discount, from 0 to 1.
         estimators: Keys from docs/evaluation.md, such as `wpdis` and `wdr`, or `all` or `none`. Some fit a

@@ -171,11 +171,7 @@ def _batches(reader: SourceReader, planned: ReadState, notes: Notes) -> Iterator
 
 
 def _check_by(by: str | None, schema: RowSchema | None) -> None:
-    if (
-        by is not None
-        and schema is not None
-        and by not in (known := [*DERIVED, *comparable_columns(schema.fields)])
-    ):
+    if by is not None and schema is not None and by not in (known := [*DERIVED, *comparable_columns(schema)]):
         raise UsageError(
             f"no column {by!r} holds single values", f"Choose from {', '.join(known)}.", place=option("by")
         )

@@ -155,7 +155,8 @@ def _comparison(what: str, entry: Json, first: str, second: str, result: Json, s
     status, reason = entry["verdict"]["status"], entry["verdict"]["reason"]
     sentences = [decision(entry, first, second, result["episodes"])]
     if entry["low"] is not None:
-        sentences.append(f"Its {what} is {_difference(entry)}, which is {status}.")
+        opening = "Allowing for all the policies, its" if result["ranking_widening"] > 1.005 else "Its"
+        sentences.append(f"{opening} {what} is {_difference(entry)}, which is {status}.")
     return Text(" ".join(sentences + [reason] * bool(reason and reason not in said)), style=_STYLES[status])
 
 

@@ -98,3 +98,31 @@ def test_a_column_that_is_not_there_is_refused():
         copies(pa.array(USERS), cluster="shop")
     with pytest.raises(UsageError, match="Give a column's name, or none"):
         copies(pa.array(USERS), cluster="")
+
+
+def discounts(seed, fatigue=0.0, churn=0.0):
+    """A discount pays at once. It lowers its user's later rewards by `fatigue`, or ends their visits."""
+    rng = np.random.default_rng(seed)
+    offers = rng.integers(0, 2, (2000, 3))
+    earlier = offers.cumsum(axis=1) - offers
+    rewards = rng.normal(3 + rng.normal(size=(2000, 1)) + 0.5 * offers - fatigue * earlier)
+    leaves = offers * (rng.random(offers.shape) < churn)
+    kept = leaves.cumsum(axis=1) == leaves
+    offers, users = offers[kept], np.nonzero(kept)[0]
+    episodes = scenarios.rows_of(
+        rng, 0 * offers, offers, np.full(len(users), 0.5), rewards[kept], user_id=users
+    )
+    target = pa.array(np.where(offers, 0.9, 0.1))
+    return evaluate(episodes.with_column("p", target), "prob:p")["ranking"][0]["gain"]
+
+
+@pytest.mark.parametrize("effect", [{"fatigue": 1.0}, {"churn": 0.5}])
+def test_a_gain_is_rough_if_actions_change_their_users_later_rows(effect):
+    """In truth the candidate is worse, but row by row it gains."""
+    for gain in (discounts(seed, **effect) for seed in range(5)):
+        assert gain["low"] > 0 and gain["verdict"]["status"] == "rough"
+        assert '"eps_id": "user_id"' in gain["verdict"]["reason"]
+
+
+def test_users_who_merely_differ_are_not_taken_for_that():
+    assert {discounts(seed)["verdict"]["status"] for seed in range(20)} == {"usable"}

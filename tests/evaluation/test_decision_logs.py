@@ -5,8 +5,10 @@ import datetime
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import rollbeam as rb
 from rollbeam.episodes.batch import concat
 from rollbeam.errors import DataError, RollbeamError, UsageError
 from rollbeam.evaluation.options import EvaluationOptions
@@ -118,3 +120,93 @@ def test_rows_that_go_back_in_time_within_an_episode_get_a_warning(tmp_path, tim
 
     assert "Steps follow column 'time'" in warnings("aba")
     assert "back in time" not in warnings("aab")
+
+
+@pytest.fixture
+def decisions(tmp_path):
+    """`rule` calls the young and emails the others, and `with_gift` gives the 5% youngest something new."""
+    frame = pd.read_csv(write_log(tmp_path / "decisions.csv", 3000, 1))
+    frame["rule"] = np.where(frame.age < 40, "call", "email")
+    frame["with_gift"] = frame.rule.where(frame.age > 21, "gift")
+    frame["agrees"] = frame.rule == frame.offer
+    frame.to_csv(tmp_path / "decisions.csv", index=False)
+    return tmp_path / "decisions.csv", frame
+
+
+def by_rule(obs):
+    return {"actions": np.where(obs["age"] < 40, "call", "email")}
+
+
+def sorted_frame(obs):
+    return {"probs": pd.get_dummies(pd.Categorical(by_rule(obs)["actions"], sorted(OFFERS)), dtype=float)}
+
+
+@pytest.mark.parametrize("names", [None, OFFERS])
+def test_every_way_to_give_a_fixed_rule_gives_its_inverse_propensity_value(decisions, names):
+    path, frame = decisions
+    policies = ["choice:rule", "prob:agrees", by_rule, *[sorted_frame] * bool(names)]
+    result = rb.evaluate(path, policies, mapping=MAPPING, action_names=names)
+    by_hand = (frame.agrees * frame.bought / frame.p_offer).mean()
+    found = [each["estimates"]["is"]["value"] for each in result["policies"]]
+    assert found == pytest.approx([by_hand] * len(policies))
+
+
+def test_names_that_are_not_the_actions_are_refused(decisions):
+    for policy, message in (
+        (
+            lambda obs: {"probs": sorted_frame(obs)["probs"].add_prefix("p_")},
+            "are for p_call, p_email, p_wait",
+        ),
+        (lambda obs: {"actions": np.full(len(obs["age"]), "Call")}, "chose 'Call', which is not in"),
+        (lambda obs: {"actions": obs["Age"]}, r"Its obs was a dict of \['age', 'device'\]"),
+    ):
+        with pytest.raises(RollbeamError, match=message):
+            rb.evaluate(decisions[0], policy, mapping=MAPPING, action_names=OFFERS)
+    with pytest.raises(UsageError, match=r"the source is a DataFrame\. Save it"):
+        rb.evaluate(decisions[1], "choice:rule")
+
+
+@pytest.mark.parametrize("names", [None, OFFERS])
+def test_a_chosen_action_that_was_never_logged_is_found_without_any_obs(decisions, names):
+    path, frame = decisions
+    result = rb.evaluate(path, "choice:with_gift", mapping=MAPPING | {"obs": "none"}, action_names=names)
+    assert result["policies"][0]["support"]["missing"] == pytest.approx((frame.age <= 21).mean())
+    assert result["policies"][0]["verdict"]["status"] != "usable"
+
+
+def test_a_function_is_not_trusted_on_a_table_without_obs(decisions):
+    def young(obs):
+        return {"actions": np.where(obs < 40, "call", "email")}
+
+    blind, seeing = (
+        rb.evaluate(decisions[0], [young, "choice:rule"], mapping=MAPPING | {"obs": obs})["policies"]
+        for obs in ("none", "age")
+    )
+    assert [each["verdict"]["status"] for each in blind + seeing] == ["rough", "usable", "usable", "usable"]
+    assert "obs is 0 on every step" in blind[0]["verdict"]["text"]
+    assert not any("several policies" in text for each in blind for text in each["warnings"])
+
+
+def test_a_segment_is_selected_by_an_element_of_obs(decisions, tmp_path):
+    (path, frame), mapping = decisions, MAPPING | {"obs": "p_fixed,age"}
+    rb.convert(path, tmp_path / "data", mapping=mapping)
+    direct = rb.evaluate(path, "choice:rule", mapping=mapping, where="obs.age < 30")
+    stored = rb.open_dataset(tmp_path / "data", where="obs.age < 30")
+    assert direct["episodes"] == len(stored) == (frame.age < 30).sum()
+
+
+def test_a_log_that_is_newest_first_is_refused_until_its_time_is_named(tmp_path):
+    path = write_log(tmp_path / "log.csv", 20, 3)
+    path.write_text(path.read_text().replace(",ts,", ",Sent,", 1))
+
+    def first_ages(**mapping):
+        batch = concat(read_source(path, mapping=MAPPING | {"eps_id": "session"} | mapping).episodes)
+        return dict(zip(batch.ids, batch.obs["age"][batch.offsets[:-1]].tolist(), strict=True))
+
+    with pytest.raises(
+        DataError, match=r"log\.csv: column 'Sent' goes back in time .* add --map timestamp=Sent"
+    ):
+        first_ages()
+    by_session = pd.read_csv(path, dtype={"session": str}).groupby("session").age
+    assert first_ages(timestamp="Sent") == by_session.last().to_dict()
+    assert first_ages(timestamp="none") == by_session.first().to_dict()

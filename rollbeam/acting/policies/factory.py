@@ -1,12 +1,12 @@
 """A policy written in Python: a factory that returns a function of a batch of observations."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollbeam.acting.policies.base import PolicyOptions, StateBuffer
+from rollbeam.acting.policies.base import OUTPUT_KINDS, PolicyOptions, StateBuffer
 from rollbeam.acting.policies.distributions import PolicyFailure
 from rollbeam.acting.policies.model import ModelPolicy
 from rollbeam.acting.policies.torch_modules import ModuleFunction, is_module, seeded, weights_digest
@@ -14,7 +14,7 @@ from rollbeam.acting.space_leaves import declare_spaces, is_declared
 from rollbeam.episodes.gym_spaces import to_gymnasium
 from rollbeam.episodes.nests import Array, Nest, map_nest
 from rollbeam.episodes.spaces import Space, TupleOf, leaf_spaces
-from rollbeam.errors import describe
+from rollbeam.errors import describe, option
 
 _MEMORY = ("state", "prev_action", "prev_reward", "prev_outputs")
 _FORM = (
@@ -31,8 +31,10 @@ class FactoryPolicy(ModelPolicy):
         action_space: Space,
         options: PolicyOptions,
         factory: Callable[..., Any],
+        action_names: Sequence[str] = (),
     ) -> None:
         super().__init__(name, observation_space, action_space, options)
+        self._action_names = list(action_names)
         built = _build(factory, observation_space, action_space)
         self._function = ModuleFunction.of(built) if is_module(built) else built
         # The first parameter takes the observations, even if it is called `state`.
@@ -61,7 +63,7 @@ class FactoryPolicy(ModelPolicy):
         except PolicyFailure:
             raise
         except Exception as error:
-            raise PolicyFailure(f"the policy raised {describe(error)}") from error
+            raise PolicyFailure(f"the policy raised {describe(error)}", _what_obs_is(obs, error)) from error
         if not isinstance(result, Mapping):
             whole = isinstance(self.action_space, TupleOf) and self.options.output == ("actions",)
             parts = result if isinstance(result, tuple) and not whole else (result,)
@@ -69,12 +71,47 @@ class FactoryPolicy(ModelPolicy):
         outputs = {}
         for name, output in result.items():
             try:
-                outputs[str(name)] = _arrays(output)
+                outputs[str(name)] = self._by_position(str(name), output)
+            except PolicyFailure:
+                raise
             except (ValueError, TypeError) as error:
                 raise PolicyFailure(
                     f"the policy's {name} is not an array ({describe(error)})", "Return numbers or strings."
                 ) from error
         return outputs
+
+    def _by_position(self, name: str, output: Any) -> Nest:
+        """An output as arrays, in which actions that go by their names have their positions."""
+        values, names = _arrays(output), self._action_names
+        kind = name if name != "output_0" else (*self.options.output, name)[0]
+        if not names or kind not in OUTPUT_KINDS or not isinstance(values, np.ndarray):
+            return values
+        labels = list(map(str, getattr(output, "columns", ())))  # A DataFrame's.
+        is_labelled = sorted(labels) == sorted(names) or labels != list(map(str, range(len(labels))))
+        if kind == "actions" and values.dtype == object:
+            words, places = np.unique(values, return_inverse=True)
+            if unknown := sorted(set(words) - set(names)):
+                raise PolicyFailure(
+                    f"the policy chose {unknown[0][:60]!r}, which is not in {option('action_names')}",
+                    "List every action, as the logs spell it.",
+                )
+            return np.array([names.index(word) for word in words])[places]
+        if kind == "actions" or not is_labelled:
+            return values
+        if sorted(labels) != sorted(names):
+            raise PolicyFailure(
+                f"the policy's {kind} are for {', '.join(labels)}, but the actions are {', '.join(names)}",
+                "Label one column with each action's name.",
+            )
+        return values[:, [labels.index(each) for each in names]]
+
+
+def _what_obs_is(obs: Nest, error: Exception) -> str:
+    if not isinstance(error, LookupError):
+        return ""
+    if isinstance(obs, np.ndarray):
+        return f"Its obs was an array of shape {obs.shape}."
+    return f"Its obs was a {type(obs).__name__} of {list(obs) if isinstance(obs, dict) else len(obs)}."
 
 
 def module_weights(factory: Callable[..., Any], spaces: tuple[Space, Space] | None) -> bytes | None:

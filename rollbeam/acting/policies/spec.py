@@ -41,7 +41,7 @@ _FILE = re.compile(rf"(.*?\.({'|'.join(_EXTENSIONS)}))\s*(?:,(.*))?", re.IGNOREC
 _FOLDER = re.compile(r"(.*/[^/,]*|checkpoint_\d+)(?:,([^/]*))?", re.DOTALL)
 _KINDS = (
     "Give random, a .json table, an .onnx, .pt, .pt2 or .zip file, an RLlib checkpoint as ./FOLDER, "
-    "or package.module:factory."
+    "package.module:factory, or in Python a function of obs."
 )
 
 
@@ -54,6 +54,7 @@ class PolicySpec:
     statistics: Location | None = None
     # Of a function, taken when it was given. It may change what it holds as it runs, or in being pickled.
     given_digest: bytes = field(default=b"", repr=False)
+    action_names: tuple[str, ...] = ()  # By which a function may label its outputs.
 
     @classmethod
     def parse(cls, spec: PolicyLike, storage_options: StorageOptions = None) -> "PolicySpec":
@@ -117,7 +118,7 @@ class PolicySpec:
             if self.kind == "random":
                 return load_random(*common)
             if self.kind == "factory":
-                return FactoryPolicy(*common, self._factory())
+                return FactoryPolicy(*common, self._factory(), self.action_names)
             if self.kind == "table":
                 return TablePolicy(*common, read_policy_file(self._location))
             if self.kind == "onnx":

@@ -17,6 +17,7 @@ from rollbeam.episodes.batch import Ending, Episodes
 from rollbeam.episodes.expressions.parsing import AGGREGATES
 from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.nests import Array
+from rollbeam.episodes.schema import RowSchema
 
 TIME = pa.timestamp("us", "UTC")
 # Holds any 64-bit integer, and their sums.
@@ -64,12 +65,29 @@ def _comparable(values: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_nan(values), None, values) if pa.types.is_floating(values.type) else values
 
 
-def comparable_columns(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, pa.DataType]:
-    """The columns, and members of struct columns, that hold one number, text or time."""
+def comparable_columns(schema: RowSchema) -> dict[str, pa.DataType]:
+    """The columns, members of structs and named elements of vectors that hold one number, text or time."""
+    found = _comparable_fields(schema.fields)
+    for name, (column, _) in _elements(schema).items():
+        found[name] = _comparable_type(schema.fields.field(column).type.value_type)
+    return found
+
+
+def _elements(schema: RowSchema) -> dict[str, tuple[str, int]]:
+    """By a name such as `obs.age`, the vector and the position in it."""
+    return {
+        f"{column}.{name}": (column, position)
+        for column, names in schema.spec.names.items()
+        if column in schema.fields.names and pa.types.is_list(schema.fields.field(column).type)
+        for position, name in enumerate(names)
+    }
+
+
+def _comparable_fields(fields: pa.Schema | pa.StructType, prefix: str = "") -> dict[str, pa.DataType]:
     found: dict[str, pa.DataType] = {}
     for field in fields:
         if pa.types.is_struct(field.type):
-            found |= comparable_columns(field.type, f"{prefix}{field.name}.")
+            found |= _comparable_fields(field.type, f"{prefix}{field.name}.")
         elif (kind := _comparable_type(field.type)) is not None:
             found[prefix + field.name] = kind
     return found
@@ -82,6 +100,9 @@ def step_values(batch: Episodes, names: Collection[str], rows: Array | None = No
     table = pa.table(steps if rows is None else steps.take(rows))
     while any(pa.types.is_struct(field.type) for field in table.schema):
         table = table.flatten()
+    for name, (column, position) in _elements(batch.schema).items():
+        if name in names:
+            table = table.append_column(name, pc.list_element(table[column], position))
     return {
         name: _comparable(column.combine_chunks())
         for name, column in zip(table.column_names, table.columns, strict=True)

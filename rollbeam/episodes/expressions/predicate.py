@@ -114,7 +114,7 @@ class Where:
     @property
     def none_selected(self) -> str:
         return (
-            f"No episode meets the condition {self.text!r}. `rollbeam inspect {option('by')}` shows a "
+            f"No episode meets the condition {self.text!r}. With {option('by')}, inspect shows a "
             "column's values."
         )
 

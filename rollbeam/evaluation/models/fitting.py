@@ -15,7 +15,7 @@ from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Text, leaf_spaces, same_values
-from rollbeam.errors import DataError, UsageError, require
+from rollbeam.errors import DataError, UsageError, option, require
 from rollbeam.evaluation.balancing import Mixture
 from rollbeam.evaluation.models.counts import CountedBehaviour, Counts, suits_a_table
 from rollbeam.evaluation.models.records import BehaviourRecords, ValueRecords
@@ -98,6 +98,8 @@ def fit_models(
     clones = options.behaviour and not suits_a_table(spec)
     if neural or clones:
         purpose = "a neural value model" if neural else "fitting the logging policy"
+        if isinstance(spec.action, Text):
+            purpose += f" without {option('action_names')}"
         require("torch", extra="learn", purpose=purpose)
     with contextlib.ExitStack() as stack:
         counted = tabular or (options.behaviour and not clones)

@@ -22,7 +22,7 @@ def select_files(log: CommitLog, where: Where | None) -> list[SelectedFile]:
     files, schema = log.state.files, log.state.schema
     if where is None or schema is None:
         return [SelectedFile(file) for file in files]
-    where.check(comparable_columns(schema.fields))
+    where.check(comparable_columns(schema))
 
     def partial_facts(number: int) -> pa.Table:
         batches = Scan.of(log.root, [files[number]], columns=where.columns_to_read)

@@ -53,7 +53,7 @@ def outline(item: tuple[int, Work], reader: SourceReader) -> PartialEpisodes:
 
     if where is not None and needs_outline(reader, found.work):
         for batch in reader.read_unselected(found.work, Notes(), locate):
-            found.columns.update(comparable_columns(batch.steps.schema))
+            found.columns.update(comparable_columns(batch.schema))
             found.pieces.append(where.partial_facts(batch))
     return found
 
@@ -70,7 +70,7 @@ def choose(
     assert where is not None
     if columns := {name: kind for each in ordered for name, kind in each.columns.items()}:
         # A column that this hour's files lack may be in the dataset.
-        where.check((comparable_columns(history.schema.fields) if history.schema else {}) | columns)
+        where.check((comparable_columns(history.schema) if history.schema else {}) | columns)
     selected = where.choose([facts for each in ordered for facts in each.pieces])
     # An earlier run's verdict on an episode stands, whatever its other steps are like.
     ids = [chunk for each in ordered for facts in each.pieces for chunk in facts["eps_id"].chunks]

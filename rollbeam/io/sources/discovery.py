@@ -36,6 +36,10 @@ _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def source_roots(source: PathLike | Sequence[PathLike], options: StorageOptions) -> tuple[Location, ...]:
+    if hasattr(source, "columns"):  # Its names would pass for paths.
+        raise UsageError(
+            f"the source is a {type(source).__name__}", "Save it as Parquet or CSV, and give the path."
+        )
     paths: Any = list(source) if isinstance(source, Iterable) and not isinstance(source, str) else [source]
     if not paths:
         raise UsageError("there is no source to read", "Give at least one path.")

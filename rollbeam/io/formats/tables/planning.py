@@ -32,6 +32,7 @@ from rollbeam.io.steps.structure import Structure
 from rollbeam.io.storage.location import Location
 
 _TASK_FILES = 500
+_SURE_FALLS = 10  # A date of something else falls so often in a row one time in a thousand.
 _BY_ENV = ", ids by environment"  # The end of a memo, and so stored in the commit log.
 # Each sorting task parses every file to find its share of the episodes, so there are few.
 SHARE_BYTES, _MOST_SHARES = 256 << 20, 4
@@ -193,6 +194,7 @@ def _readings(surveys: Sequence[Survey], layout: TableLayout, rules: Rules) -> I
 
 def _remark_on_times(scans: Sequence[TableSurvey], rules: Rules, notes: Notes) -> None:
     for scan in scans:
+        _check_row_order(scan, notes)
         if "timestamp" not in scan.roles or rules.split != "ids":
             continue
         name = scan.roles.columns["timestamp"][0]
@@ -205,6 +207,22 @@ def _remark_on_times(scans: Sequence[TableSurvey], rules: Rules, notes: Notes) -
             notes.warn(
                 f"Some rows have no time in column {name!r}, so steps follow the order of files and rows."
             )
+
+
+def _check_row_order(scan: TableSurvey, notes: Notes) -> None:
+    """Refuse a table that seems to be sorted newest first, by a column whose name is not a usual one."""
+    if any(rises and not falls for rises, falls in scan.other_times.values()):
+        return
+    for name, (rises, falls) in scan.other_times.items():
+        cause = f"column {name!r} goes back in time within episodes, whose steps follow the order of the rows"
+        remedy = (
+            f"If it is the steps' time, add {mapped('timestamp', name)}, and otherwise "
+            f"{mapped('timestamp', 'none')}."
+        )
+        if falls >= _SURE_FALLS and not rises:
+            raise DataError(cause, remedy, place=scan.file.location)
+        if falls:
+            notes.warn(f"The {cause}. {remedy}")
 
 
 def _id_hashes(surveys: Sequence[Survey]) -> Array | None:

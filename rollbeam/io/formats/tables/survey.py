@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rollbeam.episodes.coerce import MAX_COLUMNS, TypeCounts
 from rollbeam.episodes.ids import hash_ids
@@ -21,11 +22,13 @@ from rollbeam.io.steps.assembly import (
 )
 from rollbeam.io.steps.inference import FLOAT, TableContents, decide_layout, tally_rows
 from rollbeam.io.steps.names import FLAGS, Roles, UserMapping, by_role, find_roles
+from rollbeam.io.steps.numbers import matching, microseconds
 from rollbeam.io.steps.rows import Faults, Keys, RawRows, fail, has_ended, read_keys, read_times
 from rollbeam.io.steps.structure import Evidence, Structure, StructureOptions
 from rollbeam.io.steps.typed import read_values
 
 TASK_BYTES = 32 << 20
+_FIRST_CELLS = 8  # These show whether a column holds dates.
 # Ids are remembered, 8 bytes an episode, while that is a small share of the file. Otherwise it is sorted.
 _FREE_EPISODES, _BYTES_PER_EPISODE = 1024, 512
 
@@ -73,6 +76,8 @@ class TableSurvey:
     ends_with_flag: bool = False
     has_times: bool = True
     goes_back: bool = False  # In time, from one row of an episode to the next.
+    # By column of dates that plays no part, how often it rises and falls within an episode.
+    other_times: dict[str, Array] = field(default_factory=dict)
     first_time: int = 0
     last_time: int = 0
     converted: int = 0
@@ -230,6 +235,8 @@ def _starts(rows: RawRows, keys: Keys, placed: Array, contents: TableContents) -
 def _follow_times(scan: TableSurvey, rows: RawRows, keys: Keys, placed: Array) -> None:
     assert keys.ids is not None
     scan.has_times &= "timestamp" in scan.roles
+    if "timestamp" not in scan.roles and "timestamp" not in by_role(scan.file.mapping):
+        _follow_other_times(scan, rows.take(placed), keys.ids.take(placed))
     if not scan.has_times:
         return
     times, known = read_times(rows, scan.roles)
@@ -238,10 +245,27 @@ def _follow_times(scan: TableSurvey, rows: RawRows, keys: Keys, placed: Array) -
     scan.goes_back |= (
         scan.last is not None and scan.last.id == ids[0].as_py() and int(times[0]) < scan.last_time
     )
-    episodes = ids.dictionary_encode().indices.to_numpy()  # They may interleave.
-    order = np.argsort(episodes, kind="stable")
-    scan.goes_back |= bool(((np.diff(episodes[order]) == 0) & (np.diff(times[order]) < 0)).any())
+    scan.goes_back |= bool((_changes_within(ids, times) < 0).any())
     scan.first_time, scan.last_time = int(times[0]) if scan.last is None else scan.first_time, int(times[-1])
+
+
+def _follow_other_times(scan: TableSurvey, rows: RawRows, ids: pa.Array) -> None:
+    for name in scan.roles.extras.values():
+        column = rows.column(name)
+        if pa.types.is_temporal(column.type) or (
+            column.type == pa.string() and matching(column[:_FIRST_CELLS], r"^\d{4}-\d\d-\d\d").any()
+        ):
+            times, known = microseconds(column)
+            changes = _changes_within(ids.filter(known), times[known])
+            counts = np.array([(changes > 0).sum(), (changes < 0).sum()])
+            scan.other_times[name] = scan.other_times.get(name, 0) + counts
+
+
+def _changes_within(ids: pa.Array, times: Array) -> Array:
+    """From each row of an episode to its next. Episodes may interleave."""
+    episodes = ids.dictionary_encode().indices.to_numpy()
+    order = np.argsort(episodes, kind="stable")
+    return np.asarray(np.diff(times[order])[np.diff(episodes[order]) == 0])
 
 
 def filled_times(times: Array, known: Array) -> Array:
