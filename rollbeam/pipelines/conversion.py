@@ -319,6 +319,8 @@ class Convert(Phase[ConvertState]):
         if reader.replaces and keys - state.correcting and not state.rebuilds:
             state.correcting |= keys
         elif reader.options.on_error == "skip":
+            for key in keys & receipt.sources.keys():  # So that a later run with `replace` reads them again.
+                receipt.sources[key]["has_conflicts"] = True
             receipt.notes.skipped[:] = dict.fromkeys(
                 [*receipt.notes.skipped, *(str(error) for _, error in found)]
             )

@@ -428,6 +428,10 @@ class Format(abc.ABC):
         """Positions of converted parts that `plan` must see again to place the new ones."""
         return ()
 
+    def maps_alike(self, part: Part, mapping: Mapping[str, str | Sequence[str]]) -> bool:
+        """Whether that other mapping gives the part's columns the same roles as the present one."""
+        return not self.takes_mapping
+
     def waits_for(self, part: Part, earlier: Part) -> bool:
         """Whether `part` must be left for the next run because `earlier` is."""
         return False

@@ -29,6 +29,7 @@ _DATE = re.compile(
     r"(?:^|/)((?:19|20)\d\d)([-/_]?)(\d\d)\2(\d\d)(?:[-/_T ]([01]\d|2[0-3])(?:[-:_]?\d\d){0,2}Z?)?(?=/|$)"
 )
 _DATE_PARTS = re.compile(r"[\d_T:Z -]+")
+_DAY = re.compile(r"(?<!\d)20\d\d[-_]?[01]\d[-_]?[0-3]\d")
 _COMPRESSED = re.compile(r"\.(gz|gzip|bz2|xz|zst|zstd)$", re.IGNORECASE)
 # As logrotate and Python's logging name old files: `app.jsonl.1`, `app.jsonl-20270131`, `app.log.2027-01-31`.
 _ROTATED = re.compile(r"(\.[A-Za-z]+)(?:\.(\d{1,5})|[-._](\d{4}[-_]?\d\d[-_.T\d]*))$")
@@ -59,6 +60,12 @@ def extension(location: Location) -> str:
 
 def is_compressed(location: Location) -> bool:
     return _COMPRESSED.search(location.name) is not None
+
+
+def is_archived(location: Location, roots: Sequence[Location]) -> bool:
+    """Whether a file is compressed and named for a day, so that no logger will use its name again."""
+    is_dated = "date" in folder_values(location, roots) or _DAY.search(location.name) is not None
+    return is_dated and is_compressed(location) and _rotation(location.name)[1][0] != "1"
 
 
 def _rotation(url: str) -> tuple[str, list[str | int]]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import json
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -12,7 +13,7 @@ import numpy as np
 from rollbeam.episodes.arrays import with_spaces
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.ids import hash_ids
-from rollbeam.errors import DataError, RollbeamError, UsageError, describe, option
+from rollbeam.errors import DataError, RollbeamError, UsageError, describe, mapped, option
 from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.log import CommitLog, holds_dataset
@@ -115,8 +116,12 @@ class SourceReader:
         for name, parts in by_format.items():
             _reveal(parts, state)
             source_format, known = self._format(name), [state.sources.get(part.key, {}) for part in parts]
+            again = self._to_read_again(source_format, parts, known, notes)
             is_new = [
-                everything or each.get("version") != part.version or (self.replaces and "is_skipped" in each)
+                everything
+                or part.key in again
+                or each.get("version") != part.version
+                or (self.replaces and "is_skipped" in each)
                 for part, each in zip(parts, known, strict=True)
             ]
             if any(is_new) or self.patience != math.inf:
@@ -135,12 +140,46 @@ class SourceReader:
                     parts[i],
                     first_fingerprint=identity,
                     is_alive=parts[i].key in alive,
-                    from_start=everything,
+                    from_start=everything or parts[i].key in again,
                 )
                 busy = part.key in young or (part.is_alive and not source_format.is_log(part))
                 found.append(Found(len(found), name, part, busy, scheduled))
         self._report_others(others, notes)
         return found
+
+    def _to_read_again(
+        self, source_format: Format, parts: Sequence[Part], known: Sequence[Json], notes: Notes
+    ) -> set[str]:
+        """The keys of the parts to replace although they are unchanged. Without `replaces`, there are none.
+
+        Raises:
+            UsageError: Some were converted with another mapping, and are not to be replaced.
+        """
+        mapping, by_mapping = self._treatment["mapping"], collections.defaultdict[str, list[Part]](list)
+        skipped = []
+        for part, record in zip(parts, known, strict=True):
+            by_mapping[record.get("mapping") or mapping].append(part)
+            if record.keys() & {"is_skipped", "has_conflicts"} and record["version"] == part.version:
+                skipped.append((part.key, "has_conflicts" in record))
+        remapped = {
+            part.key: earlier
+            for earlier, own in by_mapping.items()
+            if earlier != mapping and not source_format.maps_alike(own[-1], json.loads(earlier))
+            for part in own
+        }
+        if self.replaces:
+            return {*remapped, *(key for key, has_conflicts in skipped if has_conflicts)}
+        for key, earlier in remapped.items():
+            how = option("mapping", json.loads(earlier) or None)
+            raise UsageError(
+                f"{key} is already converted into {self.destination} "
+                f"{'with' if earlier != '{}' else 'without'} {how}",
+                f"Keep to that, or add {option('replace', True)} to convert it again. For a column that was "
+                f"renamed, give a glob that fits both names, as in {mapped('rewards', 'revenue*')}.",
+            )
+        if skipped:
+            notes.warn(f"An earlier run skipped steps in these files: {some([key for key, _ in skipped])}.")
+        return set()
 
     def _report_others(self, others: Mapping[Entry, str], notes: Notes) -> None:
         """Name the files that are in no part. `others` has the format of each one's source."""
@@ -178,9 +217,10 @@ class SourceReader:
 
     @property
     def _treatment(self) -> Json:
-        """What the log keeps with each part of how its rows were chosen and edited."""
+        """What the log keeps with each part of how its rows were read, chosen and edited."""
         where = None if self.options.where is None else " ".join(self.options.where.text.split())
-        return {"where": where} | ({"edits": self.edits} if self.edits else {})
+        mapping = json.dumps(dict(self.options.mapping), sort_keys=True, separators=(",", ":"))
+        return {"where": where, "mapping": mapping} | ({"edits": self.edits} if self.edits else {})
 
     def _check_selection(self, parts: Sequence[Part], state: LogState) -> None:
         where = self._treatment["where"]
@@ -248,7 +288,8 @@ class SourceReader:
         if not is_dataset and not any(entry.size for entry in source.files):
             # In a cloud store, a folder goes with its last file. On a disk, it may not be mounted.
             if not source.files and not (earlier and not root.is_local) and not root.exists():
-                raise UsageError("there is no such file or folder", "Check the path.", place=root)
+                remedy = "Give the folder, and not a pattern." if "*" in root.url else "Check the path."
+                raise UsageError("there is no such file or folder", remedy, place=root)
             if earlier or self.min_age:
                 return None
         try:
@@ -286,6 +327,8 @@ class SourceReader:
                     return replace(found, busy=True)
                 return self.survey(replace(found, problem=str(error)))
             if self.options.on_error == "fail":
+                if isinstance(error, CutShort):
+                    error.add_remedy(f"To leave the file out, add {option('on_error', 'skip')}.")
                 raise
             return replace(found, problem=str(error))
 

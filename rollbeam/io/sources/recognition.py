@@ -128,7 +128,10 @@ class Recogniser:
         record = {"fingerprint": None} | known | {"format": found.format, "version": found.part.version}
         if facts.get("fingerprint"):
             facts = facts | {"bytes": _bytes(found.part), "is_skipped": False}
-            facts |= {} if known.get("fingerprint") else self.treatment
+            if not known.get("fingerprint"):
+                facts |= self.treatment
+            elif found.part.from_start:
+                facts |= {"mapping": self.treatment["mapping"], "has_conflicts": False}
         record = {name: value for name, value in (record | facts).items() if value is not False}
         if record != known or log or key in self._done.tokens:
             self._done.records[key] = {key: record} | ({log_key(log["identity"]): log} if log else {})
@@ -157,7 +160,7 @@ class Recogniser:
     def _corrected(self, found: Found) -> None:
         self.notes.counts["changed_sources"] += 1
         error = DataError(
-            "it has some rows that are converted, but is more than a longer copy, so it was not read",
+            "it has rows that are converted, but was edited since, so it was not read",
             f"If it is a correction, add {option('replace', True)} to take it in the place of the earlier "
             "rows. Otherwise put only the new rows in a file of another name.",
             place=found.part.key,
@@ -265,7 +268,13 @@ class Recogniser:
             )
             return None if has_moved else {"identity": known["fingerprint"]}
         last = self.state.sources.get(known.get("log") or "")
-        is_meant = part.from_start or (self.replaces and part.location in self.roots)
+        # Otherwise it is taken for a new log, whose predecessor was rotated away.
+        is_meant = (
+            part.from_start
+            or (self.replaces and part.location in self.roots)
+            or discovery.is_archived(part.location, self.roots)
+            or log.record.get("first_step", "") == (last or {}).get("first_step")
+        )
         return last if last and is_meant and not self._is_elsewhere(part, last) else None
 
     def _corrects(self, part: Part, log: LogSurvey, overlap: Overlap) -> bool:

@@ -499,6 +499,8 @@ def remark_on(tables: Sequence[Roles], options: ReadOptions, notes: Notes) -> No
             notes.warn(
                 "No column has a usual name for obs, so it is 0. To name some, add "
                 f"{mapped('obs', 'COLUMNS')}."
+                + " An evaluation can then check the probabilities state by state."
+                * ("action_prob" in roles)
             )
     named = [roles for roles in tables if "eps_id" in roles]
     if named and options.done_means is None and not any(roles.has_ends for roles in named):

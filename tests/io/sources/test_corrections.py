@@ -1,5 +1,6 @@
 """Steps that come again, files that are corrected, and data files that are lost."""
 
+import gzip
 import json
 import os
 
@@ -143,3 +144,67 @@ def test_a_grown_minari_dataset_gives_only_its_new_episodes(logs, tmp_path, move
     rb.convert(tmp_path / "full", tmp_path / "once")
     ours, whole = (stored_rows(each).drop_columns("eps_id") for each in (logs.data, tmp_path / "once"))
     assert ours == whole
+
+
+@pytest.mark.parametrize("keys", [["episode", "step"], ["episode", "timestamp"]])
+def test_a_correction_of_every_line_is_known_by_its_first_step(logs, keys):
+    logs.write("a.jsonl", range(8), keys, user="wrong")
+    logs.convert()
+    logs.write("a.jsonl", range(8), keys, user="right")
+    assert logs.convert().status == 1 and logs.convert("--replace").json["replaced_steps"] == 8
+    assert set(logs.check(range(8))["user"].to_pylist()) == {"right"}
+    logs.write("a.jsonl", range(8, 12), keys, user="next")  # Its name is used again.
+    assert logs.convert("--replace").json["replaced_steps"] == 0
+    logs.check(range(12))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_correction"),
+    [
+        ("2026/06/28/events.jsonl.gz", True),
+        ("events-20260628.jsonl.gz", True),
+        ("2026/06/28/events.jsonl.1.gz", False),
+        ("latest.jsonl.gz", False),
+    ],
+)
+def test_other_rows_under_an_archives_name_are_a_correction(logs, name, is_correction):
+    (path := logs.folder / name).parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(logs.text(range(8)).encode()))
+    logs.convert()
+    path.write_bytes(gzip.compress(logs.text(range(8, 20)).encode()))
+    assert logs.convert().status == is_correction and logs.convert("--replace").status == 0
+    logs.check(range(8 * is_correction, 20))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_another_mapping_is_refused_unless_it_replaces_or_reads_alike(logs, tmp_path, name):
+    (tmp_path / "rows.jsonl").write_text(text := logs.text(range(8), pay=7.0))
+    (logs.folder / name).write_text(text)
+    if name.endswith("parquet"):
+        pq.write_table(pyarrow.json.read_json(tmp_path / "rows.jsonl"), logs.folder / name)
+    logs.convert()
+    refused = logs.convert("--map=rewards=pay")
+    assert (
+        refused.status == 2 and f"{name} is already converted into {logs.data} without --map" in refused.err
+    )
+    assert logs.convert("--map=rewards=pay", "--replace").json["replaced_steps"] == 8
+    assert logs.convert("--map=rewards=pay", "--replace").json["already_done"]
+    logs.write("b.jsonl", range(8, 12), pay_usd=7.0)
+    assert "with --map rewards=pay. Keep to that" in logs.convert().err
+    assert logs.convert("--map=rewards=pay*").json["steps"] == 4
+    assert logs.check(range(12))["rewards"].to_pylist() == [7] * 12
+
+
+def test_what_was_skipped_is_named_until_it_is_mended(logs):
+    logs.write("a.csv", range(8))
+    logs.convert()
+    logs.write("fixed.csv", [2, 3], reward=0)
+    (cut := logs.folder / "z.jsonl.gz").write_bytes((whole := gzip.compress(logs.text([8]).encode()))[:-9])
+    os.utime(cut, (0, 0))
+    assert "--on-error skip" in logs.convert().err and logs.convert("--on-error=skip").json["skipped"] == 3
+    later = logs.convert().json
+    assert not later["already_done"] and "fixed.csv" in (said := later["warnings"][0]) and cut.name in said
+    cut.write_bytes(whole)
+    assert logs.convert("--replace").json["replaced_steps"] == 2
+    assert logs.check(range(9))["rewards"].to_pylist()[1:5] == [1.25, 0, 0, 4.25]
+    assert logs.convert().json["already_done"]

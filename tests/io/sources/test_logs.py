@@ -164,6 +164,8 @@ def test_other_names_of_a_vector_never_land_in_the_same_positions(logs):
     assert logs.convert("--map", "obs=y,x", "--map", "new_obs=ny,nx").status == 0
     rows = stored_rows(logs.data).to_pylist()
     assert sorted(row["obs"] + row["new_obs"] for row in rows) == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    for converted in ("1.csv", "2.csv"):  # Beside them, the mapping itself would be refused.
+        (logs.folder / converted).unlink()
     (logs.folder / "3.csv").write_text("state_y,state_z,action\n1,2,0\n")
     result = logs.convert()
     assert result.status == 1 and "3.csv: obs is read from 'state_y', 'state_z'" in result.err

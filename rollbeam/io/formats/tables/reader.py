@@ -15,7 +15,7 @@ from rollbeam.episodes.ids import hash_ids
 from rollbeam.episodes.media import RecentMedia
 from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, option
-from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.metadata import Json, text_digest
 from rollbeam.io.formats import text
 from rollbeam.io.formats.tables.delimited import Delimited
 from rollbeam.io.formats.tables.documents import JsonDocument, is_lines
@@ -51,7 +51,7 @@ from rollbeam.io.sources.logs import Scanned, log_key, survey_log
 from rollbeam.io.steps.assembly import Assembler
 from rollbeam.io.steps.bare_rows import without_bare_rows
 from rollbeam.io.steps.cells import TooManyKeys
-from rollbeam.io.steps.names import KEYS, find_roles
+from rollbeam.io.steps.names import KEYS, UserMapping, find_roles
 from rollbeam.io.steps.rows import Origin, env_ids, has_ended, read_keys, read_times
 from rollbeam.io.steps.sorting import in_order
 from rollbeam.io.steps.structure import FillerRows, Structure
@@ -66,7 +66,7 @@ _HUGGING_FACE = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-[0-9a
 _HEAD_BYTES = 1 << 20
 _FIRST_OBJECT = re.compile(rb'\s*\[?\{[ \t]*"')
 _FILES_TRIED = 3
-_RESUME = ("rows", "last", "keys", "has_ids", "decimal", "episode_row", "structure")
+_RESUME = ("rows", "last", "keys", "has_ids", "decimal", "episode_row", "structure", "first_step")
 
 
 class Counted(NamedTuple):
@@ -134,10 +134,23 @@ class Table(Format):
         return False
 
     def _begins_with_steps(self, entry: Entry) -> bool:
+        return find_roles(self._first_names(entry), self.options.mapping).looks_like_steps
+
+    def _first_names(self, entry: Entry) -> list[str]:
         file = self._open(Part((entry,), 1))
         block = next(file.survey_blocks(), None)
-        names = [*file.known_types, *block.rows.batch.schema.names] if block else []
-        return find_roles(list(dict.fromkeys(names)), file.mapping).looks_like_steps
+        return list(dict.fromkeys([*file.known_types, *block.rows.batch.schema.names] if block else []))
+
+    def maps_alike(self, part: Part, mapping: UserMapping) -> bool:
+        try:
+            names = self._first_names(part.files[0])
+        except DataError:  # Its survey says why, if it has changed.
+            return True
+        ours, theirs = (
+            {role: set(columns) for role, columns in find_roles(names, each).columns.items()}
+            for each in (self.options.mapping, mapping)
+        )
+        return ours == theirs  # A vector's columns are put in the dataset's order.
 
     def is_log(self, part: Part) -> bool:
         return extension(part.location) not in (*_PARQUET, *_ARROW, *_WORKBOOKS) and not is_compressed(
@@ -258,7 +271,13 @@ class Table(Format):
         }
         resume |= {"structure": asdict(scan.structure)} if scan.structure != Structure() else {}
         resume |= {"decimal": file.decimal} if isinstance(file, Delimited) else {"keys": keys}
-        return scan, Scanned(resume, header, "eps_id" in roles and (roles.has_steps or scan.has_times))
+        has_keys = "eps_id" in roles and (roles.has_steps or scan.has_times)
+        if base and "first_step" in base:
+            resume["first_step"] = base["first_step"]
+        elif has_keys and scan.first and not converted and self.options.id_scope == "source":
+            place = scan.first.step if roles.has_steps else scan.first_time
+            resume["first_step"] = text_digest(f"{scan.first.id} {place}")[:16]
+        return scan, Scanned(resume, header, has_keys)
 
     def _older_record(self, file: TableFile, size: int) -> Json:
         """The record that format version 1 lacks for a log of which `size` bytes are converted."""
