@@ -1,5 +1,6 @@
 """Changing, adding and dropping the columns of a batch, for `Episodes.replace`."""
 
+import collections
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,9 @@ import pyarrow as pa
 from rollbeam.episodes.arrays import copied, with_gymnasium_spaces
 from rollbeam.episodes.batch import Episodes, is_plain
 from rollbeam.episodes.columns import decode, encode, is_known, same_bytes, with_nulls
-from rollbeam.episodes.nests import Array, Nest
-from rollbeam.episodes.schema import PIECE_COLUMNS, STEP_COLUMNS
-from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, named_members, space_of
+from rollbeam.episodes.nests import Array, Nest, leaves
+from rollbeam.episodes.schema import EDITED, PIECE_COLUMNS, POSITIONS, STEP_COLUMNS
+from rollbeam.episodes.spaces import DictOf, Space, Tensor, TupleOf, leaf_spaces, named_members, space_of
 from rollbeam.errors import DataError, UsageError
 
 _FLOATS = dict.fromkeys(("rewards", "action_logp"), Tensor("float64", ()))
@@ -20,7 +21,9 @@ _FLOATS = dict.fromkeys(("rewards", "action_logp"), Tensor("float64", ()))
 
 def replaced(batch: Episodes, columns: Mapping[str, Any], spaces: Mapping[str, Any]) -> Episodes:
     """`Episodes.replace` describes the arguments."""
-    columns = dict(columns)
+    before, columns = batch, dict(columns)
+    touched = {name.partition(".")[0] for name in columns}
+    dropped = tuple(f"{name}." for name, change in columns.items() if change is None)
     if not callable(columns.get("obs", callable)):
         batch = _with_observations(batch, columns.pop("obs"), columns)
     for name, change in columns.items():
@@ -39,7 +42,43 @@ def replaced(batch: Episodes, columns: Mapping[str, Any], spaces: Mapping[str, A
             batch = _mapped_observations(batch, change)
         else:
             batch = _with(batch, name, change)
+    for name in sorted(touched & {"obs", "actions"}):
+        if batch.spec.positions or name in batch.spec.names:
+            batch = _with_names_followed(before, batch, name, dropped)
     return with_gymnasium_spaces(batch, spaces)
+
+
+def _with_names_followed(
+    before: Episodes, batch: Episodes, column: str, dropped: tuple[str, ...]
+) -> Episodes:
+    """Names move with elements that were only reordered.
+
+    After any other change their positions stay, so that sources in different orders are still refused.
+    """
+    spec, old, new = batch.spec, _vectors(before, column), _vectors(batch, column)
+    positions = {path: each for path, each in spec.positions.items() if not f"{path}.".startswith(dropped)}
+    names, edited = dict(spec.names), dict(spec.attributes.get(EDITED) or {})
+    for path in old.keys() & new.keys() & {*positions, *names}:
+        was, now = ([element.tobytes() for element in side[path].T] for side in (old, new))
+        edited |= {path: True} if was != now and path in positions else {}
+        if sorted(was) != sorted(now):
+            continue
+        # Elements with the same values throughout the batch cannot be told apart.
+        counts, places = collections.Counter(now), {values: at for at, values in enumerate(now)}
+        moves = {at: places[values] for at, values in enumerate(was) if counts[values] == 1}
+        if path in positions:
+            positions[path] = {name: moves[at] for name, at in positions[path].items() if at in moves}
+        if path in names:  # The spec drops a list that is too short.
+            names[path] = tuple(names[path][at] for at in sorted(moves, key=moves.__getitem__))
+    marks = {POSITIONS: positions, EDITED: edited} if spec.positions else {}
+    return replace(batch, spec=replace(spec, names=names, attributes={**spec.attributes, **marks}))
+
+
+def _vectors(batch: Episodes, column: str) -> dict[str, Array]:
+    """The column's members that have one axis in each row, by path."""
+    space = batch.spec.spaces[column]
+    found = zip(leaf_spaces(space, column), leaves(decode(batch.steps[column], space)), strict=True)
+    return {path: values for (path, _), values in found if values.ndim == 2}
 
 
 def _on_member(path: str, change: Any, name: str) -> Callable[[Nest], Nest]:

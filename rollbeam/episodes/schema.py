@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from rollbeam.episodes.spaces import Space, same_values, space_from_json, space_to_json
-from rollbeam.errors import DataError
+from rollbeam.errors import DataError, option
 
 # `to_transitions` derives these four from the pieces; an Episodes batch does not hold them per row.
 PIECE_COLUMNS = ("eps_id", "t", "terminateds", "truncateds")
@@ -18,6 +19,9 @@ STEP_COLUMNS = ("obs", "actions", "rewards", "new_obs")
 RESERVED_COLUMNS = (*PIECE_COLUMNS, *STEP_COLUMNS)
 # Keeps the logged numbers of a source that counts steps from 1.
 STEP_FROM_1 = "step_from_1"
+# Attributes, both by a vector's path, such as `obs.state`. The first has the position of each element that
+# any source has named, and the second marks the vectors whose values were changed after that.
+POSITIONS, EDITED = "positions", "edited"
 
 
 class OutcomeFilter(NamedTuple):
@@ -62,6 +66,10 @@ class Spec:
 
     def space(self, column: str) -> Space | None:
         return self.spaces.get("obs" if column == "new_obs" else column)
+
+    @property
+    def positions(self) -> Mapping[str, Mapping[str, int]]:
+        return self.attributes.get(POSITIONS) or {}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -110,7 +118,8 @@ class RowSchema:
         `exact` is for rows already in files, whose numbers can no longer be cast to our types.
 
         Raises:
-            DataError: A column has another space in `other`, or a type that cannot stand in for ours.
+            DataError: A column has another space in `other`, a type that cannot stand in for ours, or a
+                named element in another position.
         """
         if other == self:
             return self
@@ -130,6 +139,7 @@ class RowSchema:
                     f"{', '.join(theirs)}",
                     "Write these rows to a dataset of their own.",
                 )
+        _check_positions(self.spec, other.spec)
         names = {**other.spec.names, **self.spec.names}
         attributes = _agreed(self.spec.attributes, other.spec.attributes)
         return RowSchema(pa.schema(fields), Spec(spaces, as_logged, names, attributes))
@@ -157,6 +167,23 @@ class RowSchema:
             for field in self.fields
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self.fields)
+
+
+def _check_positions(held: Spec, new: Spec) -> None:
+    """Names that only one side has tell nothing, as `motor_0` may well be the other's `shoulder`."""
+    for path in sorted(held.positions.keys() & new.positions.keys()):
+        ours, theirs = held.positions[path], new.positions[path]
+        if any(ours.get(name, position) != position for name, position in theirs.items()):
+            raise DataError(
+                f"{path} has the elements {_in_order(ours)}, but the new rows have {_in_order(theirs)}",
+                f"Convert the new source by itself, with a {option('transform')} that only reorders them, or "
+                "write it to a dataset of its own. If its names are wrong, correct them in the source.",
+            )
+
+
+def _in_order(positions: Mapping[str, int]) -> str:
+    groups = itertools.groupby(sorted(positions, key=positions.__getitem__), positions.__getitem__)
+    return ", ".join(" or ".join(names) for _, names in groups)
 
 
 def _agreed(ours: Any, theirs: Any) -> Any:

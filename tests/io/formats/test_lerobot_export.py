@@ -324,7 +324,7 @@ def test_names_that_no_longer_fit_are_not_kept(tmp_path):
 
 
 def test_sources_that_disagree_share_a_dataset_but_no_rate_or_names(tmp_path):
-    for fps, joints in ((25, "ab"), (30, "ba"), (25, "ab")):
+    for fps, joints in ((25, "ab"), (30, "cd"), (25, "ab")):
         rb.convert(robot_dataset(tmp_path / str(fps), fps, joints), tmp_path / "both")
     with pytest.raises(UsageError, match=r"rows have several.*`fps`"):
         rb.convert(tmp_path / "both", tmp_path / "out", to="lerobot")

@@ -8,7 +8,7 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any
 
-from rollbeam.episodes.schema import Spec
+from rollbeam.episodes.schema import EDITED, POSITIONS, Spec
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.formats.lerobot import annotation
@@ -26,14 +26,29 @@ _MAX_SPARE_TASK_BYTES = 16 << 10
 def attributes_of(dataset: LeRobotDataset, layout: LeRobotLayout, mapped: Container[str]) -> Json:
     """`mapped` has the columns for which the user chose features. Those take a name that fits their use."""
     positions, features = {key: position for position, key in enumerate(dataset.features)}, {}
+    elements = {}
     for name, group in layout.groups.items():
         for key, path, _ in group.leaves if group.features else ():
             kept = _kept(dataset.features.get(key), layout.columns[key])
             if name not in mapped or key.startswith(_PREFIXES[name]):
                 kept |= {"key": key, "position": positions.get(key)}
             features[leaf_name(name, path)] = kept
+            names = _element_names(json.loads(kept["names"]))
+            if name in ("obs", "actions") and kept.get("shape") == [len(names)]:
+                elements[leaf_name(name, path)] = {each: position for position, each in enumerate(names)}
     fps = int(dataset.fps) if dataset.fps.is_integer() else dataset.fps
-    return {"fps": fps, "robot_type": dataset.robot_type, "features": features}
+    return {"fps": fps, "robot_type": dataset.robot_type, "features": features, POSITIONS: elements}
+
+
+def _element_names(names: Any) -> list[str]:
+    """info.json has a list, lists under headings such as `motors`, or a position for each name."""
+    if isinstance(names, dict):
+        if all(isinstance(each, int) for each in names.values()):
+            return sorted(names, key=names.__getitem__)
+        names = list(names.values())
+    if not isinstance(names, list):
+        return []
+    return [str(name) for each in names for name in (each if isinstance(each, list) else [each])]
 
 
 def _kept(feature: Feature | None, column: FeatureColumn) -> Json:
@@ -73,4 +88,5 @@ def leaf_name(column: str, path: str) -> str:
 
 def kept_features(spec: Spec) -> Mapping[str, Mapping[str, Any]]:
     """By `leaf_name`, what is known of the features that columns were read from."""
-    return spec.attributes.get("features") or {}
+    features, edited = spec.attributes.get("features") or {}, spec.attributes.get(EDITED) or {}
+    return {name: kept | {"names": "null"} if name in edited else kept for name, kept in features.items()}
