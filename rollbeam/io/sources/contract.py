@@ -237,7 +237,7 @@ class Survey:
     The planner sets `converted` on parts that are already in the destination, and `again` on those of
     which some rows are. A part without a fingerprint holds no steps. Files with one `opening`
     are states of one file, even under other paths. `rows`, if counted, tell better than bytes whether
-    one has grown.
+    one has grown. `labels` has digests of the texts that the rows take from other files, by key.
     """
 
     part: Part
@@ -248,6 +248,7 @@ class Survey:
     opening: str = ""
     log: "LogSurvey | None" = None
     rows: int | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def identity(self) -> str:

@@ -1,6 +1,7 @@
 """Telling which surveyed parts are known, new, grown or corrected, and what the log learns of them."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -90,6 +91,10 @@ class Recogniser:
     _same: list[str] = field(default_factory=list)
     _by_fingerprint: dict[str | None, Json] = field(default_factory=dict)
 
+    @functools.cached_property
+    def _identities(self) -> set[str | None]:
+        return {each.get("identity") or each.get("fingerprint") for each in self.state.sources.values()}
+
     def sort(self, parts: Sequence[Found]) -> Recognised:
         logs = [found.survey for found in parts if found.survey and found.survey.log]
         self._continued = {each.log.base["identity"] for each in logs if each.log and each.log.base}
@@ -137,7 +142,8 @@ class Recogniser:
     def _read(self, survey: Survey, earlier: Json | None, *, replaces: bool) -> Json:
         """Have the part read, as a later state of `earlier`. Returns its identity and token."""
         key, fingerprint = survey.part.key, survey.fingerprint
-        identity = (earlier and (earlier.get("identity") or earlier["fingerprint"])) or fingerprint
+        own = fingerprint if survey.log else survey.identity
+        identity = (earlier and (earlier.get("identity") or earlier["fingerprint"])) or own
         token = (earlier or {}).get("token") or identity[:16]
         if earlier is not None and replaces:
             old = {earlier.get("digest") or earlier.get("fingerprint") or identity}
@@ -181,9 +187,12 @@ class Recogniser:
             earlier = (self._facts_of(fingerprint) if found.part.from_start else {}) or None
             if earlier is None and (other := self._by_opening.get(survey.opening)):
                 facts = self._read(replace(survey, again=True), other, replaces=False)
+            elif earlier is None and survey.identity in self._identities:
+                # Its ids are taken, as by the correction of the file that this is a copy of.
+                facts = self._read(replace(survey, again=True), None, replaces=False)
             else:
                 facts = self._read(survey, earlier, replaces=earlier is not None)
-        elif found.part.from_start or not _has_grown(survey, known):
+        elif found.part.from_start or _is_relabelled(survey, known) or not _has_grown(survey, known):
             if not self.replaces:
                 return self._corrected(found)
             facts = self._read(survey, earlier, replaces=True)
@@ -193,6 +202,7 @@ class Recogniser:
         if survey.opening and facts:
             self._by_opening[survey.opening] = facts = facts | {"opening": survey.opening}
         facts |= {} if survey.rows is None else {"steps": survey.rows}
+        facts |= {"labels": dict(survey.labels)} if survey.labels else {}
         self._record(found, facts | {"fingerprint": fingerprint, "waits": False})
         return None
 
@@ -308,6 +318,13 @@ class Recogniser:
 def source_key(survey: Survey) -> str:
     """Which of a dataset's sources says how much of a part is converted."""
     return log_key(survey.identity) if survey.log else survey.part.key
+
+
+def _is_relabelled(survey: Survey, known: Json) -> bool:
+    """For a part with a new fingerprint, whether a text that its converted rows have is another now."""
+    if "labels" not in known:  # Format version 1 tells only whether the part's own files are the same.
+        return bool(survey.labels) and known["version"] == Part(survey.part.files).version
+    return any(survey.labels.get(key, digest) != digest for key, digest in known["labels"].items())
 
 
 def _has_grown(survey: Survey, known: Json) -> bool:

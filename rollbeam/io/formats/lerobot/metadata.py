@@ -90,6 +90,17 @@ class LeRobotFile:
     unfinished: str | None
 
 
+class LeRobotPart(Part):
+    """A data file with its videos, which is looked over again when the tasks' texts may have changed.
+
+    Their file is not among `files`, since its size and age say nothing of this part's rows.
+    """
+
+    @property
+    def version(self) -> str:
+        return Part((*self.files, *filter(None, [self.detail.dataset.tasks]))).version
+
+
 def find_data_files(folder: Location, files: Mapping[str, Entry], options: VideoOptions) -> list[Part]:
     info = read_json(files[INFO])
     with interpreting(files[INFO].location):
@@ -148,12 +159,12 @@ def find_data_files(folder: Location, files: Mapping[str, Entry], options: Video
     stray = [name for name in files if name.startswith("data/") and name.endswith(".parquet")]
     if stray := [name for name in stray if name not in found]:
         dataset.warnings.append(f"not named as data_path says, and so not read: {some(stray)}.")
-    parts = []
+    parts: list[Part] = []
     for name, numbers in found.items():
         episodes = listed.get(name, {})
         clips = dict.fromkeys(clip.entry for each in episodes.values() for clip in each.clips.values())
         detail = LeRobotFile(dataset, name, numbers.get("episode_index"), episodes, unfinished)
-        parts.append(Part((files[name], *filter(None, clips)), detail))
+        parts.append(LeRobotPart((files[name], *filter(None, clips)), detail))
     return parts
 
 

@@ -269,7 +269,7 @@ class LeRobot(Format):
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self._tasks: dict[Entry, dict[int, str]] = {}
-        self._episodes: dict[Location, dict[int, EpisodeMetadata]] = {}
+        self._episodes: dict[Location, dict[VideoOptions, dict[int, EpisodeMetadata]]] = {}
         self._matches: Matches = {}
 
     def recognises(self, source: Source) -> bool:
@@ -313,17 +313,19 @@ class LeRobot(Format):
             marked.append(replace(survey, detail=replace(survey.detail, marks=marks)))
         return marked
 
-    def _all_episodes(self, dataset: LeRobotDataset) -> dict[int, EpisodeMetadata]:
-        """Read again on the worker, as a part carries only the episodes that are listed under its file."""
-        if dataset.folder not in self._episodes:
+    def _all_episodes(self, dataset: LeRobotDataset, every_camera: bool) -> dict[int, EpisodeMetadata]:
+        """Read again on the worker, as a part carries only its file's episodes and the chosen cameras."""
+        chosen = VideoOptions() if every_camera else VideoOptions(bool(dataset.cameras), dataset.cameras)
+        own = replace(chosen, shared_frames=self.format_options.shared_frames)
+        known = self._episodes.get(dataset.folder, {})
+        if own not in known:
             listing = datasets_in(Source(dataset.folder, dataset.folder.files()), INFO)
-            own = VideoOptions(bool(dataset.cameras), dataset.cameras, self.format_options.shared_frames)
             episodes: dict[int, EpisodeMetadata] = {}
             for files in (files for folder, files in listing.items() if folder.url == dataset.folder.url):
                 for part in find_data_files(dataset.folder, files, own):
                     episodes |= part.detail.episodes
-            self._episodes = {dataset.folder: episodes}
-        return self._episodes[dataset.folder]
+            self._episodes = {dataset.folder: known | {own: episodes}}
+        return self._episodes[dataset.folder][own]
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         _warn_of_lost_episodes(surveys, notes)
@@ -334,10 +336,13 @@ class LeRobot(Format):
             for warning in contents.warnings:
                 notes.warn(f"{survey.part.detail.dataset.folder}: {warning}")
             size = max(_TASK_DECODED_BYTES, contents.group_bytes // _TASKS_PER_GROUP) // contents.row_bytes
-            offsets, part = contents.table.offsets, Part(survey.part.files[:1])
+            # A corrected file keeps its ids, which the commit must not take for repeats.
+            named_ids = bool(contents.ids) or (history.forgets and not survey.again)
+            offsets = contents.table.offsets
+            part = Part(survey.part.files[:1], first_fingerprint=survey.identity)
             for start, stop in cut(offsets, 0, int(offsets[-1]), max(1, size)):
-                share = replace(survey, part=part, detail=contents.covering(start, stop))
-                yield Task((part.key,), stop - start, (share, start, stop), named_ids=bool(contents.ids))
+                share = replace(survey, part=part, detail=contents.covering(start, stop), labels={})
+                yield Task((part.key,), stop - start, (share, start, stop), named_ids=named_ids)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, start, stop = task.detail

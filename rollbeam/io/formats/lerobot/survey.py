@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from rollbeam.episodes.batch import BATCH_BYTES
 from rollbeam.episodes.nests import Array
 from rollbeam.episodes.spaces import Tensor
 from rollbeam.errors import DataError, mapped, option
-from rollbeam.io.dataset.metadata import Json
+from rollbeam.io.dataset.metadata import Json, text_digest
 from rollbeam.io.formats.lerobot.annotation import NO_TASK
 from rollbeam.io.formats.lerobot.attributes import attributes_of
 from rollbeam.io.formats.lerobot.clips import Clip
@@ -43,6 +44,8 @@ from rollbeam.io.sources.contract import CutShort, Part, ReadOptions, Survey, co
 
 _SCAN_ROWS = 1 << 16
 _SAMPLE_ROWS = 16
+# Only the videos themselves can say what size their frames are.
+_CAMERA = FeatureColumn("video", Tensor("uint8", (0, 0, 3)))
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,7 @@ def survey_file(
     part: Part,
     tasks: Mapping[int, str],
     options: ReadOptions,
-    all_episodes: Callable[[LeRobotDataset], Mapping[int, EpisodeMetadata]],
+    all_episodes: Callable[[LeRobotDataset, bool], Mapping[int, EpisodeMetadata]],
 ) -> Survey:
     """Survey one data file. The survey's detail is the `DataFileSurvey`, or None for a file without rows."""
     data: LeRobotFile = part.detail
@@ -210,7 +213,7 @@ def survey_file(
     elsewhere = frozenset(data.episodes.keys() - lengths.keys())
     if data.number is None and lengths.keys() - data.episodes.keys():
         # LeRobot's upgrade from v2.1 listed each file's first episode under the file before.
-        listed = all_episodes(data.dataset)
+        listed = all_episodes(data.dataset, False)
         data = replace(data, episodes={number: listed[number] for number in lengths if number in listed})
     if any(data.episodes[n].length not in (None, lengths[n]) for n in lengths.keys() & data.episodes.keys()):
         warnings.append(
@@ -231,6 +234,9 @@ def survey_file(
         groups = {name: group for name, group in layout.groups.items() if name != layout.task_column}
         layout = replace(layout, groups=groups)
     contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ids)
+    filmed = {name for name, each in data.dataset.features.items() if each.dtype == "video"}
+    if filmed - {*layout.cameras, *data.dataset.absent} and not part.first_fingerprint:
+        part = replace(part, first_fingerprint=_identity(contents, part, digest.copy(), all_episodes))
     if layout.cameras:
         contents = _with_videos(contents, replace(part, detail=data), options, digest.update, warnings.append)
     check_size(contents.row_bytes, MAX_CELL_BYTES, f"{part.location}: one row")
@@ -241,7 +247,31 @@ def survey_file(
         marks |= {"names": names, "actions_as_logged": note.actions_as_logged}
     notices = tuple(dict.fromkeys(warnings))
     contents = replace(contents, layout=layout, marks=marks, warnings=notices, elsewhere=elsewhere)
-    return Survey(part, digest.hexdigest(), contents)
+    labels = {str(number): text_digest(ascii(tasks.get(number)))[:16] for number in sorted(used)}
+    return Survey(part, digest.hexdigest(), contents, labels=labels)
+
+
+def _identity(
+    contents: DataFileSurvey,
+    part: Part,
+    digest: "hashlib._Hash",
+    all_episodes: Callable[[LeRobotDataset, bool], Mapping[int, EpisodeMetadata]],
+) -> str:
+    """The fingerprint that the file has with every camera, so that leaving some out changes no id.
+
+    It is empty if the videos cannot be read, which must not stop a reading that does without them.
+    """
+    if importlib.util.find_spec("av") is None:
+        return ""
+    try:
+        episodes = all_episodes(part.detail.dataset, True)
+        cameras = next((each.clips for each in episodes.values()), {})
+        whole = replace(contents, layout=replace(contents.layout, columns=dict.fromkeys(cameras, _CAMERA)))
+        part = replace(part, detail=replace(part.detail, episodes=episodes))
+        _with_videos(whole, part, ReadOptions(on_error="skip"), digest.update, lambda warning: None)
+    except DataError:
+        return ""
+    return digest.hexdigest()
 
 
 def _check_not_mapped(absent: Sequence[str], options: ReadOptions) -> None:
@@ -276,8 +306,7 @@ def _columns(
     columns = {name: describe_column(name, sample[name], features.get(name), warn) for name in names}
     if absent := [name for name in features if name not in columns and name not in videos]:
         warn(f"declared, but not in the data files: {some(absent)}.")
-    # Only the videos themselves can say what size their frames are.
-    return columns | dict.fromkeys(data.dataset.cameras, FeatureColumn("video", Tensor("uint8", (0, 0, 3))))
+    return columns | dict.fromkeys(data.dataset.cameras, _CAMERA)
 
 
 def _with_videos(
