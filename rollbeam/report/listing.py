@@ -13,7 +13,7 @@ from rollbeam.episodes.nests import Array
 # Not the seed of `--where hash`, or a selection by hash would decide the sample too.
 SEED = 0x5A3
 _MOST_LISTED = 1000
-PLAYED_COLUMNS = ("rewards", "actions", "obs")
+PLAYED_COLUMNS = ("rewards", "actions", "obs", "task")
 # This many of the best are listed, and as many of the worst.
 _EXTREMES = 100
 _FIELDS = {
@@ -26,6 +26,7 @@ _FIELDS = {
     "first_part": (np.int64, np.minimum),
     "last_part": (np.int64, np.maximum),
 }
+_ENDS = {"return": ("best", "worst"), "length": ("longest", "shortest")}
 _ENDINGS = {
     Ending.OPEN: "open",
     Ending.TERMINATED: "terminated",
@@ -43,7 +44,7 @@ class ListedEpisode:
         steps: From its first step that was seen to its last. `length` counts those that were seen.
         reward_sum: NaN if a reward is missing.
         parts: The parts of the reading that may hold its steps.
-        role: Why it was chosen for the player, such as `best`, if its return decided that.
+        role: Why it was chosen for the player, such as `best`, if its rank decided that.
     """
 
     eps_id: str
@@ -126,10 +127,15 @@ class EpisodeSample:
         has_all = (held["first_t"] == 0) & (held["length"] == held["next_t"])
         return np.asarray(has_all & (held["ending"] != Ending.OPEN))
 
+    def _measure(self) -> str:
+        """What ranks the episodes: their return or, if no whole one has any, their length."""
+        return "length" if np.isnan(self._held["return"][self._is_whole()]).all() else "return"
+
     def _ranked(self) -> Array:
-        """The whole episodes with a known return, best first. Their ids' hashes break ties."""
-        rows = np.flatnonzero(self._is_whole() & ~np.isnan(self._held["return"]))
-        return rows[np.argsort(-self._held["return"][rows], kind="stable")]
+        """The whole episodes with a known measure, highest first. Their ids' hashes break ties."""
+        values = self._held[self._measure()]
+        rows = np.flatnonzero(self._is_whole() & ~np.isnan(values))
+        return rows[np.argsort(-values[rows], kind="stable")]
 
     def whole(self) -> tuple[Array, Array]:
         """Lengths and returns of the sample's whole episodes. A missing reward gives NaN."""
@@ -138,14 +144,14 @@ class EpisodeSample:
         return self._held["length"][rows], self._held["return"][rows]
 
     def listed(self, each: int) -> list[ListedEpisode]:
-        """The episodes to list, best first.
+        """The episodes to list, best first. Without returns, the longest count as the best.
 
         The `each` best are played, and as many at the sample's median and of the worst. If too few can be
         ranked, others make up the number.
         """
         self._merge()
         ranked, everyone = self._ranked(), np.arange(len(self._ids))
-        roles = _roles(ranked, ranked[ranked < self._size], each)
+        roles = _roles(ranked, ranked[ranked < self._size], each, *_ENDS[self._measure()])
         played = _first_distinct(3 * each, np.array(list(roles), int), ranked[: 3 * each], everyone)
         rows = _first_distinct(_MOST_LISTED, played, ranked[:_EXTREMES], ranked[-_EXTREMES:], everyone)
         rows = _first_distinct(len(rows), ranked[np.isin(ranked, rows)], rows)
@@ -165,19 +171,19 @@ class EpisodeSample:
         ]
 
 
-def _roles(ranked: Array, sampled: Array, each: int) -> dict[int, str]:
+def _roles(ranked: Array, sampled: Array, each: int, top: str, bottom: str) -> dict[int, str]:
     """Why each row is played. Of two episodes in the middle, the worse is the median."""
     if len(ranked) < 2:
         return {}
     middle = len(sampled) // 2
     around = sampled[max(0, middle - each // 2) : middle + each // 2 + 1]
     groups = (
-        ("near the worst", ranked[-each:]),
-        ("near the best", ranked[:each]),
+        (f"near the {bottom}", ranked[-each:]),
+        (f"near the {top}", ranked[:each]),
         ("near the median", around),
         ("median", sampled[middle : middle + 1]),
-        ("worst", ranked[-1:]),
-        ("best", ranked[:1]),
+        (bottom, ranked[-1:]),
+        (top, ranked[:1]),
     )
     return {row: role for role, rows in groups for row in rows.tolist()}
 

@@ -30,7 +30,7 @@ def register(shell: Any) -> None:
 
 
 def episodes_html(batch: Episodes) -> str | None:
-    if not len(batch) or not set(batch.columns) >= set(PLAYED_COLUMNS) or not _can_draw():
+    if not len(batch) or not set(batch.columns) >= set(PLAYED_COLUMNS) - {"task"} or not _can_draw():
         return None
     from rollbeam.report.pages.episodes import episodes_page
 

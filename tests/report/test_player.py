@@ -25,7 +25,7 @@ def tracks(read, budget):
     sample = EpisodeSample(10)
     for batch in read():
         sample.add(batch)
-    return player(sample.listed(1), batch.spec, read, budget)["tracks"]
+    return player(sample.listed(1), batch.schema, read, budget)["tracks"]
 
 
 def numbers(curve):
@@ -49,6 +49,34 @@ def test_the_best_median_and_worst_are_played_with_their_own_steps(report, argum
             "obs[0]": [lengths.index(length)] * length,
             "obs[1]": t.tolist(),
         }
+
+
+def test_without_rewards_the_longest_median_and_shortest_are_played(report):
+    lengths = np.random.default_rng(0).permutation(np.arange(2, 23)).tolist()
+    page = report([episodes(lengths, rewards=None, ending=Ending.UNKNOWN)], max_rows_per_file=40)
+    assert [int(row[2]) for row in page.listed] == list(range(22, 1, -1))
+    played = {int(length): role for _, _, length, _, role in page.listed if role}
+    assert [len(track["steps"]) for track in page.tracks] == list(played) == [22, 21, 20, 13, 12, 11, 4, 3, 2]
+    assert (played[22], played[12], played[2]) == ("longest", "median", "shortest")
+    assert page.root.find(".//th[@aria-sort]/button").text == "Length"
+
+
+def test_the_task_is_shown_as_text(report):
+    tasks = ["pick it up", HOSTILE[3], HOSTILE[4]]
+    page = report([episodes([3], extras={"task": np.array(tasks, object)})])
+    assert page.tracks[0]["snapshots"] == [[task] for task in tasks]
+
+
+@pytest.mark.parametrize(
+    "nest", [lambda names: names, lambda names: [names], lambda names: {"motors": names}]
+)
+def test_curves_and_histograms_have_lerobots_names(report, nest):
+    batch, names = episodes([3], actions=np.ones((3, 2))), ["pan.pos", HOSTILE[4]]
+    features = {"actions": {"names": json.dumps(nest(names))}, "obs": {"names": '["too few"]'}}
+    spec = dataclasses.replace(batch.spec, attributes={"features": features})
+    page = report([dataclasses.replace(batch, spec=spec)])
+    assert list(page.curves())[2:] == ["actions[0] pan.pos", f"actions[1] {names[1]}", "obs[0]", "obs[1]"]
+    assert page.figure("actions[0] pan.pos").find("img") is not None
 
 
 def test_where_picks_the_played_episodes(report):

@@ -12,5 +12,5 @@ _SNAPSHOT_BYTES = 4_000_000
 def episodes_page(batch: Episodes) -> str:
     sample = EpisodeSample(len(batch))
     sample.add(batch)
-    shown = player(sample.listed(1), batch.spec, lambda: [batch], _SNAPSHOT_BYTES)
+    shown = player(sample.listed(1), batch.schema, lambda: [batch], _SNAPSHOT_BYTES)
     return render("episodes.html", player=shown, episodes=len(sample))

@@ -9,11 +9,12 @@ import numpy as np
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, leaves
+from rollbeam.episodes.schema import Spec
 from rollbeam.episodes.spaces import Space, Tensor, leaf_spaces
 from rollbeam.report.inspection import endings_text, origin_lines
 from rollbeam.report.listing import PLAYED_COLUMNS, Rereader
 from rollbeam.report.pages.charts import Scale, histogram
-from rollbeam.report.pages.player import player
+from rollbeam.report.pages.player import element_label, player
 from rollbeam.report.pages.rendering import clipped, number, render
 from rollbeam.report.profile import Profile
 
@@ -63,15 +64,18 @@ def action_panels(sample: Episodes) -> tuple[list[Panel], int]:
     components = (
         component
         for (name, space), values in zip(spaces, leaves(sample.actions), strict=True)
-        for component in _components(name, space, values)
+        for component in _components(sample.spec, name, space, values)
     )
     panels = [_action_panel(*component) for component in itertools.islice(components, _MOST_ACTION_PANELS)]
     return panels, sum(space.size if isinstance(space, Tensor) else 1 for _, space in spaces)
 
 
-def _components(name: str, space: Space, values: Array) -> Iterator[tuple[str, Array]]:
-    for index in np.ndindex(space.shape if isinstance(space, Tensor) else ()):
-        yield name + (str(list(index)) if index else ""), values[:, *index]
+def _components(spec: Spec, name: str, space: Space, values: Array) -> Iterator[tuple[str, Array]]:
+    if not isinstance(space, Tensor):
+        yield name, values
+        return
+    for at, index in enumerate(np.ndindex(space.shape)):
+        yield element_label(spec, name, space, at), values[:, *index]
 
 
 def _action_panel(name: str, values: Array) -> Panel:
@@ -101,7 +105,7 @@ def inspection_page(found: Mapping[str, Any], profile: Profile, where: str | Non
         listed, schema = profile.episodes.listed(_PLAYED_EACH), profile.schema.select(PLAYED_COLUMNS)
         played = [episode for episode in listed if episode.is_played]
         shown = player(
-            listed, schema.spec, lambda: (batch.conformed(schema) for batch in read(played)), _SNAPSHOT_BYTES
+            listed, schema, lambda: (batch.conformed(schema) for batch in read(played)), _SNAPSHOT_BYTES
         )
     sizes = profile.stored_bytes or profile.decoded_bytes
     return render(

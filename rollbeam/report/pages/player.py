@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Episodes
 from rollbeam.episodes.nests import Array, leaves
-from rollbeam.episodes.schema import Spec
+from rollbeam.episodes.schema import RowSchema, Spec
 from rollbeam.episodes.spaces import Tensor, leaf_spaces
 from rollbeam.report.listing import PLAYED_COLUMNS, ListedEpisode
 from rollbeam.report.pages.frames import ImageEncoder, ImageLayout
@@ -40,10 +40,13 @@ class _Member:
 class _Members:
     """Which members of a step are shown as curves, as pictures and as text. The reward is the first curve."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, schema: RowSchema) -> None:
+        spec = schema.spec
         self.curves = [_Member("reward", "rewards", 0)]
         self.notes: list[str] = []
         images, texts = list[tuple[_Member, ImageEncoder]](), list[_Member]()
+        if "task" in schema.fields.names and schema.fields.field("task").type == pa.string():
+            texts.append(_Member("task", "task", 0))
         for column, whole in (("actions", "action"), ("obs", "observation")):
             vectors = []
             for leaf, (name, space) in enumerate(leaf_spaces(spec.spaces[column], column)):
@@ -72,11 +75,27 @@ def _components(vectors: Sequence[tuple[_Member, Tensor]], spec: Spec, most: int
     components = []
     for n, at in sorted((n, at) for at, n in turns[:most]):
         member, space = vectors[n]
-        name = member.name + (str(list(map(int, np.unravel_index(at, space.shape)))) if space.shape else "")
-        if member.name in spec.names:
-            name += f" {spec.names[member.name][at]}"
-        components.append(_Member(name, member.column, member.leaf, at))
+        components.append(
+            _Member(element_label(spec, member.name, space, at), member.column, member.leaf, at)
+        )
     return components
+
+
+def element_label(spec: Spec, member: str, space: Tensor, at: int) -> str:
+    """A label such as `actions[0] shoulder_pan.pos`, with the element's name if the source gave one."""
+    label = member + (str(list(map(int, np.unravel_index(at, space.shape)))) if space.shape else "")
+    feature = (spec.attributes.get("features") or {}).get(member) or {}
+    names = spec.names.get(member) or _strings(json.loads(feature.get("names") or "null"))
+    return clipped(f"{label} {names[at]}", _LONGEST_NAME) if len(names) == space.size else label
+
+
+def _strings(names: Any) -> list[str]:
+    """LeRobot's names are a list, which may be inside another or under a key such as "motors"."""
+    if isinstance(names, dict | list):
+        return [
+            name for each in (names.values() if isinstance(names, dict) else names) for name in _strings(each)
+        ]
+    return [names] if isinstance(names, str) else []
 
 
 class _Track:
@@ -99,7 +118,10 @@ class _Track:
         self._snapshot_stride = 1
 
     def add(self, piece: Episodes) -> None:
-        t, columns = piece.t, {name: list(leaves(piece.column(name))) for name in PLAYED_COLUMNS}
+        t, columns = (
+            piece.t,
+            {name: list(leaves(piece.column(name))) for name in PLAYED_COLUMNS if name in piece.columns},
+        )
         # A log may have grown since its episodes were listed.
         rows = np.flatnonzero((self._stops[0] <= t) & (t <= self._stops[-1]))
         if not len(rows):
@@ -208,17 +230,17 @@ def _pieces(batches: Iterable[Episodes], ids: list[str]) -> Iterator[Episodes]:
 
 
 def player(
-    listed: Sequence[ListedEpisode], spec: Spec, read: Callable[[], Iterable[Episodes]], budget: int
+    listed: Sequence[ListedEpisode], schema: RowSchema, read: Callable[[], Iterable[Episodes]], budget: int
 ) -> dict[str, Any]:
     """What player.html shows.
 
     Args:
         listed: The episodes to list, some of which are played.
-        spec: The spaces of every batch.
+        schema: The columns and spaces of every batch.
         read: Gives batches that hold the played episodes, and perhaps others. It may be called twice.
         budget: The bytes that all pictures and text may take.
     """
-    played, members = [episode for episode in listed if episode.is_played], _Members(spec)
+    played, members = [episode for episode in listed if episode.is_played], _Members(schema)
     tracks = {episode.eps_id: _Track(episode, members, budget // len(played)) for episode in played}
 
     for piece in _pieces(read(), list(tracks)) if members.images else ():
