@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from rollbeam.io.dataset.loading.cache import RowCache, Spans
 from rollbeam.io.dataset.loading.columns import Columns, Leaf, member, to_read
 from rollbeam.io.dataset.loading.pieces import EpisodeTable
 from rollbeam.io.dataset.loading.shuffling import permutation, pools
-from rollbeam.io.dataset.loading.statistics import Summary
+from rollbeam.io.dataset.loading.statistics import summary_for
 from rollbeam.io.dataset.loading.steps import StepOptions, Steps
 from rollbeam.io.dataset.log import CommitLog, Version, open_log, parse_version
 from rollbeam.io.dataset.options import parse_size
@@ -266,8 +266,8 @@ class Dataset:
         columns: Sequence[str] | None = None,
         n_step: int | None = None,
         gamma: float | None = None,
-        window: int | None = None,
-        before: int = 0,
+        window: int | Mapping[str, int] | None = None,
+        before: int | Mapping[str, int] = 0,
         returns_to_go: bool = False,
         cache_size: int | str | None = None,
     ) -> Steps:
@@ -279,8 +279,10 @@ class Dataset:
             n_step: Sum `rewards` over this many steps, or up to the episode's end. `new_obs` and the end
                 flags are then the last of those steps', and `discount` is the factor for its value.
             gamma: The discount for `n_step` and `returns_to_go`.
-            window: Give this many steps for each, with a `mask` that is false outside the episode.
-            before: How many of the window's steps come before the one that is asked for.
+            window: Give this many steps for each, with a `mask` that is false outside the episode. With a
+                dict such as `{"actions": 50}`, only those columns or members get one, and `mask` is a dict.
+            before: How many of the window's steps come before the one that is asked for. It may be a dict
+                with some of the names in `window`.
             returns_to_go: Add the sum of the rewards from each step to its episode's end.
             cache_size: The most that the temporary file of decoded rows may take, such as "50GB".
         """
@@ -302,7 +304,7 @@ class Dataset:
         """
         nests = self._columns.chosen(columns)
         summaries = {
-            leaf: Summary(leaf.empty, self.num_steps)
+            leaf: summary_for(leaf.empty, self.num_steps)
             for leaf in leaves(nests)
             if leaf.empty.dtype.kind in "biuf"
         }

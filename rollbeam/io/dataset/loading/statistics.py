@@ -21,6 +21,41 @@ def _pooled_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (len(shape) - 2, len(shape) - 1) if is_image else ()
 
 
+def summary_for(empty: Array, rows: int) -> "Summary | Histogram":
+    """What gathers the statistics of `rows` values like those of `empty`."""
+    is_image = empty.dtype == np.uint8 and _pooled_axes(empty.shape[1:])
+    return Histogram(empty.shape[1:]) if is_image else Summary(empty, rows)
+
+
+class Histogram:
+    """Exact statistics of 8-bit images, from how often each channel has each value."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._pooled = _pooled_axes(shape)
+        self._shape = tuple(1 if axis in self._pooled else size for axis, size in enumerate(shape))
+        self._counts = np.zeros((*self._shape, 256), np.int64)
+
+    def add(self, rows: Array) -> None:
+        for channel in np.ndindex(self._shape):
+            pixels = rows[
+                :, *(slice(None) if axis in self._pooled else at for axis, at in enumerate(channel))
+            ]
+            self._counts[channel] += np.bincount(pixels.ravel(), minlength=256)
+
+    def result(self) -> dict[str, Any]:
+        values, up_to = np.arange(256), self._counts.cumsum(axis=-1)
+        count = up_to[..., -1]
+        total = np.where(count, count, np.nan)
+        mean = self._counts @ values / total
+        squares = (self._counts * (values - mean[..., None]) ** 2).sum(axis=-1)
+        found = {"count": count, "mean": mean, "std": np.sqrt(squares / total)}
+        for name, share in {"min": 0, "max": 1, **QUANTILES}.items():
+            rank = share * (total - 1)
+            low, high = ((up_to <= near(rank)[..., None]).sum(axis=-1) for near in (np.floor, np.ceil))
+            found[name] = low + (high - low) * (rank % 1)
+        return found
+
+
 class Summary:
     """Running statistics of one array's finite values: by element or, in an image, by channel."""
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -20,6 +20,7 @@ from rollbeam.io.dataset.loading.pieces import EpisodeTable
 Batch = dict[str, Any]
 _CHUNK_ROWS = 1 << 18
 _CHUNK_BYTES = 32 << 20
+_RETURNS = "returns_to_go"
 _REWARDS, _FLAGS = ("rewards",), (("terminateds",), ("truncateds",))
 
 
@@ -29,26 +30,42 @@ class StepOptions:
 
     n_step: int | None = None
     gamma: float | None = None
-    window: int | None = None
-    before: int = 0
+    window: int | Mapping[str, int] | None = None
+    before: int | Mapping[str, int] = 0
     returns_to_go: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("n_step", "window"):
-            if (value := getattr(self, name)) is not None and (not isinstance(value, Integral) or value < 1):
-                raise UsageError(f"{name} is {value!r}", "Give a whole number of at least 1.")
+        if self.n_step is not None and (not isinstance(self.n_step, Integral) or self.n_step < 1):
+            raise UsageError(f"n_step is {self.n_step!r}", "Give a whole number of at least 1.")
         if self.gamma is not None and not (isinstance(self.gamma, Real) and 0 <= self.gamma <= 1):
             raise UsageError(f"gamma is {self.gamma!r}", "Give a number from 0 to 1.")
-        if not isinstance(self.before, Integral) or not 0 <= self.before < (self.window or 1):
-            raise UsageError(
-                f"before is {self.before!r}", "Give a whole number from 0 to one less than `window`."
-            )
         if self.n_step and self.window:
             raise UsageError("both n_step and window are given", "Choose one.")
         if self.n_step and self.gamma is None:
             raise UsageError("n_step is given without gamma", "Give the discount, such as gamma=0.99.")
         if self.gamma is not None and not (self.n_step or self.returns_to_go):
             raise UsageError("gamma would discount nothing", "Leave it out, or add n_step or returns_to_go.")
+
+    def windows(self) -> dict[str | None, Array]:
+        """Each window's steps, counted from the one that is asked for. None names that of all columns."""
+        sizes: dict[str | None, int] = {}
+        if self.window is not None:
+            sizes.update(self.window.items() if isinstance(self.window, Mapping) else [(None, self.window)])
+        befores: Mapping[Any, int] = (
+            self.before if isinstance(self.before, Mapping) else dict.fromkeys(sizes, self.before)
+        )
+        if befores.keys() - sizes.keys() or (self.before and not sizes):
+            raise UsageError(f"before is {self.before!r}", "Give it only for what `window` names.")
+        windows: dict[str | None, Array] = {}
+        for name, size in sizes.items():
+            if not isinstance(size, Integral) or size < 1:
+                raise UsageError(f"window is {self.window!r}", "Give a whole number of at least 1.")
+            if not isinstance(before := befores.get(name, 0), Integral) or not 0 <= before < size:
+                raise UsageError(
+                    f"before is {self.before!r}", "Give a whole number from 0 to one less than `window`."
+                )
+            windows[name] = np.arange(-before, size - before)
+        return windows
 
 
 class Steps:
@@ -72,6 +89,8 @@ class Steps:
         self._leaves = list(dict.fromkeys(leaves(self._nests)))
         self._is_flat = list(self._nests.values()) == self._leaves
         self._rewards = columns.leaves[_REWARDS]
+        self._windows = options.windows()
+        self._by_window = self._leaves_by_window(columns)
         following = [leaf for leaf in self._leaves if leaf.path[0] == "new_obs"]
         # Each next observation that may be missing, with the observation that can stand in for it.
         self._stand_ins = {
@@ -94,10 +113,10 @@ class Steps:
         self._stops = self._runs[1:] - self._lack_a_target(following)
         self._kept = self._stops - self._runs[:-1]
         causes = {"their final observation, or why their episode ended, is unknown": self._kept.sum()}
+        self._new_reward_reader = functools.partial(cache, [self._rewards], cache_size=0)
         if options.returns_to_go:
             self._kept = self._kept * (self._endings != Ending.OPEN)
             causes["their episodes do not reach an end, so they have no return"] = self._kept.sum()
-            self._new_reward_reader = functools.partial(cache, [self._rewards], cache_size=0)
             self._returns = SharedFile(8 * len(self._rows) + 8)
             self._find_returns()
         self._numbers = offsets_of(self._kept)
@@ -106,12 +125,39 @@ class Steps:
         self._is_plain = not (self.left_out or self._doubted or options != StepOptions())
         counts = -np.diff([len(self._rows), *causes.values()])
         if said := [f"{count:,} since {cause}" for cause, count in zip(causes, counts, strict=True) if count]:
-            remedy = " Say why they ended with `done_means`, when converting." * (
-                Ending.UNKNOWN in self._endings
-            )
             warnings.warn(
-                f"Of {len(self._rows):,} steps, left out are {', and '.join(said)}.{remedy}", stacklevel=3
+                f"Of {len(self._rows):,} steps, left out are {', and '.join(said)}.{self._advice()}",
+                stacklevel=3,
             )
+
+    def _advice(self) -> str:
+        """What is lost with the last steps that cannot be bootstrapped, and how to keep them."""
+        if not len(lasts := self._stops[self._stops < self._runs[1:]]):
+            return ""
+        reader, rewarded = self._new_reward_reader(), 0
+        for rows in np.split(lasts, np.flatnonzero(np.diff(lasts // _CHUNK_ROWS)) + 1):
+            rewarded += int(np.count_nonzero(np.nan_to_num(reader.take(rows, [self._rewards])[0][0])))
+        return (
+            f" Rewards other than 0 are lost with {rewarded:,} of those last steps." * bool(rewarded)
+            + " To keep the last steps, leave `new_obs` out of `columns`."
+            + " Or say why they ended with `done_means`, when converting." * (Ending.UNKNOWN in self._endings)
+        )
+
+    def _leaves_by_window(self, columns: Columns) -> dict[str | None, list[Leaf]]:
+        """The leaves under each name in `window`, and the rest under None. A member beats its column."""
+        names = [name for name in self._windows if name is not None]
+        if self._options.returns_to_go and _RETURNS in names:
+            names.remove(_RETURNS)
+        paths = columns.paths(names) if names else {}
+        found: dict[str | None, list[Leaf]] = {name: [] for name in (None, *self._windows)}
+        for leaf in self._leaves:
+            holders = (name for name, path in paths.items() if leaf.path[: len(path)] == path)
+            found[max(holders, key=len, default=None)].append(leaf)
+        if unused := [name for name in names if not found[name]]:
+            raise UsageError(
+                f"the window of {unused[0]!r} applies to nothing", "Add it to `columns`, or leave it out."
+            )
+        return found
 
     def _lack_a_target(self, following: list[Leaf]) -> Array:
         """For each run, whether its last step cannot be bootstrapped."""
@@ -182,26 +228,40 @@ class Steps:
             return self._arranged(self._rows.take(numbers, self._leaves)[0])
         options, run = self._options, np.searchsorted(self._numbers, numbers, "right") - 1
         rows, added = numbers + (self._runs[run] - self._numbers[run]), dict[str, Any]()
-        if options.window:
-            wanted = rows[:, None] + np.arange(-options.before, options.window - options.before)
-            run = np.broadcast_to(run[:, None], wanted.shape)
-            rows = wanted.clip(self._runs[run], self._stops[run] - 1)
-            added["mask"] = rows == wanted
+        rows_of, masks = dict[str | None, Array]({None: rows}), dict[str | None, Array]()
+        for name, shifts in self._windows.items():
+            wanted = rows[:, None] + shifts
+            rows_of[name] = wanted.clip(self._runs[run, None], self._stops[run, None] - 1)
+            masks[name] = rows_of[name] == wanted
+        if masks:
+            added["mask"] = masks.get(None, masks)
         if options.n_step:
             values, known, added["discount"] = self._looking_ahead(rows, run)
         else:
-            values, known = self._values(rows, run, self._leaves)
+            values, known = self._in_windows(rows_of, run, masks)
         if options.returns_to_go:
             if not self._returns.view(0, 1, bool)[0]:  # This process could not reach the first one's file.
                 self._find_returns()
+            rows = rows_of[name := _RETURNS if _RETURNS in masks else None]
             flat = self._returns.take(8, len(self._rows), np.dtype(np.float64), rows.reshape(-1))
-            added["returns_to_go"] = np.where(added.get("mask", True), flat.reshape(rows.shape), 0)
-        for leaf in values if options.window else ():
-            if leaf.path in (_REWARDS, *_FLAGS):
-                values[leaf][~added["mask"]] = 0
+            added[_RETURNS] = np.where(masks.get(name, True), flat.reshape(rows.shape), 0)
         if self._marked:
             added["known"] = {leaf.name: known[leaf] for leaf in self._leaves if leaf in self._marked}
         return self._arranged([values[leaf] for leaf in self._leaves]) | added
+
+    def _in_windows(
+        self, rows_of: dict[str | None, Array], run: Array, masks: dict[str | None, Array]
+    ) -> tuple[dict[Leaf, Array], dict[Leaf, Array]]:
+        """Each leaf in the rows of its own window, and where the doubted ones are known."""
+        values, known = dict[Leaf, Array](), dict[Leaf, Array]()
+        for name, wanted in self._by_window.items():
+            runs = run.repeat(len(self._windows[name])) if name in masks else run
+            found, is_known = self._values(rows_of[name], runs, wanted)
+            values, known = values | found, known | is_known
+            for leaf in wanted if name in masks else ():
+                if leaf.path in (_REWARDS, *_FLAGS):
+                    values[leaf][~masks[name]] = 0
+        return values, known
 
     def _arranged(self, values: list[Array]) -> Batch:
         if self._is_flat:

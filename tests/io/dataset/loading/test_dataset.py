@@ -216,6 +216,24 @@ def test_statistics_are_numpys(robot):
     assert found["obs"]["state"]["count"].tolist() == [300, 299]
 
 
+@pytest.mark.parametrize(("shape", "axes"), [((9, 8, 3), (1, 2)), ((2, 3, 8, 9), (3, 4)), ((8, 8), (1, 2))])
+def test_statistics_of_byte_images_are_exact(tmp_path, monkeypatch, shape, axes):
+    monkeypatch.setattr("rollbeam.io.dataset.loading.statistics.SAMPLED_VALUES", 10)
+    images = np.random.default_rng(0).integers(0, 256, (2, *shape), np.uint8)
+    for image in images:
+        write(
+            tmp_path, [rb.Episodes.from_arrays(obs=image[None], actions=[0], rewards=None, terminated=True)]
+        )
+    found, pooled = rb.open_dataset(tmp_path).statistics()["obs"], {"axis": (0, *axes), "keepdims": True}
+    expected = {name: getattr(np, name)(images, **pooled) for name in ("mean", "std", "min", "max")}
+    expected |= {f"q{n:02}": np.quantile(images, n / 100, **pooled) for n in (1, 10, 50, 90, 99)}
+    expected["count"] = np.ones_like(images, int).sum(**pooled)
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        assert found[name].shape == values[0].shape
+        np.testing.assert_allclose(found[name], values[0], err_msg=name)
+
+
 def test_quantiles_of_many_values_come_from_a_sample(tmp_path, monkeypatch):
     monkeypatch.setattr("rollbeam.io.dataset.loading.statistics.SAMPLED_VALUES", 5000)
     write(tmp_path, [episodes([50_000])])

@@ -171,6 +171,47 @@ def test_windows_and_returns_to_go(data, window, before, gamma):
         np.testing.assert_allclose(batch[name], values, err_msg=name)
 
 
+def test_each_column_has_its_own_window(data):
+    dataset, played, size = data
+    window, before = {"obs": 2, "actions": 5, "rewards": 3, "returns_to_go": 4}, {"obs": 1, "rewards": 2}
+    options = {"window": window, "before": before, "returns_to_go": True, "cache_size": size}
+    batch = quietly(dataset, columns=["obs", "actions", "rewards", "t"], **options)[:]
+    ended = [each for each in played if each["ending"] != Ending.OPEN]
+    assert batch["t"].tolist() == [t for each in ended for t in range(len(each["rewards"]))]
+    assert batch["mask"].keys() == window.keys()
+    for name, count in window.items():
+        values, mask = [], []
+        for each in ended:
+            steps = range(len(each["rewards"]))
+            own = (each | {"actions": steps, "returns_to_go": np.cumsum(each["rewards"][::-1])[::-1]})[name]
+            for t in steps:
+                times = [t - before.get(name, 0) + k for k in range(count)]
+                mask.append([time in steps for time in times])
+                nearest = [own[min(max(time, 0), steps[-1])] for time in times]
+                values.append(nearest if name in ("obs", "actions") else np.multiply(nearest, mask[-1]))
+        np.testing.assert_allclose(batch[name], values, err_msg=name)
+        assert batch["mask"][name].tolist() == mask
+
+
+def test_a_members_window_beats_its_columns_and_the_loader_stacks_both(tmp_path):
+    obs = {"state": np.arange(4.0), "camera": np.arange(4) * 10}
+    rb.write(rb.Episodes.from_arrays(obs=obs, actions=[5, 6, 7], rewards=None, terminated=True), tmp_path)
+    found = rb.open_dataset(tmp_path).steps(window={"obs.state": 3, "obs": 2}, before=1)
+    (batch,) = DataLoader(found, batch_size=3)
+    assert batch["obs"]["state"].tolist() == [[0, 0, 1], [0, 1, 2], [1, 2, 2]]
+    assert batch["obs"]["camera"].tolist() == [[0, 0], [0, 10], [10, 20]]
+    assert batch["actions"].tolist() == [5, 6, 7] and batch["known"]["rewards"].shape == (3,)
+    assert found[2]["mask"]["obs.state"].tolist() == [True, True, False]
+
+
+def test_the_warning_tells_of_lost_rewards_and_its_remedy_keeps_them(tmp_path):
+    write(tmp_path, [episodes([1, 3, 4], ending=Ending.TRUNCATED, new_obs=None)])
+    dataset = rb.open_dataset(tmp_path)
+    with pytest.warns(UserWarning, match="are 3 since.* lost with 2 of .* leave `new_obs` out of `columns`"):
+        assert dataset.steps()[:]["rewards"].sum() == 4
+    assert quietly(dataset, columns=["obs", "rewards"])[:]["rewards"].sum() == 9
+
+
 def test_no_window_or_return_crosses_a_gap(tmp_path):
     whole = episodes([8])
     write(tmp_path, [whole.slice_rows(0, 3), whole.slice_rows(5, 8)])
@@ -196,6 +237,13 @@ def test_other_unknown_values_are_marked(tmp_path):
         {"gamma": 0.9},
         {"window": 0},
         {"before": 1},
+        {"window": {"actions": 0}},
+        {"window": {"action": 2}},
+        {"window": {"returns_to_go": 2}},
+        {"window": {"actions": 2}, "columns": ["obs"]},
+        {"window": {"actions": 2}, "before": {"obs": 1}},
+        {"window": {"actions": 3, "obs": 2}, "before": 2},
+        {"window": 2, "before": {"obs": 1}},
         {"window": 2, "n_step": 2, "gamma": 1},
         {"n_step": 1, "gamma": 2},
     ],
