@@ -105,6 +105,9 @@ def convert_keywords(
         str | None,
         option("--transform", "MODULE:FUNCTION", "A function that changes each batch of episodes."),
     ] = None,
+    stepwise: Annotated[
+        bool, option("--stepwise", None, "That function treats each step alone, so episodes may be cut.")
+    ] = False,
     drop: Annotated[
         list[str] | None, option("--drop", "COLUMN", "Leave out a column, or a member like obs.camera.")
     ] = None,
@@ -123,7 +126,8 @@ def convert_keywords(
         "pack": pack or (),
         "fps": fps,
     }
-    own |= {"idle_timeout": idle_timeout, "replace": replace, "transform": transform, "drop": drop or ()}
+    own |= {"idle_timeout": idle_timeout, "replace": replace}
+    own |= {"transform": transform, "stepwise": stepwise, "drop": drop or ()}
     return own | reading | writing | opt.common(format_options, storage)
 
 

@@ -152,6 +152,13 @@ class Episodes:
         return np.asarray((self.first_t == 0) & (self.endings != Ending.OPEN.value))
 
     @property
+    def is_last(self) -> Array:
+        """Per row, whether it is its episode's last step, whatever the reason. An open episode has none."""
+        marks = np.zeros(self.num_steps, bool)
+        marks[self.offsets[1:] - 1] = self.endings != Ending.OPEN
+        return marks
+
+    @property
     def obs(self) -> Nest:
         return self.column("obs")
 
@@ -228,6 +235,14 @@ class Episodes:
         """
         from rollbeam.episodes.editing import replaced
 
+        for name, values in columns.items():
+            is_array = isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim)
+            if is_array and len(values) == len(self) != self.num_steps:
+                raise DataError(
+                    f"expected a value for each of the {self.num_steps} steps, found one for each episode",
+                    "Give np.repeat(values, batch.lengths).",
+                    place=name,
+                )
         edited = replaced(self, columns, {"obs": observation_space, "actions": action_space})
         if not self.media:
             return edited

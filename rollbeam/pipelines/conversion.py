@@ -1,6 +1,7 @@
 """The job of `convert`: committing what the sources give, and going on without those that do not fit."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rollbeam.episodes.batch import Ending, Episodes
+from rollbeam.episodes.ids import hash_ids
+from rollbeam.episodes.nests import Array
 from rollbeam.errors import DataError, Incomplete, UsageError
 from rollbeam.io.dataset.amending import Amendment, OpenEnds, Outgrown, amend, idle_episodes
 from rollbeam.io.dataset.destination import SKIPPED, SkippedList, resume_destination
@@ -31,7 +34,7 @@ from rollbeam.io.steps.assembly import explain_endings
 from rollbeam.io.storage.location import Location
 from rollbeam.pipelines.edits import Edits
 from rollbeam.pipelines.executors.local import LocalExecutor
-from rollbeam.pipelines.job import Job, Monitor, Phase, Worker
+from rollbeam.pipelines.job import Job, Mapper, Monitor, Phase, Worker
 from rollbeam.pipelines.reading import ReadState, read_work, reading_phases, steps_in, work_digest
 from rollbeam.pipelines.write import Stager
 from rollbeam.report.summaries import counted, write_summary
@@ -46,6 +49,7 @@ class ConvertState(ReadState):
 
     `notes` are those of the latest planning, and `read` those of the work that has been committed.
     `lost` names the damaged files to rebuild. With `replans`, the run has outdated its own plan.
+    `joined` has the positions in `work` of the items that must be read together with the one before.
     """
 
     committer: Committer
@@ -55,6 +59,7 @@ class ConvertState(ReadState):
     read: Notes = field(default_factory=Notes)
     lost: set[str] = field(default_factory=set)
     replans: bool = False
+    joined: set[int] = field(default_factory=set)
 
     @property
     def rebuilds(self) -> bool:
@@ -77,6 +82,7 @@ class ConvertState(ReadState):
 
     def begin_planning(self) -> None:
         super().begin_planning()
+        self.joined = set()
         # Planning needs no list of files, which would be the bulk of a graph's state.
         self.held = replace(self.committer.plan_now(), files=[], retired=set(), retiring={}, version1=None)
         self.index.try_renewing()
@@ -106,7 +112,8 @@ class ConvertJob(Job[ConvertState]):
 
     @property
     def phases(self) -> Sequence[Phase[Any]]:
-        return [*reading_phases(self.reader), Convert(self)]
+        joining = [JoinWork(self.reader)] if self.edits.needs_whole_episodes else []
+        return [*reading_phases(self.reader), *joining, Convert(self)]
 
     def start(self, run: str | None) -> ConvertState:
         self.edits.load()
@@ -212,36 +219,83 @@ class ConvertJob(Job[ConvertState]):
 
 
 @dataclass(frozen=True)
+class JoinWork(Phase[ConvertState]):
+    """Finds the work items that share an episode, so that one worker reads them and has it whole."""
+
+    reader: SourceReader
+
+    def plan(self, state: ConvertState) -> Sequence[tuple[int, Work]]:
+        items = [(position, work) for position, work in enumerate(state.work) if work.task]
+        return items if len(items) > 1 else []
+
+    def amount(self, items: Sequence[tuple[int, Work]]) -> tuple[str, int | None]:
+        return "parts outlined", len(items)
+
+    def digest(self, items: Sequence[tuple[int, Work]]) -> str:
+        return work_digest([work for _, work in items])
+
+    def worker(self, monitor: Monitor) -> Worker:
+        reader = replace(self.reader, options=replace(self.reader.options, columns=(), spaces=None))
+
+        def partial_episodes(item: tuple[int, Work]) -> tuple[int, Array]:
+            batches = reader.read_unselected(item[1], Notes())
+            hashes = [hash_ids(batch.id_column)[~batch.whole] for batch in batches]
+            monitor.advance(1)
+            return item[0], np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]))
+
+        return Mapper(partial_episodes)
+
+    def finish(self, state: ConvertState, receipts: list[tuple[int, Array]]) -> None:
+        if not receipts:
+            return
+        hashes = np.concatenate([own for _, own in receipts])
+        positions = np.concatenate([np.full(len(own), position) for position, own in receipts])
+        order = np.lexsort((positions, hashes))
+        hashes, positions = hashes[order], positions[order]
+        shared, reach = hashes[1:] == hashes[:-1], np.zeros(len(state.work), np.int64)
+        np.maximum.at(reach, positions[:-1][shared], positions[1:][shared])
+        following = np.arange(1, len(reach) + 1)
+        state.joined = set(following[np.maximum.accumulate(reach) >= following].tolist())
+
+
+@dataclass(frozen=True)
 class Convert(Phase[ConvertState]):
-    """Reads the planned work, stages its rows, and commits them with a record of their sources."""
+    """Reads the planned work, stages its rows, and commits them with a record of their sources.
+
+    An item is a list of the work that is read together.
+    """
 
     job: ConvertJob
     commits = True
 
-    def plan(self, state: ConvertState) -> Sequence[Work]:
+    def plan(self, state: ConvertState) -> Sequence[list[Work]]:
         state.held = LogState()
         if state.rebuilds and state.work:
             state.work = [replace(each, may_commit=False) for each in state.work]
             state.work[-1].may_commit = True
-        return state.work
+        starts = [position for position in range(len(state.work)) if position not in state.joined]
+        return [state.work[start:stop] for start, stop in itertools.pairwise([*starts, len(state.work)])]
 
-    def amount(self, items: Sequence[Work]) -> tuple[str, int | None]:
-        return steps_in(items)
+    def amount(self, items: Sequence[list[Work]]) -> tuple[str, int | None]:
+        return steps_in([work for item in items for work in item])
 
-    def digest(self, items: Sequence[Work]) -> str:
-        return work_digest(items)
+    def digest(self, items: Sequence[list[Work]]) -> str:
+        return work_digest([work for item in items for work in item])
 
-    def may_stop_after(self, item: Work) -> bool:
-        return item.may_commit
+    def may_stop_after(self, item: list[Work]) -> bool:
+        return item[-1].may_commit
 
     def worker(self, monitor: Monitor) -> Worker:
-        def read(work: Work, receipt: Receipt) -> Iterator[Episodes]:
-            observe = functools.partial(self._observe, work, receipt)
+        def edited(item: list[Work], receipt: Receipt) -> Iterator[Episodes]:
             for batch in job.edits.apply(
-                read_work(job.reader, work, receipt.notes, monitor, observe), receipt.notes
+                (each for work in item for each in read(work, receipt)), receipt.notes
             ):
                 receipt.notes.counts["non_finite_rewards"] += pc.is_finite(batch.steps["rewards"]).false_count
                 yield batch
+
+        def read(work: Work, receipt: Receipt) -> Iterator[Episodes]:
+            observe = functools.partial(self._observe, work, receipt)
+            yield from read_work(job.reader, work, receipt.notes, monitor, observe)
             receipt.sources.update(work.sources)
             later_next_t(receipt.passed_over, work.passed_over)
             receipt.work += work.fingerprints
@@ -251,7 +305,9 @@ class Convert(Phase[ConvertState]):
                 receipt.add_rule(work.task.prefix, work.task.rule)
 
         job = self.job
-        return Stager(job.destination, job.writing, monitor, read, job.export, find_breaks=True, overlap=True)
+        return Stager(
+            job.destination, job.writing, monitor, edited, job.export, find_breaks=True, overlap=True
+        )
 
     def _observe(self, work: Work, receipt: Receipt, batch: Episodes, places: Places | None) -> None:
         """Note which source gave each step, and when each open episode's source was written."""
@@ -297,7 +353,7 @@ class Convert(Phase[ConvertState]):
         if receipt.schema is not None and self.job.edits.label not in {
             each.get("edits") for each in known.values()
         }:
-            self.job.edits.check_found(receipt.notes, receipt.schema.fields.names)
+            self.job.edits.check_found(receipt.notes, receipt.schema)
         strict = bool(receipt.notes.skipped)  # A file that went before it was read must not count as skipped.
         if changed := self.job.reader.changed_since_read(receipt.sources, known, state.sizes, strict=strict):
             state.growing.update(changed)

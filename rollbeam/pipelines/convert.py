@@ -48,6 +48,7 @@ def convert(
     idle_timeout: Age | None = None,
     replace: bool = False,
     transform: Transform = None,
+    stepwise: bool = False,
     drop: Sequence[str] = (),
     to: str = "transitions",
     pack: Sequence[str] = (),
@@ -87,7 +88,8 @@ def convert(
         idle_timeout: Close as truncated the dataset's open episodes that have had no step for this long.
         replace: Take a corrected file in the place of its earlier rows, and rebuild damaged data files.
         transform: A function, or `package.module:function`, that takes `Episodes` and returns them changed
-            by `replace`. An episode comes whole, unless it is very large or spans files.
+            by `replace`. Each episode comes whole, and one that decodes to over 2 GiB is refused.
+        stepwise: The function treats each step alone, so episodes of any size may come in pieces.
         drop: Columns, or members such as "obs.camera", to leave out after that.
         workers: How many processes to use.
         beam_args: Beam's own options, such as `["--runner=DataflowRunner"]`, to run it elsewhere.
@@ -99,7 +101,7 @@ def convert(
         RollbeamError: Among other causes, some files were left unread. The rest are then converted, and
             the error's `summary` says what was written.
     """
-    edits = Edits(transform, drop)
+    edits = Edits(transform, drop, stepwise)
     root, reading = Location.of(destination, storage_options), read_options(locals())
     reader = SourceReader(
         source_roots(sources, storage_options), reading, root, seconds(min_age), edits.label, replace

@@ -28,7 +28,7 @@ RECORDER = "stats add_outputs flush close"
 # The members that the docs promise. The others are internal.
 MEMBERS = {
     rb.Episodes: "from_arrays ids first_t lengths offsets terminated truncated whole obs actions rewards "
-    "new_obs t column replace columns num_steps __len__ __iter__",
+    "new_obs t is_last column replace columns num_steps __len__ __iter__",
     Dataset: "version num_episodes num_steps episode episodes transitions to_arrow __arrow_c_stream__",
     rb.RecordEpisodes: RECORDER,
     rb.RecordVectorEpisodes: RECORDER,

@@ -41,7 +41,9 @@ def the_episode_is_whole(scratch):
 @before("docs/loading.md")
 def a_dataset_to_load(scratch):
     inputs.recording("data/cartpole", episodes=50)
-    scratch.names.update(rb=rb, duckdb=duckdb, polars=polars)
+    obs = {"state": np.array([[1, 7], [5, 7], [9, 7]], np.float32)}
+    rb.write(rb.Episodes.from_arrays(obs=obs, actions=[0, 1], rewards=None, terminated=True), "data/robot")
+    scratch.names.update(rb=rb, np=np, duckdb=duckdb, polars=polars)
 
 
 @after("docs/loading.md", "dataset.episodes()")
@@ -59,15 +61,13 @@ def three_steps_are_summed(scratch):
 
 @after("docs/loading.md", "windows.sample")
 def windows_have_an_axis_for_their_steps(scratch):
-    assert scratch.out == "(32, 16, 4) (32, 16) (32, 16)\n"
+    assert scratch.out == "(32, 16, 4) (32, 16) (32, 16)\n(32, 4) (32, 50) (32, 50)\n"
 
 
-@after("docs/loading.md", "dataset.statistics()")
-def the_mean_is_the_selections(scratch):
-    rows = [
-        row["obs"] for row in stored_rows("data/cartpole").to_pylist() if row["eps_id"] in scratch.returns
-    ]
-    assert scratch.names["statistics"]["mean"] == pytest.approx(np.mean(rows, axis=0))
+@after("docs/loading.md", "robot.statistics(")
+def a_joint_that_never_moves_is_zero(scratch):
+    normalised = scratch.names["normalised"]
+    assert normalised.dtype == np.float32 and np.unique(normalised, axis=0).tolist() == [[-1, 0], [1, 0]]
 
 
 @after("docs/loading.md", "duckdb.sql")
@@ -109,13 +109,23 @@ def it_has_the_first_two_hours(scratch):
 def a_robots_episode(scratch):
     images = np.random.default_rng(0).integers(0, 256, (3, 8, 8, 3), np.uint8)
     steps = {"actions": [0, 1], "rewards": [10, 20], "terminated": True}
-    rb.write(rb.Episodes.from_arrays(obs={"top": images, "wrist": images}, **steps), "data/robot")
-    scratch.names.update(rb=rb, images=images)
+    for name in ("good", "bad"):
+        rb.write(
+            rb.Episodes.from_arrays(obs={"top": images, "wrist": images}, ids=name, **steps), "data/robot"
+        )
+    scratch.names.update(rb=rb, np=np, images=images, good_ids=["good"])
+
+
+@after("docs/editing.md", "transform=label")
+def only_the_good_episode_is_rewarded(scratch):
+    good, bad = map(rb.open_dataset("data/labelled").episode, ("good", "bad"))
+    assert (good.rewards.tolist(), good.column("success").tolist()) == ([0, 1], [True, True])
+    assert (bad.rewards.tolist(), bad.column("success").tolist()) == ([0, 0], [False, False])
 
 
 @after("docs/editing.md", "transform=edit")
 def the_copy_is_edited(scratch):
-    (edited,) = rb.open_dataset("data/small").episodes()
+    edited = rb.open_dataset("data/small").episode("good")
     assert edited.rewards.tolist() == [1, 2] and list(edited.obs) == ["top"]
     assert np.array_equal(edited.new_obs["top"], scratch.names["images"][1:, ::2, ::2])
 
