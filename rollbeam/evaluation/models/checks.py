@@ -1,4 +1,4 @@
-"""Whether a fitted value model can be trusted. docs/fitted-models.md gives the reasons for each limit."""
+"""Whether a fitted value model can be trusted. docs/fitted-models.md lists the rules."""
 
 import math
 from collections.abc import Sequence
