@@ -77,7 +77,8 @@ def test_an_append_reads_no_stored_episode_but_those_it_continues(tmp_path, grou
             numbered=False,
         )
         rb.convert(tmp_path / "logs", data := tmp_path / "data")
-    assert max(path.stat().st_size for path in (data / "_commits").iterdir()) < 3000
+    commits = [path.read_text().replace(str(tmp_path), "") for path in (data / "_commits").iterdir()]
+    assert max(map(len, commits)) < 2900
     for file in data_files(data)[1:]:
         file.rename(file.with_suffix(".away"))
     write_log(tmp_path / "logs/5.csv", episode("0-7", 3, "ann")[1:], numbered=False)

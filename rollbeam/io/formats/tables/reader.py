@@ -150,6 +150,9 @@ class Table(Format):
             {role: set(columns) for role, columns in find_roles(names, each).columns.items()}
             for each in (self.options.mapping, mapping)
         )
+        if "episode_counter" in ours:  # The remedy for ids that start again, which leaves earlier rows right.
+            ours["eps_id"] = ours.pop("episode_counter")
+            theirs["eps_id"] = theirs.pop("episode_counter", theirs.get("eps_id", set()))
         return ours == theirs  # A vector's columns are put in the dataset's order.
 
     def is_log(self, part: Part) -> bool:
