@@ -140,12 +140,13 @@ def convert(harness: Harness, cases: Sequence[str]) -> None:
             return harness.job(module, "copy_parquet", {case: arguments | {"like": like}})
         return harness.job(module, "copy_csv" if module == "floor" else "convert", {case: arguments})
 
-    contenders = [
-        Contender(_SIDES.get(module, module), (case,), partial(run, module, case))
-        for case in cases
-        for module in ("ours", "floor")
-    ]
-    harness.compare("convert", contenders)
+    for case in cases:
+        contenders = [
+            Contender(_SIDES.get(module, module), (case,), partial(run, module, case))
+            for module in ("ours", "floor")
+        ]
+        # A backfill lasts long enough to need no extra turns.
+        harness.compare("convert", contenders, harness.repeats if case == "backfill" else 0)
 
 
 def weigh(harness: Harness, tasks: Sequence[str]) -> None:

@@ -47,15 +47,15 @@ class Meter:
         """Warms up on the first input, times the second, and keeps the figures if `check` passes.
 
         `job` takes an input and a new path for any output, and returns its number of rows. For a
-        `pipeline`, a second run on the first input shows the fixed cost, which moves to start-up. `check`
+        `pipeline`, more runs on the first input show the fixed cost, which moves to start-up. `check`
         is None only for a bare environment, which has no output.
         """
         smallest, whole = inputs
         with self.starting():
             job(smallest, self.new_path())
         self._warm = True
-        fixed = _timed(job, smallest, self.new_path()) if pipeline else None
-        sample, output = self._fastest(job, whole)
+        fixed = self._fastest(job, smallest, self._min_seconds / 6)[0] if pipeline else None
+        sample, output = self._fastest(job, whole, self._min_seconds)
         if check:
             check(output)
         sample |= {"startup": self._startup, "fixed": 0.0}
@@ -67,10 +67,12 @@ class Meter:
             sample["fixed"] = fixed["seconds"]
         self.samples[name] = sample
 
-    def _fastest(self, job: Callable[[Input, Path], int], given: Input) -> tuple[Sample, Path]:
+    def _fastest(
+        self, job: Callable[[Input, Path], int], given: Input, seconds: float
+    ) -> tuple[Sample, Path]:
         """The best run's figures, with the first run's memory, and the last run's output."""
         runs = [_timed(job, given, output := self.new_path())]
-        while sum(run["seconds"] for run in runs) < self._min_seconds:
+        while sum(run["seconds"] for run in runs) < seconds:
             shutil.rmtree(output.parent)
             runs.append(_timed(job, given, output := self.new_path()))
         return runs[0] | {key: min(run[key] for run in runs) for key in ("seconds", "cpu")}, output
