@@ -83,7 +83,8 @@ def test_an_append_reads_no_stored_episode_but_those_it_continues(tmp_path, grou
         file.rename(file.with_suffix(".away"))
     write_log(tmp_path / "logs/5.csv", episode("0-7", 3, "ann")[1:], numbered=False)
     groups_read.clear()
-    assert rb.convert(tmp_path / "logs", data)["terminated"] == 1 and len(groups_read) == 3
+    # The new file's ids, and the group that holds the episode's start.
+    assert rb.convert(tmp_path / "logs", data)["terminated"] == 1 and len(groups_read) == 2
     assert rb.open_dataset(data).episode("0-7").t.tolist() == [0, 1, 2] and rb.inspect(data)["open"] == 2499
 
 
