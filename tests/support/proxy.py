@@ -140,8 +140,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _serve(self):
         proxy, request, body = self.server, Request(self.command, self.path), self._body()
-        proxy.requests.append(request)
-        choose, rewrite = proxy.fault, proxy.rewrite
+        requests, choose, rewrite = proxy.requests, proxy.fault, proxy.rewrite
+        # gcsfs abandons a listing beside each look-up, which could otherwise count after a later `reset`.
+        if request.method == "GET" and self._has_left():
+            return self._hang_up()
+        requests.append(request)
         fault = choose and choose(*request)
         if fault == "timeout":
             select.select([self.connection], [], [], _LONGEST_SILENCE)
@@ -155,6 +158,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self._reply(rewrite(request, reply) if rewrite else reply, cut=fault == "cut_reply")
 
     do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = _serve
+
+    def _has_left(self):
+        with contextlib.suppress(BlockingIOError):
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        return False
 
     def _body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
