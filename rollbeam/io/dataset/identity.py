@@ -63,12 +63,12 @@ def step_digests(steps: pa.RecordBatch, spec: Spec) -> Array:
         values = np.zeros(len(steps), np.uint64)
         if column.null_count < len(column):
             arrays = leaves(decode(column, space and undeclared(space)))
-            values = combined(values, *map(_row_hashes, arrays)) * is_known(column)
+            values = combined(values, *map(row_hashes, arrays)) * is_known(column)
         digests = combined(digests, values)
     return digests
 
 
-def _row_hashes(values: Array) -> Array:
+def row_hashes(values: Array) -> Array:
     values = np.ma.getdata(values)
     if values.dtype == object:
         return hash_ids(pa.array(values, pa.string()).fill_null(""))

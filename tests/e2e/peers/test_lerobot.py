@@ -183,6 +183,14 @@ def test_we_read_what_lerobots_loader_gives(lerobot, tmp_path):
             np.testing.assert_allclose(stacked(again["frames"], key), stacked(frames, key), **tolerance)
 
 
+def test_what_lerobot_pruned_is_refused_beside_its_original(lerobot, tmp_path):
+    source, fewer = tmp_path / "source", tmp_path / "fewer"
+    lerobot(["write", source, True], ["delete", source, [0], fewer])
+    assert rb.convert(source, tmp_path / "rows")["steps"] == 27
+    with pytest.raises(rb.DataError, match=r"fewer.*same states and actions as episodes of .*source"):
+        rb.convert(fewer, tmp_path / "rows")
+
+
 def test_a_round_trip_is_lerobots_own_dataset_again_and_merges_with_it(lerobot, tmp_path):
     source, out, merged = tmp_path / "source", tmp_path / "out", tmp_path / "merged"
     lerobot(["write", source, False])

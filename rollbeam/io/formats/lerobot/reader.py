@@ -37,6 +37,7 @@ from rollbeam.io.formats.lerobot.metadata import (
     find_data_files,
     read_tasks,
 )
+from rollbeam.io.formats.lerobot.repeats import check_not_repeated, memo_of
 from rollbeam.io.formats.lerobot.survey import DataFileSurvey, survey_file
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
 from rollbeam.io.formats.lerobot.writer import LeRobotWriter
@@ -329,6 +330,10 @@ class LeRobot(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         _warn_of_lost_episodes(surveys, notes)
+        new = [survey for survey in surveys if survey.detail and not survey.converted]
+        memos = {survey.part.key: memo_of(survey) for survey in new}
+        if self.options.id_scope == "source":
+            check_not_repeated(new, memos, history)
         for survey in surveys if history.memos else self._with_spare_tasks(surveys):
             if survey.converted or survey.detail is None:
                 continue
@@ -342,7 +347,8 @@ class LeRobot(Format):
             part = Part(survey.part.files[:1], first_fingerprint=survey.identity)
             for start, stop in cut(offsets, 0, int(offsets[-1]), max(1, size)):
                 share = replace(survey, part=part, detail=contents.covering(start, stop), labels={})
-                yield Task((part.key,), stop - start, (share, start, stop), named_ids=named_ids)
+                memo = memos[part.key] if stop == offsets[-1] else ""
+                yield Task((part.key,), stop - start, (share, start, stop), named_ids=named_ids, memo=memo)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, start, stop = task.detail
