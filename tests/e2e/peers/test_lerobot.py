@@ -9,6 +9,7 @@ import pytest
 
 import rollbeam as rb
 from rollbeam.episodes.batch import concat
+from rollbeam.errors import DataError
 from rollbeam.io.formats.lerobot.depth import DepthScale
 from tests.io.formats.test_lerobot_export import (
     assert_described_alike,
@@ -187,7 +188,7 @@ def test_what_lerobot_pruned_is_refused_beside_its_original(lerobot, tmp_path):
     source, fewer = tmp_path / "source", tmp_path / "fewer"
     lerobot(["write", source, True], ["delete", source, [0], fewer])
     assert rb.convert(source, tmp_path / "rows")["steps"] == 27
-    with pytest.raises(rb.DataError, match=r"fewer.*same states and actions as episodes of .*source"):
+    with pytest.raises(DataError, match=r"fewer.*same states and actions as episodes of .*source"):
         rb.convert(fewer, tmp_path / "rows")
 
 
