@@ -46,16 +46,10 @@ class EpisodeSample:
 
     def compact(self) -> None:
         """Keep only what fits, in one batch, in the order of the hashes."""
-        if not self._parts:
-            return
-        pieces = concat(self._parts)
-        keys = _keys(pieces)
-        order = np.lexsort((pieces.first_t, keys))
-        if (beyond := np.cumsum(_sizes(pieces)[order]) > _capacity(pieces.spec)).any():
-            self._limit = min(self._limit, keys[order[beyond.argmax()]])
-        self._parts, self._size = [], 0
-        if len(order := order[keys[order] < self._limit]):
-            self._extend([pieces.take(order).joined()])
+        self._trim()
+        if self._parts:
+            self._parts = [pieces := concat(self._parts)]
+            self._parts = [pieces.take(np.lexsort((pieces.first_t, _keys(pieces)))).joined()]
 
     def episodes(self) -> Episodes | None:
         """The whole ones, if there are any."""
@@ -73,8 +67,22 @@ class EpisodeSample:
                 return
             self._parts.append(part)
             self._size += int(_sizes(part).sum())
-            if self._size > 1.5 * _capacity(part.spec) or len(self._parts) > _MOST_PARTS:
+            if len(self._parts) > _MOST_PARTS:
                 self.compact()
+            elif self._size > 1.25 * _capacity(part.spec):
+                self._trim()
+
+    def _trim(self) -> None:
+        """Drop what does not fit, a part at a time, so that the sample is not held twice."""
+        if not (parts := self._parts):
+            return
+        keys, sizes = list(map(_keys, parts)), np.concatenate(list(map(_sizes, parts)))
+        order = np.argsort(joined := np.concatenate(keys))
+        if (beyond := np.cumsum(sizes[order]) > _capacity(parts[0].spec)).any():
+            self._limit = min(self._limit, joined[order[beyond.argmax()]])
+        for position, own in enumerate(keys):
+            parts[position] = parts[position].filter(own < self._limit)
+        self._parts, self._size = list(filter(len, parts)), int(sizes[joined < self._limit].sum())
 
 
 def _keys(pieces: Episodes) -> Array:
