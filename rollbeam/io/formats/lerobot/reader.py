@@ -37,7 +37,7 @@ from rollbeam.io.formats.lerobot.metadata import (
     find_data_files,
     read_tasks,
 )
-from rollbeam.io.formats.lerobot.repeats import check_not_repeated, memo_of
+from rollbeam.io.formats.lerobot.repeats import check_not_repeated, episode_ids, memo_of
 from rollbeam.io.formats.lerobot.survey import DataFileSurvey, survey_file
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
 from rollbeam.io.formats.lerobot.writer import LeRobotWriter
@@ -212,9 +212,7 @@ def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) ->
         if isinstance(space := spaces.get(name), Tensor) and not space.shape:
             columns[name] = columns[name].cast(pa.float64(), safe=False)
             del spaces[name]
-    ended, ids = (stops == ends - table.padded)[pieces], survey.ids(table.numbers[pieces])
-    if contents.ids:
-        ids = pc.coalesce(pa.array(map(contents.ids.get, table.numbers[pieces].tolist()), pa.string()), ids)
+    ended, ids = (stops == ends - table.padded)[pieces], episode_ids(survey, table.numbers[pieces])
     batch = build_episodes(
         ids=ids,
         lengths=(stops - starts)[pieces],

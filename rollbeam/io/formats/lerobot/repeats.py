@@ -47,11 +47,16 @@ def episode_digests(file: pq.ParquetFile, columns: Mapping[str, FeatureColumn], 
     return np.where(moves >= _FEWEST_MOVES, digests, np.uint64(0))
 
 
+def episode_ids(survey: Survey, listed: Array) -> pa.Array:
+    """The ids of the episodes with these numbers: those that an export kept, or else the file's."""
+    kept, ids = survey.detail.ids, survey.ids(listed)
+    return pc.coalesce(pa.array(map(kept.get, listed.tolist()), pa.string()), ids) if kept else ids
+
+
 def memo_of(survey: Survey) -> str:
     """A digest of the dataset's folder, then base64 of each episode's digest and the hash of its id."""
     contents = survey.detail
-    listed = contents.table.numbers
-    ids = pc.coalesce(pa.array(map(contents.ids.get, listed.tolist()), pa.string()), survey.ids(listed))
+    ids = episode_ids(survey, contents.table.numbers)
     records = np.rec.fromarrays([contents.digests, hash_ids(ids)], _RECORD)[contents.digests != 0]
     folder = text_digest(survey.part.detail.dataset.folder.url)[:8]
     return f"{folder} {base64.b64encode(records.tobytes()).decode()}" if len(records) else ""
