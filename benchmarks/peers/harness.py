@@ -1,5 +1,6 @@
 """Starts contenders in turn, each in a process of its own, and keeps their figures."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,7 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +33,19 @@ class ContenderError(Exception):
 
 @dataclass(frozen=True)
 class Contender:
-    """`run` gives samples by case and name. A name is `side`, or that and a variant after a slash."""
+    """`run` gives samples by case and name. A name is `side`, or that and a variant after a slash.
+
+    Neighbours that `alternate` on the same cases start together, and so meet the same swings in speed.
+    """
 
     side: str
     cases: tuple[str, ...]
     run: Callable[[], Found]
+    alternate: bool = False
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        return [(case, self.side) for case in self.cases]
 
 
 @dataclass
@@ -49,20 +60,26 @@ class Harness:
     def compare(self, part: str, contenders: Sequence[Contender], repeats: int = 0) -> None:
         """Replaces the stored figures of the sides that run. Where a side fails, it is left with none."""
         chosen = [each for each in contenders if not self.only or each.side in self.only]
-        failed, samples = set(), {(case, each.side): {} for each in chosen for case in each.cases}
+        failed, samples = set(), {place: {} for each in chosen for place in each.places}
         turns = [chosen] * (repeats or self.repeats)
         if self.repeats > 1 and not repeats and any(each.side == "floor" for each in chosen):
             turns += [[each for each in chosen if each.side in ("rollbeam", "floor")]] * _EXTRA_FLOOR_REPEATS
         for turn in turns:
-            for contender in turn:
-                if failed.isdisjoint(places := [(case, contender.side) for case in contender.cases]):
-                    found = self._attempt(part, contender)
-                    failed.update(() if found else places)
+            for _, group in itertools.groupby(turn, lambda each: each.cases if each.alternate else each):
+                ready = [each for each in group if failed.isdisjoint(each.places)]
+                for contender, found in zip(ready, self._together(part, ready), strict=True):
+                    failed.update(() if found else contender.places)
                     for case, named in found.items():
                         for name, sample in named.items():
                             samples[case, contender.side].setdefault(name, []).append(sample)
         for (case, side), named in samples.items():
             self.results.replace(part, case, side, {} if (case, side) in failed else named)
+
+    def _together(self, part: str, contenders: Sequence[Contender]) -> list[Found]:
+        """The first runs in this thread, so that an interrupt ends it."""
+        with ThreadPoolExecutor() as threads:
+            others = threads.map(partial(self._attempt, part), contenders[1:])
+            return [*(self._attempt(part, first) for first in contenders[:1]), *others]
 
     def _attempt(self, part: str, contender: Contender) -> Found:
         started, place = time.monotonic(), f"{part}, {contender.side}, {' '.join(contender.cases)}"
@@ -75,7 +92,7 @@ class Harness:
         print(f"{place}: {time.monotonic() - started:.1f} s with its checks", file=sys.stderr, flush=True)
         return found
 
-    def job(self, side: str, job: str, cases: dict[str, dict[str, Any]]) -> Found:
+    def job(self, side: str, job: str, cases: dict[str, dict[str, Any]], rounds: int = 0) -> Found:
         """Runs a function of a module in `sides`, cut off from the network."""
         python = _ENVIRONMENTS[side] / "bin" / "python" if side in _ENVIRONMENTS else Path(sys.executable)
         if not (needed := _MINARI if side == "minari" else python).exists():
@@ -83,7 +100,7 @@ class Harness:
         paths = os.pathsep.join(map(str, [REPOSITORY, *[_MINARI] * (side == "minari")]))
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             meter = [python, "-m", "benchmarks.peers.meter", side, job, folder, json.dumps(cases)]
-            meter.append(str(0 if self.quick else MIN_SECONDS))
+            meter += map(str, (0, min(rounds, 1)) if self.quick else (MIN_SECONDS, rounds))
             return _answer([*loopback_only(), *meter], PYTHONPATH=paths)
 
     def files(self, side: str, task: str, sizes: Sequence[int], **form: str) -> list[str]:

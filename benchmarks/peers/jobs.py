@@ -35,11 +35,13 @@ def _steps(harness: Harness, size: str, task: str) -> int:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A module of `sides`, a key of `_STEPS`, and for Minari its storage."""
+    """A module of `sides`, a key of `_STEPS`, and for Minari its storage. See `Meter` for `rounds`."""
 
     module: str
     size: str
     storage: str | None = None
+    rounds: int = 0
+    alternate: bool = False
 
     def form(self, task: str) -> dict[str, str]:
         if self.module != "rllib":
@@ -61,13 +63,13 @@ def _contenders(
         arguments = {
             task: {"task": task, "steps": steps, **more(entry, task, steps)} for task, steps in sizes.items()
         }
-        return harness.job(entry.module, job, arguments)
+        return harness.job(entry.module, job, arguments, entry.rounds)
 
     turns = [(entry, (task,)) for task in tasks for entry in entries if entry.module != "rllib"]
     # Ray takes so long to start that one process serves all the tasks.
     turns += [(entry, tuple(tasks)) for entry in entries if entry.module == "rllib"]
     return [
-        Contender(_SIDES.get(entry.module, entry.module), cases, partial(run, entry, cases))
+        Contender(_SIDES.get(entry.module, entry.module), cases, partial(run, entry, cases), entry.alternate)
         for entry, cases in turns
     ]
 
@@ -87,12 +89,13 @@ def write(harness: Harness, tasks: Sequence[str]) -> None:
             return {"like": _raw_files(harness, task, steps)[1]}
         return entry.form(task)
 
+    # Best runs would not repeat: the floor's job is so much shorter that it more often fits in a fast spell.
     entries = [
-        _Entry("ours", "all"),
-        _Entry("floor", "all"),
-        _Entry("minari", "minari/hdf5", "hdf5"),
-        _Entry("beam", "beam"),
-        _Entry("rllib", "rllib"),
+        _Entry("ours", "all", rounds=8, alternate=True),
+        _Entry("floor", "all", rounds=8, alternate=True),
+        _Entry("minari", "minari/hdf5", "hdf5", rounds=3),
+        _Entry("beam", "beam", rounds=3),
+        _Entry("rllib", "rllib", rounds=3),
     ]
     harness.compare("write", _contenders(harness, "write", tasks, entries, more))
 

@@ -148,3 +148,16 @@ def test_a_job_whose_check_fails_leaves_no_figure(wrong, tmp_path):
             "wrong", lambda rows, _: rows, (1, 9), lambda _: check_close({"is": wrong}, {"is": 1}, 1e-8)
         )
     assert {name: sample["rows"] for name, sample in meter.samples.items()} == {"right": 9}
+
+
+def test_rounds_give_way_between_runs_and_check_the_last_whole_output(tmp_path):
+    events = []
+
+    def job(rows, output):
+        events.append(rows)
+        output.write_text(str(len(events)))
+        return rows
+
+    meter = Meter(tmp_path, rounds=2, give_way=lambda: events.append("other"))
+    meter.measure("job", job, (1, 9), lambda output: events.append(output.read_text()), pipeline=True)
+    assert events == [1, "other", 1, 9, "other", 1, 9, "7"]
