@@ -164,7 +164,7 @@ def read_options(
         int | None, option("--time-limit", "N", "Episodes of N steps were truncated.")
     ] = None,
     id_scope: Annotated[
-        str, option("--id-scope", "source|file", "Whether a table's episode ids hold across its files.")
+        str, option("--id-scope", "source|file", "With file, episodes of different files are never the same.")
     ] = "source",
     spaces: Annotated[str | None, option("--spaces", "ENV", "Take the spaces from this environment.")] = None,
     no_videos: Annotated[

@@ -29,6 +29,7 @@ from rollbeam.io.export.publish import ExportTarget
 from rollbeam.io.export.writer import ExportOptions
 from rollbeam.io.sources.conflicts import find_conflicts
 from rollbeam.io.sources.contract import Notes, Places, skippable
+from rollbeam.io.sources.copies import add_episodes, find_copies, keep_samples
 from rollbeam.io.sources.planning import SourceReader, Work
 from rollbeam.io.steps.assembly import explain_endings
 from rollbeam.io.storage.location import Location
@@ -311,6 +312,7 @@ class Convert(Phase[ConvertState]):
 
     def _observe(self, work: Work, receipt: Receipt, batch: Episodes, places: Places | None) -> None:
         """Note which source gave each step, and when each open episode's source was written."""
+        add_episodes(receipt.notes.samples, work.owners, batch)
         if work.task is not None and work.tokens and places is not None and self.job.export is None:
             receipt.traces.append(trace(batch, work.task.rule, work.tokens, places.parts, places.copies))
         if self.job.idle_seconds is not None and all(work.times):
@@ -328,6 +330,7 @@ class Convert(Phase[ConvertState]):
         receipt = Receipt.merged(receipts)  # Step numbers run on from task to task, so all land or none.
         for key in receipt.notes.records.keys() & receipt.sources.keys():
             receipt.sources[key] = receipt.sources[key] | receipt.notes.records[key]
+        keep_samples(receipt.notes.samples, receipt.sources, state.committer.log.state.sources)
         receipt.replaced.lost = state.lost & state.committer.log.live.keys()
         try:
             if not (self.has_committed(state) or self._is_sound(state, receipt)):
@@ -343,7 +346,7 @@ class Convert(Phase[ConvertState]):
         state.outdated = bool(outcome.dropped)
         if not state.outdated:
             state.outcome.merge(outcome)
-            state.read.merge(receipt.notes)
+            state.read.merge(replace(receipt.notes, samples={}))
             # Their sources are in the log now, so planning again would not name them.
             state.read.skipped, state.notes.skipped = state.read.skipped + state.notes.skipped, []
 
@@ -358,6 +361,9 @@ class Convert(Phase[ConvertState]):
         if changed := self.job.reader.changed_since_read(receipt.sources, known, state.sizes, strict=strict):
             state.growing.update(changed)
             return False
+        if self.job.reader.options.id_scope == "source":
+            copies = find_copies(receipt.notes.samples, known, receipt.replaced.prefixes)
+            receipt.notes.unread |= {key: str(error) for key, error in copies.items()}
         if receipt.notes.unread:
             state.refused, state.replans = state.refused | receipt.notes.unread, True
             return False

@@ -78,7 +78,8 @@ def convert(
         mapping: By our column name, where a table keeps it: a name, a list or a glob.
         done_means: "terminated" or "truncated", for an end whose reason the source does not give.
         time_limit: An episode of this many steps was truncated.
-        id_scope: "file" if each of a table's files numbers its own episodes.
+        id_scope: "file" if each of a table's files numbers its own episodes, or to keep equal episodes
+            of files without ids.
         spaces: An environment, as for `rollbeam.record`, whose spaces the episodes have.
         videos: False leaves out the observations that are kept as video.
         on_error: "skip" leaves out damaged files and records, and lists them.

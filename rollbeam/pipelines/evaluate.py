@@ -19,6 +19,7 @@ from rollbeam.evaluation.tally import Tally
 from rollbeam.io.dataset.log import Version
 from rollbeam.io.dataset.metadata import Json, compact_time
 from rollbeam.io.sources.contract import Notes, WantedColumns
+from rollbeam.io.sources.copies import add_episodes, find_copies
 from rollbeam.io.sources.discovery import source_roots
 from rollbeam.io.sources.planning import SourceReader, Work
 from rollbeam.io.storage.location import Location, PathLike, StorageOptions
@@ -162,6 +163,9 @@ class EvaluateJob(Job[EvaluateState]):
         assert tally is not None
         if where is not None and not tally.stats.totals.steps:
             raise DataError(where.none_selected)
+        if self.reader.options.id_scope == "source":
+            for error in find_copies(notes.samples, {}).values():
+                raise error
         result = Evaluator(self.options).result(tally, several_loggers=len(notes.policies) > 1)
         sources = [{"path": str(root), "commit": notes.commits.get(str(root))} for root in self.reader.roots]
         result |= {
@@ -257,6 +261,7 @@ class _Scorer:
         self._tally = self._tally or self._evaluator.start(item[0])
         for work in item[1]:
             for batch in read_work(self._reader, work, self._notes, self._monitor):
+                add_episodes(self._notes.samples, work.owners, batch)
                 self._evaluator.add(self._tally, batch)
 
     def finish(self) -> list[tuple[Tally, Notes]]:

@@ -49,7 +49,7 @@ def outline(item: tuple[int, Work], reader: SourceReader) -> PartialEpisodes:
             rows = np.flatnonzero(np.repeat(~batch.whole, batch.lengths))
             pieces = np.searchsorted(batch.offsets, rows, "right") - 1
             for part, piece in np.unique(np.stack([places.parts[rows], pieces], axis=1), axis=0).tolist():
-                found.parts.setdefault(found.work.keys[part], set()).add(batch.id_column[piece].as_py())
+                found.parts.setdefault(found.work.owners[part].key, set()).add(batch.id_column[piece].as_py())
 
     if where is not None and needs_outline(reader, found.work):
         for batch in reader.read_unselected(found.work, Notes(), locate):

@@ -35,6 +35,7 @@ from rollbeam.io.dataset.identity import StepRule
 from rollbeam.io.dataset.index import Earlier, EpisodeIndex
 from rollbeam.io.dataset.metadata import Json
 from rollbeam.io.dataset.stats import LastRow
+from rollbeam.io.sources.copies import Owner, Sample
 from rollbeam.io.storage.location import Entry, Location
 
 if TYPE_CHECKING:
@@ -356,6 +357,7 @@ class Notes:
     seen: dict[str, float] = field(default_factory=dict)  # By open episode, when its source was written.
     records: dict[str, Json] = field(default_factory=dict)  # What reading adds to the log's sources.
     unread: dict[str, str] = field(default_factory=dict)  # By part, why a conversion leaves steps in it.
+    samples: dict[Owner, Sample] = field(default_factory=dict)  # Of the episodes with made-up ids.
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -374,6 +376,8 @@ class Notes:
         self.seen |= {eps_id: max(time, self.seen.get(eps_id, 0)) for eps_id, time in other.seen.items()}
         self.records |= other.records
         self.unread = other.unread | self.unread
+        for owner, sample in other.samples.items():
+            self.samples.setdefault(owner, Sample()).merge(sample)
         for message in other.warnings:
             self.warn(message)
 
@@ -424,6 +428,10 @@ class Format(abc.ABC):
     def is_log(self, part: Part) -> bool:
         """Whether `survey` tells this part by its content as it grows, so that it need not be finished."""
         return False
+
+    def dataset_of(self, part: Part) -> Location | None:
+        """The folder of the dataset that the part is in, unless it stands alone."""
+        return None
 
     def context(self, parts: Sequence[Part], is_new: Sequence[bool]) -> Iterable[int]:
         """Positions of converted parts that `plan` must see again to place the new ones."""

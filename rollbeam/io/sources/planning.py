@@ -29,10 +29,12 @@ from rollbeam.io.sources.contract import (
     Places,
     ReadOptions,
     Source,
+    Survey,
     Task,
     skippable,
     some,
 )
+from rollbeam.io.sources.copies import Owner
 from rollbeam.io.sources.discovery import folder_values, list_source, with_folder_columns
 from rollbeam.io.sources.logs import KnownLogs, family_of, still_has
 from rollbeam.io.sources.recognition import Found, Recognised, Recogniser, Reread, source_key
@@ -66,13 +68,18 @@ class Work:
     passed_over: dict[str, int] = field(default_factory=dict)
     tokens: tuple[str, ...] = ()
     times: tuple[float, ...] = ()
-    keys: tuple[str, ...] = ()  # For each of those parts, the source that says how much of it is converted.
+    owners: tuple[Owner, ...] = ()  # One for each of those parts.
     rereads: dict[int, Reread] = field(default_factory=dict)
     replaced: Replaced = field(default_factory=Replaced)
 
     @property
     def steps(self) -> int | None:
         return 0 if self.task is None else self.task.steps
+
+    @property
+    def keys(self) -> list[str]:
+        """For each of the task's parts, the source that says how much of it is converted."""
+        return [owner.key for owner in self.owners]
 
 
 @dataclass(frozen=True)
@@ -355,7 +362,7 @@ class SourceReader:
                 counts = [task.steps for task in tasks if not task.selected]
                 found_by = where.outcome_filter(None if None in counts else sum(filter(None, counts)))
                 tasks = [task if task.selected else replace(task, outcome_filter=found_by) for task in tasks]
-            work += _with_sources(name, tasks, known)
+            work += _with_sources(name, self._format(name), tasks, known)
         if any(each.replaced for each in work):  # The old rows go and the new ones come in one commit.
             for each in work[:-1]:
                 each.may_commit = False
@@ -481,7 +488,13 @@ def _known_logs(dataset: Location, last_commit: str, thorough: bool) -> KnownLog
     return KnownLogs(CommitLog(dataset).state.sources, thorough=thorough)
 
 
-def _with_sources(name: str, tasks: list[Task], known: Recognised) -> list[Work]:
+def _owner(survey: Survey, source_format: Format) -> Owner:
+    folder, prefix = source_format.dataset_of(survey.part), survey.identity[:16]
+    dataset = text_digest(folder.url)[:16] if folder else prefix
+    return Owner(source_key(survey), survey.part.key, prefix, dataset)
+
+
+def _with_sources(name: str, source_format: Format, tasks: list[Task], known: Recognised) -> list[Work]:
     """The tasks as work, each with the records of the parts that it completes."""
     surveys, work = {survey.part.key: survey for survey in known.surveys}, list[Work]()
     last_use, reach = {key: index for index, task in enumerate(tasks) for key in task.parts}, 0
@@ -503,7 +516,7 @@ def _with_sources(name: str, tasks: list[Task], known: Recognised) -> list[Work]
         work.append(
             Work(name, task, may_commit=reach <= index, tokens=tokens * (name != DATASET), times=times)
         )
-        work[-1].keys = tuple(map(source_key, own))
+        work[-1].owners = tuple(_owner(survey, source_format) for survey in own)
         work[-1].rereads = {n: known.rereads[key] for n, key in enumerate(task.parts) if key in known.rereads}
     work = work or [Work(name, None)] * bool(known.records)
     last_use |= dict.fromkeys(known.copies, index := len(work) - 1)

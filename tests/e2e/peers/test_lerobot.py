@@ -188,7 +188,7 @@ def test_what_lerobot_pruned_is_refused_beside_its_original(lerobot, tmp_path):
     source, fewer = tmp_path / "source", tmp_path / "fewer"
     lerobot(["write", source, True], ["delete", source, [0], fewer])
     assert rb.convert(source, tmp_path / "rows")["steps"] == 27
-    with pytest.raises(DataError, match=r"fewer.*same states and actions as episodes of .*source"):
+    with pytest.raises(DataError, match=r"fewer.*same observations and actions as episodes of .*source"):
         rb.convert(fewer, tmp_path / "rows")
 
 

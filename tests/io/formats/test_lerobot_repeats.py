@@ -39,7 +39,6 @@ def assert_holds(path, seeds):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("rollbeam.io.formats.lerobot.repeats._ROWS", 7)
     monkeypatch.setattr("rollbeam.io.formats.lerobot.reader._TASK_DECODED_BYTES", 1)
 
 
@@ -48,7 +47,7 @@ def small_pieces(monkeypatch):
 def test_a_copy_is_refused_beside_its_original(tmp_path, versions, seeds):
     out, original = tmp_path / "out", robot(tmp_path / "in/a", [0, 1, 2], versions[0])
     copy = robot(tmp_path / "in/b", seeds, versions[1])
-    with pytest.raises(DataError, match=r"in/b/.*same states and actions as episodes of .*in/a/"):
+    with pytest.raises(DataError, match=r"in/b/.*same observations and actions as episodes of .*in/a/"):
         rb.convert(tmp_path / "in", out)
     rb.convert(original, out)
     shutil.rmtree(original)

@@ -33,11 +33,11 @@ from rollbeam.io.formats.lerobot.metadata import (
     INFO,
     EpisodeMetadata,
     LeRobotDataset,
+    LeRobotFile,
     VideoOptions,
     find_data_files,
     read_tasks,
 )
-from rollbeam.io.formats.lerobot.repeats import check_not_repeated, episode_ids, memo_of
 from rollbeam.io.formats.lerobot.survey import DataFileSurvey, survey_file
 from rollbeam.io.formats.lerobot.video import Camera, match_frames
 from rollbeam.io.formats.lerobot.writer import LeRobotWriter
@@ -212,7 +212,7 @@ def batch_of(survey: Survey, block: FrameBlock, following: FrameBlock | None) ->
         if isinstance(space := spaces.get(name), Tensor) and not space.shape:
             columns[name] = columns[name].cast(pa.float64(), safe=False)
             del spaces[name]
-    ended, ids = (stops == ends - table.padded)[pieces], episode_ids(survey, table.numbers[pieces])
+    ended, ids = (stops == ends - table.padded)[pieces], _episode_ids(survey, table.numbers[pieces])
     batch = build_episodes(
         ids=ids,
         lengths=(stops - starts)[pieces],
@@ -254,6 +254,12 @@ def _media(
     return Media.merged([images, filmed])
 
 
+def _episode_ids(survey: Survey, listed: Array) -> pa.Array:
+    """The ids of the episodes with these numbers: those that an export kept, or else the file's."""
+    kept, ids = survey.detail.ids, survey.ids(listed)
+    return pc.coalesce(pa.array(map(kept.get, listed.tolist()), pa.string()), ids) if kept else ids
+
+
 class LeRobot(Format):
     """The reader of LeRobot datasets.
 
@@ -289,6 +295,10 @@ class LeRobot(Format):
             )
         own = self.format_options
         return [part for folder, files in datasets.items() for part in find_data_files(folder, files, own)]
+
+    def dataset_of(self, part: Part) -> Location:
+        data: LeRobotFile = part.detail
+        return data.dataset.folder
 
     def survey(self, part: Part) -> Survey:
         return survey_file(part, self._tasks_in(part.detail.dataset.tasks), self.options, self._all_episodes)
@@ -328,10 +338,6 @@ class LeRobot(Format):
 
     def plan(self, surveys: Sequence[Survey], history: History, notes: Notes) -> Iterator[Task]:
         _warn_of_lost_episodes(surveys, notes)
-        new = [survey for survey in surveys if survey.detail and not survey.converted]
-        memos = {survey.part.key: memo_of(survey) for survey in new}
-        if self.options.id_scope == "source":
-            check_not_repeated(new, memos, history)
         for survey in surveys if history.memos else self._with_spare_tasks(surveys):
             if survey.converted or survey.detail is None:
                 continue
@@ -345,8 +351,7 @@ class LeRobot(Format):
             part = Part(survey.part.files[:1], first_fingerprint=survey.identity)
             for start, stop in cut(offsets, 0, int(offsets[-1]), max(1, size)):
                 share = replace(survey, part=part, detail=contents.covering(start, stop), labels={})
-                memo = memos[part.key] if stop == offsets[-1] else ""
-                yield Task((part.key,), stop - start, (share, start, stop), named_ids=named_ids, memo=memo)
+                yield Task((part.key,), stop - start, (share, start, stop), named_ids=named_ids)
 
     def read(self, task: Task, notes: Notes) -> Iterator[Episodes]:
         survey, start, stop = task.detail

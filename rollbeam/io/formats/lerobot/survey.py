@@ -37,7 +37,6 @@ from rollbeam.io.formats.lerobot.layout import (
     lay_out,
 )
 from rollbeam.io.formats.lerobot.metadata import EpisodeMetadata, LeRobotDataset, LeRobotFile
-from rollbeam.io.formats.lerobot.repeats import episode_digests
 from rollbeam.io.formats.lerobot.video import Video, missing_video
 from rollbeam.io.formats.parquet_files import open_parquet
 from rollbeam.io.limits import MAX_CELL_BYTES, check_size
@@ -158,7 +157,6 @@ class DataFileSurvey:
     """The survey of one data file.
 
     `clips` is by episode number and camera, and `ids` has those that an export kept.
-    `digests` has those of `episode_digests`, for the whole file.
     `stored_row_bytes` and `group_bytes` are Parquet's. `marks` has what a batch's spec says besides spaces.
     `elsewhere` has the episodes that the metadata lists under this file, but which are not in it.
     """
@@ -171,7 +169,6 @@ class DataFileSurvey:
     stored_row_bytes: int
     group_bytes: int
     ids: Mapping[int, str]
-    digests: Array
     marks: Json = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     elsewhere: frozenset[int] = frozenset()
@@ -184,15 +181,7 @@ class DataFileSurvey:
         table = self.table.covering(start, stop)
         clips = {number: self.clips[number] for number in table.numbers.tolist() if number in self.clips}
         ids = {number: self.ids[number] for number in table.numbers.tolist() if number in self.ids}
-        return replace(
-            self,
-            table=table,
-            clips=clips,
-            ids=ids,
-            digests=self.digests[:0],
-            warnings=(),
-            elsewhere=frozenset(),
-        )
+        return replace(self, table=table, clips=clips, ids=ids, warnings=(), elsewhere=frozenset())
 
 
 def survey_file(
@@ -217,7 +206,6 @@ def survey_file(
             _check_not_mapped(data.dataset.absent, options)
             layout = lay_out(columns, unread, data.dataset.note, options, warnings.append)
             table, used = scan(file, columns, layout, warnings.append)
-            digests = episode_digests(file, columns, table.offsets)
     if data.number is not None and len(table.numbers) == 1:  # The name, not the column, places the videos.
         problems = dict.fromkeys([data.number], *table.problems.values()) if table.problems else {}
         table = replace(table, numbers=np.array([data.number]), problems=problems)
@@ -245,9 +233,7 @@ def survey_file(
         # The export made up its tasks, or stored them in a feature too.
         groups = {name: group for name, group in layout.groups.items() if name != layout.task_column}
         layout = replace(layout, groups=groups)
-    contents = DataFileSurvey(
-        layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ids, digests
-    )
+    contents = DataFileSurvey(layout, table, {}, texts, data.dataset.fps, stored_row_bytes, group_bytes, ids)
     filmed = {name for name, each in data.dataset.features.items() if each.dtype == "video"}
     if filmed - {*layout.cameras, *data.dataset.absent} and not part.first_fingerprint:
         part = replace(part, first_fingerprint=_identity(contents, part, digest.copy(), all_episodes))

@@ -101,6 +101,9 @@ class Minari(Format):
                 parts.append(Part((entry, described[folder]) if folder in described else (entry,)))
         return parts
 
+    def dataset_of(self, part: Part) -> Location | None:
+        return None if part.detail is None else part.location.parent.parent
+
     def survey(self, part: Part) -> Survey:
         if part.detail is None:
             notes = Notes()

@@ -210,6 +210,10 @@ class Rlds(Format):
             replace(part, detail=replace(part.detail, warnings=part.detail.layout.warnings)) for part in parts
         ]
 
+    def dataset_of(self, part: Part) -> Location:
+        shard: Shard = part.detail
+        return shard.folder
+
     def survey(self, part: Part) -> Survey:
         shard: Shard = part.detail
         digest = hashlib.sha256(repr((shard.split, shard.position)).encode())
