@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 from rollbeam.acting.policies.spec import PolicySpec
 from rollbeam.acting.rollout import RolloutOptions, plan_rollout
 from rollbeam.cli.main import run
+from rollbeam.io.dataset.index import EpisodeIndex
 from rollbeam.io.dataset.log import DATA, STAGING, CommitLog
 from rollbeam.io.dataset.metadata import LogState, new_commit
 from rollbeam.io.dataset.publishing import publish
@@ -39,6 +40,7 @@ TASKS = {
     "ALE/Pong-v5": (500, 4_000),
 }
 ROUND_TRIP_SECONDS = 0.05
+EPISODES_A_FILE = 10
 
 
 @contextlib.contextmanager
@@ -110,6 +112,11 @@ def per_file(_):
             print(f"{job}: {sum(added.values()):.1f} requests a file {added}")
 
 
+def _small_dataset(folder):
+    rollbeam("record", "CartPole-v1", folder, "--episodes", EPISODES_A_FILE, "--seed", 0)
+    return CommitLog(Location.of(folder)).state
+
+
 def _like(record, count):
     return [
         replace(record, staged=uuid.uuid4().hex, name=f"{index}.parquet", sha256=uuid.uuid4().hex * 2)
@@ -117,25 +124,35 @@ def _like(record, count):
     ]
 
 
-def single_worker(folder):
-    """Logs that list copies of one real file's record. None of these steps opens a data file."""
-    rollbeam("record", "CartPole-v1", folder / "one", "--episodes", 10, "--seed", 0)
-    real = CommitLog(Location.of(folder / "one")).state
-    for count in (1_000, 10_000, 100_000):
+def single_worker(folder, counts=(1_000, 10_000, 100_000)):
+    """Commits of copies of one small file. They are real files, since a commit publishes and indexes each."""
+    real = _small_dataset(folder / "one")
+    content = data_files(folder / "one")[0].read_bytes()
+    for count in counts:
         root, seconds = Location.of(folder / str(count)), []
         receipt = Receipt(_like(real.files[0], count), schema=real.schema)
+        (staging := folder / str(count) / STAGING).mkdir(parents=True)
+        for file in receipt.files:
+            (staging / file.staged).write_bytes(content)
         with cpu_seconds(seconds):
             Committer(CommitLog(root), {}).commit([receipt])
         with cpu_seconds(seconds):
             log = CommitLog(root)
         reader = SourceReader((root,), ReadOptions())
         with cpu_seconds(seconds):
-            work = reader.plan(list(map(reader.survey, reader.discover(LogState()))), LogState(), Notes())
+            found = reader.discover(LogState(), Notes())
+            work = reader.plan(list(map(reader.survey, found)), LogState(), Notes())
+        if len(EpisodeIndex(log).pieces(None)) != count * EPISODES_A_FILE:
+            raise SystemExit(f"{root}: not every episode is in the index.")
         print(
-            f"{len(work):,} files: commit {seconds[0]:.2f} CPU s and {log.path(1).size():,} bytes, open the "
+            f"{count:,} files: commit {seconds[0]:.2f} CPU s and {log.path(1).size():,} bytes, open the "
             f"log {seconds[1]:.2f} CPU s, list and plan {seconds[2]:.2f} CPU s, "
-            f"{len(pickle.dumps(work[0])):,} bytes a work item"
+            f"{len(work):,} work items of {len(pickle.dumps(work[0])):,} bytes"
         )
+
+
+def publishing(folder):
+    real = _small_dataset(folder / "one")
     with running_store("s3") as store:
         # The emulator serves one request at a time, so only a long delay shows what waiting alone costs.
         for count, delay in ((80, 0), (80, ROUND_TRIP_SECONDS), (320, ROUND_TRIP_SECONDS), (320, 1)):
@@ -161,7 +178,7 @@ def single_worker(folder):
 
 
 if __name__ == "__main__":
-    for part in (per_row, per_file, single_worker):
+    for part in (per_row, per_file, single_worker, publishing):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from benchmarks import scale
 from benchmarks.peers.checks import VALUES, MismatchError, check_close, check_rows
 from benchmarks.peers.meter import Meter
 from benchmarks.peers.parquet_rows import check_stored, digest, table_of
@@ -161,3 +162,10 @@ def test_rounds_give_way_between_runs_and_check_the_last_whole_output(tmp_path):
     meter = Meter(tmp_path, rounds=2, give_way=lambda: events.append("other"))
     meter.measure("job", job, (1, 9), lambda output: events.append(output.read_text()), pipeline=True)
     assert events == [1, "other", 1, 9, "other", 1, 9, "7"]
+
+
+def test_the_scale_benchmark_commits_files_that_are_published_and_indexed(tmp_path, capsys, caplog):
+    scale.single_worker(tmp_path, counts=[3])
+    assert "3 work items" in capsys.readouterr().out
+    assert len(list((tmp_path / "3" / "data").glob("*.parquet"))) == 3
+    assert not caplog.records
